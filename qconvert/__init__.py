@@ -1,0 +1,40 @@
+"""Open, repack, migrate, verify, run and export quantized PyTorch models."""
+
+import os
+from typing import TYPE_CHECKING
+
+from qconvert.errors import QconvertError, QconvertWarning
+
+if TYPE_CHECKING:
+    import torch
+
+    from qconvert.model import Model
+
+__all__ = ["QconvertError", "QconvertWarning", "load", "read"]
+
+
+def read(path: str | os.PathLike[str], *, key: str | None = None) -> "Model":
+    """Read a quantized PyTorch file or an artifact into NumPy arrays, without importing torch.
+
+    `key` chooses among the models of a checkpoint that holds several.
+    """
+    from qconvert import formats
+
+    return formats.read(path, key=key)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: "str | torch.device" = "cpu",
+    backend: str | None = None,
+    engine: str | None = None,
+    key: str | None = None,
+) -> "torch.nn.Module":
+    """Open a quantized PyTorch file or an artifact as a module that runs on plain tensors.
+
+    `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
+    """
+    from qconvert.runtime import load_program
+
+    return load_program(read(path, key=key), device=device, backend=backend, engine=engine)

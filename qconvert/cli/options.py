@@ -1,0 +1,46 @@
+"""The arguments and options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qconvert.engines import ENGINES
+
+# Whether a file exists is for the reader to say: that is bad input, not wrong usage.
+PATH = click.Path(path_type=Path, readable=False)
+
+file = click.argument("file", type=PATH)
+files = click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
+key = click.option("--key", help="Which model of a checkpoint that holds several.")
+engine = click.option(
+    "--engine",
+    type=click.Choice(list(ENGINES)),
+    help="Whose layout and rounding. Default: an artifact's own, else the first that takes every layer.",
+)
+backend = click.option(
+    "--backend",
+    type=click.Choice(["fast", "exact", "legacy"]),
+    help="Which kernels do the arithmetic. Default: fast on x86, legacy on ARM, else exact.",
+)
+device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
+method = click.option("--method", default="forward", show_default=True, help="Which method of the model to call.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+jobs = click.option("--jobs", type=click.IntRange(1), help="Processes for several files. Default: one for each core.")
+inputs = click.option(
+    "--input",
+    "input_path",
+    type=PATH,
+    help="The arguments, in order or by name, in a .npz, .npy, .pt or .safetensors file.",
+)
+
+
+def output(what: str, required: bool = True) -> Callable[[Any], Any]:
+    return click.option("-o", "--output", type=PATH, required=required, help=what)
+
+
+def protect(output: Path | None, *sources: Path | None) -> None:
+    """Refuse to write a result of another kind over what it is made from."""
+    if output and output.exists() and any(source and source.exists() and output.samefile(source) for source in sources):
+        raise click.UsageError(f"{output} is also an input, and would be lost. Choose another output.")

@@ -1,0 +1,90 @@
+"""What every engine is: a layout, a rounding rule, and what it cannot take."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+from qconvert.model import Convolution, Geometry, HalfLinear, Layer, Linear, SparseLinear
+from qconvert.model.arrays import Array
+
+Rounding = Literal["fbgemm", "qnnpack", "onednn"]
+Dense = Convolution | Linear
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What an artifact's manifest says of a layer, and so all that `unpack` has besides the tensors."""
+
+    shape: tuple[int, ...]
+    geometry: Geometry | None
+
+    @property
+    def transposed(self) -> bool:
+        return bool(self.geometry and self.geometry.transposed)
+
+    @property
+    def grouped_shape(self) -> tuple[int, ...]:
+        """(groups, out, in, *kernel), channels counted per group."""
+        groups = self.geometry.groups if self.geometry else 1
+        first, second = self.shape[0] // groups, self.shape[1]
+        return (groups, *((second, first) if self.transposed else (first, second)), *self.shape[2:])
+
+    def ungrouped(self, grouped: Array) -> Array:
+        """The inverse of a layer's `grouped()`."""
+        return (grouped.swapaxes(1, 2) if self.transposed else grouped).reshape(self.shape)
+
+
+class Engine(ABC):
+    name: str
+    offset = 0  # what `stored` adds to a weight, and so an artifact to its zero point
+
+    @abstractmethod
+    def pack(self, layer: Dense) -> dict[str, Array]:
+        """`weight` in the engine's layout, and the sums that its kernels want beside it."""
+
+    @abstractmethod
+    def unpack(self, tensors: dict[str, Array], outline: Outline) -> Array:
+        """The int8 weight in torch's axis order, from what `pack` gave."""
+
+    @abstractmethod
+    def rounding(self, layer: Dense | None = None) -> Rounding:
+        """Whose arithmetic applies to this layer, or to the operators that have none."""
+
+    def stored(self, values: Array) -> Array:
+        """int8 values in the engine's own integer type."""
+        return values
+
+    def restored(self, values: Array) -> Array:
+        return values
+
+    def refusal(self, layer: Layer) -> str | None:
+        """Why the engine cannot take this layer, where it raises in stock torch."""
+        return None
+
+    def fault(self, layer: Layer) -> str | None:
+        """What the engine silently gets wrong about this layer in stock torch."""
+        return None
+
+
+def per_channel_transposed(layer: Layer) -> str | None:
+    if isinstance(layer, Convolution) and layer.transposed and layer.weight.axis is not None:
+        return "it is transposed and has a scale for each channel"
+    return None
+
+
+def half_precision(layer: Layer) -> str | None:
+    return "its weights are float16" if isinstance(layer, HalfLinear) else None
+
+
+def any_sparse(layer: Layer) -> str | None:
+    return "it is block-sparse" if isinstance(layer, SparseLinear) else None
+
+
+def sparse_unless(layer: Layer, *, dynamic: bool) -> str | None:
+    if not isinstance(layer, SparseLinear):
+        return None
+    if layer.block_shape != (1, 4):
+        return "its sparse blocks are {}x{}, not 1x4".format(*layer.block_shape)
+    if layer.dynamic == (not dynamic):
+        return f"it is block-sparse and {'dynamic' if layer.dynamic else 'static'}"
+    return None

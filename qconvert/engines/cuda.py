@@ -1,0 +1,44 @@
+"""cuda: int8 matrices (groups, out, kernel * in), padded for integer matrix products, with each row's sum.
+
+A transposed convolution is stored as the plain one that equals it. It rounds as fbgemm does and refuses nothing.
+"""
+
+from math import prod
+
+import numpy as np
+
+from qconvert.engines.base import Dense, Engine, Outline, Rounding
+from qconvert.model import Convolution
+from qconvert.model.arrays import Array
+
+# cuBLAS wants both sizes of an int8 weight to be multiples of this.
+ALIGNMENT = 8
+
+
+class Cuda(Engine):
+    name = "cuda"
+
+    def pack(self, layer: Dense) -> dict[str, Array]:
+        grouped = plain_weight(layer)
+        matrices = np.moveaxis(grouped, 2, -1).reshape(*grouped.shape[:2], -1)
+        padded = np.pad(matrices, [(0, 0), *((0, -size % ALIGNMENT) for size in matrices.shape[1:])])
+        row_sums = matrices.sum(axis=2, dtype=np.int32).reshape(-1)
+        return {"weight": padded if isinstance(layer, Convolution) else padded[0], "row_sums": row_sums}
+
+    def unpack(self, tensors: dict[str, Array], outline: Outline) -> Array:
+        groups, outputs, inputs, *kernel = outline.grouped_shape
+        matrices = tensors["weight"][..., :outputs, : prod(kernel) * inputs]
+        grouped = np.moveaxis(matrices.reshape(groups, outputs, *kernel, inputs), -1, 2)
+        return outline.ungrouped(_flipped(grouped) if outline.transposed else grouped)
+
+    def rounding(self, layer: Dense | None = None) -> Rounding:
+        return "fbgemm"
+
+
+def plain_weight(layer: Dense) -> Array:
+    """(groups, out, in, *kernel) of the layer, or of the plain convolution that equals a transposed one."""
+    return _flipped(layer.grouped()) if isinstance(layer, Convolution) and layer.transposed else layer.grouped()
+
+
+def _flipped(grouped: Array) -> Array:
+    return np.flip(grouped, tuple(range(3, grouped.ndim)))

@@ -1,0 +1,30 @@
+"""onednn: symmetric int8 as (groups, out, in, *kernel), and a linear layer as (in, out)."""
+
+from qconvert.engines.base import Dense, Engine, Outline, Rounding, any_sparse, half_precision, per_channel_transposed
+from qconvert.model import Convolution, Layer, Linear
+from qconvert.model.arrays import Array
+
+
+class Onednn(Engine):
+    name = "onednn"
+
+    def pack(self, layer: Dense) -> dict[str, Array]:
+        return {"weight": layer.grouped() if isinstance(layer, Convolution) else layer.weight.values.T}
+
+    def unpack(self, tensors: dict[str, Array], outline: Outline) -> Array:
+        return outline.ungrouped(tensors["weight"]) if outline.geometry else tensors["weight"].T
+
+    def rounding(self, layer: Dense | None = None) -> Rounding:
+        return "onednn"
+
+    def refusal(self, layer: Layer) -> str | None:
+        if isinstance(layer, Convolution | Linear) and layer.weight.zero_point.any():
+            return "its weights have a zero point other than 0"
+        if isinstance(layer, Convolution) and layer.geometry and any(layer.geometry.output_padding):
+            return "it has output padding"
+        return per_channel_transposed(layer) or half_precision(layer) or any_sparse(layer)
+
+    def fault(self, layer: Layer) -> str | None:
+        if isinstance(layer, Convolution) and layer.transposed and layer.in_channels != layer.out_channels:
+            return "a transposed convolution with unequal numbers of input and output channels"
+        return None

@@ -1,0 +1,40 @@
+"""qnnpack: uint8 as (groups, out, *kernel, in), or (groups, in, *kernel, out) if transposed."""
+
+import numpy as np
+
+from qconvert.engines.base import Dense, Engine, Outline, Rounding, half_precision, sparse_unless
+from qconvert.model import Convolution, Layer
+from qconvert.model.arrays import Array
+
+
+class Qnnpack(Engine):
+    name = "qnnpack"
+    offset = 128
+
+    def pack(self, layer: Dense) -> dict[str, Array]:
+        weight = layer.weight.values
+        if isinstance(layer, Convolution):
+            # Either way, torch's second axis goes last.
+            weight = np.moveaxis(weight.reshape(layer.groups, -1, *weight.shape[1:]), 2, -1)
+        return {"weight": self.stored(weight)}
+
+    def unpack(self, tensors: dict[str, Array], outline: Outline) -> Array:
+        weight = self.restored(tensors["weight"])
+        return np.moveaxis(weight, -1, 2).reshape(outline.shape) if outline.geometry else weight
+
+    def stored(self, values: Array) -> Array:
+        return values.view(np.uint8) ^ np.uint8(128)
+
+    def restored(self, values: Array) -> Array:
+        return (values ^ np.uint8(128)).view(np.int8)
+
+    def rounding(self, layer: Dense | None = None) -> Rounding:
+        return "qnnpack"
+
+    def refusal(self, layer: Layer) -> str | None:
+        return half_precision(layer) or sparse_unless(layer, dynamic=True)
+
+    def fault(self, layer: Layer) -> str | None:
+        if isinstance(layer, Convolution) and layer.transposed and layer.rank == 3:
+            return "a transposed 3-d convolution"
+        return None

@@ -1,0 +1,37 @@
+"""x86: onednn for the convolutions that it does well, fbgemm for the rest.
+
+Stock torch also asks whether the CPU has AVX-512 VNNI. Here the host never matters, so that results repeat.
+"""
+
+from qconvert.engines.base import Dense, Engine, Outline, Rounding, any_sparse, per_channel_transposed
+from qconvert.engines.fbgemm import Fbgemm
+from qconvert.engines.onednn import Onednn
+from qconvert.model import Convolution, Layer
+from qconvert.model.arrays import Array
+
+MOST_ONEDNN_GROUPS = 100
+
+
+class X86(Engine):
+    name = "x86"
+
+    def pack(self, layer: Dense) -> dict[str, Array]:
+        return _chosen(layer).pack(layer)
+
+    def unpack(self, tensors: dict[str, Array], outline: Outline) -> Array:
+        return (Fbgemm() if "column_offsets" in tensors else Onednn()).unpack(tensors, outline)
+
+    def rounding(self, layer: Dense | None = None) -> Rounding:
+        return _chosen(layer).rounding(layer)
+
+    def refusal(self, layer: Layer) -> str | None:
+        return per_channel_transposed(layer) or any_sparse(layer)
+
+    def fault(self, layer: Layer) -> str | None:
+        return _chosen(layer).fault(layer)
+
+
+def _chosen(layer: Layer | None) -> Engine:
+    if isinstance(layer, Convolution) and layer.groups <= MOST_ONEDNN_GROUPS and not Onednn().refusal(layer):
+        return Onednn()
+    return Fbgemm()

@@ -1,0 +1,5 @@
+"""From bytes to `Model` and back, without torch."""
+
+from qconvert.formats.reader import read
+
+__all__ = ["read"]

@@ -1,0 +1,65 @@
+"""The artifact: one safetensors file, with a manifest in its header. docs/artifact.md describes it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from qconvert import limits
+from qconvert.engines import Engine
+from qconvert.errors import BadFile, Unsupported, summary
+from qconvert.formats import manifest, near_misses
+from qconvert.formats.files import write_safetensors
+from qconvert.model import Model
+from qconvert.model.arrays import Array
+
+FORMAT_VERSION = 1
+# One key, because safetensors writes several in an order that changes from run to run.
+METADATA_KEY = "qconvert"
+
+
+def write(model: Model, engine: Engine, path: Path) -> None:
+    described, tensors = manifest.describe(model, engine)
+    header = {"format_version": FORMAT_VERSION, "checksum": checksum(described, tensors), "manifest": described}
+    write_safetensors(tensors, path, {METADATA_KEY: _text(header)})
+
+
+def read(path: Path) -> Model:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = _header(file.metadata() or {})
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        is_whole = checksum(header["manifest"], tensors) == header["checksum"]
+    except SafetensorError as error:
+        raise BadFile(f"the artifact is truncated or damaged ({summary(error)})") from error
+    except RecursionError as error:
+        raise limits.NESTING.error() from error
+    if not is_whole:
+        raise BadFile(
+            "the artifact is damaged: its checksum does not match", "Copy it again, or pack its source again."
+        )
+    return manifest.restore(header["manifest"], tensors)
+
+
+def checksum(described: dict[str, Any], tensors: dict[str, Array]) -> str:
+    digest = hashlib.sha256(_text(described).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(_text([name, tensor.dtype.name, tensor.shape]).encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _header(metadata: dict[str, str]) -> dict[str, Any]:
+    if METADATA_KEY not in metadata:
+        raise BadFile("it is a safetensors file, but not an artifact of qconvert, or is damaged", near_misses.ORIGINAL)
+    header = json.loads(metadata[METADATA_KEY])
+    if header["format_version"] != FORMAT_VERSION:
+        raise Unsupported(f"the artifact has format version {header['format_version']}", "Upgrade qconvert.")
+    return header
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)

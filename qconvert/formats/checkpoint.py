@@ -1,0 +1,95 @@
+"""Finds the model in what `torch.save` wrote: a state dict or a whole module, alone or among other things."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from qconvert import limits
+from qconvert.errors import Unsupported
+from qconvert.formats import near_misses
+from qconvert.formats.containers import Container
+from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
+from qconvert.formats.pickled_module import flatten_module, module_records, module_state
+from qconvert.formats.records import Record, mapping
+from qconvert.formats.state_dict import read_state_dict
+from qconvert.model import Model, Origin
+from qconvert.model.tree import join
+from qconvert.script.values import Instance
+
+
+def read_checkpoint(container: Container, key: str | None) -> Model:
+    key, saved = _choose(container.unpickle(), key)
+    decoder, is_module = Decoder(), module_state(saved) is not None
+    if is_module:
+        (attributes, versions), prefix = flatten_module(saved, decoder), ""
+    else:
+        attributes, versions, prefix = read_state_dict(saved, decoder)
+    form = "pickled module" if is_module else "checkpoint" if key else "state dict"
+    upgrades = dict(sorted((+decoder.upgrades).items()))
+    return Model(
+        Instance("", attributes), Origin(container.kind, form, "", key or None, prefix, upgrades), versions=versions
+    )
+
+
+def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:
+    """Every state dict and whole module among a checkpoint's records, with the dotted key that leads to it."""
+    pending, seen = deque([("", saved, 0)]), set()
+    deepest = limits.NESTING.value
+    while pending:
+        key, value, depth = pending.popleft()
+        if id(value) in seen or not isinstance(value, dict | list | tuple | Record):
+            continue
+        seen.add(id(value))
+        if depth > deepest:
+            raise limits.NESTING.error()
+        entries = mapping(value) or {}
+        is_module = module_state(value) is not None
+        if is_module or (all(isinstance(name, str) for name in entries) and any(map(_is_weight, entries.values()))):
+            yield key, value
+        if not is_module and not _is_weight(value):
+            pending += [(join(key, str(name)), child, depth + 1) for name, child in _children(value)]
+
+
+def is_quantized(saved: Any) -> bool:
+    """Whether this state dict or module was converted."""
+    if module_state(saved) is not None:
+        return any(".quantized." in record.name for _, record in module_records(saved))
+    entries = mapping(saved) or {}
+    if any("_packed_" in key or _is_weight(value, quantized=True) for key, value in entries.items()):
+        return True
+    has_observers = any(map(near_misses.OBSERVER_KEY.search, entries))
+    return not has_observers and any(key.endswith(".zero_point") for key in entries)
+
+
+def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
+    models = dict(saved_models(saved))
+    quantized = [name for name, model in models.items() if is_quantized(model)]
+    if not models:
+        raise Unsupported("it holds neither a state dict nor a module", "Give the file that holds the model.")
+    if not quantized:
+        raise near_misses.unquantized(name for model in models.values() for name in _names(model))
+    if key in quantized or (key is None and len(quantized) == 1):
+        chosen = key or quantized[0]
+        return chosen, models[chosen]
+    cause = "it holds several quantized models" if key is None else f"it has no quantized model under the key {key!r}"
+    raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, quantized[:20]))}.")
+
+
+def _names(model: Any) -> list[str]:
+    if module_state(model) is None:
+        return list(mapping(model) or {})
+    return [f"{path}." for path, _ in module_records(model)]
+
+
+def _is_weight(value: Any, quantized: bool = False) -> bool:
+    """A tensor, a packed object, or the tuple that a linear layer's state is."""
+    first = value[0] if isinstance(value, tuple) and len(value) in (2, 4) and not quantized else value
+    builders = ("torch._utils._rebuild_qtensor",) if quantized else ("torch._utils._rebuild", "torch._tensor._rebuild")
+    return isinstance(first, Record) and first.name.startswith(builders + SCRIPT_OBJECTS)
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    entries = mapping(value) or mapping(getattr(value, "state", None)) or {}
+    return [(key, child) for key, child in entries.items() if isinstance(key, str | int)]

@@ -1,0 +1,205 @@
+"""Zip files and pickle streams. Every byte of a PyTorch file passes this gate, which checks sizes and CRCs."""
+
+import io
+import re
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from qconvert import limits
+from qconvert.errors import STRUCTURE_ERRORS, BadFile, Unsupported, summary
+from qconvert.formats import near_misses
+from qconvert.formats.files import head
+from qconvert.formats.records import Global, unpickle
+
+STREAM_MAGIC = 0x1950A86A20F9469CFC6C
+STREAM_START = re.compile(rb"\x80.(\x95.{8})?\x8a\n" + re.escape(STREAM_MAGIC.to_bytes(10, "little")), re.DOTALL)
+USUAL_INFLATION = 32
+
+STORAGE_TYPES: dict[str, Any] = {
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+    "ComplexFloatStorage": np.complex64,
+    "ComplexDoubleStorage": np.complex128,
+    "QInt8Storage": np.int8,
+    "QUInt8Storage": np.uint8,
+    "QInt32Storage": np.int32,
+    "QUInt4x2Storage": np.uint8,
+    "QUInt2x4Storage": np.uint8,
+    "UntypedStorage": np.uint8,
+}
+
+
+@dataclass(eq=False)
+class Storage:
+    """Its bytes are read when first asked for, so the parts of a checkpoint that are not wanted cost nothing."""
+
+    kind: Global
+    key: str
+    location: str
+    count: int
+    load: Callable[[], bytes | memoryview]
+    big_endian: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.kind.name not in STORAGE_TYPES:
+            raise Unsupported(f"it holds a tensor in a {self.kind}", "Save the model with tensors of common dtypes.")
+        return np.dtype(STORAGE_TYPES[self.kind.name])
+
+    @cached_property
+    def data(self) -> np.ndarray[Any, Any]:
+        """As little-endian elements."""
+        raw = self.load()
+        # A storage of 4-bit or 2-bit values may count those, not its bytes. Each tensor is checked against the bytes.
+        needed = 0 if "x" in self.kind.name.removeprefix("Complex") else self.count * self.dtype.itemsize
+        if len(raw) < needed:
+            raise BadFile(f"the storage {self.key} is too short: it has {len(raw)} bytes and needs {needed}")
+        elements = np.frombuffer(raw, self.dtype, len(raw) // self.dtype.itemsize)
+        return elements.byteswap() if self.big_endian else elements
+
+
+class Container(ABC):
+    kind: str
+    is_archive = False
+
+    @abstractmethod
+    def unpickle(self, name: str = "data") -> Any:
+        """The saved object as inert records, with a `Storage` in each tensor's record."""
+
+
+class ZipContainer(Container):
+    """Names are relative to the top folder, which can be called anything."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._zip = open_zip(file)
+        names = [name for name in self._zip.namelist() if not _is_litter(name)]
+        tops = [name.removesuffix("data.pkl") for name in names if f"/{name}".endswith("/data.pkl")]
+        top = min(tops, key=len, default=None)
+        if foreign := near_misses.foreign_zip([name for name in names if top is None or "/extra/" not in name]):
+            raise foreign
+        if top is None:
+            raise BadFile(f"it is a zip file of {', '.join(names[:5]) or 'nothing'}, not a model", near_misses.EXTRACT)
+        self.members = {name[len(top) :]: self._zip.getinfo(name) for name in names if name.startswith(top)}
+        self.is_archive = "constants.pkl" in self.members or any(name.startswith("code/") for name in self.members)
+        archive_kind = "mobile archive" if "bytecode.pkl" in self.members else "TorchScript archive"
+        self.kind = archive_kind if self.is_archive else "zip checkpoint"
+
+    def read(self, name: str, limit: limits.Limit | None = None) -> bytes:
+        if name not in self.members:
+            raise BadFile(f"its member {name} is missing")
+        if limit:
+            limit.check(self.members[name].file_size)
+        return read_member(self._zip, self.members[name])
+
+    def unpickle(self, name: str = "data") -> Any:
+        big_endian = "byteorder" in self.members and self.read("byteorder") == b"big"
+
+        @cache
+        def storage(kind: Global, key: str, location: str, count: int) -> Storage:
+            member = f"{name}/{key}"
+            return Storage(kind, member, location, count, lambda: self.read(member), big_endian)
+
+        stream = io.BytesIO(self.read(f"{name}.pkl", limits.PICKLE_BYTES))
+        return unpickle(stream, lambda identity: storage(*_storage_fields(identity)))
+
+
+class StreamContainer(Container):
+    """Five pickles, then each storage as a count of elements and its bytes."""
+
+    kind = "pickle stream"
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._content = file.read()
+
+    def unpickle(self, name: str = "data") -> Any:
+        storages: dict[str, Storage] = {}
+        spans: dict[str, memoryview] = {}
+
+        def storage(identity: Any) -> Any:
+            if identity[0] == "module":  # a class with its source, which torch compared with the installed one
+                return identity[1]
+            kind, key, location, count = _storage_fields(identity)
+            return storages.setdefault(key, Storage(kind, key, location, count, lambda: spans[key]))
+
+        stream = io.BytesIO(self._content)
+        _magic, _protocol, _system, saved, keys = (unpickle(stream, storage) for _ in range(5))
+        limits.PICKLE_BYTES.check(position := stream.tell())
+        if not all(isinstance(key, str) for key in keys) or set(keys) != set(storages):
+            raise BadFile("it is damaged: its list of storages does not match its tensors")
+        for key in keys:
+            count = int.from_bytes(self._content[position : position + 8], "little")
+            start, position = position + 8, position + 8 + count * storages[key].dtype.itemsize
+            if position > len(self._content):
+                raise BadFile(f"it is truncated or damaged: it ends within the storage {key}")
+            spans[key] = memoryview(self._content)[start:position]
+        return saved
+
+
+def open_container(file: io.BufferedReader) -> Container:
+    """By content: a file's extension says nothing."""
+    start = head(file)
+    if start.startswith(b"PK"):
+        return ZipContainer(file)
+    if STREAM_START.match(start):
+        return StreamContainer(file)
+    raise near_misses.foreign_file(start)
+
+
+def open_zip(file: io.BufferedReader) -> zipfile.ZipFile:
+    with _zip_errors("the zip file is truncated or damaged"):
+        opened = zipfile.ZipFile(file)
+    members = opened.infolist()
+    limits.ZIP_MEMBERS.check(len(members))
+    size = file.seek(0, io.SEEK_END)
+    limits.INFLATED_BYTES.check(sum(member.file_size for member in members) - USUAL_INFLATION * size)
+    return opened
+
+
+def read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+        raise BadFile("its members are encrypted, or compressed by an unusual method", "Zip it again with deflate.")
+    if getattr(member, "CRC", None) == 0:  # torch.save can be told not to compute them
+        del member.CRC
+    with _zip_errors(f"its member {member.filename} is damaged"), archive.open(member) as stream:
+        data = stream.read(member.file_size)  # never more, whatever the stream would inflate to
+        if len(data) < member.file_size:
+            raise EOFError("it is cut short")
+        return data
+
+
+@contextmanager
+def _zip_errors(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, *STRUCTURE_ERRORS) as error:
+        raise BadFile(f"{cause} ({summary(error)})") from error
+
+
+def _storage_fields(identity: Any) -> tuple[Global, str, str, int]:
+    match identity:
+        case ("storage", Global() as kind, str(key), str(location), int(count), *view) if not any(view):
+            return kind, key, location, count
+    raise BadFile("it is damaged: a tensor refers to something other than a storage")
+
+
+def _is_litter(name: str) -> bool:
+    """Folders, what macOS adds to a zip file, and names that climb out of it."""
+    parts = re.split(r"[/\\]", name)
+    return parts[-1] in ("", ".DS_Store") or "__MACOSX" in parts or ".." in parts or parts[-1].startswith("._")

@@ -1,0 +1,148 @@
+"""Gives meaning to the records that torch is known to write: tensors, dtypes, typed lists and packed objects."""
+
+from collections import Counter
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from qconvert import limits
+from qconvert.errors import Unsupported, about, malformed
+from qconvert.formats import states
+from qconvert.formats.containers import Storage
+from qconvert.formats.records import Global, Record, mapping
+from qconvert.model import QuantizedArray
+from qconvert.model.arrays import Array, require
+from qconvert.model.tree import join, layer_name
+from qconvert.script.values import DTYPE_NAMES, Device
+
+NARROW_STORAGES = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
+SCRIPT_OBJECTS = ("torch.ScriptObject", "torch._C.ScriptObject")
+
+
+class ForeignObject(Unsupported):
+    """An object of a class that is not torch's, or that no model needs."""
+
+    usual_remedy = "Save the model without it."
+
+
+class Decoder:
+    """A record that the pickle holds twice is decoded once. `upgrades` counts the old forms that were met."""
+
+    def __init__(self) -> None:
+        self.upgrades: Counter[str] = Counter()
+        self._decoded: dict[Record, Any] = {}
+        self._views: dict[tuple[Any, ...], Array] = {}
+        self._storages: set[Storage] = set()
+        self._values, self._depth = limits.Budget(limits.VALUES), limits.Budget(limits.NESTING)
+        self._view_bytes = limits.Budget(limits.VIEW_BYTES)
+
+    def decode(self, value: Any, path: str = "") -> Any:
+        self._values.spend()
+        if value is None or isinstance(value, bool | int | float | str | Storage):
+            return value
+        self._depth.spend()
+        try:
+            return self._decode_nested(value, path)
+        finally:
+            self._depth.spend(-1)
+
+    def decode_object(self, record: Record, path: str) -> Any:
+        """For a record that is none of torch's own."""
+        raise ForeignObject(f"{path or 'it'} holds {record.name}, which qconvert does not know")
+
+    def _decode_nested(self, value: Any, path: str) -> Any:
+        if (entries := mapping(value)) is not None:
+            return {key: self.decode(item, join(path, str(key))) for key, item in entries.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self.decode(item, path) for item in value)
+        if isinstance(value, Global) and value.module == "torch":
+            return DTYPE_NAMES.index(value.name) if value.name in DTYPE_NAMES else value.name
+        if not isinstance(value, Record):
+            raise ForeignObject(f"{path or 'it'} holds a {type(value).__name__}, which no model needs")
+        if value not in self._decoded:
+            with about(layer=layer_name(path)), malformed("its saved state"):
+                self._decoded[value] = self._decode_record(value, path)
+        return self._decoded[value]
+
+    def _decode_record(self, record: Record, path: str) -> Any:
+        if record.name in BUILDERS:
+            return BUILDERS[record.name](self, *(self.decode(argument, path) for argument in record.args))
+        if record.name == "torch._tensor._rebuild_from_type_v2":  # a tensor with attributes, or of a subclass
+            return self.decode(record.args[0](*record.args[2]), path)
+        if record.name in SCRIPT_OBJECTS:
+            self.upgrades["torch._C.ScriptObject"] += record.name != SCRIPT_OBJECTS[0]
+            state, class_name = record.state
+            return self._packed(class_name, self.decode(state, path))
+        if record.name.startswith(states.CLASSES):
+            return self._packed(record.name, self.decode(record.state, path))
+        return self.decode_object(record, path)
+
+    def _packed(self, class_name: str, state: Any) -> Any:
+        name = class_name.removeprefix(states.CLASSES)
+        if name not in states.STATES:
+            raise Unsupported(f"it holds a packed object of the class {name}", "Save the model before optimizing it.")
+        if name.startswith("quantized.Conv") and (version := states.convolution_version(state)) != 2:
+            self.upgrades[f"convolution state of version {version}"] += 1
+        self.upgrades["XNNPACK context"] += name.startswith("xnnpack.")
+        return states.STATES[name](state)
+
+    def _view(self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Array:
+        numbers = (offset, *shape, *strides)
+        sound = len(shape) == len(strides) and all(type(number) is int and number >= 0 for number in numbers)
+        require(sound and isinstance(storage, Storage), "a tensor's offset, shape or stride is malformed")
+        if (storage, numbers) in self._views:  # tied weights
+            return self._views[storage, numbers]
+        data = storage.data
+        if storage not in self._storages:
+            self._storages.add(storage)
+            self._view_bytes.spend(-2 * data.nbytes)
+        self._view_bytes.spend(prod(shape) * data.itemsize)
+        if 0 in shape:
+            return np.empty(shape, data.dtype)
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        require(last < len(data), f"a tensor's offset, shape and stride reach beyond the storage {storage.key}")
+        byte_strides = [stride * data.itemsize for stride in strides]
+        view = np.lib.stride_tricks.as_strided(data[offset:], shape, byte_strides, writeable=False)
+        return self._views.setdefault((storage, numbers), view)
+
+    def _tensor(self, storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Array:
+        view, flags = self._view(storage, offset, shape, strides), rest[2] if len(rest) > 2 and rest[2] else {}
+        view = np.asarray(view.conj()) if flags.get("conj") else view
+        return np.asarray(-view) if flags.get("neg") else view
+
+    def _quantized(self, storage: Storage, offset: int, shape: Any, strides: Any, parameters: Any, *rest: Any) -> Any:
+        if not isinstance(parameters, tuple):
+            self.upgrades["quantized tensor without a scheme"] += 1
+            parameters = ("per_tensor_affine", parameters, rest[0])
+        _scheme, scale, zero_point, *axis = parameters
+        self.upgrades["per-channel scales as lists"] += isinstance(scale, list)
+        bits = NARROW_STORAGES.get(storage.kind.name, 8)
+        if bits < 8:
+            per_byte = 8 // bits
+            if offset or shape[-1] % per_byte or list(strides) != [prod(shape[at + 1 :]) for at in range(len(shape))]:
+                raise Unsupported(f"the rows of a {bits}-bit tensor do not fill whole bytes", "Use an even width.")
+            values = self._view(storage, 0, (prod(shape) // per_byte,), (1,)).reshape(*shape[:-1], -1)
+        else:
+            values = self._view(storage, offset, shape, strides)
+        return QuantizedArray(values, scale, zero_point, axis[0] if axis else None, bits)
+
+
+def _unwrap(decoder: Decoder, value: Any, *_: Any) -> Any:
+    return value
+
+
+BUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": Decoder._view,
+    "torch._utils._rebuild_tensor_v2": Decoder._tensor,
+    "torch._utils._rebuild_qtensor": Decoder._quantized,
+    "torch._utils._rebuild_parameter": _unwrap,
+    "torch._utils._rebuild_parameter_with_state": _unwrap,
+    "torch.jit._pickle.restore_type_tag": _unwrap,
+    **{f"torch.jit._pickle.build_{kind}list": _unwrap for kind in ("int", "double", "bool", "tensor")},
+    "torch.Size": _unwrap,
+    "torch.device": lambda decoder, name, *index: Device(str(name)),
+    **{f"{module}.complex": lambda decoder, *parts: complex(*parts) for module in ("builtins", "__builtin__")},
+}

@@ -1,0 +1,47 @@
+"""What a model holds, as plain data. docs/commands.md lists the fields."""
+
+from dataclasses import asdict
+from typing import Any
+
+from qconvert.engines import ENGINES, refusals
+from qconvert.formats.artifact import FORMAT_VERSION
+from qconvert.model import Convolution, HalfLinear, Layer, Model
+from qconvert.model.catalog import unsupported_operators
+
+
+def describe(model: Model) -> dict[str, Any]:
+    layers, origin = model.layers, model.origin
+    return {
+        "file": model.path,
+        "artifact": model.engine and {"format_version": FORMAT_VERSION, "engine": model.engine},
+        "container": origin.container,
+        "form": origin.form,
+        "sha256": origin.sha256,
+        "key": origin.key,
+        "archive_version": model.program and model.program.version,
+        "old_forms": origin.upgrades,
+        "methods": model.methods,
+        "layers": [_layer(name, layer) for name, layer in layers.items()],
+        "engines": {name: refusals(engine, layers) for name, engine in ENGINES.items()},
+        "unsupported_operators": unsupported_operators(model.program) if model.program else [],
+    }
+
+
+def _layer(name: str, layer: Layer) -> dict[str, Any]:
+    if isinstance(layer, HalfLinear):
+        shape, dtype, granularity, asymmetric = layer.weight.shape, "float16", None, False
+    else:
+        weight = layer.weight
+        shape, dtype = weight.shape, weight.values.dtype.name.replace("8", str(weight.bits))
+        granularity, asymmetric = "per tensor" if weight.axis is None else "per channel", bool(weight.zero_point.any())
+    geometry = layer.geometry if isinstance(layer, Convolution) else None
+    return {
+        "name": name,
+        "kind": layer.kind,
+        "shape": shape,
+        "dtype": dtype,
+        "granularity": granularity,
+        "asymmetric": asymmetric,
+        "bias": layer.bias is not None,
+        "geometry": geometry and asdict(geometry),
+    }

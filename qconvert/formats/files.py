@@ -1,0 +1,72 @@
+"""Opening inputs, and writing outputs whole or not at all."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from qconvert.errors import BadFile, QconvertError, about, summary
+from qconvert.model.arrays import Array
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BufferedReader]:
+    """Errors from within name the file."""
+    with about(file=path):
+        try:
+            if path.exists() and not path.is_file():
+                raise BadFile("it is not a regular file", "Give the path of one file.")
+            with path.open("rb") as file:
+                yield file
+        except OSError as error:
+            raise BadFile(f"it cannot be read ({error.strerror})", "Check its path and permissions.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. If all goes well, that file replaces `path`, and any written beside it move too."""
+    try:
+        target = path.resolve()
+        if target.exists() and not target.is_file():
+            raise OSError(0, "it is not a regular file")
+        with tempfile.TemporaryDirectory(prefix=".qconvert-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            if target.exists():
+                shutil.copymode(target, draft)
+            for written in sorted(Path(folder).iterdir(), key=draft.__eq__):
+                written.replace(target.with_name(written.name))
+    except (OSError, SafetensorError) as error:
+        with about(file=path):
+            raise QconvertError(
+                f"it cannot be written ({getattr(error, 'strerror', None) or summary(error)})",
+                "Check the folder, its permissions and the free space.",
+            ) from error
+
+
+def head(file: BufferedReader, size: int = 512) -> bytes:
+    file.seek(0)
+    start = file.read(size)
+    file.seek(0)
+    return start
+
+
+def is_safetensors(file: BufferedReader) -> bool:
+    """They begin with the length of a JSON header, in eight bytes."""
+    return head(file)[4:9] == b"\0\0\0\0{"
+
+
+def write_safetensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str] | None = None) -> None:
+    # The library writes an array's memory as it lies, whatever its strides.
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    with replacing(path) as draft:
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        safetensors.numpy.save_file(contiguous, draft, metadata)
+        draft.chmod(usual_mode)  # the library leaves it private

@@ -1,0 +1,64 @@
+"""What a file is, when it is not what we read, and what to do about it."""
+
+import re
+from collections.abc import Iterable
+
+from qconvert.errors import BadFile, QconvertError, Unsupported
+
+EXTRACT = "Extract it, and give the model file inside."
+ORIGINAL = "Give the quantized PyTorch file that it was made from."
+SAVE = "Load it in torch, and write the quantized model with torch.save or torch.jit.save."
+
+# A pattern for the first bytes, what the file then is, and the remedy.
+BY_FIRST_BYTES = [
+    (rb"\Z", "it is empty", BadFile.usual_remedy),
+    (rb"version https://git-lfs", "it is a Git LFS pointer, not the model", "Run `git lfs pull`."),
+    (rb"/annex/objects/", "it is a git-annex pointer, not the model", "Run `git annex get`."),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)", "it is a web page (HTML)", "Download the raw file instead."),
+    (rb"\x1f\x8b", "it is compressed with gzip", EXTRACT),
+    (rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "it is a compressed archive", EXTRACT),
+    (rb".{257}ustar", "it is a tar archive", EXTRACT),
+    (rb"....PTMF", "it is a mobile flatbuffer", "Save the model again without _use_flatbuffer."),
+    (rb"....ET\d\d", "it is an ExecuTorch program", ORIGINAL),
+    (rb"....TFL3", "it is a TensorFlow Lite model, not a PyTorch file", ORIGINAL),
+    (rb"GGUF", "it is a GGUF model, not a PyTorch file", ORIGINAL),
+    (rb"\x89HDF", "it is an HDF5 file, not a PyTorch file", ORIGINAL),
+    (rb"\x93NUMPY", "it is a NumPy array, not a model", "Arrays go after --input."),
+    (rb"\x08[\x01-\x20][\x12\x3a]", "it is an ONNX model, not a PyTorch file", ORIGINAL),
+    (rb"\x80.(\x95.{8,9})?\x8a\r\n", "it is damaged: its line ends were changed to CRLF", "Copy it in binary mode."),
+    (rb"\x80[\x02-\x05]", "it is a pickle that torch.save did not write, or is cut short", SAVE),
+]
+# The same for a pattern that the name of a zip file's member matches.
+BY_MEMBER = [
+    (r"/\.data/extern_modules$", "it is a torch.package", SAVE),
+    (r"/archive_format$|serialized_exported_program", "it is a torch.export program (.pt2)", ORIGINAL),
+    (r"/model\.json$", "it is a TorchScript archive of torch 1.2 or earlier", "Save it again with torch 1.3 or later."),
+    (r"\.npy$", "it is a NumPy archive (.npz), not a model", "Arrays go after --input."),
+]
+OBSERVER_KEY = re.compile(r"(^|\.)(activation_post_process(_\d+)?|weight_fake_quant|observer)\.")
+
+
+def foreign_file(start: bytes) -> QconvertError:
+    for pattern, cause, remedy in BY_FIRST_BYTES:
+        if re.match(pattern, start, re.DOTALL):
+            return BadFile(cause, remedy)
+    return BadFile("it is not a PyTorch model file", "Give a file that torch.save or torch.jit.save wrote.")
+
+
+def foreign_zip(members: list[str]) -> QconvertError | None:
+    for pattern, cause, remedy in BY_MEMBER:
+        if any(re.search(pattern, member) for member in members):
+            return BadFile(cause, remedy)
+    return None
+
+
+def unquantized(names: Iterable[str]) -> Unsupported:
+    """For a model that has these tensors, and nothing quantized."""
+    if any(map(OBSERVER_KEY.search, names)):
+        return Unsupported(
+            "the model was prepared for quantization but never converted: it has observers and float weights",
+            "Call torch.ao.quantization.convert (or convert_fx) on it, and save the result.",
+        )
+    return Unsupported(
+        "it is a float model, with no quantized layer", "Use it with torch as it is, or give its quantized version."
+    )

@@ -1,0 +1,99 @@
+"""Reads a whole pickled module as its state dict would read, but with geometry and every scale."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qconvert import limits
+from qconvert.errors import about, malformed
+from qconvert.formats import states
+from qconvert.formats.decoder import Decoder
+from qconvert.formats.records import Record, mapping
+from qconvert.formats.state_dict import LINEAR_VERSION, REDUCE_RANGE_VERSION, Entries, todays_versions
+from qconvert.model import SparseLinear
+from qconvert.model.packing import pack_convolution
+from qconvert.model.tree import join, layer_name
+
+FX_BUILDERS = ("torch.fx.graph_module.reduce_graph_module", "torch.fx.graph_module.deserialize_graphmodule")
+OUTPUT_TYPES = {"scale": np.float64, "zero_point": np.int64}
+# What quantized modules keep in plain attributes, not as parameters or buffers.
+WEIGHT_ATTRIBUTES = ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param", "weight")
+CONVOLUTION_STATE_LENGTH = 15
+
+
+def module_state(value: Any) -> Entries | tuple[Any, ...] | None:
+    """A module's `__dict__`, or the tuple that a quantized one saves instead. None if this is no module."""
+    if not isinstance(value, Record):
+        return None
+    state = value.args[0] if value.name in FX_BUILDERS else value.state
+    if isinstance(state, tuple):
+        return state if ".quantized." in value.name or len(state) == CONVOLUTION_STATE_LENGTH else None
+    entries = mapping(state)
+    return entries if entries and "_modules" in entries else None
+
+
+def module_records(root: Record) -> Iterator[tuple[str, Record]]:
+    """Each module of the tree with its path, parents first."""
+    budget, deepest = limits.Budget(limits.VALUES), limits.NESTING.value
+    pending = [("", root, 0)]
+    while pending:
+        path, record, depth = pending.pop()
+        if depth > deepest:
+            raise limits.NESTING.error()
+        yield path, record
+        state = module_state(record)
+        children = (mapping(state["_modules"]) or {}) if isinstance(state, dict) else {}
+        budget.spend(len(children))
+        for name, child in reversed(children.items()):
+            is_wrapper = name == "_orig_mod" or (name == "module" and record.name.endswith("DataParallel"))
+            if module_state(child) is not None:
+                pending.append((path if is_wrapper else join(path, name), child, depth + 1))
+
+
+def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, int]]:
+    """The flat attributes of a `Model`, and its module versions."""
+    attributes: Entries = {}
+    versions: dict[str, int] = {}
+    for path, record in module_records(root):
+        state = module_state(record)
+        with about(layer=layer_name(path)), malformed("its saved state"):
+            own = (
+                _from_dict(state, path, decoder)
+                if isinstance(state, dict)
+                else _from_tuple(decoder.decode(state, path))
+            )
+        for name, value in own.items():
+            is_output = name in OUTPUT_TYPES and isinstance(value, int | float)
+            attributes[join(path, name)] = np.asarray(value, OUTPUT_TYPES[name]) if is_output else value
+            if isinstance(value, SparseLinear):
+                value.dynamic = join(layer_name(path), "scale") not in attributes
+        if isinstance(state, dict) and ".quantized." in record.name and "in_features" in state:
+            is_dynamic = ".dynamic." in record.name and (state.get("version") or 0) >= REDUCE_RANGE_VERSION
+            versions[path] = REDUCE_RANGE_VERSION if is_dynamic else LINEAR_VERSION
+    return attributes, todays_versions(attributes, versions)
+
+
+def _from_dict(state: Entries, path: str, decoder: Decoder) -> Entries:
+    own = {**(mapping(state.get("_parameters")) or {}), **(mapping(state.get("_buffers")) or {})}
+    own |= {name: state[name] for name in WEIGHT_ATTRIBUTES if isinstance(state.get(name), Record)}
+    if OUTPUT_TYPES.keys() <= state.keys():
+        own |= {name: state[name] for name in OUTPUT_TYPES}
+    return {name: decoder.decode(value, join(path, name)) for name, value in own.items() if value is not None}
+
+
+def _from_tuple(state: tuple[Any, ...]) -> Entries:
+    if len(state) == CONVOLUTION_STATE_LENGTH:
+        _, _, kernel, stride, padding, dilation, transposed, output_padding, groups, mode, weight, bias, *rest = state
+        rank = len(kernel)
+        padding = padding if mode == "zeros" else [0] * rank  # the module pads in the other modes itself
+        output_padding = output_padding if transposed else [0] * rank
+        layer = pack_convolution(rank, transposed, weight, bias, stride, padding, output_padding, dilation, groups)
+        return {"_packed_params": layer, "scale": rest[0], "zero_point": rest[1]}
+    # The rest are the states of LinearPackedParams, dense or sparse.
+    match state:
+        case (SparseLinear() as packed, *_):
+            return {"_packed_params": packed}
+        case (weight, bias, height, width, bool(), _):
+            return {"_packed_params": states.sparse_linear((weight, bias, (height, width)))}
+    return {"_packed_params": states.linear(state[:2])}

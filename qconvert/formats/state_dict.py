@@ -1,0 +1,172 @@
+"""Reads the state dict of any release. It goes by the keys, since `_metadata` is often lost."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import BadFile, QconvertWarning, about, malformed, printable
+from qconvert.formats import states
+from qconvert.formats.decoder import Decoder, ForeignObject
+from qconvert.formats.records import mapping
+from qconvert.model import Convolution, Embedding, HalfLinear, Linear, QuantizedArray, RecurrentCell
+from qconvert.model.tree import join, layer_name
+
+# What DataParallel and torch.compile put before every key.
+WRAPPER_PREFIX = re.compile(r"(module\.|_orig_mod\.)*")
+PACKED_LINEAR = "_packed_params._packed_params"
+# A dynamic linear layer quantizes its input with reduce_range from this module version on.
+REDUCE_RANGE_VERSION = 4
+LINEAR_VERSION, RECURRENT_VERSION, BATCH_NORM_VERSION = 3, 2, 2
+
+Entries = dict[str, Any]
+
+
+def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, int], str]:
+    """The flat attributes of a `Model`, its module versions, and the prefix that was taken off the keys."""
+    records = mapping(saved) or {}
+    prefix = _common_prefix(list(records))
+    entries: Entries = {}
+    for key, record in records.items():
+        try:
+            entries[_unwrapped(key, prefix)] = decoder.decode(record, _unwrapped(key, prefix))
+        except ForeignObject as error:
+            warnings.warn(printable(f"{error.cause}; it is left out"), QconvertWarning, stacklevel=1)
+    versions = _saved_versions(saved, prefix)
+    attributes = _gather_layers(entries, versions, decoder)
+    _warn_of_lost_weights(attributes, versions)
+    return attributes, todays_versions(attributes, versions), prefix
+
+
+def todays_versions(attributes: Entries, saved: dict[str, int]) -> dict[str, int]:
+    """Stock torch picks the keys that it looks for by these."""
+    versions = dict(saved)
+    for key, value in attributes.items():
+        name = layer_name(key)
+        if isinstance(value, Linear | HalfLinear) and key.endswith(PACKED_LINEAR):
+            guess = REDUCE_RANGE_VERSION if has_unit_output(attributes, name) else LINEAR_VERSION
+            versions[name] = max(saved.get(name, guess), LINEAR_VERSION)
+            versions[join(name, "_packed_params")] = LINEAR_VERSION
+        elif isinstance(value, RecurrentCell):
+            versions[key.rpartition("_all_weight_values")[0].rstrip(".")] = RECURRENT_VERSION
+        elif key.endswith("num_batches_tracked"):
+            versions.setdefault(key.rpartition(".")[0], BATCH_NORM_VERSION)
+    return versions
+
+
+def has_unit_output(attributes: Entries, name: str) -> bool:
+    """A dynamic layer saves scale 1 and zero point 0, which it never uses."""
+    scale, zero_point = (attributes.get(join(name, part)) for part in ("scale", "zero_point"))
+    return bool(np.all(scale == 1) and np.all(zero_point == 0))
+
+
+class _Gatherer:
+    """Each rule is given a layer's name, takes that layer's entries, and returns its place and the layer."""
+
+    def __init__(self, entries: Entries, versions: dict[str, int], decoder: Decoder) -> None:
+        self.entries, self.versions, self.upgrades = entries, versions, decoder.upgrades
+
+    def take(self, name: str, key: str) -> Any:
+        if join(name, key) not in self.entries:
+            raise BadFile(f"its {key} is missing", "Save the whole state dict of the quantized model again.")
+        return self.entries.pop(join(name, key))
+
+    def packed_linear(self, name: str) -> tuple[str, Any]:
+        weight, bias, *block_shape = self.take(name, PACKED_LINEAR)
+        if not block_shape:
+            return PACKED_LINEAR, states.linear((weight, bias))
+        layer = states.sparse_linear((weight, bias, block_shape))
+        layer.dynamic = join(name, "scale") not in self.entries
+        return PACKED_LINEAR, layer
+
+    def old_linear(self, name: str, within: str = "_packed_params") -> tuple[str, Any]:
+        self.upgrades["linear layer under old keys"] += 1
+        self.versions[name] = LINEAR_VERSION
+        return PACKED_LINEAR, states.linear(
+            (self.take(name, join(within, "weight")), self.take(name, join(within, "bias")))
+        )
+
+    def embedding(self, name: str) -> tuple[str, Any]:
+        return "_packed_params._packed_weight", Embedding(self.take(name, "_packed_params._packed_weight"))
+
+    def old_cell(self, name: str, index: str) -> tuple[str, Any]:
+        self.upgrades["LSTM with a flat list of weights"] += 1
+        first = int(index) // 2 * 2
+        ih, hh = (
+            states.linear(
+                (self.take(name, f"_all_weight_values.{at}.weight"), self.take(name, f"_all_weight_values.{at}.bias"))
+            )
+            for at in (first, first + 1)
+        )
+        return f"_all_weight_values.{first // 2}.param", RecurrentCell(ih, hh, reduce_range=False)
+
+    def weight(self, name: str) -> tuple[str, Any]:
+        weight = self.entries[join(name, "weight")]
+        if not (isinstance(weight, QuantizedArray) and weight.values.dtype == np.int8 and weight.values.ndim > 1):
+            return "weight", self.take(name, "weight")
+        if weight.values.ndim == 2:
+            return self.old_linear(name, within="")
+        return "_packed_params", Convolution(self.take(name, "weight"), self.take(name, "bias"), None)
+
+
+# The first rule whose pattern matches the end of a key applies.
+KEY_RULES: list[tuple[re.Pattern[str], Callable[..., tuple[str, Any]]]] = [
+    (re.compile(rf"(?:(.*)\.)?{ending}", re.DOTALL), rule)
+    for ending, rule in (
+        (r"_packed_params\._packed_params", _Gatherer.packed_linear),
+        (r"_packed_params\.weight", _Gatherer.old_linear),
+        (r"_packed_params\._packed_weight", _Gatherer.embedding),
+        (r"_all_weight_values\.(\d+)\.weight", _Gatherer.old_cell),
+        ("weight", _Gatherer.weight),
+    )
+]
+
+
+def _gather_layers(entries: Entries, versions: dict[str, int], decoder: Decoder) -> Entries:
+    gatherer = _Gatherer(dict(entries), versions, decoder)
+    replaced: dict[str, tuple[str, Any]] = {}
+    for key in entries:
+        match, rule = next(
+            ((match, rule) for pattern, rule in KEY_RULES if (match := pattern.fullmatch(key))), (None, None)
+        )
+        if match and rule and key in gatherer.entries:
+            name, *rest = match.groups("")
+            with about(layer=name), malformed("its saved state"):
+                place, value = rule(gatherer, name, *rest)
+            replaced[key] = join(name, place), value
+    # A packed layer's saved dtype can be wrong, and its weight tells the true one.
+    kept = (
+        key
+        for key in entries
+        if key in replaced or (key in gatherer.entries and not key.endswith("_packed_params.dtype"))
+    )
+    return dict(replaced.get(key) or (key, entries[key]) for key in kept)
+
+
+def _common_prefix(keys: list[str]) -> str:
+    prefix = min((match[0] for key in keys if (match := WRAPPER_PREFIX.match(key))), key=len, default="")
+    return prefix if all(key.startswith(prefix) for key in keys) else ""
+
+
+def _unwrapped(key: str, prefix: str) -> str:
+    return f".{key}.".removeprefix(f".{prefix}".rstrip(".") if prefix else "").replace("._orig_mod.", ".")[1:-1]
+
+
+def _saved_versions(saved: Any, prefix: str) -> dict[str, int]:
+    metadata = mapping((mapping(getattr(saved, "state", None)) or {}).get("_metadata")) or {}
+    found = {name: (mapping(entry) or {}).get("version") for name, entry in metadata.items() if isinstance(name, str)}
+    # Whoever prefixed the keys by hand may have left these names as they were.
+    prefix = prefix if prefix.rstrip(".") in found else ""
+    inside = {
+        name: version for name, version in found.items() if f"{name}.".startswith(prefix) and type(version) is int
+    }
+    return {_unwrapped(name, prefix): version for name, version in inside.items()}
+
+
+def _warn_of_lost_weights(attributes: Entries, versions: dict[str, int]) -> None:
+    for name in versions:
+        if name.endswith("_all_weight_values") and f"{name}.0.param" not in attributes:
+            message = f"the recurrent layer {name.rpartition('.')[0]} has no weights: torch 1.4 did not save them"
+            warnings.warn(printable(message), QconvertWarning, stacklevel=1)

@@ -1,0 +1,77 @@
+"""Integers with the scales and zero points that give them meaning."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.errors import BadFile
+
+Array = NDArray[Any]
+
+INTEGER_TYPES = (np.int8, np.uint8, np.int32)
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise BadFile(cause)
+
+
+def check_scale(scale: Array | float) -> None:
+    # Kernels work in float32, and divide by it.
+    limits = np.finfo(np.float32)
+    require(np.all((scale >= limits.tiny) & (scale <= float(limits.max))), "a scale is not a positive, finite number")
+
+
+@dataclass(eq=False)
+class QuantizedArray:
+    """Stands for `(integers - zero_point) * scale`, with one pair for the whole or one for each slice along `axis`.
+
+    Embedding tables have float zero points. Below 8 `bits`, a byte of `values` holds several integers of a row,
+    the first in its lowest bits.
+    """
+
+    values: Array
+    scale: Array
+    zero_point: Array
+    axis: int | None = None
+    bits: int = 8
+
+    def __post_init__(self) -> None:
+        self.scale, zero_point = np.asarray(self.scale, np.float64), np.asarray(self.zero_point)
+        self.zero_point = zero_point.astype(np.float32 if zero_point.dtype.kind == "f" else np.int64)
+        require(self.values.dtype in INTEGER_TYPES, f"a quantized tensor holds {self.values.dtype}")
+        require(self.bits == 8 or (self.bits in (2, 4) and self.values.ndim), "a tensor's bit rate is unknown")
+        require(self.axis is None or self.axis in range(self.values.ndim), "a quantization axis is out of range")
+        expected = () if self.axis is None else (self.shape[self.axis],)
+        require(self.scale.shape == self.zero_point.shape == expected, "scales or zero points do not fit their tensor")
+        if self.has_float_zero_points:
+            require(np.isfinite(self.zero_point).all(), "a zero point is not finite")
+        else:
+            bounds = np.iinfo(self.values.dtype)
+            in_range = (self.zero_point >= bounds.min) & (self.zero_point <= bounds.max)
+            require(in_range.all(), f"a zero point lies outside the range of {self.values.dtype}")
+        check_scale(self.scale)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.bits == 8:
+            return self.values.shape
+        return (*self.values.shape[:-1], self.values.shape[-1] * 8 // self.bits)
+
+    @property
+    def has_float_zero_points(self) -> bool:
+        return self.zero_point.dtype.kind == "f"
+
+    def integers(self) -> Array:
+        """One element for each integer, whatever the bit rate."""
+        if self.bits == 8:
+            return self.values
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
+        return (self.values[..., None] >> shifts & (1 << self.bits) - 1).reshape(self.shape)
+
+    def dequantize(self) -> Array:
+        along_axis = [-1 if axis == self.axis else 1 for axis in range(self.values.ndim)]
+        scale, zero_point = (part.astype(np.float32).reshape(along_axis) for part in (self.scale, self.zero_point))
+        return np.asarray((self.integers().astype(np.float32) - zero_point) * scale)

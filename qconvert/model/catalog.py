@@ -1,0 +1,2 @@
+def unsupported_operators(program):
+    return []

@@ -1,0 +1,103 @@
+"""Torch's operators and methods that make packed objects and take them apart, on NumPy arrays.
+
+A module's `__setstate__` calls them while a file is read, and a program may call them again while it runs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qconvert.model.arrays import Array, QuantizedArray, require
+from qconvert.model.layers import Convolution, Embedding, Geometry, HalfLinear, Linear, RecurrentCell, SparseLinear
+
+
+def pack_convolution(
+    rank: int,
+    transposed: bool,
+    weight: QuantizedArray,
+    bias: Array | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Convolution:
+    # The 1-d operators also take the 2-d form, for the weight and for each part of the geometry.
+    axes = (tuple(part[-rank:]) for part in (stride, padding, dilation, output_padding))
+    stride, padding, dilation, output_padding = axes
+    weight = Convolution(weight, bias, None).with_rank(rank).weight
+    return Convolution(weight, bias, Geometry(stride, padding, dilation, output_padding, groups, transposed))
+
+
+def _pack_plain_convolution(rank: int, weight: Any, bias: Any, stride: Any, padding: Any, *rest: Any) -> Convolution:
+    return pack_convolution(rank, False, weight, bias, stride, padding, [0] * rank, *rest)
+
+
+def packed_form(layer: Convolution) -> Convolution:
+    """The convolution as its packed object knows it, which is never 1-d."""
+    return layer.with_rank(max(layer.rank, 2))
+
+
+def _unpack(layer: Any) -> Any:
+    match layer:
+        case Convolution():
+            return packed_form(layer).weight, layer.bias
+        case HalfLinear():
+            return layer.weight.astype(np.float32), layer.bias
+        case SparseLinear():
+            return layer.weight, layer.bias, list(layer.block_shape)
+        case Embedding():
+            return layer.weight
+    require(isinstance(layer, Linear), "the program unpacks something that is not packed")
+    return layer.weight, layer.bias
+
+
+def _geometry(part: str, layer: Convolution) -> Any:
+    value = getattr(packed_form(layer).geometry, part)
+    return list(value) if isinstance(value, tuple) else value
+
+
+GEOMETRY: dict[str, Callable[..., Any]] = {
+    **{part: partial(_geometry, part) for part in ("stride", "padding", "output_padding", "dilation", "groups")},
+    "transpose": partial(_geometry, "transposed"),
+}
+CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+
+PACKING: dict[str, Callable[..., Any]] = {
+    **{f"quantized::conv{rank}d_prepack": partial(_pack_plain_convolution, rank) for rank in (1, 2, 3)},
+    **{f"quantized::conv_transpose{rank}d_prepack": partial(pack_convolution, rank, True) for rank in (1, 2, 3)},
+    "quantized::linear_prepack": lambda weight, bias=None: Linear(weight, bias),
+    "quantized::linear_prepack_fp16": lambda weight, bias=None: HalfLinear(weight, bias),
+    "quantized::embedding_bag_prepack": Embedding,
+    "sparse::qlinear_prepack": lambda weight, bias, *block: SparseLinear.from_dense(Linear(weight, bias), block),
+    "quantized::make_quantized_cell_params_dynamic": (
+        lambda ih, hh, bias_ih, bias_hh, reduce_range=False: RecurrentCell(ih, hh, reduce_range)
+    ),
+    "quantized::make_quantized_cell_params_fp16": lambda ih, hh: RecurrentCell(ih, hh, False),
+    **{f"quantized::{name}_unpack": _unpack for name in (*CONVOLUTIONS, "linear", "embedding_bag")},
+    **{
+        f"quantized::{name}_unpack": lambda layer: (layer.with_rank(1).weight, layer.bias)
+        for name in ("conv1d", "conv_transpose1d")
+    },
+    "quantized::linear_unpack_fp16": _unpack,
+    "sparse::qlinear_unpack": _unpack,
+    "quantized::conv2d_unpack_sizes": lambda layer: (
+        list(packed_form(layer).weight.shape),
+        None if layer.bias is None else list(layer.bias.shape),
+        *(GEOMETRY[part](layer) for part in ("stride", "padding", "dilation", "groups")),
+    ),
+    **{
+        f"quantized::{name}_{part}": read
+        for name in CONVOLUTIONS
+        if "1d" not in name
+        for part, read in GEOMETRY.items()
+    },
+    **{f"method::{part}": read for part, read in GEOMETRY.items()},
+    "method::unpack": _unpack,
+    "method::weight": lambda layer: _unpack(layer)[0],
+    "method::bias": lambda layer: layer.bias,
+    "method::bit_rate": lambda layer: layer.weight.bits,
+    "method::version": lambda layer: 1,
+}

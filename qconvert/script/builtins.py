@@ -1,0 +1,166 @@
+"""TorchScript's operators on numbers, strings, lists and dicts."""
+
+import math
+import operator
+import reprlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from qconvert import limits
+from qconvert.errors import BadInput, QconvertWarning, printable
+from qconvert.script.values import Device
+
+
+def _raise(message: str = "", class_name: str | None = None) -> None:
+    # Releases up to 1.6 saved every message as "Exception".
+    said = "" if message in ("", "Exception", "AssertionError: ") else f": {message}"
+    raise BadInput(f"the model's own check of its input's shape or value failed{said}")
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else reprlib.repr(value)
+
+
+def _format(template: str, *values: Any) -> str:
+    # Not str.format, whose fields can reach into Python objects.
+    first, *rest = template.split("{}")
+    return first + "".join(_text(value) + piece for value, piece in zip(values, rest, strict=False))
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    for sequence, count in ((left, right), (right, left)):
+        if isinstance(sequence, list | str | tuple):
+            limits.VALUES.check(len(sequence) * count)
+    return left * right
+
+
+def _remainder(left: Any, right: Any) -> Any:
+    if isinstance(left, str):
+        return _format(left.replace("%s", "{}").replace("%d", "{}"), *(right if type(right) is tuple else [right]))
+    return left % right
+
+
+def _replace(text: str, old: str, new: str, count: int = -1) -> str:
+    limits.VALUES.check(text.count(old) * len(new))
+    return text.replace(old, new, count)
+
+
+def _join(separator: str, pieces: list[str]) -> str:
+    limits.VALUES.check(sum(len(piece) + len(separator) for piece in pieces))
+    return separator.join(pieces)
+
+
+def _integer(value: Any) -> Any:
+    # math.trunc, unlike int, leaves a symbolic size symbolic.
+    return int(value) if isinstance(value, str | bool) else value if hasattr(value, "__index__") else math.trunc(value)
+
+
+def _list_with_default(sizes: list[int | None], defaults: list[int]) -> list[int]:
+    tail = defaults[len(defaults) - len(sizes) :]
+    return [default if size is None else size for size, default in zip(sizes, tail, strict=True)]
+
+
+def _append(items: list[Any], item: Any) -> list[Any]:
+    items.append(item)
+    return items
+
+
+def _set_item(items: Any, key: Any, item: Any) -> Any:
+    items[key] = item
+    return items
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda receiver, *arguments: getattr(receiver, name)(*arguments)
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+COMPARISONS = "eq ne lt le gt ge"
+MATH = "floor ceil sqrt exp expm1 log log1p log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs isnan isinf"
+READING_METHODS = """count index get startswith endswith find rfind lower upper strip lstrip rstrip split rsplit
+splitlines partition rpartition capitalize title isdigit isalpha isalnum isspace islower isupper isnumeric copy"""
+
+# These change their first argument.
+CHANGING: dict[str, Callable[..., Any]] = {
+    "aten::append": _append,
+    "aten::_set_item": _set_item,
+    "aten::Delete": operator.delitem,
+    "aten::add_": operator.iadd,
+    "aten::sort": lambda items, reverse=False: items.sort(reverse=reverse),
+    **{f"aten::{name}": _method(name) for name in "extend insert pop remove reverse clear update setdefault".split()},
+}
+
+# These take tensors too, since they never look inside one.
+ON_ANY_VALUE: dict[str, Callable[..., Any]] = {
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "aten::str": _text,
+    "aten::wait": _first,
+    "aten::_unwrap_optional": _first,
+    "prim::unchecked_unwrap_optional": _first,
+    "prim::Print": lambda *values: None,
+}
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    **CHANGING,
+    **ON_ANY_VALUE,
+    **{f"aten::{name}": getattr(operator, name) for name in f"{COMPARISONS} add sub neg floordiv".split()},
+    **{f"aten::{name}": getattr(math, name) for name in MATH.split()},
+    **{f"aten::{name}": _method(name) for name in READING_METHODS.split()},
+    "aten::mul": _multiply,
+    "aten::div": operator.truediv,
+    "aten::remainder": _remainder,
+    "aten::fmod": math.fmod,
+    "aten::divmod": divmod,
+    "aten::gcd": math.gcd,
+    "aten::pow": lambda base, exponent: (base * 1.0) ** exponent,
+    "aten::round": lambda value: float(round(value)),
+    "aten::__and__": operator.and_,
+    "aten::__or__": operator.or_,
+    "aten::__xor__": operator.xor,
+    "aten::__not__": operator.not_,
+    "aten::__lshift__": lambda value, bits: value << min(bits, 64),
+    "aten::__rshift__": operator.rshift,
+    "aten::__contains__": operator.contains,
+    "aten::__getitem__": operator.getitem,
+    "aten::__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "aten::__derive_index": lambda index, start, step: start + index * step,
+    "aten::Int": _integer,
+    "aten::Float": lambda value: float(value) if isinstance(value, str) else value * 1.0,
+    "aten::Bool": bool,
+    "aten::ScalarImplicit": _first,
+    "aten::len": len,
+    "aten::list": list,
+    "aten::dict": dict,
+    "aten::keys": list,
+    "aten::values": lambda mapping: list(mapping.values()),
+    "aten::items": lambda mapping: list(mapping.items()),
+    "aten::slice": lambda items, start=None, end=None, step=1: items[start:end:step],
+    "aten::sorted": sorted,
+    "aten::sum": sum,
+    "aten::any": any,
+    "aten::all": all,
+    "aten::ord": ord,
+    "aten::chr": chr,
+    "aten::join": _join,
+    "aten::replace": _replace,
+    "aten::format": _format,
+    "aten::percentFormat": lambda template, *values: _remainder(template, values),
+    "aten::list_with_default": _list_with_default,
+    "aten::device": lambda name, index=None: Device(name),
+    "aten::warn": lambda message, *_, **__: warnings.warn(printable(message), QconvertWarning, stacklevel=1),
+    "aten::is_scripting": lambda: True,
+    "aten::is_grad_enabled": lambda: False,
+    "aten::set_grad_enabled": lambda enabled: None,
+    "aten::is_autocast_enabled": lambda *_: False,
+    "aten::is_autocast_cpu_enabled": lambda: False,
+    "prim::abs": abs,
+    "prim::min": min,
+    "prim::max": max,
+    "prim::type": lambda device: device.name.partition(":")[0],
+    "prim::RaiseException": _raise,
+}

@@ -1,0 +1,308 @@
+"""Runs TorchScript by walking its tree. Nothing in a file reaches Python's own `eval` or `getattr`."""
+
+import ast
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from qconvert import limits
+from qconvert.errors import STRUCTURE_ERRORS, BadFile, BadInput, Unsupported, summary
+from qconvert.script.annotations import has_type, parts
+from qconvert.script.builtins import BUILTINS, CHANGING, ON_ANY_VALUE
+from qconvert.script.program import Program, ScriptClass
+from qconvert.script.source import dotted, literal_text, operator_name
+from qconvert.script.values import EnumMember, Instance, NamedValues
+
+NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan}
+CONVERSIONS = {"int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool", "number": "aten::ScalarImplicit"}
+NAMED_OPERATORS = {**CONVERSIONS, "str": "aten::str", "print": "prim::Print"}
+# Below these archive versions an operator had another meaning, which hosts know as NAME.old.
+MEANING_CHANGED_IN = {"aten::div": 4, "aten::div_": 4, "aten::full": 5, "aten::linspace": 8, "aten::logspace": 9}
+
+Variables = dict[str, Any]
+
+
+class Host(Protocol):
+    """Whoever knows what a tensor is."""
+
+    def is_tensor(self, value: Any) -> bool: ...
+
+    def operate(self, name: str, args: list[Any], kwargs: dict[str, Any], owner: Instance | None) -> Any:
+        """Apply an operator, or `method::NAME` to a tensor or packed layer, on behalf of the module `owner`."""
+
+    def will_change(self, target: Any) -> None:
+        """The program is about to write to this object, list or dict."""
+
+
+@dataclass(frozen=True)
+class Closure:
+    function: ast.FunctionDef
+    variables: Variables
+
+
+class Interpreter:
+    """Good for one call from outside: the limits count all that it has done."""
+
+    def __init__(self, program: Program, constants: Sequence[Any], host: Host) -> None:
+        self.program, self.constants, self.host = program, constants, host
+        self.owner: Instance | None = None  # after an error, the module in which it arose
+        self._steps, self._turns = limits.Budget(limits.STEPS), limits.Budget(limits.LOOP_TURNS)
+        self._depth, self._longest = limits.Budget(limits.CALL_DEPTH), limits.VALUES.value
+
+    def run(self, instance: Instance, method: str, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> Any:
+        try:
+            return self._call_method(instance, method, args, kwargs)
+        except RecursionError as error:
+            raise limits.CALL_DEPTH.error() from error
+        except STRUCTURE_ERRORS as error:
+            raise BadInput(f"the model's program failed in {method} ({summary(error)})") from error
+
+    def evaluate(self, node: ast.expr, variables: Variables) -> Any:
+        return EXPRESSIONS[type(node)](self, node, variables)
+
+    # Calls
+
+    def _call_method(self, instance: Instance, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        function = self.program.class_named(instance.class_name).methods[method]
+        caller, self.owner = self.owner, instance
+        result = self._call_function(Closure(function, {}), [instance, *args], kwargs)
+        self.owner = caller
+        return result
+
+    def _call_function(self, closure: Closure, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        signature = closure.function.args
+        names = [parameter.arg for parameter in signature.args]
+        if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
+            raise TypeError(f"{closure.function.name} takes ({', '.join(names)})")
+        given = dict(zip(names, args, strict=False), **kwargs)
+        for name, default in zip(reversed(names), reversed(signature.defaults), strict=False):
+            if name not in given:
+                given[name] = self.evaluate(default, {})
+        if len(given) < len(names):
+            raise TypeError(f"{closure.function.name} lacks {', '.join(name for name in names if name not in given)}")
+        variables = closure.variables | given
+        self._depth.spend()
+        self._block(closure.function.body, variables)
+        self._depth.spend(-1)
+        return variables.get("return")
+
+    def _call(self, node: ast.Call, variables: Variables) -> Any:
+        if type(node.func) is ast.Name and node.func.id in SPECIAL_FORMS and node.func.id not in variables:
+            return SPECIAL_FORMS[node.func.id](self, variables, *node.args)
+        name = operator_name(node)
+        if name is None and type(node.func) is ast.Name and node.func.id not in variables:
+            name = NAMED_OPERATORS.get(node.func.id)
+        callee = None if name else self._callee(node.func, variables)
+        args = [self.evaluate(argument, variables) for argument in node.args]
+        kwargs = {str(keyword.arg): self.evaluate(keyword.value, variables) for keyword in node.keywords}
+        return callee(args, kwargs) if callee else self._operate(str(name), args, kwargs)
+
+    def _callee(self, node: ast.expr, variables: Variables) -> Callable[[list[Any], dict[str, Any]], Any]:
+        if isinstance(node, ast.Attribute) and (node.attr == "__new__" or not _is_qualified(node)):
+            receiver, method = self.evaluate(node.value, variables), node.attr
+            if isinstance(receiver, ScriptClass):
+                return lambda args, kwargs: Instance(receiver.name)
+            if isinstance(receiver, Instance):
+                return lambda args, kwargs: self._call_method(receiver, method, args, kwargs)
+            return lambda args, kwargs: self._operate(f"method::{method}", [receiver, *args], kwargs)
+        target = self.evaluate(node, variables)
+        if isinstance(target, ScriptClass):
+            return lambda args, kwargs: NamedValues(args, target.declarations)
+        return lambda args, kwargs: self._call_function(target, args, kwargs)
+
+    def _operate(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        is_builtin = name in BUILTINS and (
+            name in ON_ANY_VALUE
+            or not args
+            or isinstance(args[0], list | tuple | dict | str)
+            or not any(map(self.host.is_tensor, args[:2]))
+        )
+        if not is_builtin:
+            is_old = self.program.version < MEANING_CHANGED_IN.get(name, 0)
+            return self.host.operate(f"{name}.old" if is_old else name, args, kwargs, self.owner)
+        if name in CHANGING:
+            self.host.will_change(args[0])
+        result = BUILTINS[name](*args, **kwargs)
+        grown = args[0] if name in CHANGING else result
+        if isinstance(grown, list | str | tuple) and len(grown) > self._longest:
+            raise limits.VALUES.error()
+        if type(result) is int and result.bit_length() > 64:
+            raise OverflowError(f"{name} left the range of 64-bit integers")
+        return result
+
+    def _annotate(self, variables: Variables, annotation: ast.expr, node: ast.expr) -> Any:
+        value, conversion = self.evaluate(node, variables), CONVERSIONS.get(parts(annotation)[0])
+        return self._operate(conversion, [value], {}) if conversion and self.host.is_tensor(value) else value
+
+    def _fork(self, variables: Variables, function: ast.expr, *args: ast.expr) -> Any:
+        return self._callee(function, variables)([self.evaluate(argument, variables) for argument in args], {})
+
+    def _getattr(self, variables: Variables, owner: ast.expr, name: ast.expr) -> Any:
+        return self._member(self.evaluate(owner, variables), self.evaluate(name, variables))
+
+    def _isinstance(self, variables: Variables, node: ast.expr, annotation: ast.expr) -> bool:
+        return has_type(self.evaluate(node, variables), annotation, self.host.is_tensor)
+
+    # Other expressions
+
+    def _name(self, node: ast.Name, variables: Variables) -> Any:
+        if node.id in variables:
+            return variables[node.id]
+        if node.id not in NAMED_NUMBERS:
+            raise Unsupported(f"the program uses the unknown name {node.id}", "Trace the model, and save it again.")
+        return NAMED_NUMBERS[node.id]
+
+    def _attribute(self, node: ast.Attribute, variables: Variables) -> Any:
+        if type(node.value) is ast.Name and node.value.id == "CONSTANTS":
+            return self.constants[int(node.attr[1:])]
+        return self._global(str(dotted(node))) if _is_qualified(node) else self._member_of(node, variables)
+
+    def _member_of(self, node: ast.Attribute, variables: Variables) -> Any:
+        return self._member(self.evaluate(node.value, variables), node.attr)
+
+    def _member(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Instance):
+            if name in owner.attributes:
+                return owner.attributes[name]
+            return self.evaluate(self.program.class_named(owner.class_name).constants[name], {})
+        if isinstance(owner, EnumMember):
+            return {"name": owner.name, "value": owner.value}[name]
+        if isinstance(owner, NamedValues):
+            return owner[owner._fields.index(name)]
+        raise TypeError(f"a {type(owner).__name__} has no attribute {name}")
+
+    def _global(self, name: str) -> Any:
+        if name in self.program.functions:
+            return Closure(self.program.functions[name], {})
+        class_name, _, member = name.rpartition(".")
+        if name not in self.program.classes and class_name in self.program.classes:
+            return EnumMember(class_name, member, self.evaluate(self.program.classes[class_name].constants[member], {}))
+        return self.program.class_named(name)
+
+    def _subscript(self, node: ast.Subscript, variables: Variables) -> Any:
+        container = self.evaluate(node.value, variables)
+        if self.host.is_tensor(container):
+            return self._operate("aten::select", [container, 0, self.evaluate(node.slice, variables)], {})
+        return container[self.evaluate(node.slice, variables)]
+
+    def _slice(self, node: ast.Slice, variables: Variables) -> slice:
+        return slice(*(bound and self.evaluate(bound, variables) for bound in (node.lower, node.upper, node.step)))
+
+    def _dict(self, node: ast.Dict, variables: Variables) -> dict[Any, Any]:
+        pairs = zip(node.keys, node.values, strict=True)
+        return {key and self.evaluate(key, variables): self.evaluate(value, variables) for key, value in pairs}
+
+    def _complex(self, node: ast.BinOp, variables: Variables) -> Any:
+        """Torch prints infix operators in complex literals only."""
+        name = "aten::add" if isinstance(node.op, ast.Add) else "aten::sub"
+        return self._operate(name, [self.evaluate(node.left, variables), self.evaluate(node.right, variables)], {})
+
+    # Statements
+
+    def _block(self, statements: list[ast.stmt], variables: Variables) -> None:
+        self._steps.spend(len(statements))
+        for statement in statements:
+            if "return" in variables:
+                return
+            STATEMENTS[type(statement)](self, statement, variables)
+
+    def _assign(self, node: ast.Assign | ast.AnnAssign, variables: Variables) -> None:
+        value = node.value and self.evaluate(node.value, variables)
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            self._store(target, value, variables)
+
+    def _store(self, target: ast.expr, value: Any, variables: Variables) -> None:
+        if isinstance(target, ast.Name):
+            variables[target.id] = value
+        elif isinstance(target, ast.Tuple):
+            if not isinstance(value, list | tuple) or len(value) != len(target.elts):
+                raise ValueError(f"{len(target.elts)} values were expected, as from a shape of that rank")
+            for item_target, item in zip(target.elts, value, strict=True):
+                self._store(item_target, item, variables)
+        elif isinstance(target, ast.Attribute):
+            owner = self.evaluate(target.value, variables)
+            self.host.will_change(owner)
+            owner.attributes[target.attr] = value
+        else:
+            raise BadFile(f"the program assigns to a {type(target).__name__}, which torch never writes")
+
+    def _truth(self, node: ast.expr, variables: Variables) -> bool:
+        value = self.evaluate(node, variables)
+        return value if type(value) is bool else self._operate("aten::Bool", [value], {})
+
+    def _if(self, node: ast.If, variables: Variables) -> None:
+        self._block(node.body if self._truth(node.test, variables) else node.orelse, variables)
+
+    def _for(self, node: ast.For, variables: Variables) -> None:
+        match node.iter:
+            case ast.Call(ast.Name("range"), bounds):
+                turns = range(*(self.evaluate(bound, variables) for bound in bounds))
+            case _:
+                raise BadFile("the program loops over something other than a range, which torch never writes")
+        self._turns.spend(len(turns))
+        for turn in turns:
+            self._store(node.target, turn, variables)
+            self._block(node.body, variables)
+
+    def _while(self, node: ast.While, variables: Variables) -> None:
+        while "return" not in variables and self._truth(node.test, variables):
+            self._turns.spend()
+            self._block(node.body, variables)
+
+    def _with(self, node: ast.With, variables: Variables) -> None:
+        (item,) = node.items
+        manager = self.evaluate(item.context_expr, variables)
+        entered = self._call_method(manager, "__enter__", [], {})
+        if item.optional_vars:
+            self._store(item.optional_vars, entered, variables)
+        self._block(node.body, variables)
+        self._call_method(manager, "__exit__", [None, None, None], {})
+
+    def _return(self, node: ast.Return, variables: Variables) -> None:
+        variables["return"] = node.value and self.evaluate(node.value, variables)  # a keyword, so no variable's name
+
+    def _define(self, node: ast.FunctionDef, variables: Variables) -> None:
+        variables[node.name] = Closure(node, variables)
+
+
+def _is_qualified(node: ast.expr) -> bool:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return isinstance(node, ast.Name) and node.id == "__torch__"
+
+
+EXPRESSIONS: dict[type, Callable[[Interpreter, Any, Variables], Any]] = {
+    ast.Call: Interpreter._call,
+    ast.Name: Interpreter._name,
+    ast.Attribute: Interpreter._attribute,
+    ast.Subscript: Interpreter._subscript,
+    ast.Slice: Interpreter._slice,
+    ast.Dict: Interpreter._dict,
+    ast.BinOp: Interpreter._complex,
+    ast.Constant: lambda self, node, _: literal_text(node.value) if type(node.value) is str else node.value,
+    ast.List: lambda self, node, variables: [self.evaluate(item, variables) for item in node.elts],
+    ast.Tuple: lambda self, node, variables: tuple(self.evaluate(item, variables) for item in node.elts),
+    ast.UnaryOp: lambda self, node, variables: self._operate("aten::neg", [self.evaluate(node.operand, variables)], {}),
+}
+STATEMENTS: dict[type, Callable[[Interpreter, Any, Variables], Any]] = {
+    ast.Assign: Interpreter._assign,
+    ast.AnnAssign: Interpreter._assign,
+    ast.If: Interpreter._if,
+    ast.For: Interpreter._for,
+    ast.While: Interpreter._while,
+    ast.With: Interpreter._with,
+    ast.Return: Interpreter._return,
+    ast.FunctionDef: Interpreter._define,
+    ast.Expr: lambda self, node, variables: self.evaluate(node.value, variables),
+    ast.Pass: lambda self, node, variables: None,
+}
+# Calls whose arguments are not all values.
+SPECIAL_FORMS: dict[str, Callable[..., Any]] = {
+    "annotate": Interpreter._annotate,
+    "getattr": Interpreter._getattr,
+    "isinstance": Interpreter._isinstance,
+    "fork": Interpreter._fork,
+    "unchecked_cast": lambda self, variables, annotation, node: self.evaluate(node, variables),
+    "uninitialized": lambda self, variables, annotation: None,
+}

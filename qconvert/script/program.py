@@ -1,0 +1,87 @@
+"""A file's classes and functions, by qualified name."""
+
+import ast
+from dataclasses import dataclass, field
+
+from qconvert import limits
+from qconvert.errors import BadFile
+from qconvert.script.source import Source, dotted, literal_text, operator_name
+
+
+@dataclass
+class ScriptClass:
+    name: str
+    base: str | None  # Module, NamedTuple, Enum or ModuleInterface; None for a plain class
+    source: Source
+    declarations: dict[str, ast.AnnAssign | ast.Assign] = field(default_factory=dict)
+    constants: dict[str, ast.expr] = field(default_factory=dict)  # also enum members, and lists such as __buffers__
+    methods: dict[str, ast.FunctionDef] = field(default_factory=dict)
+
+    def attribute_type(self, name: str) -> ast.expr:
+        declaration = self.declarations[name]
+        return declaration.annotation if isinstance(declaration, ast.AnnAssign) else declaration.value
+
+    def declare(self, name: str, annotation: ast.expr) -> None:
+        """Give an attribute another type. The source is then to be printed again."""
+        declaration = self.declarations[name]
+        setattr(declaration, "annotation" if isinstance(declaration, ast.AnnAssign) else "value", annotation)
+
+    def listed(self, name: str) -> list[str]:
+        """The names in `__parameters__`, `__buffers__` or a list of hooks."""
+        items = getattr(self.constants.get(name), "elts", [])
+        return [literal_text(str(item.value)) for item in items if isinstance(item, ast.Constant)]
+
+
+class Program:
+    """`version` is the archive's, and selects the meaning of the few operators that changed theirs."""
+
+    def __init__(self, texts: dict[str, str], version: int) -> None:
+        limits.SOURCE_BYTES.check(sum(map(len, texts.values())))
+        self.version = version
+        self.sources: dict[str, Source] = {}
+        self.classes: dict[str, ScriptClass] = {}
+        self.functions: dict[str, ast.FunctionDef] = {}
+        for name, text in sorted(texts.items()):
+            self.add(name, text)
+
+    def __reduce__(self) -> tuple[type["Program"], tuple[dict[str, str], int]]:
+        return Program, (self.texts, self.version)
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {name: self.sources[name].text for name in sorted(self.sources)}
+
+    @property
+    def operators(self) -> set[str]:
+        """Every operator that the program names, whether or not a call reaches it."""
+        return {name for source in self.sources.values() for call in source.calls if (name := operator_name(call))}
+
+    def add(self, name: str, text: str) -> None:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise BadFile(f"{name!r} is not the name of a TorchScript source")
+        source = self.sources[name] = Source(name, text)
+        for node in source.tree.body:
+            if isinstance(node, ast.FunctionDef):
+                self.functions[f"{name}.{node.name}"] = node
+            elif isinstance(node, ast.ClassDef):
+                self.classes[f"{name}.{node.name}"] = _script_class(source, node)
+
+    def class_named(self, name: str) -> ScriptClass:
+        if name not in self.classes:
+            raise BadFile(f"the source of the class {name} is missing")
+        return self.classes[name]
+
+
+def _script_class(source: Source, node: ast.ClassDef) -> ScriptClass:
+    made = ScriptClass(f"{source.name}.{node.name}", dotted(node.bases[0]) if node.bases else None, source)
+    for statement in node.body:
+        match statement:
+            case ast.FunctionDef(name):
+                made.methods[name] = statement
+            case ast.AnnAssign(ast.Name(name), _, value) if value is None or made.base == "NamedTuple":
+                made.declarations[name] = statement
+            case ast.Assign([ast.Subscript(ast.Name("__annotations__"), ast.Constant(str(name)))]):
+                made.declarations[literal_text(name)] = statement
+            case ast.AnnAssign(ast.Name(name), _, ast.expr() as value) | ast.Assign([ast.Name(name)], value):
+                made.constants[name] = value
+    return made

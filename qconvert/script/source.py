@@ -1,0 +1,112 @@
+"""One file of TorchScript source: parsed, held to the grammar that torch prints, and printed again."""
+
+import ast
+import contextlib
+import re
+import warnings
+
+from qconvert import limits
+from qconvert.errors import BadFile, summary
+
+GRAMMAR = frozenset({
+    ast.Module, ast.Import, ast.alias, ast.ClassDef, ast.FunctionDef, ast.arguments, ast.arg,
+    ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass, ast.Return, ast.If, ast.For, ast.While, ast.With, ast.withitem,
+    ast.Call, ast.keyword, ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice,
+    ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.BinOp, ast.Add, ast.Sub, ast.Load, ast.Store,
+})  # fmt: skip
+PARAMETER_LIST = re.compile(r"^( *def \w+\()(?=\w)", re.MULTILINE)
+
+
+class Source:
+    """`text` and `tree` say the same: whoever edits the tree calls `reprint`."""
+
+    def __init__(self, name: str, text: str) -> None:
+        limits.SOURCE_FILE_BYTES.check(len(text))
+        self.name, self.text = name, text
+        self.misplaced_defaults = 0
+        try:
+            self.tree = self._parse()
+        except (RecursionError, MemoryError) as error:
+            raise limits.SOURCE_DEPTH.error() from error
+        except (SyntaxError, ValueError) as error:
+            raise BadFile(f"the TorchScript source {name} does not parse ({summary(error)})") from error
+        self.calls = self._check()
+        if self.misplaced_defaults:
+            self.reprint()
+
+    def reprint(self) -> None:
+        self.text = ast.unparse(ast.fix_missing_locations(self.tree)) + "\n"
+        self.calls = self._check()
+
+    def _parse(self) -> ast.Module:
+        with contextlib.suppress(SyntaxError):
+            return _parse_quietly(self.text)
+        # Torch 1.4 can write a required parameter after an optional one. Python allows that only after a `*`.
+        tree = _parse_quietly(PARAMETER_LIST.sub(r"\1*, ", self.text))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.arguments):
+                self.misplaced_defaults += _make_positional(node)
+        return tree
+
+    def _check(self) -> list[ast.Call]:
+        """Refuse what torch never prints, and gather the calls on the way."""
+        calls: list[ast.Call] = []
+        level: list[ast.AST] = [self.tree]
+        for _ in range(limits.SOURCE_DEPTH.value):
+            deeper: list[ast.AST] = []
+            for node in level:
+                if type(node) not in GRAMMAR:
+                    raise BadFile(f"the source {self.name} holds a {type(node).__name__}, which torch never writes")
+                if type(node) is ast.Call:
+                    calls.append(node)
+                if type(node) not in (ast.Name, ast.Constant):
+                    deeper += ast.iter_child_nodes(node)
+            if not deeper:
+                return calls
+            level = deeper
+        raise limits.SOURCE_DEPTH.error()
+
+
+def _parse_quietly(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes that only C knows
+        return ast.parse(text)
+
+
+def _make_positional(arguments: ast.arguments) -> bool:
+    """Undo the `*`. Defaults before a required parameter go; no call can have relied on them."""
+    defaults = arguments.kw_defaults
+    first_optional = max((index + 1 for index, default in enumerate(defaults) if default is None), default=0)
+    arguments.args, arguments.defaults = arguments.kwonlyargs, [d for d in defaults[first_optional:] if d]
+    arguments.kwonlyargs, arguments.kw_defaults = [], []
+    return any(defaults[:first_optional])
+
+
+def dotted(node: ast.expr) -> str | None:
+    """`a.b.c` as text, or None for any other kind of expression."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else None
+
+
+def operator_name(call: ast.Call) -> str | None:
+    """`aten::relu` for `torch.relu(...)`, `quantized::add` for `ops.quantized.add(...)`, else None."""
+    match call.func:
+        case ast.Attribute(ast.Name("torch"), name):
+            return f"aten::{name}"
+        case ast.Attribute(ast.Attribute(ast.Name("ops"), namespace), name):
+            return f"{namespace}::{name}"
+    return None
+
+
+def expression(text: str) -> ast.expr:
+    """The tree of an expression of our own."""
+    return ast.parse(text, mode="eval").body
+
+
+def literal_text(text: str) -> str:
+    """Torch prints a string's UTF-8 bytes as octal escapes, each of which Python reads as a character."""
+    with contextlib.suppress(UnicodeError):
+        return text.encode("latin-1").decode()
+    return text

@@ -1,0 +1,66 @@
+"""The values of TorchScript that Python has no type for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+# In TorchScript a dtype is its index here.
+DTYPE_NAMES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool
+qint8 quint8 qint32 bfloat16 quint4x2 quint2x4""".split()
+
+
+@dataclass(eq=False, repr=False)
+class Instance:
+    """A module, or an object of another scripted class."""
+
+    class_name: str
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+
+
+@dataclass(frozen=True)
+class EnumMember:
+    class_name: str
+    name: str
+    value: int | float | str
+
+
+class NamedValues(tuple[Any, ...]):
+    """A named tuple. `collections.namedtuple` would evaluate source made from a file's field names."""
+
+    _fields: tuple[str, ...]
+
+    def __new__(cls, values: Iterable[Any], fields: Iterable[str] = ()) -> Self:
+        made = super().__new__(cls, values)
+        made._fields = tuple(fields)
+        return made
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_fields", ()):
+            raise AttributeError(name)
+        return self[self._fields.index(name)]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What nested lists, tuples and dicts hold, in order."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested lists, tuples and dicts, with `change` applied to what they hold."""
+    if isinstance(value, dict):
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return change(value)
+    items = [map_leaves(change, item) for item in value]
+    if isinstance(value, list):
+        return items
+    return NamedValues(items, value._fields) if hasattr(value, "_fields") else tuple(items)
