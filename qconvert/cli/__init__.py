@@ -8,6 +8,7 @@ import warnings
 import click
 
 from qconvert.cli.inspect import inspect
+from qconvert.cli.migrate import migrate
 from qconvert.cli.pack import pack
 from qconvert.cli.run import run
 from qconvert.cli.terminal import complain, show_warning
@@ -27,7 +28,7 @@ def qconvert() -> None:
     """
 
 
-for command in (inspect, pack, unpack, run):
+for command in (inspect, pack, unpack, migrate, run):
     qconvert.add_command(command)
 
 

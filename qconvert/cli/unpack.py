@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from qconvert.cli import options, terminal
+from qconvert.cli.migrate import conv_version_option, show_report
 from qconvert.formats import read
 from qconvert.formats.files import write_safetensors
 from qconvert.formats.plain import plain_tensors
@@ -14,19 +15,32 @@ from qconvert.formats.plain import plain_tensors
 @click.option(
     "--to",
     "target",
-    type=click.Choice(["plain", "float"]),
+    type=click.Choice(["torchscript", "state-dict", "plain", "float"]),
     required=True,
-    help="plain: integers, scales and zero points. float: dequantized. Both are safetensors.",
+    help="torchscript and state-dict are for stock torch. plain (integers, scales and zero points) and float "
+    "(dequantized) are safetensors.",
 )
+@conv_version_option
 @options.key
-def unpack(file: Path, output: Path, target: str, key: str | None) -> None:
+def unpack(file: Path, output: Path, target: str, conv_version: int, key: str | None) -> None:
     """Take a model out of its engine's layout.
 
     \b
-    Example:
+    Examples:
+      qconvert unpack model.safetensors --to torchscript -o model.pt
       qconvert unpack model.safetensors --to float -o weights.safetensors
     """
+    from qconvert.migrate import Report, write_state_dict, write_torchscript
+
     options.protect(output, file)
-    tensors = plain_tensors(read(file, key=key), dequantize=target == "float")
-    write_safetensors(tensors, output)
-    terminal.say(f"{output}: {terminal.counted(len(tensors), 'tensor')}")
+    model = read(file, key=key)
+    if target in ("plain", "float"):
+        tensors = plain_tensors(model, dequantize=target == "float")
+        write_safetensors(tensors, output)
+        report, written = Report(), terminal.counted(len(tensors), "tensor")
+    else:
+        write, loader = (write_torchscript, "jit.load") if target == "torchscript" else (write_state_dict, "load")
+        report = write(model, output, conv_version)
+        written = f"{terminal.counted(len(model.layers), 'layer')}, for torch.{loader}"
+    terminal.say(f"{output}: {written}")
+    show_report(report)

@@ -23,6 +23,15 @@ from qconvert.script.program import Program, ScriptClass
 from qconvert.script.source import Source, dotted, expression, operator_name
 from qconvert.script.values import EnumMember, Instance
 
+
+def _size(array: Any, axis: int | None = None) -> Any:
+    return list(array.shape) if axis is None else array.shape[axis]
+
+
+def _unchanged(array: Any, **_: Any) -> Any:
+    return array
+
+
 STATE_OPERATORS: dict[str, Callable[..., Any]] = {
     **PACKING,
     "aten::Int": lambda array: int(array.item()),
@@ -30,9 +39,9 @@ STATE_OPERATORS: dict[str, Callable[..., Any]] = {
     "aten::Bool": lambda array: bool(array.item()),
     "aten::item": lambda array: array.item(),
     "aten::dim": lambda array: len(array.shape),
-    "aten::size": lambda array, axis=None: list(array.shape) if axis is None else array.shape[axis],
+    "aten::size": _size,
     "aten::dequantize": lambda array: array.dequantize(),
-    **{f"aten::{name}": lambda array, **_: array for name in ("clone", "contiguous", "detach")},
+    **dict.fromkeys(("aten::clone", "aten::contiguous", "aten::detach"), _unchanged),
 }
 
 
@@ -92,7 +101,8 @@ class _ArchiveDecoder(Decoder):
             self.upgrades["packed parameters declared as a tensor"] += 1
 
 
-def read_archive(container: ZipContainer) -> Model:
+def read_archive(container: ZipContainer) -> tuple[Model, Decoder]:
+    """The decoder knows the record that each tensor came from."""
     program = _read_program(container)
     applied = upgrades.upgrade(program)
     decoder = _ArchiveDecoder(program)
@@ -118,7 +128,7 @@ def read_archive(container: ZipContainer) -> Model:
         if isinstance(value, SparseLinear):
             value.dynamic = any(name.startswith("sparse::") and name.endswith("dynamic") for name in operators)
     model.origin.upgrades = dict(sorted((applied + decoder.upgrades).items()))
-    return model
+    return model, decoder
 
 
 def _read_program(container: ZipContainer) -> Program:

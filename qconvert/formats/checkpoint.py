@@ -9,26 +9,26 @@ from qconvert.errors import Unsupported
 from qconvert.formats import near_misses
 from qconvert.formats.containers import Container
 from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
-from qconvert.formats.pickled_module import flatten_module, module_records, module_state
+from qconvert.formats.pickled_module import flatten_module, module_records, module_state, packed_objects
 from qconvert.formats.records import Record, mapping
 from qconvert.formats.state_dict import read_state_dict
 from qconvert.model import Model, Origin
-from qconvert.model.tree import join
+from qconvert.model.tree import join, unused_name
 from qconvert.script.values import Instance
+
+PICKLED_MODULE = "pickled module"
 
 
 def read_checkpoint(container: Container, key: str | None) -> Model:
     key, saved = _choose(container.unpickle(), key)
     decoder, is_module = Decoder(), module_state(saved) is not None
+    origin = Origin(container.kind, PICKLED_MODULE if is_module else "checkpoint" if key else "state dict")
     if is_module:
-        (attributes, versions), prefix = flatten_module(saved, decoder), ""
+        attributes, versions, origin.unsaved = flatten_module(saved, decoder)
     else:
-        attributes, versions, prefix = read_state_dict(saved, decoder)
-    form = "pickled module" if is_module else "checkpoint" if key else "state dict"
-    upgrades = dict(sorted((+decoder.upgrades).items()))
-    return Model(
-        Instance("", attributes), Origin(container.kind, form, "", key or None, prefix, upgrades), versions=versions
-    )
+        attributes, versions, origin.prefix = read_state_dict(saved, decoder)
+    origin.key, origin.upgrades = key or None, dict(sorted((+decoder.upgrades).items()))
+    return Model(Instance("", attributes), origin, versions=versions)
 
 
 def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:
@@ -53,7 +53,8 @@ def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:
 def is_quantized(saved: Any) -> bool:
     """Whether this state dict or module was converted."""
     if module_state(saved) is not None:
-        return any(".quantized." in record.name for _, record in module_records(saved))
+        modules = (record for _, record in module_records(saved))
+        return any(".quantized." in module.name or packed_objects(module_state(module)) for module in modules)
     entries = mapping(saved) or {}
     if any("_packed_" in key or _is_weight(value, quantized=True) for key, value in entries.items()):
         return True
@@ -61,18 +62,26 @@ def is_quantized(saved: Any) -> bool:
     return not has_observers and any(key.endswith(".zero_point") for key in entries)
 
 
-def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
-    models = dict(saved_models(saved))
-    quantized = [name for name, model in models.items() if is_quantized(model)]
+def quantized_models(saved: Any) -> dict[str, Any]:
+    """By key. A file without one is refused."""
+    models: dict[str, Any] = {}
+    for key, model in saved_models(saved):
+        models[unused_name(key, models)] = model
+    quantized = {key: model for key, model in models.items() if is_quantized(model)}
     if not models:
         raise Unsupported("it holds neither a state dict nor a module", "Give the file that holds the model.")
     if not quantized:
         raise near_misses.unquantized(name for model in models.values() for name in _names(model))
-    if key in quantized or (key is None and len(quantized) == 1):
-        chosen = key or quantized[0]
+    return quantized
+
+
+def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
+    models = quantized_models(saved)
+    if key in models or (key is None and len(models) == 1):
+        chosen = next(iter(models)) if key is None else key
         return chosen, models[chosen]
     cause = "it holds several quantized models" if key is None else f"it has no quantized model under the key {key!r}"
-    raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, quantized[:20]))}.")
+    raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, list(models)[:20]))}.")
 
 
 def _names(model: Any) -> list[str]:

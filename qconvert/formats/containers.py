@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -44,6 +44,15 @@ STORAGE_TYPES: dict[str, Any] = {
     "QUInt2x4Storage": np.uint8,
     "UntypedStorage": np.uint8,
 }
+# Newer dtypes have no storage class: a tensor names one beside an untyped storage.
+UNTYPED_DTYPES: dict[str, Any] = {
+    **{name: getattr(np, name) for name in ("uint16", "uint32", "uint64")},
+    **{
+        f"float8_{name}": getattr(ml_dtypes, f"float8_{name}")
+        for name in "e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split()
+    },
+}
+NARROW_STORAGES = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
 
 
 @dataclass(eq=False)
@@ -65,10 +74,15 @@ class Storage:
 
     @cached_property
     def data(self) -> np.ndarray[Any, Any]:
-        """As little-endian elements."""
+        return self.read()
+
+    def read(self) -> np.ndarray[Any, Any]:
+        """As little-endian elements. Unlike `data`, this keeps nothing in memory."""
+        if "data" in vars(self):
+            return self.data
         raw = self.load()
         # A storage of 4-bit or 2-bit values may count those, not its bytes. Each tensor is checked against the bytes.
-        needed = 0 if "x" in self.kind.name.removeprefix("Complex") else self.count * self.dtype.itemsize
+        needed = 0 if self.kind.name in NARROW_STORAGES else self.count * self.dtype.itemsize
         if len(raw) < needed:
             raise BadFile(f"the storage {self.key} is too short: it has {len(raw)} bytes and needs {needed}")
         elements = np.frombuffer(raw, self.dtype, len(raw) // self.dtype.itemsize)
@@ -89,7 +103,7 @@ class ZipContainer(Container):
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._zip = open_zip(file)
-        names = [name for name in self._zip.namelist() if not _is_litter(name)]
+        names = [name for name in self._zip.namelist() if not is_litter(name)]
         tops = [name.removesuffix("data.pkl") for name in names if f"/{name}".endswith("/data.pkl")]
         top = min(tops, key=len, default=None)
         if foreign := near_misses.foreign_zip([name for name in names if top is None or "/extra/" not in name]):
@@ -111,13 +125,17 @@ class ZipContainer(Container):
     def unpickle(self, name: str = "data") -> Any:
         big_endian = "byteorder" in self.members and self.read("byteorder") == b"big"
 
-        @cache
-        def storage(kind: Global, key: str, location: str, count: int) -> Storage:
+        storages: dict[tuple[str, str], Storage] = {}
+
+        def storage(identity: Any) -> Storage:
+            kind, key, location, count = _storage_fields(identity)
             member = f"{name}/{key}"
-            return Storage(kind, member, location, count, lambda: self.read(member), big_endian)
+            made = Storage(kind, member, location, count, lambda: self.read(member) if count else b"", big_endian)
+            # Each member is read once, however often it is named. Only empty ones are shared between dtypes.
+            return storages.setdefault((key, kind.name if count == 0 else ""), made)
 
         stream = io.BytesIO(self.read(f"{name}.pkl", limits.PICKLE_BYTES))
-        return unpickle(stream, lambda identity: storage(*_storage_fields(identity)))
+        return unpickle(stream, storage)
 
 
 class StreamContainer(Container):
@@ -199,7 +217,7 @@ def _storage_fields(identity: Any) -> tuple[Global, str, str, int]:
     raise BadFile("it is damaged: a tensor refers to something other than a storage")
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     """Folders, what macOS adds to a zip file, and names that climb out of it."""
     parts = re.split(r"[/\\]", name)
     return parts[-1] in ("", ".DS_Store") or "__MACOSX" in parts or ".." in parts or parts[-1].startswith("._")

@@ -10,14 +10,13 @@ import numpy as np
 from qconvert import limits
 from qconvert.errors import Unsupported, about, malformed
 from qconvert.formats import states
-from qconvert.formats.containers import Storage
+from qconvert.formats.containers import NARROW_STORAGES, UNTYPED_DTYPES, Storage
 from qconvert.formats.records import Global, Record, mapping
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array, require
 from qconvert.model.tree import join, layer_name
 from qconvert.script.values import DTYPE_NAMES, Device
 
-NARROW_STORAGES = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
 SCRIPT_OBJECTS = ("torch.ScriptObject", "torch._C.ScriptObject")
 
 
@@ -32,7 +31,9 @@ class Decoder:
 
     def __init__(self) -> None:
         self.upgrades: Counter[str] = Counter()
-        self._decoded: dict[Record, Any] = {}
+        self.convolution_versions: Counter[int] = Counter()
+        self.decoded: dict[Record, Any] = {}
+        self.paths: dict[Record, str] = {}  # where each was first met
         self._views: dict[tuple[Any, ...], Array] = {}
         self._storages: set[Storage] = set()
         self._values, self._depth = limits.Budget(limits.VALUES), limits.Budget(limits.NESTING)
@@ -61,10 +62,10 @@ class Decoder:
             return DTYPE_NAMES.index(value.name) if value.name in DTYPE_NAMES else value.name
         if not isinstance(value, Record):
             raise ForeignObject(f"{path or 'it'} holds a {type(value).__name__}, which no model needs")
-        if value not in self._decoded:
+        if value not in self.decoded:
             with about(layer=layer_name(path)), malformed("its saved state"):
-                self._decoded[value] = self._decode_record(value, path)
-        return self._decoded[value]
+                self.decoded[value], self.paths[value] = self._decode_record(value, path), path
+        return self.decoded[value]
 
     def _decode_record(self, record: Record, path: str) -> Any:
         if record.name in BUILDERS:
@@ -83,18 +84,22 @@ class Decoder:
         name = class_name.removeprefix(states.CLASSES)
         if name not in states.STATES:
             raise Unsupported(f"it holds a packed object of the class {name}", "Save the model before optimizing it.")
-        if name.startswith("quantized.Conv") and (version := states.convolution_version(state)) != 2:
-            self.upgrades[f"convolution state of version {version}"] += 1
+        if name.startswith("quantized.Conv"):
+            version = states.convolution_version(state)
+            self.convolution_versions[version] += 1
+            self.upgrades[states.CONVOLUTION_RULE.format(version)] += version != states.USUAL_CONVOLUTION_VERSION
         self.upgrades["XNNPACK context"] += name.startswith("xnnpack.")
         return states.STATES[name](state)
 
-    def _view(self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Array:
+    def _view(
+        self, storage: Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any = None
+    ) -> Array:
         numbers = (offset, *shape, *strides)
         sound = len(shape) == len(strides) and all(type(number) is int and number >= 0 for number in numbers)
         require(sound and isinstance(storage, Storage), "a tensor's offset, shape or stride is malformed")
-        if (storage, numbers) in self._views:  # tied weights
-            return self._views[storage, numbers]
-        data = storage.data
+        if (storage, numbers, dtype) in self._views:  # tied weights
+            return self._views[storage, numbers, dtype]
+        data = storage.data if dtype is None else storage.data.view(dtype)
         if storage not in self._storages:
             self._storages.add(storage)
             self._view_bytes.spend(-2 * data.nbytes)
@@ -105,13 +110,21 @@ class Decoder:
         last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         require(last < len(data), f"a tensor's offset, shape and stride reach beyond the storage {storage.key}")
         byte_strides = [stride * data.itemsize for stride in strides]
-        view = np.lib.stride_tricks.as_strided(data[offset:], shape, byte_strides, writeable=False)
-        return self._views.setdefault((storage, numbers), view)
+        view = np.ndarray(shape, data.dtype, data.view(np.uint8), offset * data.itemsize, byte_strides)
+        view.flags.writeable = False
+        return self._views.setdefault((storage, numbers, dtype), view)
 
     def _tensor(self, storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Array:
         view, flags = self._view(storage, offset, shape, strides), rest[2] if len(rest) > 2 and rest[2] else {}
         view = np.asarray(view.conj()) if flags.get("conj") else view
         return np.asarray(-view) if flags.get("neg") else view
+
+    def _untyped(self, storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Array:
+        _requires_grad, _hooks, dtype, *_ = rest
+        if dtype not in UNTYPED_DTYPES or storage.big_endian:
+            name = DTYPE_NAMES[dtype] if isinstance(dtype, int) else dtype
+            raise Unsupported(f"it holds a tensor of {name}", "Save the model with tensors of common dtypes.")
+        return self._view(storage, offset, shape, strides, UNTYPED_DTYPES[dtype])
 
     def _quantized(self, storage: Storage, offset: int, shape: Any, strides: Any, parameters: Any, *rest: Any) -> Any:
         if not isinstance(parameters, tuple):
@@ -137,6 +150,7 @@ def _unwrap(decoder: Decoder, value: Any, *_: Any) -> Any:
 BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": Decoder._view,
     "torch._utils._rebuild_tensor_v2": Decoder._tensor,
+    "torch._utils._rebuild_tensor_v3": Decoder._untyped,
     "torch._utils._rebuild_qtensor": Decoder._quantized,
     "torch._utils._rebuild_parameter": _unwrap,
     "torch._utils._rebuild_parameter_with_state": _unwrap,

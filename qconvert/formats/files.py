@@ -1,5 +1,6 @@
 """Opening inputs, and writing outputs whole or not at all."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -39,6 +40,9 @@ def replacing(path: Path) -> Iterator[Path]:
             draft = Path(folder, target.name)
             yield draft
             if target.exists():
+                # If the power fails, a renamed file whose bytes were not yet on the disk would cost the earlier one.
+                with draft.open("rb+") as file:
+                    os.fsync(file.fileno())
                 shutil.copymode(target, draft)
             for written in sorted(Path(folder).iterdir(), key=draft.__eq__):
                 written.replace(target.with_name(written.name))

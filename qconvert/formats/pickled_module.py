@@ -1,6 +1,6 @@
 """Reads a whole pickled module as its state dict would read, but with geometry and every scale."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from qconvert import limits
 from qconvert.errors import about, malformed
 from qconvert.formats import states
-from qconvert.formats.decoder import Decoder
+from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
 from qconvert.formats.records import Record, mapping
 from qconvert.formats.state_dict import LINEAR_VERSION, REDUCE_RANGE_VERSION, Entries, todays_versions
 from qconvert.model import SparseLinear
@@ -17,8 +17,8 @@ from qconvert.model.tree import join, layer_name
 
 FX_BUILDERS = ("torch.fx.graph_module.reduce_graph_module", "torch.fx.graph_module.deserialize_graphmodule")
 OUTPUT_TYPES = {"scale": np.float64, "zero_point": np.int64}
-# What quantized modules keep in plain attributes, not as parameters or buffers.
-WEIGHT_ATTRIBUTES = ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param", "weight")
+# These quantized modules leave their output's scale and zero point, and PReLU its weight, out of their state dict.
+FORGETFUL_CLASSES = ("ELU", "PReLU", "Softmax")
 CONVOLUTION_STATE_LENGTH = 15
 
 
@@ -51,9 +51,16 @@ def module_records(root: Record) -> Iterator[tuple[str, Record]]:
                 pending.append((path if is_wrapper else join(path, name), child, depth + 1))
 
 
-def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, int]]:
-    """The flat attributes of a `Model`, and its module versions."""
+def packed_objects(state: Any) -> Entries:
+    """The plain attributes that hold packed parameters. An FX graph names them as it likes."""
+    attributes = state if isinstance(state, dict) else {}
+    return {name: value for name, value in attributes.items() if getattr(value, "name", None) in SCRIPT_OBJECTS}
+
+
+def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, int], list[str]]:
+    """The flat attributes of a `Model`, its module versions, and those attributes that a state dict would lack."""
     attributes: Entries = {}
+    unsaved: list[str] = []
     versions: dict[str, int] = {}
     for path, record in module_records(root):
         state = module_state(record)
@@ -68,15 +75,26 @@ def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, i
             attributes[join(path, name)] = np.asarray(value, OUTPUT_TYPES[name]) if is_output else value
             if isinstance(value, SparseLinear):
                 value.dynamic = join(layer_name(path), "scale") not in attributes
+        left_out = _unsaved(record, state, own)
+        unsaved += [join(path, name) for name in own if name in left_out]
         if isinstance(state, dict) and ".quantized." in record.name and "in_features" in state:
             is_dynamic = ".dynamic." in record.name and (state.get("version") or 0) >= REDUCE_RANGE_VERSION
             versions[path] = REDUCE_RANGE_VERSION if is_dynamic else LINEAR_VERSION
-    return attributes, todays_versions(attributes, versions)
+    return attributes, todays_versions(attributes, versions), unsaved
+
+
+def _unsaved(record: Record, state: Any, own: Entries) -> Container[Any]:
+    if ".quantized." in record.name and record.name.rpartition(".")[2] in FORGETFUL_CLASSES:
+        return own
+    names = state.get("_non_persistent_buffers_set") if isinstance(state, dict) else None
+    return {name for name in names.args[0] if isinstance(name, str)} if isinstance(names, Record) and names.args else ()
 
 
 def _from_dict(state: Entries, path: str, decoder: Decoder) -> Entries:
     own = {**(mapping(state.get("_parameters")) or {}), **(mapping(state.get("_buffers")) or {})}
-    own |= {name: state[name] for name in WEIGHT_ATTRIBUTES if isinstance(state.get(name), Record)}
+    own |= packed_objects(state)
+    if isinstance(state.get("weight"), Record):  # a quantized PReLU's is a plain attribute
+        own["weight"] = state["weight"]
     if OUTPUT_TYPES.keys() <= state.keys():
         own |= {name: state[name] for name in OUTPUT_TYPES}
     return {name: decoder.decode(value, join(path, name)) for name, value in own.items() if value is not None}

@@ -21,7 +21,7 @@ def read(path: str | os.PathLike[str], *, key: str | None = None) -> Model:
         else:
             container = open_container(file)
             if isinstance(container, ZipContainer) and container.is_archive:
-                model = read_archive(container)
+                model, _ = read_archive(container)
             else:
                 model = read_checkpoint(container, key)
             file.seek(0)

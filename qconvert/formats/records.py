@@ -53,9 +53,13 @@ class Record:
         return str(self.maker) if isinstance(self.maker, Global) else "an object"
 
 
+ORDERED_DICT = Global("collections", "OrderedDict")
+SET, FROZEN_SET = Global("builtins", "set"), Global("builtins", "frozenset")
+
+
 def mapping(value: Any) -> dict[Any, Any] | None:
     """The entries of a dict, an OrderedDict or another kind of dict. None for all else."""
-    if isinstance(value, Record) and (value.entries or value.name == "collections.OrderedDict"):
+    if isinstance(value, Record) and (value.entries or value.maker == ORDERED_DICT):
         return value.entries
     return value if isinstance(value, dict) else None
 
@@ -77,11 +81,11 @@ def unpickle(stream: IO[bytes], storage: Callable[[Any], Any]) -> Any:
 def _check_keys(keys: Iterable[Any]) -> None:
     """Hashing nested tuples can overflow the C stack, or take time exponential in the pickle's size."""
     for key in keys:
-        if isinstance(key, tuple | frozenset):
+        if isinstance(key, tuple):
             budget, pending = limits.Budget(limits.KEY_VALUES), [key]
             while pending:
                 budget.spend(len(pending[-1]))
-                pending += [item for item in pending.pop() if isinstance(item, tuple | frozenset)]
+                pending += [item for item in pending.pop() if isinstance(item, tuple)]
 
 
 def _build(self: Any) -> None:
@@ -99,6 +103,28 @@ def _new(self: Any, has_kwargs: bool = False) -> None:
     self.append(Record(maker, args, is_new=True, kwargs=kwargs))
 
 
+def _reduce(self: Any) -> None:
+    args, maker = self.stack.pop(), self.stack.pop()
+    # TorchScript gives an enum its value without a tuple around it.
+    record = maker(*args) if isinstance(args, tuple) else maker(args)
+    if maker == ORDERED_DICT and record.args:  # as Python 2 saved it
+        (pairs,), record.args = record.args, ()
+        self.steps.spend(len(pairs))
+        _check_keys(key for key, _ in pairs)
+        record.entries = dict(pairs)
+    self.append(record)
+
+
+def _add_to_set(self: Any) -> None:
+    items = self.pop_mark()
+    self.stack[-1].args[0].extend(items)
+
+
+def _frozen_set(self: Any) -> None:
+    record = FROZEN_SET(self.pop_mark())
+    self.append(record)
+
+
 def _bytearray(self: Any) -> None:
     # The standard one allocates the length that the file claims before it reads.
     self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
@@ -108,15 +134,18 @@ OWN_INSTRUCTIONS: dict[bytes, Callable[[Any], None]] = {
     pickle.BUILD: _build,
     pickle.NEWOBJ: _new,
     pickle.NEWOBJ_EX: lambda self: _new(self, has_kwargs=True),
+    pickle.REDUCE: _reduce,
     pickle.BYTEARRAY8: _bytearray,
+    # Sets become the records that protocol 2 gives, which keep their order.
+    pickle.EMPTY_SET: lambda self: self.append(SET([])),
+    pickle.ADDITEMS: _add_to_set,
+    pickle.FROZENSET: _frozen_set,
 }
 # Where on the stack are the values that an instruction hashes.
 HASHED = {
     pickle.SETITEM: slice(-2, -1),
     pickle.SETITEMS: slice(0, None, 2),
     pickle.DICT: slice(0, None, 2),
-    pickle.ADDITEMS: slice(None),
-    pickle.FROZENSET: slice(None),
 }
 
 

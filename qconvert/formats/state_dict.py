@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from qconvert.formats import states
 from qconvert.formats.decoder import Decoder, ForeignObject
 from qconvert.formats.records import mapping
 from qconvert.model import Convolution, Embedding, HalfLinear, Linear, QuantizedArray, RecurrentCell
+from qconvert.model.arrays import require
 from qconvert.model.tree import join, layer_name
 
 # What DataParallel and torch.compile put before every key.
@@ -27,17 +28,33 @@ Entries = dict[str, Any]
 def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, int], str]:
     """The flat attributes of a `Model`, its module versions, and the prefix that was taken off the keys."""
     records = mapping(saved) or {}
-    prefix = _common_prefix(list(records))
+    prefix = common_prefix(records)
     entries: Entries = {}
     for key, record in records.items():
+        name = _unwrapped(key, prefix)
+        require(name not in entries, f"two of its keys stand for {name}")
         try:
-            entries[_unwrapped(key, prefix)] = decoder.decode(record, _unwrapped(key, prefix))
+            entries[name] = decoder.decode(record, name)
         except ForeignObject as error:
             warnings.warn(printable(f"{error.cause}; it is left out"), QconvertWarning, stacklevel=1)
-    versions = _saved_versions(saved, prefix)
-    attributes = _gather_layers(entries, versions, decoder)
-    _warn_of_lost_weights(attributes, versions)
-    return attributes, todays_versions(attributes, versions), prefix
+    versions = module_versions(saved_metadata(saved))
+    inside = {_unwrapped(name, prefix): version for name, version in versions.items() if f"{name}.".startswith(prefix)}
+    return *gather_layers(entries, inside, decoder), prefix
+
+
+def saved_metadata(saved: Any) -> dict[Any, Any]:
+    """The `_metadata`, under names that go with the keys."""
+    metadata = mapping((mapping(getattr(saved, "state", None)) or {}).get("_metadata")) or {}
+    prefix = common_prefix(mapping(saved) or {})
+    if any(f"{name}.".startswith(prefix) for name in metadata):
+        return metadata
+    # Whoever prefixed the keys by hand left these names as they were.
+    return {join(prefix[:-1], str(name)): entry for name, entry in metadata.items()}
+
+
+def module_versions(metadata: dict[Any, Any]) -> dict[str, int]:
+    found = {name: (mapping(entry) or {}).get("version") for name, entry in metadata.items() if isinstance(name, str)}
+    return {name: version for name, version in found.items() if type(version) is int}
 
 
 def todays_versions(attributes: Entries, saved: dict[str, int]) -> dict[str, int]:
@@ -94,6 +111,8 @@ class _Gatherer:
     def old_cell(self, name: str, index: str) -> tuple[str, Any]:
         self.upgrades["LSTM with a flat list of weights"] += 1
         first = int(index) // 2 * 2
+        for at in (first, first + 1):
+            self.versions.pop(join(name, f"_all_weight_values.{at}"), None)
         ih, hh = (
             states.linear(
                 (self.take(name, f"_all_weight_values.{at}.weight"), self.take(name, f"_all_weight_values.{at}.bias"))
@@ -124,7 +143,9 @@ KEY_RULES: list[tuple[re.Pattern[str], Callable[..., tuple[str, Any]]]] = [
 ]
 
 
-def _gather_layers(entries: Entries, versions: dict[str, int], decoder: Decoder) -> Entries:
+def gather_layers(entries: Entries, versions: dict[str, int], decoder: Decoder) -> tuple[Entries, dict[str, int]]:
+    """The entries with each layer in the place of its parts, and the module versions that go with today's keys."""
+    versions = dict(versions)
     gatherer = _Gatherer(dict(entries), versions, decoder)
     replaced: dict[str, tuple[str, Any]] = {}
     for key in entries:
@@ -142,27 +163,18 @@ def _gather_layers(entries: Entries, versions: dict[str, int], decoder: Decoder)
         for key in entries
         if key in replaced or (key in gatherer.entries and not key.endswith("_packed_params.dtype"))
     )
-    return dict(replaced.get(key) or (key, entries[key]) for key in kept)
+    attributes = dict(replaced.get(key) or (key, entries[key]) for key in kept)
+    _warn_of_lost_weights(attributes, versions)
+    return attributes, todays_versions(attributes, versions)
 
 
-def _common_prefix(keys: list[str]) -> str:
+def common_prefix(keys: Collection[str]) -> str:
     prefix = min((match[0] for key in keys if (match := WRAPPER_PREFIX.match(key))), key=len, default="")
     return prefix if all(key.startswith(prefix) for key in keys) else ""
 
 
 def _unwrapped(key: str, prefix: str) -> str:
     return f".{key}.".removeprefix(f".{prefix}".rstrip(".") if prefix else "").replace("._orig_mod.", ".")[1:-1]
-
-
-def _saved_versions(saved: Any, prefix: str) -> dict[str, int]:
-    metadata = mapping((mapping(getattr(saved, "state", None)) or {}).get("_metadata")) or {}
-    found = {name: (mapping(entry) or {}).get("version") for name, entry in metadata.items() if isinstance(name, str)}
-    # Whoever prefixed the keys by hand may have left these names as they were.
-    prefix = prefix if prefix.rstrip(".") in found else ""
-    inside = {
-        name: version for name, version in found.items() if f"{name}.".startswith(prefix) and type(version) is int
-    }
-    return {_unwrapped(name, prefix): version for name, version in inside.items()}
 
 
 def _warn_of_lost_weights(attributes: Entries, versions: dict[str, int]) -> None:

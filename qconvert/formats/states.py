@@ -13,6 +13,8 @@ from qconvert.model.packing import pack_convolution
 
 CLASSES = "__torch__.torch.classes."
 TRANSPOSED_FLAG = 1
+USUAL_CONVOLUTION_VERSION = 2
+CONVOLUTION_RULE = "convolution state of version {}"
 
 
 def convolution_version(state: tuple[Any, ...]) -> int:

@@ -28,6 +28,7 @@ class Origin:
     key: str | None = None  # where in a checkpoint the model was
     prefix: str = ""  # what a wrapper such as DataParallel had put before every key
     upgrades: dict[str, int] = field(default_factory=dict)  # the old forms that reading replaced, with counts
+    unsaved: list[str] = field(default_factory=list)  # what a pickled module holds, and its state dict would not
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ class ScriptClass:
     name: str
     base: str | None  # Module, NamedTuple, Enum or ModuleInterface; None for a plain class
     source: Source
+    node: ast.ClassDef
     declarations: dict[str, ast.AnnAssign | ast.Assign] = field(default_factory=dict)
     constants: dict[str, ast.expr] = field(default_factory=dict)  # also enum members, and lists such as __buffers__
     methods: dict[str, ast.FunctionDef] = field(default_factory=dict)
@@ -73,7 +74,7 @@ class Program:
 
 
 def _script_class(source: Source, node: ast.ClassDef) -> ScriptClass:
-    made = ScriptClass(f"{source.name}.{node.name}", dotted(node.bases[0]) if node.bases else None, source)
+    made = ScriptClass(f"{source.name}.{node.name}", dotted(node.bases[0]) if node.bases else None, source, node)
     for statement in node.body:
         match statement:
             case ast.FunctionDef(name):

@@ -2,8 +2,10 @@
 
 import ast
 import contextlib
+import keyword
 import re
 import warnings
+from typing import Any
 
 from qconvert import limits
 from qconvert.errors import BadFile, summary
@@ -15,6 +17,9 @@ GRAMMAR = frozenset({
     ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.BinOp, ast.Add, ast.Sub, ast.Load, ast.Store,
 })  # fmt: skip
 PARAMETER_LIST = re.compile(r"^( *def \w+\()(?=\w)", re.MULTILINE)
+# A string, which stays as it is, or an attribute's name where it is declared or used.
+ATTRIBUTE_NAME = re.compile(r"""(["'])(?:(?!\1)[^\\\n]|\\.)*+\1?|(?<=\.)([a-z]+)\b|(?<= )([a-z]+)(?= ?: \w)""")
+FULL_WIDTH = ord("\N{FULLWIDTH LATIN SMALL LETTER A}") - ord("a")
 
 
 class Source:
@@ -35,14 +40,14 @@ class Source:
             self.reprint()
 
     def reprint(self) -> None:
-        self.text = ast.unparse(ast.fix_missing_locations(self.tree)) + "\n"
+        self.text = printed(self.tree) + "\n"
         self.calls = self._check()
 
     def _parse(self) -> ast.Module:
         with contextlib.suppress(SyntaxError):
             return _parse_quietly(self.text)
         # Torch 1.4 can write a required parameter after an optional one. Python allows that only after a `*`.
-        tree = _parse_quietly(PARAMETER_LIST.sub(r"\1*, ", self.text))
+        tree = _parse_quietly(PARAMETER_LIST.sub(r"\1*, ", ATTRIBUTE_NAME.sub(_disguise_keyword, self.text)))
         for node in ast.walk(tree):
             if isinstance(node, ast.arguments):
                 self.misplaced_defaults += _make_positional(node)
@@ -59,12 +64,45 @@ class Source:
                     raise BadFile(f"the source {self.name} holds a {type(node).__name__}, which torch never writes")
                 if type(node) is ast.Call:
                     calls.append(node)
+                if type(node) is ast.Constant and isinstance(node.value, bytes | type(...)):
+                    raise BadFile(f"the source {self.name} holds a kind of constant that torch never writes")
                 if type(node) not in (ast.Name, ast.Constant):
                     deeper += ast.iter_child_nodes(node)
             if not deeper:
                 return calls
             level = deeper
         raise limits.SOURCE_DEPTH.error()
+
+
+class _Quoted:
+    """Prints a string as torch does, whose parser knows no escapes but octal ones for unusual characters."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        data = literal_text(self.text).encode(errors="backslashreplace")
+        return '"' + re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def printed(tree: ast.AST) -> str:
+    """Source that both Python and torch parse to this tree."""
+    strings: list[Any] = [node for node in ast.walk(tree) if type(node) is ast.Constant and type(node.value) is str]
+    for node in strings:
+        node.value, node.kind = _Quoted(node.value), None
+    try:
+        return ast.unparse(ast.fix_missing_locations(tree))
+    except RecursionError as error:
+        raise limits.SOURCE_DEPTH.error() from error
+    finally:
+        for node in strings:
+            node.value = node.value.text
+
+
+def _disguise_keyword(match: re.Match[str]) -> str:
+    """An attribute may be called `lambda`. Spelled with a full-width letter, Python takes it as that very name."""
+    name = match[2] or match[3] or ""
+    return chr(ord(name[0]) + FULL_WIDTH) + name[1:] if keyword.iskeyword(name) else match[0]
 
 
 def _parse_quietly(text: str) -> ast.Module:

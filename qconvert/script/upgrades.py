@@ -12,6 +12,8 @@ LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
 CELL = "__torch__.torch.classes.rnn.CellParamsBase"
 XNNPACK = "__torch__.torch.classes.xnnpack"
 
+EMPTY_TENSOR_LISTS = ("[]", "annotate(List[Tensor], [])")
+
 CLAMP = "Optional[float], Optional[float]"
 CONTEXT_TYPES = {
     "LinearOpContext": f"Tuple[Tensor, Optional[Tensor], {CLAMP}]",
@@ -131,21 +133,29 @@ def pair_lstm_weights(program: Program) -> int:
     count = 0
     for source in list(program.sources.values()):
         calls = [call for call in source.calls if operator_name(call) == "aten::quantized_lstm"]
-        lists = set()
+        lists = {"self._all_weight_values"}
         for call in calls:
             position = 3 if _takes_batch_sizes(call) else 2
-            lists.add(dotted(call.args[position]))
+            lists.add(dotted(call.args[position]) or "")
             call.args[position] = ast.Call(expression(f"{HELPERS}.paired"), [call.args[position]], [])
-        for node in ast.walk(source.tree) if calls else ():
-            match node:
-                case ast.Assign([ast.Name(name)], ast.Call(ast.Name("annotate"), arguments)) if name in lists:
-                    arguments[0] = expression(f"List[{LINEAR}]")
-        if calls:
+        # In 1.3 the call may have been inlined into another file, away from the module that makes the list.
+        retyped = _retype_empty_lists(source, lists) if calls or "_all_weight_values" in source.text else False
+        if calls or retyped:
             source.reprint()
         count += len(calls)
     if count:
         _add_helpers(program)
     return count
+
+
+def _retype_empty_lists(source: Source, names: set[str]) -> bool:
+    """An empty list is one of tensors unless it says otherwise. These are to hold packed linears."""
+    retyped = False
+    for node in ast.walk(source.tree):
+        match node:
+            case ast.Assign([target], value) if dotted(target) in names and ast.unparse(value) in EMPTY_TENSOR_LISTS:
+                node.value, retyped = expression(f"annotate(List[{LINEAR}], [])"), True
+    return retyped
 
 
 def _takes_batch_sizes(call: ast.Call) -> bool:

@@ -1,0 +1,188 @@
+"""Inert records back to a pickle of protocol 2, in the few instructions that all of torch's unpicklers know."""
+
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from qconvert import limits
+from qconvert.errors import BadFile
+from qconvert.formats.containers import Storage
+from qconvert.formats.records import Global, Record
+
+SHORT_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
+LONGEST_REPEATED_TUPLE = 16
+_FINISHED = object()
+
+
+@dataclass
+class Pickle:
+    data: bytes
+    storages: list[Storage]  # each one's key is its index
+
+
+def dumps(value: Any, *, for_archive: bool = False, rewrite: Callable[[Any], Any] = lambda value: value) -> Pickle:
+    """The same records give the same bytes. Each dict and record is replaced by what `rewrite` makes of it."""
+    pickler = _Pickler(for_archive, rewrite)
+    pending, longest = [iter([value])], limits.PICKLE_BYTES.value
+    # A loop, since users' objects can be nested deeper than Python may recurse.
+    while pending:
+        item = next(pending[-1], _FINISHED)
+        if item is _FINISHED:
+            pending.pop()
+        elif parts := pickler.save(item):
+            pending.append(parts)
+        if len(pickler.out) > longest:
+            raise limits.PICKLE_BYTES.error()
+    return Pickle(bytes(pickler.out + pickle.STOP), list(pickler.storages))
+
+
+class _Pickler:
+    """A method that yields a value goes on once that value is written."""
+
+    def __init__(self, for_archive: bool, rewrite: Callable[[Any], Any]) -> None:
+        self.for_archive, self.rewrite = for_archive, rewrite
+        self.out = bytearray(pickle.PROTO + b"\2")
+        self.storages: dict[Storage, int] = {}
+        self._memo: dict[Any, int] = {}
+        self._written_as: dict[int, tuple[Any, Any]] = {}  # holds the original too, so that its id stays its own
+        self._steps = limits.Budget(limits.PICKLE_STEPS)
+
+    def save(self, value: Any) -> Iterator[Any] | None:
+        self._steps.spend()
+        if value is None or isinstance(value, int | float):
+            self.out += _scalar(value)
+            return None
+        key = value if isinstance(value, str | Global) else id(value)
+        if key in self._memo:
+            self._get(key)
+            return None
+        if isinstance(key, int):
+            if key not in self._written_as:
+                self._written_as[key] = value, self.rewrite(value) if isinstance(value, dict | Record) else value
+            value = self._written_as[key][1]
+        return WRITERS[type(value)](self, value, key)
+
+    def _put(self, key: Any) -> None:
+        index = self._memo[key] = len(self._memo)
+        self.out += pickle.BINPUT + bytes([index]) if index < 256 else pickle.LONG_BINPUT + struct.pack("<I", index)
+
+    def _get(self, key: Any) -> None:
+        index = self._memo[key]
+        self.out += pickle.BINGET + bytes([index]) if index < 256 else pickle.LONG_BINGET + struct.pack("<I", index)
+
+    def _made(self, key: Any) -> bool:
+        """Remember the value just made. If a cycle through its parts made it first, take that one instead."""
+        if key not in self._memo:
+            self._put(key)
+            return True
+        self.out += pickle.POP
+        self._get(key)
+        return False
+
+    def _marked(self, values: Iterable[Any], instruction: bytes) -> Iterator[Any]:
+        self.out += pickle.MARK
+        yield from values
+        self.out += instruction
+
+    def _filled(self, items: list[Any], entries: dict[Any, Any]) -> Iterator[Any]:
+        if items:
+            yield from self._marked(items, pickle.APPENDS)
+        if entries:
+            yield from self._marked(chain.from_iterable(entries.items()), pickle.SETITEMS)
+
+    def _text(self, text: str, key: Any) -> None:
+        data = text.encode(errors="surrogatepass")
+        self.out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
+        self._put(key)
+
+    def _global(self, named: Global, key: Any) -> Iterator[Any]:
+        if not (named.module + named.name).isprintable():  # a line break would end the instruction early
+            raise BadFile(f"its pickle refers to {str(named)!r}, which is not the name of a class or function")
+        owner, _, name = named.name.rpartition(".")
+        if owner:  # a nested class
+            yield from self._record(Global("builtins", "getattr")(Global(named.module, owner), name), key)
+        else:
+            self.out += pickle.GLOBAL + f"{named.module}\n{name}\n".encode()
+            self._put(key)
+
+    def _bytes(self, data: bytes | bytearray | memoryview, key: Any) -> Iterator[Any]:
+        """Protocol 2 has no instruction for them."""
+        encoded = Global("_codecs", "encode")(str(data, "latin-1"), "latin1")
+        return self._record(Global("builtins", "bytearray")(encoded) if type(data) is bytearray else encoded, key)
+
+    def _storage(self, storage: Storage, key: Any) -> Iterator[Any]:
+        index = self.storages.setdefault(storage, len(self.storages))
+        yield from self._marked(("storage", storage.kind, str(index), "cpu", storage.count), pickle.TUPLE)
+        self.out += pickle.BINPERSID
+
+    def _items(self, items: tuple[Any, ...]) -> Iterator[Any]:
+        if len(items) < len(SHORT_TUPLES):
+            yield from items
+            self.out += SHORT_TUPLES[len(items)]
+        else:
+            yield from self._marked(items, pickle.TUPLE)
+
+    def _tuple(self, items: tuple[Any, ...], key: Any) -> Iterator[Any]:
+        yield from self._items(items)
+        # Whether two shapes are one object is an accident, which must not show in the bytes.
+        if len(items) > LONGEST_REPEATED_TUPLE or not all(isinstance(item, int | float) for item in items):
+            self._made(key)
+
+    def _list(self, items: list[Any], key: Any) -> Iterator[Any]:
+        self.out += pickle.EMPTY_LIST
+        self._put(key)
+        return self._filled(items, {})
+
+    def _dict(self, entries: dict[Any, Any], key: Any) -> Iterator[Any]:
+        self.out += pickle.EMPTY_DICT
+        self._put(key)
+        return self._filled([], entries)
+
+    def _record(self, record: Record, key: Any) -> Iterator[Any]:
+        maker, args, is_new = record.maker, record.args, record.is_new
+        if record.kwargs:
+            maker, args, is_new = Global("copyreg", "__newobj_ex__"), (maker, args, record.kwargs), False
+        yield maker
+        yield from self._items(args) if isinstance(args, tuple) else [args]
+        self.out += pickle.NEWOBJ if is_new else pickle.REDUCE
+        # TorchScript's unpickler has no object to remember until it has seen the state.
+        is_late = self.for_archive and is_new
+        if not is_late and not self._made(key):
+            return
+        yield from self._filled(record.items, record.entries)
+        if is_late or record.state is not None:
+            yield record.state
+            self.out += pickle.BUILD
+        if is_late:
+            self._put(key)
+
+
+WRITERS: dict[type, Callable[[_Pickler, Any, Any], Iterator[Any] | None]] = {
+    str: _Pickler._text,
+    Global: _Pickler._global,
+    Storage: _Pickler._storage,
+    Record: _Pickler._record,
+    tuple: _Pickler._tuple,
+    list: _Pickler._list,
+    dict: _Pickler._dict,
+    **dict.fromkeys((bytes, bytearray, memoryview), _Pickler._bytes),
+}
+
+
+def _scalar(value: float | None) -> bytes:
+    if value is None or isinstance(value, bool):
+        return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
+    if not isinstance(value, int):
+        return pickle.BINFLOAT + struct.pack(">d", value)
+    if 0 <= value < 256:
+        return pickle.BININT1 + bytes([value])
+    if -(2**31) <= value < 2**31:
+        return pickle.BININT + struct.pack("<i", value)
+    # TorchScript's unpickler wants exactly eight bytes.
+    data = value.to_bytes(8 if -(2**63) <= value < 2**63 else value.bit_length() // 8 + 1, "little", signed=True)
+    return (
+        pickle.LONG1 + bytes([len(data)]) if len(data) < 256 else pickle.LONG4 + struct.pack("<i", len(data))
+    ) + data

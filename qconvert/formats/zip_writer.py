@@ -1,0 +1,46 @@
+"""Writes the zip file of `torch.save` and `torch.jit.save`. The same content gives the same bytes."""
+
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from qconvert.errors import BadFile
+from qconvert.formats.containers import is_litter
+from qconvert.formats.files import replacing
+from qconvert.formats.pickler import Pickle
+
+# Torch names the top folder after the file, which would make two copies differ.
+TOP = "archive"
+# The first version with type tags. No later one changes the container: they only select the meanings of operators.
+USUAL_VERSION = 3
+# Members start at multiples of this, as in torch's own files, so that `torch.load(mmap=True)` gets aligned tensors.
+ALIGNMENT = 64
+PADDING_FIELD, UNIX = b"FB", 3
+
+
+def write_zip(
+    path: Path, pickles: dict[str, Pickle], members: dict[str, bytes] | None = None, version: int = USUAL_VERSION
+) -> None:
+    members = {**(members or {}), "byteorder": b"little", "version": b"%d\n" % version}
+    for name in members:
+        if is_litter(name) or not name.isprintable():
+            raise BadFile(f"{name!r} cannot be the name of a member of a zip file")
+    with replacing(path) as draft, draft.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, data: bytes | memoryview) -> None:
+            member = zipfile.ZipInfo(f"{TOP}/{name}")
+            member.create_system, member.file_size, member.CRC = UNIX, len(data), 0
+            is_large = len(data) > zipfile.ZIP64_LIMIT // 2
+            padding = -(file.tell() + len(member.FileHeader(is_large)) + 4) % ALIGNMENT
+            member.extra = PADDING_FIELD + struct.pack("<H", padding) + bytes(padding)
+            with archive.open(member, "w", force_zip64=is_large) as stream:
+                stream.write(data)
+
+        for name, pickled in pickles.items():
+            add(f"{name}.pkl", pickled.data)
+            for index, storage in enumerate(pickled.storages):
+                add(f"{name}/{index}", storage.read().view(np.uint8).data)
+        for name, data in members.items():
+            add(name, data)

@@ -1,0 +1,84 @@
+"""Migrates what `torch.save` wrote, within its tree of inert records, so that all but the old forms survives."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qconvert.formats import states
+from qconvert.formats.checkpoint import quantized_models
+from qconvert.formats.containers import Container, StreamContainer
+from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
+from qconvert.formats.encoder import SCRIPT_OBJECT, Encoder
+from qconvert.formats.pickled_module import CONVOLUTION_STATE_LENGTH, flatten_module, module_state
+from qconvert.formats.pickler import dumps
+from qconvert.formats.records import ORDERED_DICT, Global, Record
+from qconvert.formats.zip_writer import write_zip
+from qconvert.migrate.report import Report
+from qconvert.migrate.state_dict import migrated_state_dict
+from qconvert.model import Model, Origin
+from qconvert.script.values import Instance
+
+# What torch.nn.Module cannot do without. It adds its newer tables itself when it is unpickled.
+MODULE_TABLES = ("_parameters", "_buffers", "_backward_hooks", "_forward_hooks", "_forward_pre_hooks", "_modules")
+
+
+def migrate_checkpoint(container: Container, output: Path | None, conv_version: int) -> Report:
+    saved, rewriter = container.unpickle(), _Rewriter(conv_version)
+    report, decoder = rewriter.report, rewriter.decoder
+    for model in quantized_models(saved).values():
+        if module_state(model) is None:
+            rewriter.state_dicts[id(model)] = migrated_state_dict(model, decoder, conv_version, report)
+        else:
+            Model(Instance("", flatten_module(model, decoder)[0]), Origin("", ""))  # which checks itself
+    pickled = dumps(saved, rewrite=rewriter.rewrite)
+    report.changes.update(decoder.upgrades)
+    report.changes["pickle stream"] += isinstance(container, StreamContainer)
+    report.count_convolutions(decoder, conv_version)
+    report.note_devices(pickled.storages)
+    if output:
+        write_zip(output, {"data": pickled})
+    return report
+
+
+class _Rewriter:
+    def __init__(self, conv_version: int) -> None:
+        self.report, self.decoder, self.encoder = Report(), Decoder(), Encoder(conv_version)
+        self.state_dicts: dict[int, Record] = {}
+
+    def rewrite(self, value: Any) -> Any:
+        """Today's form of one dict or record. Its parts get their turn when they are written."""
+        if id(value) in self.state_dicts:
+            return self.state_dicts[id(value)]
+        if not isinstance(value, Record):
+            return value
+        if value.name == "torch._utils._rebuild_qtensor":
+            is_old = not isinstance(value.args[4], tuple) or isinstance(value.args[4][1], list)
+            return self.encoder.encode_object(self.decoder.decode(value), "") if is_old else value
+        if value.name in SCRIPT_OBJECTS:
+            return self._script_object(value)
+        if value.name.startswith("torch.") and ".quantized." in value.name and isinstance(value.state, tuple):
+            return self._module(value)
+        return value
+
+    def _script_object(self, record: Record) -> Record:
+        state, class_name = record.state
+        if class_name.startswith(f"{states.CLASSES}quantized.Conv"):
+            self.report.convolution_states += 1
+            layer = self.decoder.decode(record)
+            if states.convolution_version(state) != self.encoder.conv_version:
+                return self.encoder.encode_object(layer, self.decoder.paths[record])
+        return replace(record, maker=SCRIPT_OBJECT)
+
+    def _module(self, record: Record) -> Record:
+        """Some quantized modules pickle a tuple, from which today's torch cannot make a module that runs."""
+        if len(record.state) == CONVOLUTION_STATE_LENGTH and record.is_new:
+            self.report.changes["pickled convolution module that skips its constructor"] += 1
+            # Its __setstate__ replaces these sizes, but does not set up the tables that every module needs.
+            return replace(record, args=(1, 1, 1), is_new=False)
+        if record.name.endswith(".LinearPackedParams") and ".sparse." not in record.name:
+            self.report.changes["pickled linear parameters as a tuple"] += 1
+            weight, bias, training, *dtype = record.state
+            packed = self.encoder.packed(f"{states.CLASSES}quantized.LinearPackedParamsBase", (weight, bias))
+            own = {"training": training, "dtype": (*dtype, Global("torch", "qint8"))[0], "_packed_params": packed}
+            return replace(record, state={name: ORDERED_DICT() for name in MODULE_TABLES} | own)
+        return record

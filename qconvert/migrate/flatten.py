@@ -1,0 +1,111 @@
+"""The state dict that a TorchScript model's modules had before they were scripted or traced."""
+
+import ast
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import Unsupported
+from qconvert.formats.pickled_module import FORGETFUL_CLASSES, OUTPUT_TYPES
+from qconvert.formats.state_dict import LINEAR_VERSION, PACKED_LINEAR, REDUCE_RANGE_VERSION, Entries, todays_versions
+from qconvert.model import Convolution, HalfLinear, Layer, Linear, Model, Origin, RecurrentCell
+from qconvert.model.tree import join
+from qconvert.script.program import ScriptClass
+from qconvert.script.source import operator_name
+from qconvert.script.values import Instance, leaves
+
+REMEDY = "Use --to torchscript, or --to plain for the weights alone."
+RECURRENT_WEIGHTS = "_all_weight_values"
+# What a dynamic layer saves and never uses.
+UNIT_OUTPUT = {"scale": 1.0, "zero_point": 0}
+
+
+def flatten_program(model: Model) -> Model:
+    assert model.program
+    if "training" not in model.root.attributes or any(isinstance(value, Layer) for value in leaves(model.constants)):
+        raise Unsupported("the model was frozen, so the names of its modules and tensors are missing", REMEDY)
+    attributes: Entries = {}
+    versions: dict[str, int] = {}
+    baked: list[str] = []
+    for path, module in model.walk():
+        if not isinstance(module, Instance) or RECURRENT_WEIGHTS in path.split("."):
+            continue
+        declared = model.program.class_named(module.class_name)
+        own = _weights(module, declared)
+        if _has_output_scale(module, declared) and not OUTPUT_TYPES.keys() <= own.keys():
+            output = _output(module, declared)
+            baked += [path] * (not output)
+            own |= {name: np.asarray(value, OUTPUT_TYPES[name]) for name, value in output.items()}
+        attributes |= {join(path, name): value for name, value in own.items()}
+        if _is_linear(module, declared):
+            versions[path] = REDUCE_RANGE_VERSION if _reduces_range(module, declared) else LINEAR_VERSION
+    if baked:
+        more = f" and {len(baked) - 1} more" if baked[1:] else ""
+        raise Unsupported(f"the scale and zero point of {baked[0]}{more} are missing: tracing left them out", REMEDY)
+    return Model(Instance("", attributes), Origin("", ""), versions=todays_versions(attributes, versions))
+
+
+def _weights(module: Instance, declared: ScriptClass) -> Entries:
+    listed = {*declared.listed("__parameters__"), *declared.listed("__buffers__")}
+    has_buffer_list = "__buffers__" in declared.constants  # before 1.6, a buffer looks like any other tensor
+    own: Entries = {}
+    for name, value in module.attributes.items():
+        if name == RECURRENT_WEIGHTS:
+            own |= {f"{name}.{index}.param": cell for index, cell in enumerate(_cells(value))}
+        elif name == "_packed_params" and isinstance(value, Linear) and "in_features" in module.attributes:
+            own[PACKED_LINEAR] = value  # 1.3 had no module in between
+        elif isinstance(value, Layer) or (isinstance(value, np.ndarray) and (name in listed or not has_buffer_list)):
+            own[name] = value
+    return own
+
+
+def _cells(weights: Any) -> list[RecurrentCell]:
+    """Up to 1.5 the linear layers stand in turn, in a list or in a module each."""
+    if isinstance(weights, Instance):
+        weights = [child.attributes["param"] for child in weights.attributes.values() if isinstance(child, Instance)]
+    if all(isinstance(weight, RecurrentCell) for weight in weights):
+        return list(weights)
+    return [RecurrentCell(ih, hh, reduce_range=False) for ih, hh in zip(weights[::2], weights[1::2], strict=True)]
+
+
+def _is_linear(module: Instance, declared: ScriptClass) -> bool:
+    packed = module.attributes.get("_packed_params")
+    if isinstance(packed, Instance):
+        return isinstance(packed.attributes.get("_packed_params"), Linear | HalfLinear)
+    return isinstance(packed, Linear) and "in_features" in module.attributes
+
+
+def _has_output_scale(module: Instance, declared: ScriptClass) -> bool:
+    """Whether its class puts a scale and a zero point into a state dict."""
+    if _is_linear(module, declared) or isinstance(module.attributes.get("_packed_params"), Convolution):
+        return True
+    if ".quantized." not in declared.name or declared.node.name in FORGETFUL_CLASSES:
+        return False
+    is_static_sparse = any(operator_name(call) == "sparse::qlinear" for call in _quantized_calls(declared))
+    return is_static_sparse or declared.node.name == "QFunctional" or OUTPUT_TYPES.keys() <= module.attributes.keys()
+
+
+def _output(module: Instance, declared: ScriptClass) -> dict[str, Any]:
+    """From the attributes, or else from the one call that a trace left in the module's own code."""
+    if OUTPUT_TYPES.keys() <= module.attributes.keys():
+        return {name: module.attributes[name] for name in OUTPUT_TYPES}
+    calls = [call for call in _quantized_calls(declared) if "pack" not in str(operator_name(call))]
+    if any("dynamic" in str(operator_name(call)) for call in calls):
+        return UNIT_OUTPUT
+    pairs = {tuple(getattr(argument, "value", None) for argument in call.args[-2:]) for call in calls}
+    match list(pairs):
+        case [(float(scale), int(zero_point))]:
+            return {"scale": scale, "zero_point": zero_point}
+    return {}
+
+
+def _reduces_range(module: Instance, declared: ScriptClass) -> bool:
+    if "version" in module.attributes:
+        return (module.attributes["version"] or 0) >= REDUCE_RANGE_VERSION
+    calls = (call for call in _quantized_calls(declared) if str(operator_name(call)).endswith("_dynamic"))
+    return any(getattr(call.args[-1], "value", None) is True for call in calls)
+
+
+def _quantized_calls(declared: ScriptClass) -> list[ast.Call]:
+    calls = (node for node in ast.walk(declared.node) if isinstance(node, ast.Call))
+    return [call for call in calls if str(operator_name(call)).startswith(("quantized::", "sparse::"))]

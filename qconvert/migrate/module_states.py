@@ -1,0 +1,70 @@
+"""What each module with a `__getstate__` saves. The program's own method says, and its `__setstate__` confirms."""
+
+import ast
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import BadFile, BadInput, Unsupported
+from qconvert.formats.archive import StateHost
+from qconvert.migrate.report import Report
+from qconvert.model import Model
+from qconvert.script.interpreter import Interpreter
+from qconvert.script.program import ScriptClass
+from qconvert.script.values import Instance
+
+STATE_METHODS = ("__getstate__", "__setstate__")
+
+
+def module_states(model: Model, report: Report) -> dict[Instance, Any]:
+    """A class whose pair of methods would not bring a module back as it is loses them, and saves its attributes."""
+    assert model.program
+    program, states = model.program, {}
+    saver, restorer = (Interpreter(program, model.constants, StateHost()) for _ in range(2))
+    for instance in dict.fromkeys(value for _, value in model.walk() if isinstance(value, Instance)):
+        declared = program.class_named(instance.class_name)
+        if "__setstate__" not in declared.methods:
+            continue
+        restored = Instance(instance.class_name)
+        try:
+            states[instance] = saver.run(Instance(instance.class_name, dict(instance.attributes)), "__getstate__", [])
+            restorer.run(restored, "__setstate__", [states[instance]])
+            is_faithful = _same(restored.attributes, instance.attributes)
+        except (BadFile, BadInput, Unsupported):
+            is_faithful = False
+        if not is_faithful:
+            _drop_state_methods(declared)
+            report.not_kept.append(
+                f"{' and '.join(STATE_METHODS)} of {declared.name}; its attributes are saved instead"
+            )
+    return {
+        instance: state
+        for instance, state in states.items()
+        if "__setstate__" in program.classes[instance.class_name].methods
+    }
+
+
+def _drop_state_methods(declared: ScriptClass) -> None:
+    dropped = [declared.methods.pop(name) for name in STATE_METHODS if name in declared.methods]
+    declared.node.body = [statement for statement in declared.node.body if statement not in dropped] or [ast.Pass()]
+    declared.source.reprint()
+
+
+def _same(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    match left:
+        case np.ndarray():
+            is_alike = isinstance(right, np.ndarray) and left.dtype == right.dtype
+            return is_alike and np.array_equal(left, right, equal_nan=left.dtype.kind == "f")
+        case dict():
+            is_alike = isinstance(right, dict) and left.keys() == right.keys()
+            return is_alike and all(_same(item, right[key]) for key, item in left.items())
+        case list() | tuple():
+            return isinstance(right, list | tuple) and len(left) == len(right) and all(map(_same, left, right))
+    if is_dataclass(left) and type(left) is type(right):
+        # Whether a sparse layer is dynamic is known from the program, not from its state.
+        names = (field.name for field in fields(left) if field.name != "dynamic")
+        return all(_same(getattr(left, name), getattr(right, name)) for name in names)
+    return not isinstance(right, np.ndarray) and bool(left == right)

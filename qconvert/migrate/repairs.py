@@ -1,0 +1,179 @@
+"""Rewrites of forms that qconvert runs as they are, but on which stock torch fails. Each says how often it applied."""
+
+import ast
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import QconvertWarning
+from qconvert.model import Embedding, HalfLinear, Linear, Model, SparseLinear
+from qconvert.script.program import Program, ScriptClass
+from qconvert.script.source import dotted, expression, operator_name
+from qconvert.script.values import DTYPE_NAMES, Instance
+
+OLD_HOLDER, NEW_HOLDER = "PackedParameter", "PackedLinearWeight"
+FOUR_BIT_OPERATORS = {
+    "quantized::embedding_byte": "quantized::embedding_4bit",
+    "quantized::embedding_bag_byte": "quantized::embedding_bag_4bit",
+}
+SPARSE_ATTRIBUTES = {"_packed_params", "training", "dtype"}
+SPARSE_STATE = "Tuple[Tensor, Optional[Tensor], int, int, bool, int]"
+SPARSE_METHODS = f"""\
+def __getstate__(self: {{name}}) -> {SPARSE_STATE}:
+    weight, bias, block = ops.sparse.qlinear_unpack(self._packed_params)
+    return (weight, bias, block[0], block[1], self.training, self.dtype)
+def __setstate__(self: {{name}}, state: {SPARSE_STATE}) -> NoneType:
+    self._packed_params = ops.sparse.qlinear_prepack(state[0], state[1], state[2], state[3])
+    self.training = state[4]
+    self.dtype = state[5]
+    return None
+"""
+
+
+@dataclass
+class Usage:
+    """A class, and the objects of it that the model holds."""
+
+    declared: ScriptClass
+    instances: list[Instance]
+    constants: list[Any]
+
+    def calls(self, wanted: Callable[[ast.Call], bool], position: int) -> Iterator[tuple[ast.Call, list[Any]]]:
+        """Each wanted call, with one of its arguments for every instance: None unless an attribute or a constant."""
+        for method in self.declared.methods.values():
+            nodes = list(ast.walk(method))
+            variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+            for call in nodes:
+                if isinstance(call, ast.Call) and wanted(call) and position < len(call.args):
+                    path = _path(call.args[position], variables)
+                    yield call, [self._value(instance, path) for instance in self.instances]
+
+    def _value(self, instance: Instance, path: list[str]) -> Any:
+        if path[0] == "CONSTANTS":
+            return self.constants[int(path[1][1:])]
+        value: Any = instance if path[0] == "self" else None
+        for name in path[1:]:
+            value = value.attributes.get(name) if isinstance(value, Instance) else None
+        return value
+
+
+def repair(model: Model) -> Counter[str]:
+    assert model.program
+    applied: Counter[str] = Counter()
+    usages = _usages(model, model.program)
+    changed = set()
+    for usage in usages:
+        for description, rule in CLASS_RULES.items():
+            if count := rule(usage):
+                applied[description] += count
+                changed.add(usage.declared.source)
+    for source in changed:
+        source.reprint()
+    applied[f"class named {OLD_HOLDER}"] = _rename_holders(model.program, usages)
+    if any(isinstance(value, SparseLinear) and value.dynamic for value in model.constants):
+        warnings.warn(
+            "stock torch runs a frozen, dynamic sparse layer only after qnnpack has packed some other layer",
+            QconvertWarning,
+            stacklevel=1,
+        )
+    return applied
+
+
+def explicit_numbers(usage: Usage) -> int:
+    """A tensor turns into a number by itself only if it has no axes, and batch norm's scale has one."""
+    if not any(f"annotate({kind}," in usage.declared.source.text for kind in ("float", "int")):
+        return 0
+    count = 0
+    for call, values in usage.calls(lambda call: dotted(call.func) == "annotate", 1):
+        if dotted(call.args[0]) in ("float", "int") and any(map(_is_boxed, values)):
+            call.func, call.args = call.args[0], call.args[1:]
+            count += 1
+    return count
+
+
+def four_bit_lookups(usage: Usage) -> int:
+    """Torch can call the 8-bit operator on a 4-bit table, and then reads two values as one."""
+    if "embedding" not in usage.declared.source.text:
+        return 0
+    count, four_bit = 0, DTYPE_NAMES.index("quint4x2")
+    chooses_by_dtype = any(usage.calls(lambda call: operator_name(call) in FOUR_BIT_OPERATORS.values(), 0))
+    for call, tables in usage.calls(lambda call: operator_name(call) in FOUR_BIT_OPERATORS, 0):
+        narrow = [isinstance(table, Embedding) and table.weight.bits == 4 for table in tables]
+        if chooses_by_dtype and "dtype" in usage.declared.declarations:
+            for instance, is_narrow in zip(usage.instances, narrow, strict=True):
+                if is_narrow and instance.attributes["dtype"] != four_bit:
+                    instance.attributes["dtype"] = four_bit
+                    count += 1
+        elif all(narrow):
+            call.func = expression("ops." + FOUR_BIT_OPERATORS[str(operator_name(call))].replace("::", "."))
+            count += 1
+    return count
+
+
+def dense_sparse_state(usage: Usage) -> int:
+    """Loading BCSR does not start qnnpack up, so the layer then fails. Packing a dense weight does."""
+    declared, attributes = usage.declared, usage.instances[0].attributes
+    layer, restore = attributes.get("_packed_params"), declared.methods.get("__setstate__")
+    if not (isinstance(layer, SparseLinear) and layer.dynamic and restore and attributes.keys() == SPARSE_ATTRIBUTES):
+        return 0
+    if "sparse.LinearPackedParamsBase" not in ast.unparse(restore.args):
+        return 0
+    for method in ast.parse(SPARSE_METHODS.format(name=declared.name)).body:
+        assert isinstance(method, ast.FunctionDef)
+        declared.node.body[declared.node.body.index(declared.methods[method.name])] = method
+        declared.methods[method.name] = method
+    return len(usage.instances)
+
+
+CLASS_RULES = {
+    "one-element tensor used as a number": explicit_numbers,
+    "8-bit lookup in a 4-bit table": four_bit_lookups,
+    "qnnpack sparse layer as BCSR": dense_sparse_state,
+}
+
+
+def _rename_holders(program: Program, usages: list[Usage]) -> int:
+    """The loader refuses to pack a linear layer in a class of this name, which held an LSTM's up to 1.5."""
+    holders = [
+        usage
+        for usage in usages
+        if usage.declared.node.name == OLD_HOLDER
+        and isinstance(usage.instances[0].attributes.get("param"), Linear | HalfLinear)
+    ]
+    names = {usage.declared.name for usage in holders}
+    for usage in holders:
+        usage.declared.node.name = NEW_HOLDER
+        for instance in usage.instances:
+            instance.class_name = f"{usage.declared.source.name}.{NEW_HOLDER}"
+    for source in [source for source in program.sources.values() if names and OLD_HOLDER in source.text]:
+        for node in ast.walk(source.tree):
+            if isinstance(node, ast.Attribute) and dotted(node) in names:
+                node.attr = NEW_HOLDER
+        source.reprint()
+        program.add(source.name, source.text)
+    return len(holders)
+
+
+def _usages(model: Model, program: Program) -> list[Usage]:
+    usages: dict[str, Usage] = {}
+    for instance in dict.fromkeys(value for _, value in model.walk() if isinstance(value, Instance)):
+        unused = Usage(program.class_named(instance.class_name), [], model.constants)
+        usages.setdefault(instance.class_name, unused).instances.append(instance)
+    return list(usages.values())
+
+
+def _path(node: ast.expr, variables: dict[str | None, ast.expr]) -> list[str]:
+    """["self", "a", "b"] for `y.b` after `y = self.a`. Torch gives each value a variable of its own."""
+    path, seen = (dotted(node) or "").split("."), set()
+    while path[0] in variables and path[0] not in seen:
+        seen.add(path[0])
+        path[:1] = (dotted(variables[path[0]]) or "").split(".")
+    return path
+
+
+def _is_boxed(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 1 and value.ndim > 0
