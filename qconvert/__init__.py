@@ -35,6 +35,7 @@ def load(
 
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
     """
-    from qconvert.runtime import load_program
+    from qconvert.runtime import LoadedModule, Runner
 
-    return load_program(read(path, key=key), device=device, backend=backend, engine=engine)
+    runner = Runner(read(path, key=key), device, backend, engine)
+    return LoadedModule(runner, runner.root)

@@ -14,7 +14,7 @@ from qconvert.errors import BadFile, Unsupported, summary
 from qconvert.formats import manifest, near_misses
 from qconvert.formats.files import write_safetensors
 from qconvert.model import Model
-from qconvert.model.arrays import Array
+from qconvert.model.arrays import Array, named_dtype
 
 FORMAT_VERSION = 1
 # One key, because safetensors writes several in an order that changes from run to run.
@@ -31,7 +31,10 @@ def read(path: Path) -> Model:
     try:
         with safe_open(path, "numpy") as file:
             header = _header(file.metadata() or {})
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                named_dtype("bfloat16")
+            tensors = {name: file.get_tensor(name) for name in names}
         is_whole = checksum(header["manifest"], tensors) == header["checksum"]
     except SafetensorError as error:
         raise BadFile(f"the artifact is truncated or damaged ({summary(error)})") from error

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from qconvert import limits
@@ -19,39 +18,35 @@ from qconvert.errors import STRUCTURE_ERRORS, BadFile, Unsupported, summary
 from qconvert.formats import near_misses
 from qconvert.formats.files import head
 from qconvert.formats.records import Global, unpickle
+from qconvert.model.arrays import named_dtype
 
 STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 STREAM_START = re.compile(rb"\x80.(\x95.{8})?\x8a\n" + re.escape(STREAM_MAGIC.to_bytes(10, "little")), re.DOTALL)
 USUAL_INFLATION = 32
 
-STORAGE_TYPES: dict[str, Any] = {
-    "DoubleStorage": np.float64,
-    "FloatStorage": np.float32,
-    "HalfStorage": np.float16,
-    "BFloat16Storage": ml_dtypes.bfloat16,
-    "LongStorage": np.int64,
-    "IntStorage": np.int32,
-    "ShortStorage": np.int16,
-    "CharStorage": np.int8,
-    "ByteStorage": np.uint8,
-    "BoolStorage": np.bool_,
-    "ComplexFloatStorage": np.complex64,
-    "ComplexDoubleStorage": np.complex128,
-    "QInt8Storage": np.int8,
-    "QUInt8Storage": np.uint8,
-    "QInt32Storage": np.int32,
-    "QUInt4x2Storage": np.uint8,
-    "QUInt2x4Storage": np.uint8,
-    "UntypedStorage": np.uint8,
+STORAGE_TYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+    "ComplexFloatStorage": "complex64",
+    "ComplexDoubleStorage": "complex128",
+    "QInt8Storage": "int8",
+    "QUInt8Storage": "uint8",
+    "QInt32Storage": "int32",
+    "QUInt4x2Storage": "uint8",
+    "QUInt2x4Storage": "uint8",
+    "UntypedStorage": "uint8",
 }
 # Newer dtypes have no storage class: a tensor names one beside an untyped storage.
-UNTYPED_DTYPES: dict[str, Any] = {
-    **{name: getattr(np, name) for name in ("uint16", "uint32", "uint64")},
-    **{
-        f"float8_{name}": getattr(ml_dtypes, f"float8_{name}")
-        for name in "e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu".split()
-    },
-}
+FLOAT8_DTYPES = [f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+UNTYPED_DTYPES = ["uint16", "uint32", "uint64", *FLOAT8_DTYPES]
 NARROW_STORAGES = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
 
 
@@ -70,7 +65,7 @@ class Storage:
     def dtype(self) -> np.dtype[Any]:
         if self.kind.name not in STORAGE_TYPES:
             raise Unsupported(f"it holds a tensor in a {self.kind}", "Save the model with tensors of common dtypes.")
-        return np.dtype(STORAGE_TYPES[self.kind.name])
+        return named_dtype(STORAGE_TYPES[self.kind.name])
 
     @cached_property
     def data(self) -> np.ndarray[Any, Any]:
@@ -144,7 +139,9 @@ class StreamContainer(Container):
     kind = "pickle stream"
 
     def __init__(self, file: io.BufferedReader) -> None:
-        self._content = file.read()
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        self._content = file.read(size)  # without a size, Python holds the content twice for a moment
 
     def unpickle(self, name: str = "data") -> Any:
         storages: dict[str, Storage] = {}
@@ -166,6 +163,8 @@ class StreamContainer(Container):
             start, position = position + 8, position + 8 + count * storages[key].dtype.itemsize
             if position > len(self._content):
                 raise BadFile(f"it is truncated or damaged: it ends within the storage {key}")
+            if count != storages[key].count:
+                raise BadFile(f"it is damaged: the storage {key} does not have the size that its tensors give")
             spans[key] = memoryview(self._content)[start:position]
         return saved
 

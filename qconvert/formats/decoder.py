@@ -13,7 +13,7 @@ from qconvert.formats import states
 from qconvert.formats.containers import NARROW_STORAGES, UNTYPED_DTYPES, Storage
 from qconvert.formats.records import Global, Record, mapping
 from qconvert.model import QuantizedArray
-from qconvert.model.arrays import Array, require
+from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.tree import join, layer_name
 from qconvert.script.values import DTYPE_NAMES, Device
 
@@ -124,7 +124,7 @@ class Decoder:
         if dtype not in UNTYPED_DTYPES or storage.big_endian:
             name = DTYPE_NAMES[dtype] if isinstance(dtype, int) else dtype
             raise Unsupported(f"it holds a tensor of {name}", "Save the model with tensors of common dtypes.")
-        return self._view(storage, offset, shape, strides, UNTYPED_DTYPES[dtype])
+        return self._view(storage, offset, shape, strides, named_dtype(dtype))
 
     def _quantized(self, storage: Storage, offset: int, shape: Any, strides: Any, parameters: Any, *rest: Any) -> Any:
         if not isinstance(parameters, tuple):

@@ -18,7 +18,7 @@ from qconvert.script.values import Device
 
 SCRIPT_OBJECT = Global("torch", "ScriptObject")
 # The first of each dtype, which is not a quantized one.
-PLAIN_STORAGES = {np.dtype(dtype): name for name, dtype in reversed(STORAGE_TYPES.items())}
+PLAIN_STORAGES = {dtype: name for name, dtype in reversed(STORAGE_TYPES.items())}
 QUANTIZED_STORAGES = {
     ("int8", 8): "QInt8Storage",
     ("uint8", 8): "QUInt8Storage",
@@ -158,7 +158,7 @@ def _tensor(array: Array) -> Record:
     if array.dtype.name in UNTYPED_DTYPES:
         storage = Storage(Global("torch.storage", "UntypedStorage"), "", "cpu", array.nbytes, lambda: _bytes(array))
         return Global("torch._utils", "_rebuild_tensor_v3")(storage, *geometry, Global("torch", array.dtype.name))
-    return Global("torch._utils", "_rebuild_tensor_v2")(_storage(PLAIN_STORAGES[array.dtype], array), *geometry)
+    return Global("torch._utils", "_rebuild_tensor_v2")(_storage(PLAIN_STORAGES[array.dtype.name], array), *geometry)
 
 
 def _storage(kind: str, array: Array) -> Storage:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from qconvert.errors import BadFile, QconvertError, about, summary
 from qconvert.model.arrays import Array
+from qconvert.model.tree import unused_name
 
 
 @contextmanager
@@ -64,6 +65,11 @@ def head(file: BufferedReader, size: int = 512) -> bytes:
 def is_safetensors(file: BufferedReader) -> bool:
     """They begin with the length of a JSON header, in eight bytes."""
     return head(file)[4:9] == b"\0\0\0\0{"
+
+
+def tensor_name(name: str, taken: dict[str, Array]) -> str:
+    """The nearest name that is free and that safetensors takes."""
+    return unused_name(name.encode(errors="backslashreplace").decode().replace("__metadata__", "_"), taken)
 
 
 def write_safetensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str] | None = None) -> None:

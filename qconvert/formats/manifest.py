@@ -9,7 +9,9 @@ import numpy as np
 from qconvert import limits
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import Outline
-from qconvert.errors import Unsupported, about
+from qconvert.errors import BadFile, Unsupported, about, malformed
+from qconvert.formats.containers import FLOAT8_DTYPES
+from qconvert.formats.files import tensor_name
 from qconvert.model import (
     Convolution,
     Embedding,
@@ -23,12 +25,14 @@ from qconvert.model import (
     RecurrentCell,
     SparseLinear,
 )
-from qconvert.model.arrays import Array, require
-from qconvert.model.tree import join, layer_name, unused_name
+from qconvert.model.arrays import Array, named_dtype, require
+from qconvert.model.tree import join, layer_name
 from qconvert.script.program import Program
 from qconvert.script.values import Device, EnumMember, Instance, NamedValues
 
 SPARSE_TENSORS = ("row_starts", "columns", "blocks")
+# The safetensors library cannot give these back to NumPy, so they are stored as bytes along one more axis.
+BYTEWISE_DTYPES = ("complex128", *FLOAT8_DTYPES)
 
 
 def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -61,10 +65,10 @@ def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
     return Model(
         root,
         Origin(**described["origin"]),
-        program and Program(program["sources"], int(program["version"])),
+        None if program is None else Program(program["sources"], int(program["version"])),
         [reader.value(value) for value in described["constants"]],
         described["versions"],
-        {name: tensors[tensor].tobytes() for name, tensor in described["extra_files"].items()},
+        {name: reader.counted(tensor).tobytes() for name, tensor in described["extra_files"].items()},
         reader.engine.name,
     )
 
@@ -80,7 +84,7 @@ class _Writer:
         self._names: dict[int, str] = {}
 
     def tensor(self, array: Array, name: str) -> str:
-        name = unused_name(name.encode(errors="backslashreplace").decode().replace("__metadata__", "_"), self.tensors)
+        name = tensor_name(name, self.tensors)
         self.tensors[name] = np.asarray(array, order="C")
         return name
 
@@ -103,9 +107,11 @@ class _Writer:
             case EnumMember():
                 return {"enum": [value.class_name, value.name, value.value]}
             case np.ndarray():
+                is_bytewise = value.dtype.name in BYTEWISE_DTYPES
                 if id(value) not in self._names:
-                    self._names[id(value)] = self.tensor(value, path)
-                return {"tensor": self._names[id(value)]}
+                    stored = np.ascontiguousarray(value[..., None]).view(np.uint8) if is_bytewise else value
+                    self._names[id(value)] = self.tensor(stored, path)
+                return {"tensor": self._names[id(value)], **({"dtype": value.dtype.name} if is_bytewise else {})}
         if id(value) not in self._indices:
             self.objects.append(self._object(value, path))
             self._indices[id(value)] = len(self.objects) - 1
@@ -164,6 +170,10 @@ class _Reader:
         self._bytes = limits.Budget(limits.VIEW_BYTES)
         self._bytes.spend(-2 * sum(tensor.nbytes for tensor in tensors.values()))
 
+    def counted(self, name: str) -> Array:
+        self._bytes.spend(self.tensors[name].nbytes)
+        return self.tensors[name]
+
     def value(self, entry: Any) -> Any:
         if not isinstance(entry, list | dict):
             return entry
@@ -178,6 +188,8 @@ class _Reader:
                 return [self.value(item) for item in entry]
             case {"object": int(index)}:
                 return self.objects[index]
+            case {"tensor": str(name), "dtype": str(dtype)} if dtype in BYTEWISE_DTYPES:
+                return self.tensors[name].view(named_dtype(dtype)).squeeze(-1)
             case {"tensor": str(name)}:
                 return self.tensors[name]
             case {"tuple": items, "fields": fields}:
@@ -192,16 +204,17 @@ class _Reader:
                 return complex(text)
             case {"device": str(name)}:
                 return Device(name)
-        return EnumMember(*entry["enum"])
+            case {"enum": [str(class_name), str(name), int() | float() | str() as value]}:
+                return EnumMember(class_name, name, value)
+        raise BadFile("the artifact's manifest holds a value of an unknown kind")
 
     def object(self, entry: dict[str, Any]) -> Any:
         if entry["kind"] == "module":
             return Instance(str(entry["class"]), {name: self.value(item) for name, item in entry["attributes"].items()})
         if entry["kind"] == "recurrent cell":
             return RecurrentCell(self.value(entry["ih"]), self.value(entry["hh"]), bool(entry["reduce_range"]))
-        tensors = {part: self.tensors[name] for part, name in entry["tensors"].items()}
-        self._bytes.spend(sum(tensor.nbytes for tensor in tensors.values()))
-        with about(layer=entry.get("name")):
+        tensors = {part: self.counted(name) for part, name in entry["tensors"].items()}
+        with about(layer=str(entry.get("name", ""))), malformed("its entry in the manifest"):
             return self._layer(entry, tensors)
 
     def _layer(self, entry: dict[str, Any], tensors: dict[str, Array]) -> Any:
@@ -224,4 +237,8 @@ class _Reader:
         values = self.engine.unpack(tensors, outline) if has_layout else self.engine.restored(tensors["weight"])
         require(values.shape == outline.shape, "its weight does not have the shape that the manifest gives")
         weight = QuantizedArray(values, scale, zero_point - self.engine.offset, entry["axis"])
-        return Linear(weight, bias) if is_linear else Convolution(weight, bias, outline.geometry)
+        layer = Linear(weight, bias) if is_linear else Convolution(weight, bias, outline.geometry)
+        # A program that takes the sums and the padding on trust must compute what qconvert does.
+        for part, expected in self.engine.pack(layer).items() if has_layout else ():
+            require(np.array_equal(tensors[part], expected), f"its stored {part} does not agree with its weight")
+        return layer

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.formats.files import tensor_name
 from qconvert.formats.pickled_module import OUTPUT_TYPES
 from qconvert.model import Model, QuantizedArray
 from qconvert.model.arrays import Array
-from qconvert.model.tree import join, unused_name
+from qconvert.model.tree import join
 
 
 def plain_tensors(model: Model, *, dequantize: bool) -> dict[str, Array]:
@@ -16,14 +17,20 @@ def plain_tensors(model: Model, *, dequantize: bool) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for name, value in _named_values(model):
         if isinstance(value, np.ndarray):
-            parts = {"": value.astype(np.float32) if dequantize and value.dtype == np.float16 else value}
+            parts = {"": _storable(value, widen=dequantize)}
         elif dequantize:
             parts = {"": value.dequantize()}
         else:
             parts = {"": value.integers(), "_scale": value.scale, "_zero_point": value.zero_point}
         for suffix, array in parts.items():
-            tensors[unused_name(name + suffix, tensors)] = array
+            tensors[tensor_name(name + suffix, tensors)] = array
     return tensors
+
+
+def _storable(array: Array, widen: bool) -> Array:
+    if array.dtype == np.complex128:  # safetensors has no such type
+        return np.stack([array.real, array.imag], axis=-1)
+    return array.astype(np.float32) if widen and "float" in array.dtype.name and array.itemsize < 4 else array
 
 
 def _named_values(model: Model) -> Iterator[tuple[str, Any]]:
@@ -36,4 +43,4 @@ def _named_values(model: Model) -> Iterator[tuple[str, Any]]:
         if isinstance(value, np.ndarray | QuantizedArray):
             yield path, value
         elif attribute in OUTPUT_TYPES and isinstance(value, int | float):
-            yield path, np.asarray(value, OUTPUT_TYPES[attribute])
+            yield path, np.asarray(value, OUTPUT_TYPES[attribute] if isinstance(value, int) else np.float64)

@@ -1,7 +1,10 @@
 """The way in: any model file to a `Model`."""
 
+import gc
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from qconvert.errors import Unsupported, malformed
@@ -15,7 +18,7 @@ from qconvert.model import Model
 
 def read(path: str | os.PathLike[str], *, key: str | None = None) -> Model:
     """Read a quantized PyTorch file or an artifact. `key` chooses among the models of a checkpoint."""
-    with reading(Path(path)) as file, malformed("the file"):
+    with reading(Path(path)) as file, malformed("the file"), collector_paused():
         if is_safetensors(file):
             model = artifact.read(Path(path))
         else:
@@ -30,3 +33,15 @@ def read(path: str | os.PathLike[str], *, key: str | None = None) -> Model:
             raise Unsupported(f"it holds one model, and none under the key {key!r}", "Leave out --key.")
     model.path = str(path)
     return model
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Syntax trees are millions of objects that all stay alive. Searching them for garbage would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -9,6 +9,7 @@ from qconvert.formats import artifact
 from qconvert.formats.containers import ZipContainer, open_container
 from qconvert.formats.files import is_safetensors, reading
 from qconvert.formats.pickler import dumps
+from qconvert.formats.reader import collector_paused
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
 from qconvert.formats.zip_writer import write_zip
 from qconvert.migrate.archive import migrate_archive, write_archive
@@ -23,7 +24,7 @@ __all__ = ["Report", "migrate", "write_state_dict", "write_torchscript"]
 
 def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
     """Write the same kind of file in today's versions. Without an `output`, only say what would change."""
-    with reading(path) as file, malformed("the file"):
+    with reading(path) as file, malformed("the file"), collector_paused():
         if is_safetensors(file):
             model = artifact.read(path)
             if output:

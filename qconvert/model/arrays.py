@@ -18,6 +18,12 @@ def require(condition: object, cause: str) -> None:
         raise BadFile(cause)
 
 
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  # It teaches NumPy these, but takes longer to import than most files to read.
+    return np.dtype(name)
+
+
 def check_scale(scale: Array | float) -> None:
     # Kernels work in float32, and divide by it.
     limits = np.finfo(np.float32)

@@ -30,6 +30,11 @@ class Origin:
     upgrades: dict[str, int] = field(default_factory=dict)  # the old forms that reading replaced, with counts
     unsaved: list[str] = field(default_factory=list)  # what a pickled module holds, and its state dict would not
 
+    def __post_init__(self) -> None:
+        texts = [self.container, self.form, self.sha256, self.prefix, "" if self.key is None else self.key]
+        is_sound = all(type(text) is str for text in [*texts, *self.upgrades, *self.unsaved])
+        require(is_sound and all(type(count) is int for count in self.upgrades.values()), "its origin is malformed")
+
 
 @dataclass(eq=False)
 class Model:
@@ -52,6 +57,7 @@ class Model:
         for name, value in self.walk():
             known = isinstance(value, PLAIN_VALUES | Layer | Instance | RecurrentCell | list | tuple | dict)
             require(known, f"{name} holds a {type(value).__name__}, which is no value of a model")
+            require(type(value) is not int or -(2**63) <= value < 2**63, f"{name} is an integer of more than 64 bits")
             if isinstance(value, Instance):
                 _check_output_scales(name, value.attributes)
 

@@ -42,6 +42,7 @@ class Program:
         self.sources: dict[str, Source] = {}
         self.classes: dict[str, ScriptClass] = {}
         self.functions: dict[str, ast.FunctionDef] = {}
+        self._bodies: dict[str, Source] = {}
         for name, text in sorted(texts.items()):
             self.add(name, text)
 
@@ -60,7 +61,9 @@ class Program:
     def add(self, name: str, text: str) -> None:
         if not all(part.isidentifier() for part in name.split(".")):
             raise BadFile(f"{name!r} is not the name of a TorchScript source")
-        source = self.sources[name] = Source(name, text)
+        # An upgrade edits one source at a time, and none applies to the state methods of torch's own since 1.6.
+        may_share = self.version >= 3 and name.startswith("__torch__.torch.")
+        source = self.sources[name] = Source(name, text, self._bodies if may_share else None)
         for node in source.tree.body:
             if isinstance(node, ast.FunctionDef):
                 self.functions[f"{name}.{node.name}"] = node

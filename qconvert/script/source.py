@@ -5,7 +5,7 @@ import contextlib
 import keyword
 import re
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from qconvert import limits
 from qconvert.errors import BadFile, summary
@@ -19,16 +19,27 @@ GRAMMAR = frozenset({
 PARAMETER_LIST = re.compile(r"^( *def \w+\()(?=\w)", re.MULTILINE)
 # A string, which stays as it is, or an attribute's name where it is declared or used.
 ATTRIBUTE_NAME = re.compile(r"""(["'])(?:(?!\1)[^\\\n]|\\.)*+\1?|(?<=\.)([a-z]+)\b|(?<= )([a-z]+)(?= ?: \w)""")
+# A trace gives each layer a class of its own, with a copy of these methods. They are most of its source.
+REPEATED_METHOD = re.compile(
+    r"^(  def (?:__[gs]etstate__|_weight_bias|set_weight_bias)\((?:.*,\n {4})*+.*:\n)((?: {4}.*\n)++)", re.MULTILINE
+)
 FULL_WIDTH = ord("\N{FULLWIDTH LATIN SMALL LETTER A}") - ord("a")
 
 
 class Source:
-    """`text` and `tree` say the same: whoever edits the tree calls `reprint`."""
+    """`text` and `tree` say the same: whoever edits the tree calls `reprint`.
 
-    def __init__(self, name: str, text: str) -> None:
+    Sources that are given the same `bodies` share the statements of their repeated methods.
+    """
+
+    def __init__(self, name: str, text: str, bodies: dict[str, "Source"] | None = None) -> None:
         limits.SOURCE_FILE_BYTES.check(len(text))
         self.name, self.text = name, text
         self.misplaced_defaults = 0
+        self.tree: ast.Module
+        self.calls: list[ast.Call]
+        if bodies is not None and self._parse_shared(bodies):
+            return
         try:
             self.tree = self._parse()
         except (RecursionError, MemoryError) as error:
@@ -42,6 +53,31 @@ class Source:
     def reprint(self) -> None:
         self.text = printed(self.tree) + "\n"
         self.calls = self._check()
+
+    def _parse_shared(self, bodies: dict[str, "Source"]) -> bool:
+        """Parse the text with a number for each such body, and put the bodies in. False if the text is unusual."""
+        texts: list[str] = []
+
+        def numbered(match: re.Match[str]) -> str:
+            texts.append(match[2])
+            return f"{match[1]}    {len(texts) - 1}\n"
+
+        outline = REPEATED_METHOD.sub(numbered, self.text)
+        if not texts:
+            return False
+        try:
+            rest = Source(self.name, outline)
+            bodies |= {text: Source(self.name, f"def method():\n{text}") for text in texts if text not in bodies}
+        except BadFile:
+            return False
+        classes = (node for node in rest.tree.body if isinstance(node, ast.ClassDef))
+        gaps = [method for node in classes for method in node.body if _number_within(method) is not None]
+        if rest.misplaced_defaults or list(map(_number_within, gaps)) != list(range(len(texts))):
+            return False
+        for method, text in zip(gaps, texts, strict=True):
+            cast(ast.FunctionDef, method).body = cast(ast.FunctionDef, bodies[text].tree.body[0]).body
+        self.tree, self.calls = rest.tree, [*rest.calls, *(call for text in texts for call in bodies[text].calls)]
+        return True
 
     def _parse(self) -> ast.Module:
         with contextlib.suppress(SyntaxError):
@@ -97,6 +133,13 @@ def printed(tree: ast.AST) -> str:
     finally:
         for node in strings:
             node.value = node.value.text
+
+
+def _number_within(statement: ast.stmt) -> int | None:
+    match statement:
+        case ast.FunctionDef(body=[ast.Expr(ast.Constant(int(number)))]):
+            return number
+    return None
 
 
 def _disguise_keyword(match: re.Match[str]) -> str:

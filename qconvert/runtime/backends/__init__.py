@@ -1,0 +1,58 @@
+"""Who does the arithmetic. The default is chosen by rule and never by timing, so that results repeat."""
+
+import platform
+from collections.abc import Callable
+
+import torch
+
+from qconvert.engines import Engine
+from qconvert.errors import Unsupported, summary
+from qconvert.runtime.backends.exact import Backend, Kernel
+from qconvert.runtime.backends.fast import Fast
+from qconvert.runtime.backends.legacy import Legacy, stock_engines
+
+__all__ = ["Backend", "Kernel", "available_backends", "choose_backend", "choose_device"]
+
+
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _has_onednn() -> bool:
+    return _is_x86() and torch.backends.mkldnn.is_available() and hasattr(torch.ops.onednn, "qconv_pointwise")
+
+
+# Each backend, whether a device has it, and what it needs.
+BACKENDS: dict[str, tuple[type[Backend], Callable[[torch.device], bool], str]] = {
+    "fast": (Fast, lambda device: device.type == "cpu" and _has_onednn(), "an x86 CPU and a torch with oneDNN"),
+    "exact": (Backend, lambda device: True, ""),
+    "legacy": (Legacy, lambda device: device.type == "cpu" and bool(stock_engines()), "a CPU and torch's old kernels"),
+}
+
+
+def available_backends(device: torch.device) -> list[str]:
+    return [name for name, (_, is_available, _) in BACKENDS.items() if is_available(device)]
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise Unsupported(f"there is no device {name!r} ({summary(error)})", "Use cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise Unsupported(f"qconvert does not run on {device.type}", "Use cpu, cuda or cuda:N.")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise Unsupported(f"this torch sees no GPU {device}", "Use the cpu, or a CUDA build of torch and a GPU.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def choose_backend(name: str | None, engine: Engine, device: torch.device) -> Backend:
+    available = available_backends(device)
+    # On x86 the old kernels saturate, so they are the default only where qnnpack stands behind them.
+    name = name or ("legacy" if "legacy" in available and not _is_x86() else available[0])
+    if name not in available:
+        cause = f"the {name} backend needs {BACKENDS[name][2]}" if name in BACKENDS else f"there is no backend {name!r}"
+        raise Unsupported(cause, f"On {device}, use {' or '.join(available)}.")
+    return BACKENDS[name][0](engine, device)

@@ -1,0 +1,147 @@
+"""The `exact` backend: integer sums, then the engine's own rounding. The others replace parts of it."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qconvert.engines import Engine
+from qconvert.engines.base import Dense
+from qconvert.model import Convolution, HalfLinear, Layer, Linear, SparseLinear
+from qconvert.model.layers import per_output_channel
+from qconvert.runtime.backends import rounding
+from qconvert.runtime.backends.sums import Sums
+from qconvert.runtime.tensors import Grid, QTensor, from_array
+
+PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
+Kernel = Callable[..., Any]
+Weighted = Convolution | Linear | SparseLinear
+
+
+class Backend:
+    """A method that returns a `Kernel` looks at shapes and grids alone, so its kernel serves other values too."""
+
+    name = "exact"
+    precision = torch.float64  # wide enough that the order of a float sum does not move an integer
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        self.engine, self.device = engine, device
+        self._layer_plans: WeakKeyDictionary[Layer, Callable[..., Any]] = WeakKeyDictionary()
+        self.shared_plan = lru_cache(SHARED_PLANS)(lambda make, *key: make(*key))
+
+    def plan(self, layer: Layer, make: Callable[..., Any], *key: Hashable) -> Any:
+        """`make(layer, *key)`, remembered for as long as the layer lives and the key is among its latest."""
+        plans = self._layer_plans.get(layer)
+        if plans is None:
+            twin = copy.copy(layer)  # a plan that held the layer itself would keep it alive
+            plans = self._layer_plans[layer] = lru_cache(PLANS_PER_LAYER)(lambda make, *key: make(twin, *key))
+        return plans(make, *key)
+
+    # Layers
+
+    def weighted(self, layer: Weighted, x: QTensor, target: Grid | None, relu: bool) -> Kernel:
+        """A static convolution or linear layer on uint8. Without a `target`, its result is float."""
+        layer, threads = self._dense(layer, x.data.ndim - 2), torch.get_num_threads()
+        return self.plan(layer, self._static_plan, x.grid, target, relu, tuple(x.shape), threads)
+
+    def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
+        """A layer that quantizes its float input itself, and gives floats."""
+        if isinstance(layer, HalfLinear):
+            return self.plan(layer, self._half_plan)
+        layer, threads = self._dense(layer, x.ndim - 2), torch.get_num_threads()
+        return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
+
+    def reduces(self, reduce_range: bool) -> bool:
+        """qnnpack ignores the flag."""
+        return reduce_range and self.engine.rounding() != "qnnpack"
+
+    def _dense(self, layer: Weighted, rank: int) -> Dense:
+        if isinstance(layer, SparseLinear):
+            return self.plan(layer, SparseLinear.dense)
+        if isinstance(layer, Convolution) and layer.rank != rank:
+            return self.plan(layer, Convolution.with_rank, rank)
+        return layer
+
+    def _static_plan(
+        self, layer: Dense, source: Grid, target: Grid | None, relu: bool, shape: tuple[int, ...], threads: int
+    ) -> Kernel:
+        sums, channels, rule = self.plan(layer, Sums, self.device), self._channels(layer), self.engine.rounding(layer)
+        axis = -1 if channels.is_linear else 1
+        if target is None:
+            finish = partial(rounding.to_float, channels=channels, input_scale=source.scale, rounding=rule)
+            return lambda x: finish(sums(x.data, x.zero_point)).movedim(-1, axis)
+        requantize = rounding.REQUANTIZERS[rule](channels, source, target, relu)
+        return lambda x: QTensor.on(target, requantize(sums(x.data, x.zero_point)).movedim(-1, axis))
+
+    def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
+        sums, channels, rule = self.plan(layer, Sums, self.device), self._channels(layer), self.engine.rounding(layer)
+
+        def kernel(x: Tensor) -> Tensor:
+            scale, zero_point = rounding.dynamic_grid(x, reduce_range)
+            integers = rounding.to_integers(rounding.fma(x, scale.reciprocal().double(), zero_point), Grid(1, 0))
+            values = rounding.to_float(sums(integers, zero_point.int()), channels, scale, rule)
+            return values if channels.is_linear else values.movedim(-1, 1)
+
+        return kernel
+
+    def _half_plan(self, layer: HalfLinear) -> Kernel:
+        weight = from_array(layer.weight, self.device).float()
+        bias = None if layer.bias is None else from_array(layer.bias, self.device)
+        return lambda x: functional.linear(x, weight, bias)
+
+    def _channels(self, layer: Dense) -> rounding.Channels:
+        bias = np.zeros(layer.out_channels, np.float32) if layer.bias is None else layer.bias
+        scale, is_per_channel = per_output_channel(layer)[0], layer.weight.axis is not None
+        return rounding.Channels(
+            from_array(scale, self.device), from_array(bias, self.device), is_per_channel, isinstance(layer, Linear)
+        )
+
+    # Other operators
+
+    def quantize(self, values: Tensor, grid: Grid) -> QTensor:
+        return QTensor.on(grid, rounding.quantize(values, grid))
+
+    def dequantize(self, x: QTensor) -> Tensor:
+        return x.dequantize()
+
+    def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
+        rule = self.engine.rounding()
+        return lambda a, b: QTensor.on(target, rounding.add(a, b, target, relu, rule))
+
+    def elementwise(self, function: Kernel, parameters: tuple[Any, ...], source: Grid, target: Grid) -> Kernel:
+        """`function(value, *parameters)` of each value, from a table of all 256 results."""
+        if source.dtype == torch.int32:
+            return lambda x: self.in_float(lambda values: function(values, *parameters), target, x)
+        return self.shared_plan(self._table_plan, function, parameters, source, target)
+
+    def _table_plan(self, function: Kernel, parameters: tuple[Any, ...], source: Grid, target: Grid) -> Kernel:
+        every_byte = QTensor.on(source, torch.arange(256, device="cpu").to(source.dtype))
+        return self.look_up(rounding.quantize(function(every_byte.dequantize(), *parameters), target), target)
+
+    def look_up(self, table: Tensor, target: Grid) -> Kernel:
+        """`table` has a result for each byte, whether it is read as uint8 or int8."""
+        table = table.to(self.device)
+        return lambda x: QTensor.on(target, table[x.data.view(torch.uint8).int()])
+
+    def in_float(self, function: Kernel, target: Grid, *operands: Any) -> QTensor:
+        """Dequantize, apply a float function, and quantize."""
+        values = (self.dequantize(x) if isinstance(x, QTensor) else x for x in operands)
+        return self.quantize(function(*(None if x is None else x.to(self.precision) for x in values)).float(), target)
+
+    def on_levels(self, function: Kernel, x: QTensor) -> QTensor:
+        """A mean or an interpolation, taken of `q - zero_point`: dequantizing first would blur its ties."""
+        is_wide = x.grid.dtype == torch.int32
+        levels = function(x.data.to(torch.float64 if is_wide else self.precision).sub_(x.zero_point))
+        return x.holding(rounding.to_integers(levels if is_wide else levels.float(), x.grid, shift=x.zero_point))
+
+    def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
+        """`window` is the kernel size, stride, padding, dilation and ceil_mode."""
+        pool = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)[rank - 1]
+        values = x.data.double() if x.grid.dtype == torch.int32 else x.data.float()
+        return x.holding(pool(values, *window).clamp_(min=x.grid.bounds[0]).to(x.data.dtype))  # type: ignore[arg-type]

@@ -1,0 +1,124 @@
+"""The `legacy` backend: torch's own quantized kernels, for as long as torch has them.
+
+They saturate where they do in stock torch. Layers that they refuse or are known to get wrong go to `exact`.
+"""
+
+import math
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qconvert.engines import ENGINES, Engine
+from qconvert.engines.base import Dense
+from qconvert.model import Convolution, Geometry, Linear
+from qconvert.model.layers import per_output_channel
+from qconvert.runtime.backends.exact import Backend, Kernel
+from qconvert.runtime.backends.windows import Sliding
+from qconvert.runtime.tensors import Grid, QTensor
+
+quantized = torch.ops.quantized
+# The engine is a setting of the whole process, which only packing needs.
+ENGINE_SETTING = threading.Lock()
+
+
+def stock_engines() -> list[str]:
+    """Those of this torch, in order of preference."""
+    if not (hasattr(torch, "quint8") and hasattr(quantized, "conv2d_prepack")):
+        return []
+    return [
+        name for name in ("fbgemm", "qnnpack", "x86", "onednn") if name in torch.backends.quantized.supported_engines
+    ]
+
+
+class Legacy(Backend):
+    name = "legacy"
+    precision = torch.float32
+
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        super().__init__(engine, device)
+        available = stock_engines()
+        self.stock = ENGINES[engine.name if engine.name in available else available[0]]
+        with warnings.catch_warnings(action="ignore"):  # torch says once that these types are deprecated
+            _to_stock(QTensor(torch.zeros(1, dtype=torch.uint8), 1.0, 0))
+
+    def _static_plan(
+        self, layer: Dense, source: Grid, target: Grid | None, relu: bool, shape: tuple[int, ...], threads: int
+    ) -> Kernel:
+        if target is None or not self._is_sound(layer, shape) or self._overflows(layer, source, target):
+            return super()._static_plan(layer, source, target, relu, shape, threads)
+        packed, packet = self.plan(layer, self._pack), getattr(quantized, _operator_name(layer) + "_relu" * relu)
+        operator, (scale, zero_point, _) = getattr(packet, "new", packet.default), target
+        return lambda x: QTensor(_integers(operator(_to_stock(x), packed, scale, zero_point)), scale, zero_point)
+
+    def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
+        ignores_flag = reduce_range and self.stock.name == "qnnpack"
+        if ignores_flag or not (isinstance(layer, Linear) and len(shape) > 1 and self._is_sound(layer, shape)):
+            return super()._dynamic_plan(layer, reduce_range, shape, threads)
+        packed = self.plan(layer, self._pack)
+        return lambda x: quantized.linear_dynamic.default(x, packed, reduce_range)
+
+    def quantize(self, values: Tensor, grid: Grid) -> QTensor:
+        if grid.dtype != torch.uint8:
+            return super().quantize(values, grid)
+        return QTensor.on(grid, _integers(torch.quantize_per_tensor(values.float(), *grid[:2], torch.quint8)))
+
+    def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
+        if target.dtype != torch.uint8 or a.shape != b.shape:
+            return super().add(a, b, target, relu)
+        operator, (scale, zero_point, _) = (quantized.add_relu if relu else quantized.add).default, target
+        return lambda a, b: QTensor.on(target, _integers(operator(_to_stock(a), _to_stock(b), scale, zero_point)))
+
+    def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
+        if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
+            return super().max_pool(x, rank, *window)
+        return x.holding(_integers(quantized.max_pool2d.default(_to_stock(x), *window)))
+
+    def _is_sound(self, layer: Dense, shape: tuple[int, ...]) -> bool:
+        if self.stock.refusal(layer) or self.stock.fault(layer) or not math.prod(shape) or len(shape) < 2:
+            return False
+        uses_onednn = isinstance(layer, Convolution) and self.stock.rounding(layer) == "onednn"
+        return not (isinstance(layer, Convolution) and uses_onednn and Sliding.of(layer).upsets_onednn(shape[2:]))
+
+    def _overflows(self, layer: Dense, source: Grid, target: Grid) -> bool:
+        """qnnpack holds the bias in int32, and takes no multiplier of 256 or more."""
+        scale = per_output_channel(layer)[0] * source.scale
+        has_large_bias = layer.bias is not None and (np.abs(layer.bias) >= scale * 2.0**31).any()
+        return self.stock.name == "qnnpack" and bool(has_large_bias or (scale >= 256 * target.scale).any())
+
+    def _pack(self, layer: Dense) -> Any:
+        array, integers = layer.weight, torch.tensor(np.ascontiguousarray(layer.weight.values))
+        if array.axis is None:
+            weight = torch._make_per_tensor_quantized_tensor(integers, array.scale.item(), array.zero_point.item())
+        else:
+            scale, zero_point = torch.tensor(array.scale), torch.tensor(array.zero_point)
+            weight = torch._make_per_channel_quantized_tensor(integers, scale, zero_point, array.axis)
+        arguments: list[Any] = [weight, None if layer.bias is None else torch.tensor(layer.bias)]
+        if isinstance(layer, Convolution):
+            geometry = layer.geometry or Geometry.plain(layer.rank)
+            output_padding = [geometry.output_padding] if layer.transposed else []
+            arguments += [geometry.stride, geometry.padding, *output_padding, geometry.dilation, geometry.groups]
+        with ENGINE_SETTING:
+            usual, torch.backends.quantized.engine = torch.backends.quantized.engine, self.stock.name
+            try:
+                return getattr(quantized, f"{_operator_name(layer)}_prepack")(*arguments)
+            finally:
+                torch.backends.quantized.engine = usual
+
+
+def _operator_name(layer: Dense) -> str:
+    return f"conv{'_transpose' * layer.transposed}{layer.rank}d" if isinstance(layer, Convolution) else "linear"
+
+
+def _to_stock(x: QTensor) -> Tensor:
+    """The same memory as a quint8 tensor."""
+    data, blank = x.data, torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=torch.quint8)
+    return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+def _integers(x: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())

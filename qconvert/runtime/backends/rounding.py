@@ -1,0 +1,127 @@
+"""Each engine's way from an accumulator to its output, rounded step by step as its kernels round.
+
+Every step is an operation of its own, and none divides by a scalar, so that all devices get the same bits.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qconvert.engines.base import Rounding
+from qconvert.runtime.tensors import Grid, QTensor
+
+SMALLEST_DYNAMIC_SCALE = float(np.float32(6.1e-5))
+ONE = np.float32(1)
+
+
+def single(value: float) -> float:
+    return float(np.float32(value))
+
+
+def inverse(value: float) -> float:
+    return float(ONE / np.float32(value))
+
+
+def fma(factor: Tensor, other: Any, addend: Any) -> Tensor:
+    """Rounds once: a product of two float32 is exact in float64."""
+    return (factor.double() * other + addend).float()
+
+
+def to_integers(steps: Tensor, grid: Grid, *, shift: int = 0, relu: bool = False) -> Tensor:
+    """Round half to even, add `shift`, and clamp. Overwrites `steps`."""
+    low, high = grid.bounds
+    steps = steps.round_().double() if grid.dtype == torch.int32 else steps.round_()
+    if shift:
+        steps += shift
+    return steps.clamp_(grid.zero_point if relu else low, high).to(grid.dtype)
+
+
+def quantize(values: Tensor, grid: Grid) -> Tensor:
+    return to_integers(fma(values.float(), inverse(grid.scale), grid.zero_point), grid)
+
+
+def vector_dequantize(x: QTensor) -> Tensor:
+    """As the vector loops of the x86 kernels do it."""
+    return fma(x.data, single(x.scale), single(-x.zero_point * single(x.scale)))
+
+
+def dynamic_grid(values: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
+    """The float32 scale and zero point that span `values`. They stay on the device."""
+    low, high = values.aminmax() if values.numel() else (values.new_zeros(()),) * 2
+    low, high = low.double().clamp(max=0), high.double().clamp(min=0)
+    steps = torch.full_like(low, 127 if reduce_range else 255)
+    scale = (high - low) / steps
+    scale = torch.where(scale.float().reciprocal().isinf(), 0.1, scale)
+    zero_point = torch.minimum((-low / scale).round(), steps)
+    return scale.clamp(min=SMALLEST_DYNAMIC_SCALE).float(), zero_point.float()
+
+
+@dataclass(frozen=True)
+class Channels:
+    """What a layer's output channels have besides integers, as float32 vectors."""
+
+    scale: Tensor
+    bias: Tensor
+    per_channel: bool
+    is_linear: bool
+
+
+Requantizer = Callable[[Tensor], Tensor]
+
+
+def _fbgemm(channels: Channels, source: Grid, target: Grid, relu: bool) -> Requantizer:
+    scale = channels.scale * single(source.scale)
+    multiplier, shift = scale / torch.full_like(scale, target.scale), target.zero_point
+    if channels.per_channel:
+        bias = channels.bias / scale
+        return lambda sums: to_integers((sums + bias).mul_(multiplier), target, shift=shift, relu=relu)
+    bias = channels.bias.double() * scale.reciprocal()
+    return lambda sums: to_integers((sums.float() + bias).float().mul_(multiplier), target, shift=shift, relu=relu)
+
+
+def _qnnpack(channels: Channels, source: Grid, target: Grid, relu: bool) -> Requantizer:
+    scale = channels.scale * single(source.scale)
+    multiplier, shift = scale * inverse(target.scale), target.zero_point
+    bias = (channels.bias * scale.reciprocal()).round().double()  # qnnpack's own int32 can overflow
+    return lambda sums: to_integers((sums + bias).float().mul_(multiplier), target, shift=shift, relu=relu)
+
+
+def _onednn(channels: Channels, source: Grid, target: Grid, relu: bool) -> Requantizer:
+    # Torch hands oneDNN the inverses of scales, and oneDNN inverts them back.
+    input_scale, output_inverse = inverse(inverse(source.scale)), inverse(target.scale)
+    scale, bias = channels.scale.reciprocal().reciprocal() if channels.is_linear else channels.scale, channels.bias
+
+    def requantize(sums: Tensor) -> Tensor:
+        values = sums.float().mul_(input_scale).mul_(scale).add_(bias)
+        return to_integers(values.mul_(output_inverse).add_(target.zero_point), target, relu=relu)
+
+    return requantize
+
+
+REQUANTIZERS: dict[Rounding, Callable[[Channels, Grid, Grid, bool], Requantizer]] = {
+    "fbgemm": _fbgemm,
+    "qnnpack": _qnnpack,
+    "onednn": _onednn,
+}
+
+
+def to_float(sums: Tensor, channels: Channels, input_scale: Any, rounding: Rounding) -> Tensor:
+    scale = channels.scale * input_scale
+    return fma(sums.float(), scale, channels.bias) if rounding == "fbgemm" else sums * scale + channels.bias
+
+
+def add(a: QTensor, b: QTensor, target: Grid, relu: bool, rounding: Rounding) -> Tensor:
+    ratios = [float(np.float32(x.scale) / np.float32(target.scale)) for x in (a, b)]
+    # qnnpack takes neither other types nor other ratios, and stock torch broadcasts without it.
+    if rounding == "qnnpack" and target.dtype == torch.uint8 and a.shape == b.shape and 2**-14 <= max(ratios) < 2**8:
+        bits = 21 - int(np.floor(np.log2(max(ratios))))
+        left, right = ((x.data.int() - x.zero_point) * round(r * 2**bits) for x, r in zip((a, b), ratios, strict=True))
+        total = left + right
+        steps = ((total.abs().long() + (1 << bits - 1)) >> bits) * total.sign()
+        return to_integers(steps.float(), target, shift=target.zero_point, relu=relu)
+    steps = (vector_dequantize(a) + vector_dequantize(b)).mul_(inverse(target.scale))
+    return to_integers(steps, target, shift=target.zero_point, relu=relu)

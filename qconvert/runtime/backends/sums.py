@@ -1,0 +1,92 @@
+"""The exact int32 sums of a convolution or linear layer, in shapes that CUDA's integer matrix product takes."""
+
+import itertools
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qconvert.engines.base import Dense
+from qconvert.engines.cuda import ALIGNMENT, Cuda, plain_weight
+from qconvert.model import Convolution
+from qconvert.model.arrays import Array
+from qconvert.model.layers import per_output_channel
+from qconvert.runtime.backends.windows import Sliding
+from qconvert.runtime.tensors import from_array
+
+FEWEST_ROWS = 17  # that cuBLAS takes
+
+
+@cache
+def cpu_product_saturates() -> bool:
+    """Without VNNI, neighbouring products are added in 16 bits."""
+    full = torch.full((32, 64), 127, dtype=torch.int8, device="cpu")
+    return bool((torch._int_mm(full, full.t()) != 64 * 127 * 127).any())
+
+
+def centred_weight(layer: Dense) -> Array:
+    """`w - zero point` as int16 (groups, out, in, *kernel), of a plain convolution."""
+    weight = plain_weight(layer)
+    zero_point = per_output_channel(layer)[1].astype(np.int16)
+    return weight - zero_point.reshape(*weight.shape[:2], *[1] * (weight.ndim - 2))
+
+
+class Sums:
+    """Called with uint8 integers and their zero point, gives `sum((x - zx) * (w - zw))` with the channels last."""
+
+    def __init__(self, layer: Dense, device: torch.device) -> None:
+        self.sliding = Sliding.of(layer) if isinstance(layer, Convolution) else None
+        self.groups, self.outputs, self.inputs, *kernel = layer.grouped().shape
+        self.depth = self.inputs * math.prod(kernel)
+        self.is_depthwise = self.groups > 1 and self.inputs == 1
+        if self.is_depthwise:
+            taps = centred_weight(layer).reshape(self.groups, self.outputs, -1)
+            self.taps = from_array(np.moveaxis(taps, -1, 0), device).int().contiguous()
+            return
+        packed, zero_point = Cuda().pack(layer), per_output_channel(layer)[1]
+        weight = packed["weight"].reshape(self.groups, *packed["weight"].shape[-2:])
+        halves = device.type == "cpu" and cpu_product_saturates()
+        parts = [weight >> 1, weight - (weight >> 1)] if halves else [weight]
+        self.parts = [from_array(np.ascontiguousarray(part), device) for part in parts]
+        self.row_sums = from_array(packed["row_sums"] - zero_point * self.depth, device)
+        self.zero_point = from_array(zero_point.reshape(self.groups, -1), device) if zero_point.any() else None
+
+    def __call__(self, x: Tensor, zero_point: Any) -> Tensor:
+        if self.sliding is None:
+            return self._product(_signed(x).reshape(-1, 1, self.depth), zero_point).view(*x.shape[:-1], self.outputs)
+        padded = self.sliding.padded(x, zero_point)
+        if self.is_depthwise:
+            return self._tap_by_tap(self.sliding.windows(padded.int() - zero_point))
+        windows, rank = self.sliding.windows(_signed(padded)), x.ndim - 2
+        rows = windows.unflatten(rank + 1, (self.groups, self.inputs)).movedim(rank + 2, -1)
+        sums = self._product(rows.reshape(-1, self.groups, self.depth), zero_point)
+        return sums.view(*windows.shape[: rank + 1], self.groups * self.outputs)
+
+    def _product(self, rows: Tensor, zero_point: Any) -> Tensor:
+        """`rows` is (count, groups, depth), and holds `x - 128`."""
+        count = len(rows)
+        margins = (0, -self.depth % ALIGNMENT, 0, max(FEWEST_ROWS - count, 0))
+        products = []
+        for group in range(self.groups):
+            left = (pad(rows[:, group], margins) if any(margins) else rows[:, group]).contiguous()
+            first, *rest = (torch._int_mm(left, part[group].t())[:count, : self.outputs] for part in self.parts)
+            products.append(sum(rest, first))
+        sums = torch.stack(products, 1) if self.groups > 1 else products[0][:, None]
+        if self.zero_point is not None:
+            sums = sums - rows.sum(2, keepdim=True, dtype=torch.int32) * self.zero_point
+        return sums.flatten(1) + (128 - zero_point) * self.row_sums
+
+    def _tap_by_tap(self, windows: Tensor) -> Tensor:
+        rank = (windows.ndim - 2) // 2
+        sums = windows.new_zeros(*windows.shape[: rank + 2], self.outputs)
+        for tap, weight in zip(itertools.product(*map(range, windows.shape[-rank:])), self.taps, strict=True):
+            sums.addcmul_(windows[..., *tap, None], weight)
+        return sums.flatten(-2)
+
+
+def _signed(x: Tensor) -> Tensor:
+    return (x ^ 128).view(torch.int8)

@@ -1,0 +1,202 @@
+"""Operators that are not handed to torch as they stand: questions about a tensor, and those of TorchScript alone.
+
+To a program, every tensor is a plain one on the CPU, so that it takes the same branches on any device.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.errors import BadInput
+from qconvert.runtime.aten import MEMORY_FORMATS, call_float, plain_dtype
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.calls import Caller, Form, operator
+from qconvert.runtime.tensors import INTEGERS_OF, QTensor, data_of, dtype_name, is_tensor
+from qconvert.script.builtins import BUILTINS
+from qconvert.script.values import DTYPE_NAMES, Device
+
+QUANTIZED_NAMES = {integers: name for name, integers in INTEGERS_OF.items()}
+RESAMPLERS = {
+    "nearest": "upsample_nearest{}d",
+    "nearest-exact": "_upsample_nearest_exact{}d",
+    "area": "adaptive_avg_pool{}d",
+    "linear": "upsample_linear{}d",
+    "bilinear": "upsample_bilinear{}d",
+    "trilinear": "upsample_trilinear{}d",
+    "bicubic": "upsample_bicubic{}d",
+}
+DROPOUTS = [f"aten::{kind}dropout{form}" for kind in ("", "alpha_", "feature_", "feature_alpha_") for form in ("", "_")]
+
+
+@operator
+def read_list(backend: Backend, x: Tensor) -> Any:
+    return x.tolist()
+
+
+@operator
+def new_tensor(backend: Backend, values: Any, dtype: torch.dtype | None) -> Tensor:
+    """A lone number stays on the host, since it is most often a size."""
+    return torch.tensor(values, dtype=dtype, device=backend.device if isinstance(values, list | tuple) else "cpu")
+
+
+@operator
+def cast(backend: Backend, x: Tensor, dtype: torch.dtype, copy: bool, memory_format: torch.memory_format) -> Tensor:
+    return x.to(dtype, copy=copy, memory_format=memory_format)
+
+
+@operator
+def reinterpret(backend: Backend, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.view(dtype)
+
+
+@operator
+def to_host(backend: Backend, x: Tensor) -> Tensor:
+    return x.cpu()
+
+
+def _dtype(run: Caller, x: Any) -> int:
+    return DTYPE_NAMES.index(QUANTIZED_NAMES[x.data.dtype] if isinstance(x, QTensor) else dtype_name(x.dtype))
+
+
+def _to(run: Caller, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every overload. The device is dropped: the model's tensors are all on its own."""
+    if args and (isinstance(args[0], Device | torch.device | str) or (args[0] is None and len(args) == 4)):
+        args = args[1:]
+    names = ["dtype", "non_blocking", "copy", "memory_format"][bool(args) and isinstance(args[0], bool) :]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    dtype, memory_format = given.get("dtype"), given.get("memory_format")
+    dtype = _dtype(run, x) if dtype is None else _dtype(run, dtype) if is_tensor(dtype) else dtype
+    if isinstance(x, QTensor):
+        if dtype_name(dtype) != QUANTIZED_NAMES[x.data.dtype]:
+            raise BadInput(f"it casts a quantized tensor to {dtype_name(dtype)}", "Dequantize it first.")
+        return run.call("aten::clone", x) if given.get("copy") else x
+    memory_format = MEMORY_FORMATS[memory_format] if isinstance(memory_format, int) else memory_format
+    return cast(run, x, plain_dtype(dtype), given.get("copy", False), memory_format or torch.preserve_format)
+
+
+def _tensor(run: Caller, values: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    if is_tensor(values):
+        return _to(run, values, dtype=dtype)
+    return new_tensor(run, values, None if dtype is None else plain_dtype(dtype))
+
+
+def _view(run: Caller, x: Any, size: Any) -> Any:
+    """A reshape, since a tensor's layout here need not be the one that it had in stock torch."""
+    if isinstance(size, int | torch.dtype):
+        return reinterpret(run, x, plain_dtype(size))
+    return run.call("aten::reshape", x, size)
+
+
+def _interpolate(
+    run: Caller,
+    x: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    rank = len(x.shape) - 2
+    size, scales = (part if part is None or isinstance(part, list) else [part] * rank for part in (size, scale_factor))
+    scales = scales and [float(scale) for scale in scales]
+    if scales and (recompute_scale_factor or mode == "area"):
+        size, scales = [math.floor(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)], None
+    name = RESAMPLERS[mode].format(rank)
+    if mode == "area":
+        return run.call(f"aten::{name}", x, size)
+    corners = [] if "nearest" in mode else [bool(align_corners)]
+    return run.call(f"aten::_{name}_aa" if antialias else f"aten::{name}", x, size, *corners, scales)
+
+
+def _stft(run: Caller, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch is dropping the real form of the result."""
+    place = 9 if len(args) > 6 and isinstance(args[6], str) else 7
+    if len(args) <= place or args[place] or args[0].is_complex():
+        return call_float(run, "aten::stft", args, kwargs)
+    complex_result = call_float(run, "aten::stft", (*args[:place], True, *args[place + 1 :]), kwargs)
+    return run.call("aten::view_as_real", complex_result)
+
+
+def _old_div(name: str, run: Caller, a: Any, b: Any, **kwargs: Any) -> Tensor:
+    is_float = any(x.is_floating_point() if is_tensor(x) else isinstance(x, float) for x in (a, b))
+    return run.call(name, a, b, **(kwargs if is_float else {"rounding_mode": "trunc"} | kwargs))
+
+
+def _old_full(run: Caller, size: Any, value: Any, *, dtype: Any = None, **kwargs: Any) -> Tensor:
+    return run.call("aten::full", size, value, dtype=torch.float32 if dtype is None else dtype, **kwargs)
+
+
+def _old_space(name: str, run: Caller, start: Any, end: Any, steps: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    return run.call(name, start, end, 100 if steps is None else steps, *args, **kwargs)
+
+
+def _as_number(name: str, run: Caller, x: Any) -> Any:
+    return BUILTINS[name](run.number(x))
+
+
+def _same_as(name: str) -> Form:
+    return lambda run, *args, **kwargs: run.call(name, *args, **kwargs)
+
+
+def _unchanged(run: Caller, x: Any, *_: Any, **__: Any) -> Any:
+    return x
+
+
+FORMS: dict[str, Form] = {
+    "aten::size": lambda run, x, dim=None: list(x.shape) if dim is None else x.shape[dim],
+    "aten::stride": lambda run, x, dim=None: list(data_of(x).stride()) if dim is None else data_of(x).stride(dim),
+    "aten::dim": lambda run, x: len(x.shape),
+    "aten::len": lambda run, x: x.shape[0],
+    "aten::numel": lambda run, x: data_of(x).numel(),
+    "aten::element_size": lambda run, x: data_of(x).element_size(),
+    "aten::is_complex": lambda run, x: data_of(x).is_complex(),
+    "aten::is_floating_point": lambda run, x: data_of(x).is_floating_point(),
+    "aten::is_contiguous": lambda run, x, memory_format=0: data_of(x).is_contiguous(
+        memory_format=MEMORY_FORMATS[memory_format]
+    ),
+    "prim::shape": lambda run, x: list(x.shape),
+    "prim::dtype": _dtype,
+    "prim::device": lambda run, x: Device("cpu"),
+    "prim::layout": lambda run, x: 0,
+    "prim::is_quantized": lambda run, x: isinstance(x, QTensor),
+    "prim::is_cpu": lambda run, x: True,
+    **{
+        f"prim::{name}": lambda run, x: False
+        for name in ("is_cuda", "is_meta", "is_mkldnn", "is_nested", "is_sparse", "requires_grad")
+    },
+    **{f"aten::{name}": partial(_as_number, f"aten::{name}") for name in ("Bool", "Float", "Int", "ScalarImplicit")},
+    "aten::FloatImplicit": partial(_as_number, "aten::Float"),
+    "aten::IntImplicit": partial(_as_number, "aten::Int"),
+    "aten::item": partial(_as_number, "aten::ScalarImplicit"),
+    "method::tolist": read_list,
+    "prim::NumToTensor": lambda run, number: new_tensor(run, number, torch.float64 if type(number) is float else None),
+    "aten::tensor": _tensor,
+    "aten::as_tensor": _tensor,
+    "aten::to": _to,
+    **dict.fromkeys([*DROPOUTS, "aten::cpu", "aten::cuda", "aten::detach_", "aten::requires_grad_"], _unchanged),
+    "prim::data": _unchanged,
+    "aten::view": _view,
+    "aten::view_as": _same_as("aten::reshape_as"),
+    "aten::_unsafe_view": _view,
+    "aten::_reshape_alias": lambda run, x, size, stride: _view(run, x, size),
+    # Zeros, so that no result depends on what memory held before.
+    "aten::empty": lambda run, size, memory_format=None, **options: run.call("aten::zeros", size, **options),
+    "aten::empty_like": _same_as("aten::zeros_like"),
+    "aten::new_empty": _same_as("aten::new_zeros"),
+    "aten::_convolution": lambda run, *args: run.call("aten::convolution", *args[:9]),
+    "aten::_pack_padded_sequence": lambda run, x, lengths, batch_first: call_float(
+        run, "aten::_pack_padded_sequence", (x, to_host(run, lengths), batch_first), {}
+    ),
+    "aten::stft": _stft,
+    "aten::__interpolate": _interpolate,
+    "aten::__upsample": partial(_interpolate, recompute_scale_factor=True),
+    "aten::__upsample_nearest": partial(_interpolate, recompute_scale_factor=True),
+    "aten::__upsample_bilinear": partial(_interpolate, mode="bilinear", align_corners=True),
+    **{f"aten::{name}.old": partial(_old_div, f"aten::{name}") for name in ("div", "div_")},
+    **{f"aten::{name}.old": partial(_old_space, f"aten::{name}") for name in ("linspace", "logspace")},
+    "aten::full.old": _old_full,
+}

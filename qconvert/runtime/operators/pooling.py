@@ -1,0 +1,164 @@
+"""Pooling, means and resampling. All keep the grid of their input."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qconvert.errors import BadInput
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.calls import Caller, Form, operator
+from qconvert.runtime.operators.movement import move, unwrap, with_out, wrap
+from qconvert.runtime.tensors import QTensor
+
+Sizes = list[int]
+ADAPTIVE_POOLS = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
+AVERAGE_POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
+NEAREST = [f"aten::{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+
+
+@operator
+def max_pool(
+    backend: Backend, x: QTensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> QTensor:
+    return backend.max_pool(x, len(kernel), kernel, stride, padding, dilation, ceil_mode)
+
+
+@operator
+def average_pool(
+    backend: Backend,
+    x: QTensor,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> QTensor:
+    options = (kernel, stride, padding, ceil_mode, count_include_pad, *([divisor] if divisor else []))
+    return backend.on_levels(lambda levels: AVERAGE_POOLS[len(kernel) - 1](levels, *options), x)
+
+
+@operator
+def adaptive_average_pool(backend: Backend, x: QTensor, size: Sizes) -> QTensor:
+    return backend.on_levels(lambda levels: ADAPTIVE_POOLS[len(size) - 1](levels, size), x)
+
+
+@operator
+def mean(backend: Backend, x: QTensor, dims: Sizes, keepdim: bool) -> QTensor:
+    return backend.on_levels(lambda levels: levels.mean(dims, keepdim), x)
+
+
+@operator
+def deviation(backend: Backend, x: QTensor, dims: Sizes, correction: float, keepdim: bool) -> QTensor:
+    return backend.on_levels(lambda levels: levels.std(dims, correction=correction, keepdim=keepdim), x)
+
+
+@operator
+def bilinear(backend: Backend, x: QTensor, size: Sizes, align_corners: bool, scales: list[float | None]) -> QTensor:
+    return backend.on_levels(lambda levels: torch.ops.aten.upsample_bilinear2d(levels, size, align_corners, *scales), x)
+
+
+@operator
+def grid_sample(backend: Backend, x: QTensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> QTensor:
+    def sample(levels: Tensor) -> Tensor:
+        return torch.grid_sampler(levels, grid.to(levels.dtype), mode, padding, align_corners)
+
+    return backend.on_levels(sample, x)
+
+
+def _axes(run: Caller, rank: int, sizes: Any) -> Sizes:
+    """One number may stand for every axis."""
+    sizes = [run.number(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
+    if len(sizes) not in (1, rank):
+        raise BadInput(f"a {rank}-d pooling is given the sizes {sizes}")
+    return sizes * (rank // len(sizes))
+
+
+def _window(run: Caller, rank: int, x: QTensor, kernel: Any, stride: Any, padding: Any) -> list[Sizes]:
+    if len(x.shape) not in (rank + 1, rank + 2):
+        raise BadInput(f"its input has the shape {tuple(x.shape)}, but it takes rank {rank + 1} or {rank + 2}")
+    return [_axes(run, rank, sizes) for sizes in (kernel, stride or kernel, padding)]
+
+
+def _max_pool(
+    rank: int,
+    run: Caller,
+    x: QTensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> QTensor:
+    window = _window(run, rank, x, kernel_size, stride, padding)
+    return max_pool(run, x, *window, _axes(run, rank, dilation), ceil_mode)
+
+
+def _average_pool(
+    rank: int,
+    run: Caller,
+    x: QTensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> QTensor:
+    window = _window(run, rank, x, kernel_size, stride, padding)
+    return average_pool(run, x, *window, ceil_mode, count_include_pad, divisor_override)
+
+
+def _adaptive_pool(rank: int, run: Caller, x: QTensor, output_size: Any) -> QTensor:
+    return adaptive_average_pool(run, x, _axes(run, rank, output_size))
+
+
+def _dims(x: QTensor, dim: Any) -> Sizes:
+    return [dim] if isinstance(dim, int) else list(dim or range(len(x.shape)))
+
+
+def _mean(run: Caller, x: QTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> QTensor:
+    return mean(run, x, _dims(x, dim), keepdim)
+
+
+def _std(
+    run: Caller, x: QTensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> QTensor:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    return deviation(run, x, _dims(x, dim), int(unbiased) if correction is None else correction, keepdim)
+
+
+def _bilinear(run: Caller, x: QTensor, size: Any, align_corners: bool, *scales: Any) -> QTensor:
+    """The scales come as one list or one by one."""
+    given = list(scales[0] if scales and isinstance(scales[0], list | tuple) else scales)
+    size = size or [int(length * scale) for length, scale in zip(x.shape[2:], given, strict=True)]
+    return bilinear(run, x, _axes(run, 2, size), align_corners, [*given, None, None][:2])
+
+
+def _nearest(name: str, run: Caller, x: QTensor, *args: Any) -> QTensor:
+    if x.grid.dtype == torch.uint8:  # the one integer type that torch resamples
+        return move(name, run, x, *args)
+    resampled = run.call(name, run.call("aten::to", unwrap(run, x), torch.float64), *args)
+    return wrap(run, run.call("aten::to", resampled, x.grid.dtype), x.scale, x.zero_point)
+
+
+RANKS = (1, 2, 3)
+FORMS: dict[str, Form] = {
+    **{f"aten::quantized_max_pool{rank}d": partial(_max_pool, rank) for rank in RANKS},
+    **{f"quantized::max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2)},
+}
+ON_QUANTIZED: dict[str, Form] = {
+    **{f"aten::max_pool{rank}d": partial(_max_pool, rank) for rank in RANKS},
+    **{f"aten::avg_pool{rank}d": partial(_average_pool, rank) for rank in RANKS},
+    **{f"aten::adaptive_avg_pool{rank}d": with_out(partial(_adaptive_pool, rank)) for rank in RANKS},
+    **{f"aten::_adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in (2, 3)},
+    **{name: partial(_nearest, name) for name in NEAREST},
+    "aten::mean": with_out(_mean),
+    "aten::std": with_out(_std),
+    "aten::upsample_bilinear2d": _bilinear,
+    "aten::grid_sampler": grid_sample,
+    "aten::grid_sampler_2d": grid_sample,
+}

@@ -1,0 +1,116 @@
+"""Dynamic LSTM and GRU layers, and the recurrent cells."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.errors import BadInput
+from qconvert.model import RecurrentCell
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.calls import Caller, Form, operator
+from qconvert.runtime.operators.adapted import read_list
+from qconvert.runtime.operators.weighted import dynamic
+
+State = list[Tensor]  # the hidden state, and for an LSTM also the cell's
+
+
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    remember, forget, candidate, output = (from_input + from_hidden).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + remember.sigmoid() * candidate.tanh()
+    return [output.sigmoid() * cell.tanh(), cell]
+
+
+def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    inputs, hiddens = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    candidate = (inputs[2] + hiddens[2] * reset).tanh()
+    return [(state[0] - candidate) * update + candidate]
+
+
+GATES: dict[str, Callable[[Tensor, Tensor, State], State]] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda from_input, from_hidden, state: [(from_input + from_hidden).tanh()],
+    "rnn_relu": lambda from_input, from_hidden, state: [(from_input + from_hidden).relu()],
+}
+
+
+@operator
+def gates(backend: Backend, from_input: Tensor, from_hidden: Tensor, state: State, kind: str) -> State:
+    return GATES[kind](from_input, from_hidden, state)
+
+
+@operator
+def recur(
+    backend: Backend,
+    from_input: Tensor,
+    state: State,
+    hidden_layer: Any,
+    kind: str,
+    reduce_range: bool,
+    reverse: bool,
+    batch_sizes: list[int] | None,
+) -> tuple[Tensor, State]:
+    """One layer in one direction. `from_input` is (time, batch, gates), or with `batch_sizes` a packed sequence."""
+    steps = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
+    outputs = []
+    for step in reversed(steps) if reverse else steps:
+        count, is_whole = len(step), len(step) == len(state[0])
+        active = state if is_whole else [part[:count] for part in state]
+        from_hidden = backend.dynamic(hidden_layer, active[0], reduce_range)(active[0])
+        active = GATES[kind](step, from_hidden, active)
+        state = active if is_whole else [torch.cat([new, old[count:]]) for new, old in zip(active, state, strict=True)]
+        outputs.append(active[0])
+    join = torch.stack if batch_sizes is None else torch.cat
+    return join(outputs[::-1] if reverse else outputs), state
+
+
+def _layers(kind: str, run: Caller, x: Tensor, *args: Any, **_: Any) -> tuple[Tensor, ...]:
+    """Either (state, cells, ..., bidirectional, batch_first), or (batch_sizes, state, cells, ..., bidirectional)."""
+    if isinstance(args[2], bool):
+        initial, cells, _biased, depth, _dropout, _train, bidirectional, batch_first = args
+        batch_sizes = None
+    else:
+        sizes, initial, cells, _biased, depth, _dropout, _train, bidirectional = args
+        batch_sizes, batch_first = read_list(run, sizes), False
+    initial, directions = list(initial) if kind == "lstm" else [initial], (False, True)[: 1 + bidirectional]
+    x = run.call("aten::transpose", x, 0, 1) if batch_first else x
+    _check_state(x, initial, cells, depth * len(directions), batch_sizes)
+    finals, indices = [], itertools.count()
+    for _layer in range(depth):
+        outputs = []
+        for reverse, index in zip(directions, indices, strict=False):
+            cell, state = cells[index], [run.call("aten::select", part, 0, index) for part in initial]
+            from_input = dynamic(run, x, cell.ih, cell.reduce_range)
+            output, final = recur(run, from_input, state, cell.hh, kind, cell.reduce_range, reverse, batch_sizes)
+            outputs.append(output)
+            finals.append(final)
+        x = run.call("aten::cat", outputs, -1) if bidirectional else outputs[0]
+    x = run.call("aten::transpose", x, 0, 1) if batch_first else x
+    return x, *(run.call("aten::stack", list(parts)) for parts in zip(*finals, strict=True))
+
+
+def _check_state(x: Tensor, state: State, cells: list[RecurrentCell], count: int, batch_sizes: Any) -> None:
+    if x.ndim != (3 if batch_sizes is None else 2):
+        raise BadInput(f"its input has the shape {tuple(x.shape)}, but it takes a batch of sequences")
+    expected = (count, x.shape[1] if batch_sizes is None else batch_sizes[0], cells[0].hh.weight.shape[1])
+    if any(tuple(part.shape) != expected for part in state):
+        raise BadInput(f"its state has the shape {tuple(state[0].shape)}, but it takes {expected}")
+
+
+def _cell(kind: str, run: Caller, x: Tensor, state: Any, input_layer: Any, hidden_layer: Any, *biases: Any) -> Any:
+    """The packed layers hold the biases too. Today's torch reduces the range, and the call has no flag for it."""
+    state = list(state) if kind == "lstm" else [state]
+    result = gates(run, dynamic(run, x, input_layer, True), dynamic(run, state[0], hidden_layer, True), state, kind)
+    return tuple(result) if kind == "lstm" else result[0]
+
+
+FORMS: dict[str, Form] = {
+    "aten::quantized_lstm": partial(_layers, "lstm"),
+    "aten::quantized_gru": partial(_layers, "gru"),
+    **{f"quantized::quantized_{kind}_cell_dynamic": partial(_cell, kind) for kind in GATES},
+}
