@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 __all__ = ["QconvertError", "QconvertWarning", "load", "read"]
 
+# onnxruntime reads this when it is imported. qconvert opens no connection unless the user has chosen to.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 def read(path: str | os.PathLike[str], *, key: str | None = None) -> "Model":
     """Read a quantized PyTorch file or an artifact into NumPy arrays, without importing torch.

@@ -7,12 +7,15 @@ import warnings
 
 import click
 
+from qconvert.cli.bench import bench
+from qconvert.cli.export import export
 from qconvert.cli.inspect import inspect
 from qconvert.cli.migrate import migrate
 from qconvert.cli.pack import pack
 from qconvert.cli.run import run
 from qconvert.cli.terminal import complain, show_warning
 from qconvert.cli.unpack import unpack
+from qconvert.cli.verify import verify
 from qconvert.errors import QconvertError, QconvertWarning
 
 # Python's own 1 would read as a failed check.
@@ -28,7 +31,7 @@ def qconvert() -> None:
     """
 
 
-for command in (inspect, pack, unpack, migrate, run):
+for command in (inspect, pack, unpack, migrate, run, verify, export, bench):
     qconvert.add_command(command)
 
 

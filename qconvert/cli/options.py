@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,30 @@ inputs = click.option(
     "input_path",
     type=PATH,
     help="The arguments, in order or by name, in a .npz, .npy, .pt or .safetensors file.",
+)
+model = click.option(
+    "--model",
+    "architecture",
+    metavar="PKG:NAME",
+    help="The float architecture of a state dict: a class, or a function that makes the module. "
+    "It is imported and called, which is the only case in which qconvert runs your code.",
+)
+
+
+def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...]) -> list[tuple[tuple[int, ...], str]]:
+    found = [re.fullmatch(r"(\d+(?:[x,]\d+)*)(?::(float32|float16|int64|int32|uint8|bool))?", text) for text in texts]
+    if not all(found):
+        raise click.BadParameter("write it as 1x3x224x224, or as 1x128:int64 with a type.")
+    return [(tuple(map(int, re.split("[x,]", each[1]))), each[2] or "float32") for each in found if each]
+
+
+shape = click.option(
+    "--shape",
+    "shapes",
+    metavar="1x3x224x224[:TYPE]",
+    multiple=True,
+    callback=_parse_shapes,
+    help="Seeded input in place of --input, once for each argument. TYPE is float32 unless given, as in 1x128:int64.",
 )
 
 

@@ -1,6 +1,49 @@
+from pathlib import Path
+
 import click
+
+from qconvert.cli import options, terminal
+from qconvert.errors import about
+from qconvert.formats.tensor_files import write_arrays
 
 
 @click.command()
-def run() -> None:
-    pass
+@options.file
+@options.inputs
+@options.output("The .npz file for the outputs, which are flattened in order and dequantized.")
+@options.method
+@options.device
+@options.backend
+@options.engine
+@options.model
+@options.key
+def run(
+    file: Path,
+    input_path: Path | None,
+    output: Path,
+    method: str,
+    device: str,
+    backend: str | None,
+    engine: str | None,
+    architecture: str | None,
+    key: str | None,
+) -> None:
+    """Run a model on the inputs in a file.
+
+    \b
+    Example:
+      qconvert run old.pt --input images.npz -o logits.npz
+    """
+    from qconvert.cli import opening
+    from qconvert.runtime.tensors import flat_arrays
+
+    options.protect(output, file, input_path)
+    runner = opening.open_runner(
+        file, key=key, architecture=architecture, device=device, backend=backend, engine=engine
+    )
+    with about(file=file):
+        arrays = flat_arrays(runner.call(method, *opening.example_call(runner, method, input_path)))
+    write_arrays(arrays, output)
+    terminal.note(opening.choices(runner))
+    shapes = ", ".join("x".join(map(str, array.shape)) or "a number" for array in arrays[:8])
+    terminal.say(f"{output}: {terminal.counted(len(arrays), 'output')}" + (f" ({shapes})" if arrays else ""))

@@ -3,6 +3,7 @@
 import ast
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,15 @@ Parameters = dict[str, ast.expr | None]
 def read_inputs(path: Path) -> dict[str, Any]:
     """The values of an input file. NumPy's default float64 becomes the float32 that models take."""
     return {name: map_leaves(lambda leaf: _tidied(leaf, path), value) for name, value in read_values(path).items()}
+
+
+def seeded_inputs(shapes: Sequence[tuple[tuple[int, ...], str]]) -> dict[str, Any]:
+    """Floats are normal. Other types are 0 or 1, which suit any table of tokens and any mask."""
+    random = np.random.default_rng(0)
+    return {
+        f"#{index}": np.asarray(random.normal(size=shape) if "float" in dtype else random.random(shape) < 0.8, dtype)
+        for index, (shape, dtype) in enumerate(shapes)
+    }
 
 
 def bind(values: dict[str, Any], parameters: Parameters) -> tuple[list[Any], dict[str, Any]]:

@@ -15,6 +15,7 @@ from qconvert.model.catalog import unsupported_operators
 from qconvert.model.tree import layer_name
 from qconvert.runtime.backends import choose_backend, choose_device
 from qconvert.runtime.calls import Observer
+from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.recording import Recorder, Recording, signature
 from qconvert.runtime.run import Run, UnknownOperator
 from qconvert.runtime.tensors import QTensor, is_tensor, storage_of, tensors_in, to_runtime
@@ -87,11 +88,14 @@ class Runner:
                 raise BadInput(f"the model has no method {method}", f"It has {offered or 'none'}.")
         return methods[method]
 
+    def parameters(self, method: str, instance: Instance | None = None) -> Parameters:
+        return {each.arg: each.annotation for each in self.function(method, instance).args.args[1:]}
+
     def arguments(
         self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], instance: Instance | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
         """A caller's arguments, in their declared forms and on the device."""
-        declared = {each.arg: each.annotation for each in self.function(method, instance).args.args[1:]}
+        declared = self.parameters(method, instance)
         kinds = [*declared.values(), *[None] * len(args)]
         try:
             listed = [conform(value, kind, self.program) for value, kind in zip(args, kinds, strict=False)]

@@ -63,9 +63,12 @@ class Fast(Backend):
             bias = (bias * torch.from_numpy(1 / scale)).round() * torch.from_numpy(scale)
         weights = (torch.from_numpy(scale), torch.zeros(len(scale), dtype=torch.long), bias)
         output = (*target[:2], None) if target else (1.0, 0, torch.float32)
-        ending = (*output, "relu" if relu else "none", [], "")
+        fuses_relu = relu and len(shape) < 5  # oneDNN's 3-d convolution has no ReLU
+        ending = (*output, "relu" if fuses_relu else "none", [], "")
         make = self._convolution if isinstance(layer, Convolution) else self._linear
         before, operator, arguments, after = make(layer, source.zero_point, shape, weights, ending)  # type: ignore[operator]
+        if target and relu and not fuses_relu:
+            after = _then(after, lambda result: result.clamp_(min=target.zero_point))
         if target and not before and not after:
             output_scale, zero_point = target[:2]
             return lambda x: QTensor(operator(x.data, *arguments), output_scale, zero_point)
@@ -146,6 +149,10 @@ class Fast(Backend):
         if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
             return super().max_pool(x, rank, *window)
         return x.holding(torch.ops.quantized.max_pool2d.default(x.data, *window))
+
+
+def _then(first: Kernel | None, second: Kernel) -> Kernel:
+    return (lambda x: second(first(x))) if first else second
 
 
 def _packed_linear(layer: Linear, may_saturate: bool, rows: int) -> tuple[Tensor, int]:
