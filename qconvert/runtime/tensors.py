@@ -129,6 +129,7 @@ def to_runtime(value: Any, device: torch.device) -> Any:
     """An array or a tensor of any kind, as the runtime holds it on `device`. Other values stay as they are."""
     match value:
         case Tensor() if value.is_quantized:
+            integer_type(value.dtype)
             if "per_tensor" in str(value.qscheme()):
                 return QTensor(value.int_repr().to(device), value.q_scale(), value.q_zero_point())
             scale, zero_point = value.q_per_channel_scales(), value.q_per_channel_zero_points()

@@ -146,7 +146,7 @@ class Fast(Backend):
         return QTensor.on(grid, rounding.to_integers(steps, grid))
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
-        if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
+        if (rank, x.data.ndim) != (2, 4) or x.grid.dtype != torch.uint8 or not x.data.numel():
             return super().max_pool(x, rank, *window)
         return x.holding(torch.ops.quantized.max_pool2d.default(x.data, *window))
 

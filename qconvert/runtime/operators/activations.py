@@ -1,5 +1,6 @@
 """Functions of one quantized value."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qconvert.errors import QconvertWarning, printable
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.calls import Caller, Form, operator, planned
-from qconvert.runtime.operators.movement import in_place, level, with_out
+from qconvert.runtime.operators.movement import in_place, level, unwrap, with_out, wrap
 from qconvert.runtime.tensors import QTensor
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -28,6 +30,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 # Where torch puts the results of functions that range over 0..1 and -1..1.
 UNIT_GRIDS = {torch.uint8: (2**-8, 0), torch.int8: (2**-8, -128), torch.int32: (2**-32, 0)}
 SIGNED_UNIT_GRIDS = {torch.uint8: (2**-7, 128), torch.int8: (2**-7, 0), torch.int32: (2**-31, 0)}
+PRELU_TOLERANCE = 0.05
 
 
 @planned
@@ -78,8 +81,17 @@ def _celu(run: Caller, x: QTensor, scale: float, zero_point: int, alpha: float =
     return _elu(run, x, scale, zero_point, alpha, 1, 1 / alpha)
 
 
-def _prelu(run: Caller, x: QTensor, weight: QTensor) -> QTensor:
-    return prelu(run, x, weight, x.scale, x.zero_point)
+def _prelu(run: Caller, x: QTensor, weight: QTensor, scale: Any, zero_point: Any) -> QTensor:
+    """Torch multiplies positive values by the 1 of the weight's grid, and its users' models were judged with that."""
+    one = (level(1.0, weight.grid) - weight.zero_point) * weight.scale
+    if abs(one - 1) > PRELU_TOLERANCE:
+        place = f"layer {printable(run.layer)}: " if run.layer else ""
+        message = f"{place}PReLU multiplies positive values by {one:.3g}, as in torch, since its weight cannot hold 1."
+        warnings.warn(f"{message} Keep it in float, or widen its weight's range.", QconvertWarning, stacklevel=1)
+    if one == 0:
+        return prelu(run, clamp(run, x, None, 0.0), weight, scale, zero_point)
+    slopes = wrap(run, unwrap(run, weight), weight.scale / one, weight.zero_point)
+    return prelu(run, wrap(run, unwrap(run, x), x.scale * one, x.zero_point), slopes, scale, zero_point)
 
 
 relu: Form = partial(clamp, low=0.0)
@@ -101,7 +113,7 @@ WITH_IN_PLACE_FORM: dict[str, Form] = {
 ON_QUANTIZED: dict[str, Form] = {
     **{f"aten::{name}": with_out(form) for name, form in WITH_IN_PLACE_FORM.items()},
     **{f"aten::{name}_": in_place(form) for name, form in WITH_IN_PLACE_FORM.items()},
-    "aten::prelu": _prelu,
+    "aten::prelu": lambda run, x, weight: _prelu(run, x, weight, x.scale, x.zero_point),
 }
 FORMS: dict[str, Form] = {
     "aten::_prelu_kernel": lambda run, x, weight: run.call("aten::prelu", x, run.call("aten::flatten", weight)),
@@ -111,7 +123,7 @@ FORMS: dict[str, Form] = {
     "quantized::elu": _elu,
     "quantized::hardswish": lambda run, x, scale, zero_point: activation(run, x, scale, zero_point, "hardswish"),
     "quantized::leaky_relu": _leaky_relu,
-    "quantized::prelu": prelu,
+    "quantized::prelu": _prelu,
     "quantized::relu6": lambda run, x, inplace=False: run.call("aten::relu6_" if inplace else "aten::relu6", x),
     "quantized::sigmoid": lambda run, x, scale, zero_point: activation(run, x, scale, zero_point, "sigmoid"),
     "quantized::softmax": softmax,

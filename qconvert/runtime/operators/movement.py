@@ -68,9 +68,9 @@ def with_out(form: Form) -> Form:
 
 def level(value: float, grid: Grid) -> int:
     """The integer that stands for a number."""
-    steps = torch.finfo(torch.float32).max if value != value else value * rounding.inverse(grid.scale)
     low, high = grid.bounds
-    return round(min(max(rounding.single(max(min(steps, 2.0**33), -(2.0**33)) + grid.zero_point), low), high))
+    steps = min(high, max(low, value * rounding.inverse(grid.scale) + grid.zero_point))
+    return min(round(rounding.single(steps)), high)
 
 
 def on_integers(name: str, run: Caller, x: QTensor, *args: Any, **kwargs: Any) -> Any:

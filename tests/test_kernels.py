@@ -1,0 +1,132 @@
+"""The backends' convolutions, linear layers and sums against torch's kernels and against each other."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from layers import trials
+
+from qconvert.engines import ENGINES
+from qconvert.model import Convolution, Linear, QuantizedArray
+from qconvert.runtime import QTensor
+from qconvert.runtime.backends import available_backends, choose_backend
+from qconvert.runtime.run import Run
+
+CPU = torch.device("cpu")
+needs_fast = pytest.mark.skipif("fast" not in available_backends(CPU), reason="needs oneDNN on x86")
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+
+def stock_tensor(x):
+    return torch._make_per_tensor_quantized_tensor(x.data, x.scale, x.zero_point)
+
+
+def stock_integers(trial, engine):
+    torch.backends.quantized.engine, layer, array = engine, trial.layer, trial.layer.weight
+    values, scale, zero_point = map(torch.tensor, (array.values, array.scale, array.zero_point))
+    if array.axis is None:
+        weight = torch._make_per_tensor_quantized_tensor(values, scale.item(), zero_point.item())
+    else:
+        weight = torch._make_per_channel_quantized_tensor(values, scale, zero_point, 0)
+    name, arguments = "linear", [weight, None if layer.bias is None else torch.tensor(layer.bias)]
+    if isinstance(layer, Convolution):
+        name, geometry = f"conv{'_transpose' * layer.transposed}{layer.rank}d", layer.geometry
+        padding = [geometry.padding, *[geometry.output_padding] * layer.transposed]
+        arguments += [geometry.stride, *padding, geometry.dilation, geometry.groups]
+    packed = getattr(torch.ops.quantized, f"{name}_prepack")(*arguments)
+    operator = getattr(torch.ops.quantized, name + "_relu" * trial.relu)
+    return operator(stock_tensor(trial.x), packed, trial.scale, trial.zero_point).int_repr().int()
+
+
+@pytest.mark.old_kernels
+@pytest.mark.parametrize(("engine", "largest_weight"), [("fbgemm", 63), ("qnnpack", 127)])  # fbgemm saturates above 63
+@settings(max_examples=400)
+@given(data=st.data())
+def test_exact_equals_torch_bit_for_bit(engine, largest_weight, data):
+    trial = data.draw(trials(largest_weight))
+    assume(not ENGINES[engine].fault(trial.layer))
+    assert torch.equal(trial.integers("exact", engine), stock_integers(trial, engine))
+
+
+@needs_fast
+@settings(max_examples=500)
+@given(trials(), st.sampled_from(["x86", "fbgemm", "qnnpack"]))
+def test_fast_is_within_a_step_of_exact(trial, engine):
+    difference = trial.integers("fast", engine) - trial.integers("exact", engine)
+    assert difference.abs().max() <= 1
+
+
+@pytest.mark.old_kernels
+@settings(max_examples=200)
+@given(trials(largest_weight=63), st.sampled_from(list(ENGINES)))
+def test_legacy_is_within_a_step_of_exact(trial, engine):
+    assume(not ENGINES[engine].refusal(trial.layer))
+    assert (trial.integers("legacy", engine) - trial.integers("exact", engine)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("backend", [name for name in available_backends(CPU) if name != "legacy"])
+def test_the_largest_products_do_not_saturate(backend):
+    layer = Linear(QuantizedArray(np.full((16, 64), 127, np.int8), 1.0, 0), None)
+    run = Run(choose_backend(backend, ENGINES["x86"], CPU), {})
+    x = QTensor(torch.full((2, 64), 255, dtype=torch.uint8), 1.0, 0)
+    assert run.call("quantized::linear", x, layer, 64.0 * 127 * 255 / 200, 0).data.unique().tolist() == [200]
+    assert run.call("quantized::linear_dynamic", torch.full((2, 64), 255.0), layer).unique().tolist() == [
+        64 * 127 * 255
+    ]
+
+
+@needs_fast
+def test_fast_stays_right_without_vnni():
+    chosen = "test_fast_is_within or test_the_largest or test_sums_of_all"
+    limited = {"ONEDNN_MAX_CPU_ISA": "AVX2", "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    finished = subprocess.run(command, env=os.environ | limited, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout
+
+
+def every_pair(seed):
+    random, bytes_ = np.random.default_rng(seed), torch.arange(256, dtype=torch.uint8)
+    scales, zero_points = random.uniform(0.01, 0.1, 3).tolist(), random.integers(0, 256, 3).tolist()
+    left, right = (part.reshape(1, 64, 32, 32).clone() for part in torch.meshgrid(bytes_, bytes_, indexing="ij"))
+    return (
+        QTensor(left, scales[0], zero_points[0]),
+        QTensor(right, scales[1], zero_points[1]),
+        scales[2],
+        zero_points[2],
+    )
+
+
+@pytest.mark.old_kernels
+@pytest.mark.parametrize("engine", ["fbgemm", "qnnpack"])
+@pytest.mark.parametrize("name", ["add", "add_relu", "mul"])
+def test_exact_adds_and_multiplies_as_torch_does(engine, name):
+    torch.backends.quantized.engine = engine
+    run = Run(choose_backend("exact", ENGINES[engine], CPU), {})
+    for seed in range(10):
+        a, b, *grid = every_pair(seed)
+        expected = getattr(torch.ops.quantized, name)(stock_tensor(a), stock_tensor(b), *grid).int_repr()
+        assert torch.equal(run.call(f"quantized::{name}", a, b, *grid).data, expected)
+
+
+@needs_fast
+@pytest.mark.parametrize("name", ["quantized::add", "quantized::add_relu"])
+def test_sums_of_all_bytes_are_within_a_step_and_leave_their_operands(name):
+    runs = [Run(choose_backend(backend, ENGINES["x86"], CPU), {}) for backend in ("fast", "exact")]
+    layouts = [
+        lambda data: data,
+        lambda data: data.contiguous(memory_format=torch.channels_last),
+        lambda data: data.flatten()[:65521],
+        lambda data: data[:, ::2, :, 1:],
+    ]
+    for seed in range(16):
+        a, b, *grid = every_pair(seed)
+        a, b = a.holding(layouts[seed % 4](a.data)), b.holding(layouts[seed % 4 ^ (seed in (4, 5))](b.data))
+        before = a.data.clone(), b.data.clone()
+        fast, exact = (run.call(name, a, b, *grid).data.int() for run in runs)
+        assert (fast - exact).abs().max() <= 1 and (fast != exact).float().mean() < 0.001
+        assert torch.equal(a.data, before[0]) and torch.equal(b.data, before[1])
