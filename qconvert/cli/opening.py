@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from qconvert.formats import read
+from qconvert.model import Model
 from qconvert.runtime import Runner
 from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 from qconvert.runtime.runnable import Runnable
@@ -21,7 +22,10 @@ def open_runner(
     backend: str | None = None,
     engine: str | None = None,
 ) -> Runnable:
-    model = read(file, key=key)
+    return runner_of(read(file, key=key), architecture, device, backend, engine)
+
+
+def runner_of(model: Model, architecture: str | None, device: str, backend: str | None, engine: str | None) -> Runnable:
     if architecture is None:
         return Runner(model, device, backend, engine)
     from qconvert.rebuild import Rebuilt, import_architecture

@@ -1,0 +1,74 @@
+"""What `verify` prints, and the report files that it writes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qconvert.cli import batch, terminal
+from qconvert.formats.files import replacing
+from qconvert.verify.report import Report
+from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
+
+Outcomes = Sequence[batch.Outcome[Report]]
+COLOURS = {"passed": "green", "failed": "bold red", "unchecked": "yellow"}
+MOST_LINES = 5  # of failures, and of hazards of one kind
+
+
+def show(report: Report, show_all: bool, is_brief: bool) -> None:
+    """Among several files, one that passed gets no table."""
+    has_table = bool(report.steps) and (show_all or not (is_brief and report.passed))
+    if has_table:
+        steps = report.worst_first() if show_all else shown_steps(report)
+        terminal.show_table(HEADINGS, map(row, steps), COLOURS)
+        if rest := len(report.steps) - len(steps):
+            terminal.say(f"and {terminal.counted(rest, 'more step')} that passed; --all lists them")
+        terminal.say("")
+    terminal.say(f"{report.file}: {'passed' if report.passed else 'FAILED'}: {report.summary()}")
+    for comparison in report.comparisons:
+        terminal.say(f"  {'passed' if comparison.passed else 'FAILED'}: {comparison.describe()}")
+    for reason, layer in {step.reason: step.name for step in report.steps if step.verdict == "unchecked"}.items():
+        terminal.say(f"  layer {layer}: {reason}")
+    for note in report.notes if has_table or not is_brief else ():
+        terminal.say(f"  note: {note}")
+    _show_hazards(report, show_all)
+
+
+def _show_hazards(report: Report, show_all: bool) -> None:
+    for kind, remedy in dict.fromkeys((hazard.kind, hazard.remedy) for hazard in report.hazards):
+        alike = sorted((each for each in report.hazards if each.remedy == remedy), key=lambda each: -(each.share or 0))
+        shown = alike if show_all else alike[:MOST_LINES]
+        for hazard in shown:
+            terminal.show_warning(f"{report.file}: layer {hazard.name}: {kind}: {hazard.detail}")
+        if rest := len(alike) - len(shown):
+            terminal.note(f"  and {terminal.counted(rest, 'more layer')}; --all lists them")
+        terminal.note(f"  remedy: {remedy}")
+
+
+def first_failures(report: Report) -> list[str]:
+    rest = len(report.failures) - MOST_LINES
+    return report.failures[:MOST_LINES] + [f"and {terminal.counted(rest, 'more failure')}"] * (rest > 0)
+
+
+def show_json(outcomes: Outcomes, is_batch: bool) -> None:
+    described = [each.result.as_json() if each.result else batch.error_as_json(each) for each in outcomes]
+    if is_batch or outcomes[0].result:
+        terminal.show_json(described if is_batch else described[0])
+
+
+def write(outcomes: Outcomes, junit_path: Path | None, markdown_path: Path | None, plot_path: Path | None) -> None:
+    from qconvert.verify.reports.junit import junit
+    from qconvert.verify.reports.markdown import markdown
+
+    results: Results = {str(each.file): found for each in outcomes if (found := each.result or each.error)}
+    if junit_path:
+        _save(junit(results), junit_path)
+    if markdown_path:
+        _save(markdown(results), markdown_path)
+    if plot_path:
+        from qconvert.verify.reports.plot import plot
+
+        _save(plot(results, plot_path.suffix[1:].lower()), plot_path)
+
+
+def _save(content: bytes, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)

@@ -1,0 +1,145 @@
+"""A model's outputs against recorded ones, against another model's, or against those of an ONNX file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper
+
+from qconvert.errors import BadFile, BadInput, about, summary
+from qconvert.formats.files import reading
+from qconvert.formats.tensor_files import read_values
+from qconvert.model import Convolution, HalfLinear, Layer, Model, QuantizedArray
+from qconvert.model.arrays import Array
+from qconvert.runtime.agreement import Tolerance, compare
+from qconvert.runtime.calls import Call, Observer
+from qconvert.runtime.tensors import flat_arrays, tensors_in
+from qconvert.script.values import leaves
+from qconvert.verify.judge import FLOAT_STEP
+from qconvert.verify.oracles.ort import quiet_options
+from qconvert.verify.report import Comparison, Difference, percent
+from qconvert.verify.steps import is_empty, is_step, label, layer_of
+
+
+def comparison(
+    kind: Literal["expect", "against"],
+    reference: str,
+    outputs: Sequence[Array],
+    expected: Sequence[Array],
+    tolerance: Tolerance,
+) -> Comparison:
+    found = compare(outputs, expected, tolerance)
+    result = Comparison(kind, reference, found.ok, found.describe())
+    if found.mismatch:
+        return result
+    top1 = {"top1_agreed": found.top1_agreed, "top1_total": found.top1_total}
+    return replace(result, mean_error=found.mean_error, worst_error=found.worst_error, **top1)  # type: ignore[arg-type]
+
+
+def recorded_outputs(path: Path) -> list[Array]:
+    values = (leaf.dequantize() if isinstance(leaf, QuantizedArray) else leaf for leaf in leaves(read_values(path)))
+    return [np.asarray(value) for value in values if isinstance(value, np.ndarray | int | float | complex)]
+
+
+def onnx_outputs(path: Path, inputs: Sequence[Array]) -> list[Array]:
+    """`inputs` are in the order of the model's parameters."""
+    options = quiet_options()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or it saturates without VNNI
+    with reading(path):
+        try:
+            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no other base
+            raise BadFile(f"onnxruntime cannot open it ({summary(error)})", "Export the model again.") from error
+    declared = session.get_inputs()
+    with about(file=path):
+        if len(declared) != len(inputs):
+            raise BadInput(f"it takes {len(declared)} inputs, and is given {len(inputs)}")
+        try:
+            feeds = {
+                each.name: np.asarray(x, _dtype(each.type), order="C") for each, x in zip(declared, inputs, strict=True)
+            }
+            return [np.asarray(output) for output in leaves(session.run(None, feeds))]
+        except Exception as error:
+            raise BadInput(f"onnxruntime cannot run it on this input ({summary(error)})") from error
+
+
+def _dtype(declared: str) -> Any:
+    """From `tensor(float)` and the like."""
+    return helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(declared[len("tensor(") : -1].upper()))
+
+
+@dataclass
+class Seen:
+    layer: str
+    operator: str
+    has_weights: bool
+    values: Array
+    step: float
+
+
+@dataclass
+class Trace:
+    """An observer that keeps each step's result."""
+
+    inner: Observer | None = None
+    seen: list[Seen] = field(default_factory=list)
+
+    def __call__(self, call: Call) -> Any:
+        result = self.inner(call) if self.inner else call()
+        if is_step(call) and tensors_in(result) and not is_empty(result):
+            first = tensors_in(result)[0]
+            values = flat_arrays(first)[0].copy()  # a later step may overwrite it
+            scale = getattr(first, "scale", None)
+            step = scale if isinstance(scale, float) else FLOAT_STEP * (float(np.abs(values).max()) or 1.0)
+            self.seen.append(Seen(call.layer, label(call), layer_of(call) is not None, values, step))
+        return result
+
+    def first_difference(self, other: "Trace") -> Difference | None:
+        """Steps are paired in order, since freezing drops names. Unlike programs are compared at their layers."""
+        ours, theirs = self.seen, other.seen
+        if [each.operator for each in ours] != [each.operator for each in theirs]:
+            ours, theirs = ([each for each in trace if each.has_weights] for trace in (ours, theirs))
+        for one, two in zip(ours, theirs, strict=False):
+            if one.values.shape != two.values.shape:
+                return Difference(one.layer, f"{one.operator}: shape {one.values.shape} against {two.values.shape}")
+            with np.errstate(all="ignore"):
+                errors = np.abs(one.values - two.values) / one.step
+            if share := float(np.mean(errors > 0.5)):
+                worst = f"{np.nanmax(errors):.3g}"
+                return Difference(
+                    one.layer, f"{one.operator}: {percent(share)} of its values, worst step error {worst}"
+                )
+        if len(ours) != len(theirs):
+            return Difference(max(ours, theirs, key=len)[min(len(ours), len(theirs))].layer, "only one model calls it")
+        return None
+
+
+def same_weights(model: Model, other: Model) -> Comparison:
+    """All that can be compared without an input. Layers are paired by name, or in order if the names differ."""
+    ours, theirs = model.layers, other.layers
+    partners = [theirs[name] for name in ours] if ours.keys() == theirs.keys() else list(theirs.values())
+    reference = str(other.path)
+    if len(ours) != len(theirs):
+        return Comparison("against", reference, False, f"{len(ours)} layers against {len(theirs)}")
+    found = [
+        Difference(name, f"its {part} differs")
+        for (name, layer), partner in zip(ours.items(), partners, strict=True)
+        if (part := _unequal_part(layer, partner))
+    ]
+    text = f"{len(ours) - len(found)} of {len(ours)} layers hold the same weights"
+    return Comparison("against", reference, not found, text, first_difference=found[0] if found else None)
+
+
+def _unequal_part(one: Layer, two: Layer) -> str | None:
+    if isinstance(one, Convolution) and isinstance(two, Convolution):
+        one, two = (layer.with_rank(max(layer.rank, 2)) for layer in (one, two))
+        if one.geometry and two.geometry and one.geometry != two.geometry:
+            return "geometry"
+    weights = [layer.weight if isinstance(layer, HalfLinear) else layer.weight.dequantize() for layer in (one, two)]
+    if not np.array_equal(weights[0], weights[1]):
+        return "weight"
+    biases = [0.0 if layer.bias is None else layer.bias for layer in (one, two)]
+    return None if np.all(biases[0] == biases[1]) else "bias"

@@ -1,0 +1,88 @@
+"""What qconvert computes correctly, but another machine would not, or the model's author cannot have meant."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qconvert.engines import ENGINES, Engine
+from qconvert.model import Convolution, Layer, Linear, SparseLinear
+from qconvert.verify.oracles.answer import Answer, Quantized
+from qconvert.verify.report import Hazard, percent
+from qconvert.verify.saturation import saturation
+
+MOSTLY = 0.5
+REMEDIES = {
+    "saturation": "Run it with qconvert's fast or exact backend, or with qnnpack. "
+    "For stock torch on x86, quantize the weights to -64..64.",
+    "engine fault": "Run it with qconvert. For stock torch, use {}.",
+    "bias overflow": "Raise the least scale (eps) of the weight's observer, or prune the channel, and quantize again.",
+    "unequal cat": "Concatenate with FloatFunctional.cat, and calibrate again.",
+    "clipping": "Check the input's preprocessing, or calibrate on data like it.",
+}
+
+
+def of_step(
+    engine: Engine, name: str, operator: str, args: tuple[Any, ...], answer: Answer, seeded: bool
+) -> Iterator[Hazard]:
+    """A seeded input's scale is made up, so it shows neither a bias that overflows nor outputs that clip."""
+    layer = next((value for value in args if isinstance(value, Layer)), None)
+    if isinstance(layer, Convolution | Linear | SparseLinear):
+        yield from engine_fault(engine, name, layer)
+        if found := saturation(engine, layer, answer):
+            where = "on any x86 CPU" if found.despite_vnni else "on a CPU without VNNI"
+            given = "for seeded inputs up to 255" if seeded else "for this input"
+            detail = f"{where}, stock torch's 16-bit sums change {percent(found.share)} of its outputs {given}"
+            yield _hazard("saturation", name, detail, found.share)
+        if operator == "static" and not seeded:
+            yield from bias_overflow(name, layer, args[0].grid.scale, "its input scale")
+    if operator == "plain_cat":
+        yield _unequal_cat(name, args[0], answer)
+    elif not seeded and (share := _clipped(answer)) > MOSTLY:
+        yield _hazard("clipping", name, f"{percent(share)} of its outputs lie outside what its scale can hold", share)
+
+
+def engine_fault(engine: Engine, name: str, layer: Layer) -> Iterator[Hazard]:
+    if fault := engine.fault(layer):
+        sound = [
+            key for key, other in ENGINES.items() if not (key == "cuda" or other.refusal(layer) or other.fault(layer))
+        ]
+        remedy = REMEDIES["engine fault"].format(" or ".join(sound) or "float for this layer")
+        yield Hazard("engine fault", name, f"stock torch's {engine.name} engine gives wrong values for {fault}", remedy)
+
+
+def bias_overflow(
+    name: str, layer: Convolution | Linear | SparseLinear, input_scale: float, which_scale: str
+) -> Iterator[Hazard]:
+    if layer.bias is None:
+        return
+    overflows = np.abs(layer.bias) >= np.resize(layer.weight.scale, len(layer.bias)) * input_scale * 2.0**31
+    if overflows.any():
+        detail = (
+            f"at {which_scale} of {input_scale:.3g}, the bias of {overflows.sum()} of {len(overflows)} channels "
+            "does not fit the int32 that qnnpack and onnxruntime hold it in"
+        )
+        yield _hazard("bias overflow", name, detail, float(overflows.mean()))
+
+
+def _unequal_cat(name: str, tensors: list[Quantized], answer: Answer) -> Hazard:
+    scales, share = [x.grid.scale for x in tensors], _clipped(answer, counts_negatives=True)
+    detail = (
+        f"torch.cat is given unlike scales ({min(scales):.3g} to {max(scales):.3g}) or zero points, "
+        f"and keeps the first, which clips {percent(share)} of its outputs"
+    )
+    return _hazard("unequal cat", name, detail, share)
+
+
+def _clipped(answer: Answer, counts_negatives: bool = False) -> float:
+    if answer.grid is None or answer.grid.dtype is not np.uint8:
+        return 0.0
+    scale, zero_point, _ = answer.grid
+    # A grid that starts at zero often stands for a ReLU.
+    has_floor = counts_negatives or (zero_point > 0 and not answer.relu)
+    below = np.count_nonzero(answer.real < (-1.5 - zero_point) * scale) if has_floor else 0
+    return float(below + np.count_nonzero(answer.real > (256.5 - zero_point) * scale)) / answer.real.size
+
+
+def _hazard(kind: str, name: str, detail: str, share: float) -> Hazard:
+    return Hazard(kind, name, detail, REMEDIES[kind], share)

@@ -1,0 +1,72 @@
+"""Measures a step's result against its oracle's answer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qconvert.model.arrays import Array, QuantizedArray
+from qconvert.verify.oracles.answer import Answer, Quantized
+from qconvert.verify.report import percent
+
+# For a result that is not in bytes, one step is this share of its largest value.
+FLOAT_STEP = 1e-3
+# Kernels that round in another order differ where a value lies this close to a tie, in steps.
+NEAR_TIE = 0.05
+# Rounding down instead of to the nearest is never off by more than a step, so it takes a check of its own.
+MOST_MISROUNDED = 0.01
+
+
+@dataclass
+class Measure:
+    worst_error: float | None = None
+    differing: float | None = None
+    fault: str | None = None
+
+
+def measure(result: Quantized | QuantizedArray | Array, answer: Answer, max_steps: int) -> Measure:
+    result = result.dequantize() if isinstance(result, QuantizedArray) else result
+    values, grid = (result.values, result.grid) if isinstance(result, Quantized) else (result, None)
+    if values.shape != answer.real.shape:
+        return Measure(fault=f"its result has the shape {values.shape}, and {answer.oracle} gives {answer.real.shape}")
+    if grid != answer.grid:
+        expected = answer.grid and answer.grid[:2]
+        return Measure(fault=f"its result has the scale and zero point {grid and grid[:2]}, and should have {expected}")
+    if not isinstance(result, Quantized):
+        return _on_floats(result, answer.real, answer, max_steps)
+    if result.is_bytes:
+        return _on_bytes(result, answer, max_steps)
+    return _on_floats(values, answer.rounded(), answer, max_steps, margin=1.0)
+
+
+def _on_bytes(result: Quantized, answer: Answer, max_steps: int) -> Measure:
+    errors = np.abs(result.values.astype(np.int16) - answer.rounded())
+    found = _measured(errors, answer, max_steps)
+    if found.worst_error and not found.fault:
+        scale, zero_point, _ = result.grid
+        ideal = np.clip(answer.real / scale + zero_point, zero_point if answer.relu else 0, 255)
+        allowed = max_steps - 0.5 + NEAR_TIE + answer.margin / scale
+        misrounded = float(np.mean((errors > 0) & (np.abs(result.values - ideal) > allowed)))
+        if misrounded > MOST_MISROUNDED:
+            found.fault = f"it rounds {percent(misrounded)} of its values the wrong way, far from any tie"
+    return found
+
+
+def _on_floats(values: Array, expected: Array, answer: Answer, max_steps: int, margin: float = 0.0) -> Measure:
+    finite = np.isfinite(expected)
+    if not (np.isfinite(values) == finite).all():
+        return Measure(fault=f"it has NaN or infinity in other places than {answer.oracle}")
+    values, expected = np.where(finite, values, 0), np.where(finite, expected, 0)
+    step = FLOAT_STEP * (float(np.abs(expected).max()) or 1.0)
+    # Less than a hundredth of a step is float32's own noise.
+    errors = np.floor(100 * np.fmax(np.abs(values - expected) - answer.margin - margin, 0) / step) / 100
+    return _measured(errors, answer, max_steps)
+
+
+def _measured(errors: Array, answer: Answer, max_steps: int) -> Measure:
+    found = Measure(round(min(float(errors.max()), 1e30), 2), float(np.mean(errors > 0)))
+    if errors.max() > max_steps:
+        share = percent(float(np.mean(errors > max_steps)))
+        found.fault = (
+            f"{share} of its values are further from {answer.oracle} than allowed, by up to {found.worst_error:g} steps"
+        )
+    return found

@@ -1,0 +1,112 @@
+"""Conversions, activations, sums, products and concatenations."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qconvert.model.arrays import Array, QuantizedArray
+from qconvert.verify.oracles import ort
+from qconvert.verify.oracles.answer import Answer, Context, Grid, Quantized, in_float, is_tie
+
+
+def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: np.dtype[Any]) -> Answer:
+    if np.isnan(x).any():
+        raise ort.NoAnswer("its input holds NaN, which quantizes to an arbitrary integer")
+    return Answer("QuantizeLinear", x.astype(np.float32), Quantized.of(np.empty(0, dtype), scale, int(zero_point)).grid)
+
+
+def quantize_per_channel(
+    context: Context, x: Array, scale: Array, zero_point: Array, axis: int, dtype: np.dtype[Any]
+) -> Answer:
+    """The result is compared dequantized."""
+    if dtype.itemsize > 1 or zero_point.dtype.kind == "f":
+        raise ort.NoAnswer("QuantizeLinear takes only bytes, with whole zero points")
+    grid = scale.astype(np.float32), zero_point.astype(dtype)
+    real = ort.run("DequantizeLinear", ort.run("QuantizeLinear", x, *grid, axis=axis), *grid, axis=axis)
+    step = scale.reshape([-1 if index == axis else 1 for index in range(x.ndim)])
+    return Answer("QuantizeLinear", real, margin=is_tie(x / step) * step)
+
+
+def dequantize(context: Context, x: Quantized | QuantizedArray) -> Answer:
+    if isinstance(x, Quantized):
+        return Answer("DequantizeLinear", x.real())
+    if x.has_float_zero_points:
+        raise ort.NoAnswer("DequantizeLinear takes only whole zero points")
+    grid = x.scale.astype(np.float32), x.zero_point.astype(x.values.dtype)
+    return Answer("DequantizeLinear", ort.run("DequantizeLinear", x.values, *grid, axis=x.axis))
+
+
+def _elu(x: Array, alpha: float, gain: float, input_gain: float) -> Array:
+    negative = alpha * (ort.run("Exp", np.minimum(x * np.float32(input_gain), np.float32(80))) - 1)
+    return gain * np.where(x > 0, x, negative)
+
+
+# Each of the runtime's functions as an ONNX operator, and how to call that with the function's parameters.
+FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
+    "add": ("Add", lambda x, number: ort.run("Add", x, float(number))),
+    "elu": ("Exp", _elu),
+    "gelu": ("Gelu", lambda x, approximate: ort.run("Gelu", x, approximate=approximate)),
+    "hardsigmoid": ("HardSigmoid", partial(ort.run, "HardSigmoid", alpha=1 / 6, beta=0.5)),
+    "hardswish": ("HardSwish", partial(ort.run, "HardSwish")),
+    "leaky_relu": ("LeakyRelu", lambda x, slope: ort.run("LeakyRelu", x, alpha=float(slope))),
+    "mul": ("Mul", lambda x, number: ort.run("Mul", x, float(number))),
+    "sigmoid": ("Sigmoid", partial(ort.run, "Sigmoid")),
+    "tanh": ("Tanh", partial(ort.run, "Tanh")),
+    "threshold": ("Where", lambda x, limit, value: ort.run("Where", x <= np.float32(limit), float(value), x)),
+}
+
+
+def activation(
+    context: Context, x: Quantized, scale: float, zero_point: int, function: str, *parameters: Any
+) -> Answer:
+    (operator, compute), grid = FUNCTIONS[function], x.regrid(scale, zero_point)
+    real = compute(x.real(), *parameters)
+    if x.is_bytes and operator in ("LeakyRelu", "Sigmoid"):
+        slope = {"alpha": float(parameters[0])} if parameters else {}
+        return Answer(f"QLinear{operator}", real, grid, ort.run(f"QLinear{operator}", *x.inputs, *grid.inputs, **slope))
+    return in_float(operator, real, grid)
+
+
+def clamp(context: Context, x: Quantized, low: float | None = None, high: float | None = None) -> Answer:
+    bounds = (None if bound is None else float(bound) for bound in (low, high))
+    return in_float("Clip", ort.run("Clip", x.real(), *bounds), x.grid)
+
+
+def prelu(context: Context, x: Quantized, weight: Quantized, scale: float, zero_point: int) -> Answer:
+    slope = weight.real().reshape(-1, *[1] * (x.values.ndim - 2))
+    return in_float("PRelu", ort.run("PRelu", x.real(), slope), x.regrid(scale, zero_point))
+
+
+def softmax(context: Context, x: Quantized, dim: int, scale: float, zero_point: int) -> Answer:
+    return in_float("Softmax", ort.run("Softmax", x.real(), axis=dim), x.regrid(scale, zero_point))
+
+
+def binary(
+    operator: str, context: Context, a: Quantized, b: Quantized, scale: float, zero_point: int, relu: bool = False
+) -> Answer:
+    real, grid = ort.run(operator, a.real(), b.real()), a.regrid(scale, zero_point)
+    if not a.is_bytes:
+        return in_float(operator, real, grid, relu)
+    integers = ort.run(f"QLinear{operator}", *a.inputs, *b.inputs, *grid.inputs)
+    return Answer(f"QLinear{operator}", real, grid, integers, relu=relu)
+
+
+def cat(
+    context: Context, tensors: list[Quantized], dim: int, scale: float, zero_point: int, relu: bool = False
+) -> Answer:
+    return _concatenated(tensors, dim, tensors[0].regrid(scale, zero_point), relu)
+
+
+def plain_cat(context: Context, tensors: list[Quantized], dim: int) -> Answer:
+    return _concatenated(tensors, dim, tensors[0].grid, relu=False)
+
+
+def _concatenated(tensors: list[Quantized], dim: int, grid: Grid, relu: bool) -> Answer:
+    parts = [x for x in tensors if x.values.size]  # torch takes an empty one of any rank
+    real = ort.run("Concat", *(x.real() for x in parts), axis=dim)
+    if not parts[0].is_bytes:
+        return in_float("Concat", real, grid, relu)
+    integers = ort.run("QLinearConcat", *grid.inputs, *(value for x in parts for value in x.inputs), axis=dim)
+    return Answer("QLinearConcat", real, grid, integers, relu=relu)

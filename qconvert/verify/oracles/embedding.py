@@ -1,0 +1,32 @@
+"""Embedding tables. onnxruntime's quantized look-up takes no float zero points, so the rows are gathered first."""
+
+import numpy as np
+
+from qconvert.model import Embedding
+from qconvert.model.arrays import Array
+from qconvert.verify.oracles import ort
+from qconvert.verify.oracles.answer import Answer, Context
+
+
+def look_up(context: Context, layer: Embedding, indices: Array) -> Answer:
+    table, rows = layer.weight, indices.reshape(-1)
+    scale = table.scale[rows].astype(np.float32)
+    offset = -table.zero_point[rows].astype(np.float32) * scale
+    if table.bits < 8:  # torch keeps these in float16
+        scale, offset = scale.astype(np.float16), offset.astype(np.float16)
+    return _rows(ort.run("Gather", table.values, rows), scale, offset, table.bits, indices.shape)
+
+
+def look_up_fused(context: Context, fused: Array, indices: Array, bits: int) -> Answer:
+    """Each row of bytes ends in its scale and offset."""
+    rows, dtype = ort.run("Gather", fused, indices.reshape(-1)), np.dtype(np.float32 if bits == 8 else np.float16)
+    values, tail = np.split(rows, [-2 * dtype.itemsize], axis=1)
+    scale, offset = np.ascontiguousarray(tail).view(dtype).T
+    return _rows(values, scale, offset, bits, indices.shape)
+
+
+def _rows(packed: Array, scale: Array, offset: Array, bits: int, shape: tuple[int, ...]) -> Answer:
+    digits = np.unpackbits(packed, axis=1, bitorder="little").reshape(len(packed), -1, bits)
+    integers = np.packbits(digits, axis=2, bitorder="little")[..., 0]
+    real = ort.run("DequantizeLinear", integers, scale.astype(np.float32), axis=0) + offset[:, None]
+    return Answer("Gather, DequantizeLinear", real.reshape(*shape, -1))

@@ -1,0 +1,61 @@
+"""Normalizations, for which onnxruntime has only float operators."""
+
+from typing import Any
+
+import numpy as np
+
+from qconvert.model.arrays import Array
+from qconvert.verify.oracles import ort
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float
+
+Affine = Array | None
+
+
+def _affine(weight: Affine, bias: Affine, shape: Any) -> list[Array]:
+    parts = (weight, 1), (bias, 0)
+    return [np.full(shape, usual, np.float32) if part is None else part.astype(np.float32) for part, usual in parts]
+
+
+def _normalized(rows: Array, eps: float) -> Array:
+    # In float32, the operator's variance loses its digits to a large mean.
+    return ort.run("LayerNormalization", rows.astype(np.float64), np.ones(rows.shape[-1]), epsilon=float(eps))
+
+
+def batch_norm(
+    context: Context,
+    x: Quantized,
+    weight: Affine,
+    bias: Affine,
+    mean: Array,
+    variance: Array,
+    eps: float,
+    scale: float,
+    zero_point: int,
+) -> Answer:
+    statistics = mean.astype(np.float32), variance.astype(np.float32)
+    real = ort.run("BatchNormalization", x.real(), *_affine(weight, bias, len(mean)), *statistics, epsilon=float(eps))
+    return in_float("BatchNormalization", real, x.regrid(scale, zero_point))
+
+
+def layer_norm(
+    context: Context,
+    x: Quantized,
+    shape: list[int],
+    weight: Affine,
+    bias: Affine,
+    eps: float,
+    scale: float,
+    zero_point: int,
+) -> Answer:
+    gain, shift = _affine(weight, bias, shape)
+    real = _normalized(x.real().reshape(-1, gain.size), eps).reshape(x.values.shape) * gain + shift
+    return in_float("LayerNormalization", real, x.regrid(scale, zero_point))
+
+
+def group_norm(
+    context: Context, x: Quantized, groups: int, weight: Affine, bias: Affine, eps: float, scale: float, zero_point: int
+) -> Answer:
+    batch, channels, *size = x.values.shape
+    gain, shift = (part.reshape(-1, *[1] * len(size)) for part in _affine(weight, bias, channels))
+    real = _normalized(x.real().reshape(batch * groups, -1), eps).reshape(x.values.shape) * gain + shift
+    return in_float("LayerNormalization", real, x.regrid(scale, zero_point))

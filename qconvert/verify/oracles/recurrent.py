@@ -1,0 +1,59 @@
+"""LSTM and GRU layers. Each time step starts from the runtime's own hidden state, so that errors do not pile up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qconvert.model.arrays import Array
+from qconvert.verify.oracles import ort
+from qconvert.verify.oracles.answer import Answer, Context
+from qconvert.verify.oracles.weighted import FLOAT_NOISE, dynamic
+
+# From the two layers' results, the hidden state and the cell state, to the next two and how much of the cell lasts.
+Gates = Callable[[Array, Array, Array, Array], tuple[Array, Array, Any]]
+
+
+def _lstm(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Any]:
+    total = from_input + from_hidden
+    remember, forget, _, output = np.split(ort.run("Sigmoid", total), 4, axis=-1)
+    cell = forget * cell + remember * ort.run("Tanh", np.split(total, 4, axis=-1)[2])
+    return output * ort.run("Tanh", cell), cell, forget
+
+
+def _gru(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Any]:
+    reset, update, _ = np.split(ort.run("Sigmoid", from_input + from_hidden), 3, axis=-1)
+    candidate = ort.run("Tanh", np.split(from_input, 3, axis=-1)[2] + reset * np.split(from_hidden, 3, axis=-1)[2])
+    return (1 - update) * candidate + update * hidden, cell, 0.0
+
+
+GATES: dict[str, Gates] = {"lstm": _lstm, "gru": _gru}
+
+
+def recur(
+    context: Context,
+    from_input: Array,
+    state: list[Array],
+    hidden_layer: Any,
+    kind: str,
+    reduce_range: bool,
+    reverse: bool,
+    batch_sizes: list[int] | None,
+) -> Answer:
+    """The hidden state at every time."""
+    width, outputs = state[0].shape[-1], context.result[0]
+    sizes = batch_sizes or [from_input.shape[1]] * len(from_input)
+    inputs, given = from_input.reshape(sum(sizes), -1), outputs.reshape(sum(sizes), width)
+    times = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+    hidden, cell, cell_margin = state[0].copy(), state[-1].copy(), np.zeros_like(state[0])
+    real, margin = np.empty_like(given), np.empty_like(given)
+    for time in reversed(times) if reverse else times:
+        batch = slice(time.stop - time.start)
+        step = dynamic(context, hidden[batch], hidden_layer, reduce_range)
+        # No gate is steeper than this, so it bounds what a tie in the hidden state can move.
+        steepness = 1 + np.abs(cell[batch]) + np.abs(hidden[batch]) + np.abs(step.real[:, -width:])
+        moved = np.broadcast_to(step.margin, step.real.shape).reshape(len(step.real), -1, width).sum(axis=1)
+        real[time], cell[batch], lasting = GATES[kind](inputs[time], step.real, hidden[batch], cell[batch])
+        margin[time] = cell_margin[batch] = cell_margin[batch] * lasting + (moved + FLOAT_NOISE) * steepness
+        hidden[batch] = given[time]
+    return Answer(f"{step.oracle}, float gates", real.reshape(outputs.shape), margin=margin.reshape(outputs.shape))

@@ -1,0 +1,137 @@
+"""Convolutions and linear layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from qconvert.model import Convolution, Geometry, HalfLinear, Linear, SparseLinear
+from qconvert.model.arrays import Array
+from qconvert.verify.oracles import ort
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, dynamic_grid, is_tie, quantize, unsigned
+
+Weighted = Convolution | Linear | SparseLinear
+FLOAT_NOISE = 1e-5  # of a float32 sum, as a share of its terms
+
+
+@dataclass
+class Product:
+    """A layer as a plain convolution or a matrix product, with its input."""
+
+    x: Quantized
+    weight: Array  # int8 (out, in / groups, *kernel)
+    scale: Array  # of the sums, for each output channel
+    weight_scale: Array
+    zero_point: Array
+    bias: Array
+    attributes: dict[str, Any]  # of an ONNX convolution; empty for a linear layer
+
+    @classmethod
+    def of(cls, layer: Weighted, x: Quantized) -> Self:
+        quantized, attributes = layer.weight, {}
+        weight = quantized.values
+        if isinstance(layer, Convolution):
+            layer = layer.with_rank(x.values.ndim - 2)
+            geometry, weight = layer.geometry or Geometry.plain(layer.rank), layer.weight.values
+            attributes = {"group": geometry.groups, "dilations": geometry.dilation}
+            if geometry.transposed:
+                x, weight = _expanded(x, weight.shape[2:], geometry), _turned(weight, geometry.groups)
+            else:
+                attributes |= {"strides": geometry.stride, "pads": geometry.padding * 2}
+        scale, zero_point = (np.resize(part, len(weight)) for part in (quantized.scale, quantized.zero_point))
+        scale, bias = scale.astype(np.float32), np.zeros(len(weight), np.float32) if layer.bias is None else layer.bias
+        return cls(x, weight, scale * np.float32(x.grid.scale), scale, zero_point, bias, attributes)
+
+    @property
+    def operator(self) -> str:
+        return "ConvInteger" if self.attributes else "MatMulInteger"
+
+    def along_channels(self, vector: Array) -> Array:
+        return vector.reshape(-1, *[1] * (self.weight.ndim - 2))
+
+    def real(self) -> Array:
+        sums = self.sums(self.x.values, self.x.grid.zero_point, unsigned(self.weight), self.zero_point + 128)
+        return sums.astype(np.float32) * self.along_channels(self.scale) + self.along_channels(self.bias)
+
+    def sums(self, x: Array, x_zero_point: int, weight: Array, zero_point: Array) -> Array:
+        """Exact, in int32. The weight is uint8, with a zero point for each output channel."""
+        zero = np.uint8(x_zero_point)
+        if not self.attributes:
+            # Transposing the input is cheaper than transposing the weight, but then it takes only one zero point.
+            columns = x.reshape(-1, x.shape[-1]).T
+            sums = ort.run("MatMulInteger", weight, columns, np.uint8(0), zero).T
+            totals = ort.run("MatMulInteger", np.ones_like(weight[:1]), columns, np.uint8(0), zero).T
+            return (sums - totals * zero_point).reshape(*x.shape[:-1], len(weight))
+        sums = ort.run("ConvInteger", x, weight, zero, np.uint8(zero_point[0]), **self.attributes)
+        if (rest := zero_point - zero_point[0]).any():
+            groups = self.attributes["group"]
+            totals = ort.run("ConvInteger", x, np.ones_like(weight[:groups]), zero, **self.attributes)
+            sums = sums - totals.repeat(len(weight) // groups, axis=1) * self.along_channels(rest)
+        return sums
+
+
+def _expanded(x: Quantized, kernel: tuple[int, ...], geometry: Geometry) -> Quantized:
+    """The input on which a plain convolution gives what the transposed one does."""
+    values = x.values
+    axes = zip(kernel, geometry.stride, geometry.dilation, geometry.padding, geometry.output_padding, strict=True)
+    for axis, (size, stride, dilation, padding, extra) in enumerate(axes, 2):
+        values, reach = np.moveaxis(values, axis, 0), dilation * (size - 1)
+        length = (len(values) - 1) * stride + 1
+        spread = np.full((length + 2 * reach + extra, *values.shape[1:]), x.grid.zero_point, np.uint8)
+        spread[reach : reach + length : stride] = values
+        values = np.moveaxis(spread[padding : len(spread) - padding], 0, axis)
+    return replace(x, values=values)
+
+
+def _turned(weight: Array, groups: int) -> Array:
+    """From (in, out / groups, *kernel) to (out, in / groups, *kernel), the kernel reversed."""
+    swapped = np.concatenate([group.swapaxes(0, 1) for group in np.split(weight, groups)])
+    return np.flip(swapped, tuple(range(2, weight.ndim)))
+
+
+def static(
+    context: Context, x: Quantized, layer: Weighted, scale: float, zero_point: int, relu: bool = False
+) -> Answer:
+    product, grid = Product.of(layer, x), x.regrid(scale, zero_point)
+    # Some kernels round the bias to a whole number of the sums' steps.
+    margin = product.along_channels(product.scale) / 2
+    answer = Answer(product.operator, product.real(), grid, margin=margin, relu=relu, operand=x)
+    bias = np.rint(product.bias.astype(np.float64) / product.scale)
+    if np.abs(bias).max() >= 2**30 or (product.scale.max() > scale / 2 and context.engine != "qnnpack"):
+        return answer  # the requantizing operators hold the bias in int32, which here overflows or is too coarse
+    weights = unsigned(product.weight), product.weight_scale, (product.zero_point + 128).astype(np.uint8)
+    if product.attributes:
+        inputs = *product.x.inputs, *weights, *grid.inputs, bias.astype(np.int32)
+        return replace(answer, oracle="QLinearConv", integers=ort.run("QLinearConv", *inputs, **product.attributes))
+    rows = x.values.reshape(-1, x.values.shape[-1])
+    integers = ort.run("QGemm", rows, *x.grid.inputs, *weights, bias.astype(np.int32), *grid.inputs, transB=1)
+    return replace(answer, oracle="QGemm", integers=integers.reshape(answer.real.shape))
+
+
+def static_to_float(context: Context, x: Quantized, layer: Weighted) -> Answer:
+    product = Product.of(layer, x)
+    margin = FLOAT_NOISE * product.along_channels(np.abs(product.bias))
+    return Answer(product.operator, product.real(), margin=margin, operand=x)
+
+
+def dynamic(context: Context, x: Array, layer: Weighted | HalfLinear, reduce_range: bool = False) -> Answer:
+    if isinstance(layer, HalfLinear):
+        weight, bias = layer.weight.astype(np.float32).T, 0.0 if layer.bias is None else layer.bias
+        margin = FLOAT_NOISE * (ort.run("MatMul", np.abs(x), np.abs(weight)) + np.abs(bias))
+        return Answer("float MatMul", ort.run("MatMul", x, weight) + bias, margin=margin)
+    grid = dynamic_grid(x, context.reduces(reduce_range))
+    answer = static_to_float(context, Quantized(quantize(x, grid), grid), layer)
+    if (ties := is_tie(x / np.float32(grid.scale))).any():
+        # An input that may round either way moves each output by its weight.
+        product = Product.of(layer, Quantized(ties.astype(np.uint8), grid._replace(zero_point=0)))
+        centre = product.zero_point.astype(np.int16).reshape(-1, *[1] * (product.weight.ndim - 1))
+        sizes = np.abs(product.weight - centre).astype(np.uint8)
+        moved = product.sums(product.x.values, 0, sizes, np.zeros_like(product.zero_point))
+        answer.margin = answer.margin + moved * product.along_channels(product.scale)
+    return answer
+
+
+def snap(context: Context, result: Array, x: Array, reduce_range: bool) -> Answer:
+    grid = dynamic_grid(x, context.reduces(reduce_range))
+    margin = is_tie(result / np.float32(grid.scale)) * grid.scale
+    return Answer("QuantizeLinear", Quantized(quantize(result, grid), grid).real(), margin=margin)

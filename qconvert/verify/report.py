@@ -1,0 +1,119 @@
+"""What a verification found, as plain data. docs/verify.md describes its JSON form."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+Verdict = Literal["failed", "unchecked", "passed"]
+VERDICTS: tuple[Verdict, ...] = ("failed", "unchecked", "passed")
+WHOLE_MODEL = "(model)"  # stands for a layer's name where a step belongs to the root module
+
+
+@dataclass
+class Step:
+    index: int
+    layer: str
+    operator: str
+    verdict: Verdict
+    seeded: bool = False
+    oracle: str | None = None
+    worst_error: float | None = None  # in steps
+    differing: float | None = None  # the share of values
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.layer or WHOLE_MODEL
+
+
+@dataclass
+class Hazard:
+    kind: str
+    layer: str
+    detail: str
+    remedy: str
+    share: float | None = None  # of the layer's outputs
+
+    @property
+    def name(self) -> str:
+        return self.layer or WHOLE_MODEL
+
+
+@dataclass
+class Difference:
+    layer: str
+    detail: str
+
+
+@dataclass
+class Comparison:
+    """An end-to-end check. Errors are shares of an output's range."""
+
+    kind: Literal["expect", "against"]
+    reference: str
+    passed: bool
+    summary: str
+    mean_error: float | None = None
+    worst_error: float | None = None
+    top1_agreed: int | None = None
+    top1_total: int | None = None
+    first_difference: Difference | None = None
+
+    def describe(self) -> str:
+        text, first = f"{self.kind} {self.reference}: {self.summary}", self.first_difference
+        return (
+            f"{text}; the first layer that differs is {first.layer or WHOLE_MODEL} ({first.detail})" if first else text
+        )
+
+
+@dataclass
+class Report:
+    file: str
+    engine: str
+    backend: str
+    device: str
+    max_steps: int
+    strict: bool
+    steps: list[Step] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(step.oracle is None for step in self.steps)
+
+    @property
+    def failures(self) -> list[str]:
+        """Each reason to fail, in a line."""
+        found = [f"layer {step.name}: {step.reason}" for step in self.steps if step.verdict == "failed"]
+        found += ["no quantized step was checked"] * self.is_empty
+        found += [comparison.describe() for comparison in self.comparisons if not comparison.passed]
+        return found + [f"layer {each.name}: {each.kind}: {each.detail}" for each in self.hazards if self.strict]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def worst_first(self) -> list[Step]:
+        return sorted(
+            self.steps,
+            key=lambda step: (VERDICTS.index(step.verdict), -(step.worst_error or 0), -(step.differing or 0)),
+        )
+
+    def summary(self) -> str:
+        counts = Counter(step.verdict for step in self.steps)
+        parts = [f"{counts['passed']} of {len(self.steps)} steps passed"]
+        parts += [f"{counts[verdict]} {verdict}" for verdict in VERDICTS[:2] if counts[verdict]]
+        parts += [f"{len(self.hazards)} hazard{'s' * (len(self.hazards) > 1)}"] if self.hazards else []
+        return f"{', '.join(parts)} (engine {self.engine}, backend {self.backend}, device {self.device})"
+
+    def as_json(self) -> dict[str, Any]:
+        verdict = {"schema_version": SCHEMA_VERSION, "file": self.file, "passed": self.passed}
+        return verdict | {"failures": self.failures} | asdict(self)
+
+
+def percent(share: float) -> str:
+    """Only a share of nothing reads as 0%."""
+    return "0%" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"

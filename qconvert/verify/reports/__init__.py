@@ -1,0 +1,26 @@
+"""Reports for pipelines. Each takes every file's `Report` or error, and keeps a name from a file as plain text."""
+
+from qconvert.errors import QconvertError, printable
+from qconvert.verify.report import Report, Step, percent
+
+Results = dict[str, Report | QconvertError]
+HEADINGS = ("step", "layer", "operator", "oracle", "worst error", "differing", "verdict")
+MOST_PASSED_ROWS = 20
+
+
+def shown_steps(report: Report) -> list[Step]:
+    """Worst first: every step that did not pass, and a screenful of those that did."""
+    ordered = report.worst_first()
+    return ordered[: sum(step.verdict != "passed" for step in ordered) + MOST_PASSED_ROWS]
+
+
+def row(step: Step) -> list[str]:
+    return [
+        str(step.index),
+        printable(step.name),
+        step.operator + " (seeded)" * step.seeded,
+        step.oracle or "-",
+        "-" if step.worst_error is None else f"{step.worst_error:g}",
+        "-" if step.differing is None else percent(step.differing),
+        step.verdict,
+    ]

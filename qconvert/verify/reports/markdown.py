@@ -1,0 +1,50 @@
+"""Markdown, for a job summary or a comment on a pull request."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from qconvert.errors import printable
+from qconvert.verify.report import Report
+from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
+
+
+def markdown(results: Results) -> bytes:
+    passed = sum(isinstance(result, Report) and result.passed for result in results.values())
+    blocks = [f"## qconvert verify: {passed} of {len(results)} passed"]
+    for file, result in results.items():
+        if isinstance(result, Report):
+            blocks += [f"### {'Passed' if result.passed else 'FAILED'}: {_code(file)}", *_blocks(result)]
+        else:
+            blocks += [f"### REFUSED: {_code(file)}", _code(str(result))]
+    return ("\n\n".join(blocks) + "\n").encode()
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    yield f"{report.summary()}."
+    lines = [f"- **Failed:** {_code(failure)}" for failure in report.failures]
+    if lines := lines + [f"- Passed: {_code(each.describe())}" for each in report.comparisons if each.passed]:
+        yield "\n".join(lines)
+    if report.hazards:
+        rows = [(each.kind, _cell(each.name), each.detail, each.remedy) for each in report.hazards]
+        yield _table(("hazard", "layer", "what happens", "remedy"), rows)
+    if steps := shown_steps(report):
+        yield _table(HEADINGS, ([index, _cell(name), *rest] for index, name, *rest in map(row, steps)))
+    if rest := len(report.steps) - len(steps):
+        yield f"{rest} more steps passed."
+    yield from report.notes
+
+
+def _code(text: str) -> str:
+    """In a code span nothing is markup, not even a bare address or a mention."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * ("`" in text)
+    return f"{fence}{padding}{printable(text)}{padding}{fence}"
+
+
+def _cell(text: str) -> str:
+    """A table is split at bars before its code spans are read, and renderers disagree on how to escape one."""
+    return _code(text.replace("|", r"\x7c"))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))

@@ -1,0 +1,128 @@
+"""Calls of single layers on seeded inputs, for when the user gives no input or it does not reach a layer."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qconvert import limits
+from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, Model, RecurrentCell
+from qconvert.model.arrays import Array
+from qconvert.model.tree import join
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.calls import Call
+from qconvert.runtime.operators.embedding import look_up
+from qconvert.runtime.operators.weighted import dynamic, static
+from qconvert.runtime.tensors import QTensor, from_array
+
+ZERO_POINT = 119  # odd, and not the middle, so that dropping it shows
+RANDOM_ITEMS, MOST_ROWS = 3, 4096
+INPUT_SPREAD, OUTPUT_SPREAD = 74, 40  # the standard deviation of uniform bytes, and the one wanted of the outputs
+UNUSED_GRID = (1.0, 0)  # what a dynamic layer saves
+
+
+class Seeder:
+    def __init__(self, model: Model, backend: Backend) -> None:
+        self.backend, self.grids = backend, output_grids(model)
+        cells = [value for _, value in model.walk() if isinstance(value, RecurrentCell)]
+        self._reduces = {layer: cell.reduce_range for cell in cells for layer in (cell.ih, cell.hh)}
+        # The program says how its linear layers are called. Without one, or if both ways occur, each one's scale does.
+        operators = [name for name in (model.program.operators if model.program else ()) if "pack" not in name]
+        self._ways = {"dynamic" in name for name in operators if name.startswith(("quantized::linear", "sparse::"))}
+
+    def calls(self, name: str, layer: Layer) -> Iterator[Call]:
+        random = np.random.default_rng(0)
+
+        def call(operator: Any, *args: Any) -> Call:
+            return Call(operator, args, {}, self.backend, name)
+
+        if isinstance(layer, Embedding):
+            rows = layer.weight.shape[0]
+            indices = np.unique(np.linspace(0, rows - 1, min(rows, MOST_ROWS)).round().astype(np.int64))
+            yield call(look_up, layer, from_array(random.permutation(indices), self.backend.device))
+            return
+        layer = with_geometry(layer) if isinstance(layer, Convolution) else layer
+        x = from_array(_bytes(_input_shape(layer), random), self.backend.device)
+        for is_dynamic in self.ways(name, layer):
+            if is_dynamic:
+                yield call(dynamic, (x.float() - ZERO_POINT) / 64, layer, self._reduces.get(layer, True))  # type: ignore[call-overload]
+            else:
+                input_scale, *grid = _scales(layer, self.grids.get(name))
+                yield call(static, QTensor(x, input_scale, ZERO_POINT), layer, *grid)
+
+    def ways(self, name: str, layer: Layer) -> list[bool]:
+        """Whether the layer is dynamic: both answers, if the file does not tell."""
+        if isinstance(layer, Convolution):
+            return [False]
+        if isinstance(layer, HalfLinear) or layer in self._reduces:
+            return [True]
+        if (is_dynamic := getattr(layer, "dynamic", None)) is not None:
+            return [is_dynamic]
+        if len(self._ways) == 1:
+            return list(self._ways)
+        return [self.grids[name] == UNUSED_GRID] if name in self.grids else [False, True]
+
+
+def output_grids(model: Model) -> dict[str, tuple[float, int]]:
+    """The scale and zero point of each module that keeps one."""
+    numbers = {
+        path: np.asarray(value).item()
+        for path, value in model.walk()
+        if isinstance(value, int | float | np.ndarray) and np.size(value) == 1
+    }
+    owners = [path.rpartition(".")[0] for path in numbers if path.rpartition(".")[2] == "scale"]
+    grids = {owner: (numbers[join(owner, "scale")], numbers.get(join(owner, "zero_point"))) for owner in owners}
+    return {
+        owner: (scale, int(zero_point))
+        for owner, (scale, zero_point) in grids.items()
+        if isinstance(scale, float) and scale > 0 and zero_point in range(256)
+    }
+
+
+def with_geometry(layer: Convolution) -> Convolution:
+    """A state dict's convolution gets stride 1. Only its bias or its scales can show that it is transposed."""
+    if layer.geometry:
+        return layer
+    first, second = layer.weight.shape[:2]
+    outputs = len(layer.bias) if layer.bias is not None else second if layer.weight.axis == 1 else first
+    if outputs == first and layer.weight.axis != 1:
+        return replace(layer, geometry=Geometry.plain(layer.rank))
+    return replace(layer, geometry=replace(Geometry.plain(layer.rank), transposed=True, groups=outputs // second))
+
+
+def _input_shape(layer: Any) -> tuple[int, ...]:
+    """Without the batch axis. A convolution gets two or more windows along each axis, and unequal axes."""
+    if not isinstance(layer, Convolution) or layer.geometry is None:
+        return (layer.weight.shape[1],)
+    geometry = layer.geometry
+    size, largest = [], 8 * max(layer.in_channels, layer.out_channels)
+    for axis, (length, stride, dilation, padding) in enumerate(
+        zip(layer.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)
+    ):
+        reach = dilation * (length - 1) + 1
+        size.append((3 + 2 * padding // stride if layer.transposed else reach + stride) + axis)
+        largest *= size[-1] * stride + 2 * reach if layer.transposed else size[-1] + 2 * padding
+    limits.VIEW_BYTES.check(largest)  # a file's few bytes of geometry can ask for any size
+    return (layer.in_channels, *size)
+
+
+def _bytes(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """A batch of random items, then all 255, all 0, and a mix of the two."""
+    extremes = [np.full(shape, 255), np.zeros(shape), 255 * random.integers(2, size=shape)]
+    return np.stack([*random.integers(256, size=(RANDOM_ITEMS, *shape)), *extremes]).astype(np.uint8)
+
+
+def _scales(layer: Any, grid: tuple[float, int] | None) -> tuple[float, float, int]:
+    """An input scale at which the outputs fill their grid without mostly clipping, and that grid."""
+    weight = layer.weight.dequantize()
+    outputs = layer.out_channels if isinstance(layer, Convolution | Linear) else len(weight)
+    gain = INPUT_SPREAD * (float(np.linalg.norm(weight.astype(np.float64))) / outputs**0.5 or 1.0)
+    if grid is None:
+        bias = 0.0 if layer.bias is None else float(np.abs(layer.bias).max())
+        grid = _usable(max(gain / 64 / OUTPUT_SPREAD, bias / 64)), 128
+    return _usable(OUTPUT_SPREAD * grid[0] / gain), *grid
+
+
+def _usable(scale: float) -> float:
+    return float(np.float32(min(max(scale, 1e-12), 1e12)))
