@@ -29,6 +29,7 @@ def read(path: str | os.PathLike[str], *, key: str | None = None) -> "Model":
 def load(
     path: str | os.PathLike[str],
     *,
+    model: "torch.nn.Module | None" = None,
     device: "str | torch.device" = "cpu",
     backend: str | None = None,
     engine: str | None = None,
@@ -36,8 +37,14 @@ def load(
 ) -> "torch.nn.Module":
     """Open a quantized PyTorch file or an artifact as a module that runs on plain tensors.
 
+    A state dict needs `model`, its float architecture, which is copied and left unchanged.
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
     """
+    if model is not None:
+        from qconvert.rebuild import Rebuilt, RebuiltModule
+
+        rebuilt = Rebuilt(read(path, key=key), model, device, backend, engine)
+        return RebuiltModule(rebuilt, rebuilt.root)
     from qconvert.runtime import LoadedModule, Runner
 
     runner = Runner(read(path, key=key), device, backend, engine)

@@ -1,0 +1,203 @@
+"""A quantized activation as the user's `forward` sees it: a tensor whose every use leads to the runtime's operators."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from qconvert.errors import Unsupported
+from qconvert.rebuild.scope import CURRENT, Scope
+from qconvert.runtime.operators import movement
+from qconvert.runtime.operators.adapted import QUANTIZED_NAMES
+from qconvert.runtime.run import Run, explained
+from qconvert.runtime.tensors import QTensor, tensors_in, to_runtime
+from qconvert.script.values import map_leaves
+
+
+class Activation(Tensor):
+    """It is a `Tensor` for `isinstance` alone, and has no memory of its own."""
+
+    value: QTensor
+    scope: Scope  # serves if it outlives its call, as one that a hook keeps does
+    is_fusable = False  # it comes straight from a layer that a ReLU can be fused into
+
+    def __new__(cls, value: QTensor, scope: Scope) -> Self:
+        made: Any = Tensor._make_wrapper_subclass(cls, (0,))
+        made.value, made.scope = value, scope
+        return made
+
+    @property
+    def is_never_negative(self) -> bool:
+        return self.value.axis is None and self.value.zero_point == self.value.grid.bounds[0]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(func, list(args), dict(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Unsupported("compiled code is given a quantized tensor", "Use the plain Python form of that code.")
+
+    def __getitem__(self, index: Any) -> Any:
+        return apply(partial(_on_integers, lambda data: data[index]), self)
+
+    def __repr__(self, **_: Any) -> str:
+        return repr(self.value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _same, (self.value,)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+
+def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of the runtime's operators by its name, or a form, with and for the user's kinds of values."""
+    given = {id(x.value): x for x in tensors_in((args, kwargs)) if isinstance(x, Activation)}
+    scope = CURRENT.get() or next((x.scope for x in given.values()), None)
+    if scope is None:
+        raise Unsupported("a quantized layer is called from outside its model", "Call it through the loaded module.")
+    run = scope.run
+
+    def for_runtime(leaf: Any) -> Any:
+        if isinstance(leaf, Activation):
+            return leaf.value
+        return to_runtime(leaf, run.backend.device) if isinstance(leaf, Tensor) else leaf
+
+    def for_user(leaf: Any) -> Any:
+        if isinstance(leaf, QTensor):
+            return given[id(leaf)] if id(leaf) in given else Activation(leaf, scope)
+        return leaf
+
+    args, kwargs = map_leaves(for_runtime, (args, kwargs))
+    form = partial(run.call, operator) if isinstance(operator, str) else partial(operator, run)
+    run.layer, scope.is_in_runtime = scope.path[-1], True
+    try:
+        return map_leaves(for_user, form(*args, **kwargs))
+    except Exception:
+        with explained(operator if isinstance(operator, str) else "an operator", run.layer, tensors_in(args)):
+            raise
+    finally:
+        scope.is_in_runtime = False
+
+
+class QuantizingCalls(TorchFunctionMode):
+    """An FX graph quantizes with functions, which are given no `Activation` that could lead them to the runtime."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        scope, kwargs = CURRENT.get(), kwargs or {}
+        is_quantizing = _name_of(func).startswith(("aten::quantize_per_", "quantized::"))
+        if is_quantizing and scope and not scope.is_in_runtime:
+            return _call(func, list(args), dict(kwargs))
+        return func(*args, **kwargs)
+
+
+def _name_of(func: Any) -> str:
+    """The name that TorchScript has for a function, method or property."""
+    if qualified := getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", None):
+        return qualified
+    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+    return f"aten::{name.strip('_') if name.startswith('__') else name}"
+
+
+def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    name = _name_of(func)
+    if not args:
+        args = [kwargs.pop(key) for key in ("input", "tensors") if key in kwargs]
+    kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out" or value is not None}
+    if kwargs.pop("inplace", False):
+        name += "_"
+    if kwargs.pop("return_indices", False):
+        name += "_with_indices"
+    short = name.removeprefix("aten::")
+    if short in QUESTIONS:
+        return func(args[0].value.data, *args[1:], **kwargs)
+    if short in SPECIAL:
+        return SPECIAL[short](*args, **kwargs)
+    if short in MOVING and isinstance(args[0], Activation):
+        return apply(partial(_on_integers, MOVING[short] or func), *args, **kwargs)
+    return apply(name, *args, **kwargs)
+
+
+def _on_integers(func: Any, run: Run, x: QTensor, *args: Any, **kwargs: Any) -> Any:
+    """Python has more ways to spell these than TorchScript, so torch itself reads their arguments."""
+    moved = func(movement.unwrap(run, x), *args, **kwargs)
+    return map_leaves(lambda data: movement.wrap(run, data, x.scale, x.zero_point), moved)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _relu_in_place(x: Activation) -> Activation:
+    """After a fused layer there is nothing to do."""
+    return x if x.is_never_negative else apply("aten::relu_", x)
+
+
+def _dropout(x: Activation, p: float = 0.5, training: bool = False, train: bool = False) -> Activation:
+    if p and (training or train):
+        raise Unsupported("it drops out a quantized tensor at random", "Give dropout training=self.training.")
+    return x
+
+
+def _interpolate(x: Activation, **options: Any) -> Activation:
+    listed = {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
+    return apply("aten::__interpolate", x, **listed)
+
+
+def _adaptive_pool(rank: int, x: Activation, output_size: Any) -> Activation:
+    sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * rank
+    sizes = [kept if size is None else size for size, kept in zip(sizes, x.shape[-rank:], strict=True)]
+    return apply(f"aten::adaptive_avg_pool{rank}d", x, sizes)
+
+
+def _grid_sample(x: Activation, grid: Tensor, mode: str, padding_mode: str, align_corners: bool | None) -> Activation:
+    modes = ("bilinear", "nearest", "bicubic").index(mode), ("zeros", "border", "reflection").index(padding_mode)
+    return apply("aten::grid_sampler", x, grid, *modes, bool(align_corners))
+
+
+def _set_item(x: Any, index: Any, value: Any) -> None:
+    parts = index if isinstance(index, tuple) else (index,)
+    is_view = isinstance(x, Activation) and not any(isinstance(part, Tensor | list) for part in parts)
+    if not is_view or (isinstance(value, Activation) and value.value.grid != x.value.grid):
+        raise Unsupported("it assigns to a tensor in a way that mixes scales or selects rows", "Dequantize it first.")
+    target = x[index]
+    apply("aten::copy_" if isinstance(value, Tensor) else "aten::fill_", target, value)
+
+
+def _arithmetic(name: str, *args: Any, **kwargs: Any) -> None:
+    raise Unsupported(
+        f"it applies {name} to a quantized tensor, which torch refuses too",
+        "Give the architecture that was quantized: it has a FloatFunctional or a DeQuantStub here.",
+    )
+
+
+RANKS = (1, 2, 3)
+KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+# What is true of the integers is true of the quantized tensor.
+QUESTIONS = set(
+    """device dim element_size get_device grad grad_fn is_complex is_contiguous is_cpu is_cuda is_floating_point is_leaf
+    is_meta is_mkldnn is_nested is_sparse layout len ndim ndimension nelement numel requires_grad shape size
+    stride""".split()
+)
+# A view is a reshape, since a tensor's layout here need not be the one that it had in stock torch.
+MOVING: dict[str, Any] = dict.fromkeys([*movement.MOVING, "T", "data"]) | {"view": Tensor.reshape}
+DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
+SPECIAL: dict[str, Callable[..., Any]] = {
+    "is_quantized": lambda x: True,
+    "dtype": lambda x: getattr(torch, QUANTIZED_NAMES[x.value.data.dtype]),
+    "qscheme": lambda x: torch.per_tensor_affine if x.value.axis is None else torch.per_channel_affine,
+    # Float code may go on to `view` it, as it could in the float model.
+    "dequantize": lambda x: map_leaves(Tensor.contiguous, apply("aten::dequantize", x)),
+    "relu_": _relu_in_place,
+    "interpolate": _interpolate,
+    "grid_sample": _grid_sample,
+    "pad": lambda x, pad, mode="constant", value=None: apply("aten::pad", x, list(pad), mode, value),
+    "setitem": _set_item,
+    **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in RANKS},
+    **{f"{name}{form}": _dropout for name in DROPOUTS for form in ("", "_")},
+    **{f"{name}{form}": partial(_arithmetic, name) for name in ("add", "sub", "mul", "matmul") for form in ("", "_")},
+}

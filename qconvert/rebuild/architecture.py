@@ -1,0 +1,78 @@
+"""The user's own code: how it is found, and what its methods take."""
+
+import ast
+import importlib
+import inspect
+import os
+import re
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import reduce
+from types import NoneType, UnionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from qconvert.errors import BadInput, summary
+from qconvert.runtime.inputs import Parameters
+
+DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+MAKE_A_FUNCTION = "Name a class or a function that takes no arguments and gives the float module."
+
+
+def import_architecture(reference: str) -> nn.Module:
+    """The module that `package.module:name` makes. The working directory is searched first, as by `python -m`."""
+    match = re.fullmatch(rf"([\w-]+(?:\.[\w-]+)*)(?<!\.py):({DOTTED_NAME})", reference)
+    if not match:
+        raise BadInput(
+            f"--model {reference} is not of the form package.module:name",
+            "For the class Net in models/net.py, write models.net:Net.",
+        )
+    source, name = match.groups()
+    directory = os.getcwd()
+    if directory not in sys.path:
+        sys.path.insert(0, directory)  # it stays, since a forward may import too
+    importlib.invalidate_caches()
+    with _users_code(f"{source} cannot be imported", "Install it, or run qconvert in the directory that holds it."):
+        imported = importlib.import_module(source)
+    with _users_code(f"{source} has no {name}", MAKE_A_FUNCTION):
+        found: Any = reduce(getattr, name.split("."), imported)
+    with _users_code(f"calling {reference} failed", MAKE_A_FUNCTION):
+        module = found if isinstance(found, nn.Module) else found()
+    if not isinstance(module, nn.Module):
+        raise BadInput(f"{reference} gives a {type(module).__name__}, which is no torch.nn.Module", MAKE_A_FUNCTION)
+    return module
+
+
+@contextmanager
+def _users_code(cause: str, remedy: str) -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):  # stdout is for results
+            yield
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"{cause} ({type(error).__name__}: {summary(error)})", remedy) from error
+
+
+def parameters_of(method: Callable[..., Any]) -> Parameters:
+    hints: dict[str, Any] = {}
+    with suppress(Exception):  # an annotation may name what is imported only for a type checker
+        hints = typing.get_type_hints(method)
+    return {
+        name: ast.parse(_as_script(hints[name]), mode="eval").body if name in hints else None
+        for name, parameter in inspect.signature(method).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def _as_script(hint: Any) -> str:
+    """TorchScript's spelling, as far as it tells how a flat run of input tensors is grouped."""
+    origin, items = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, UnionType) and len(items) == 2 and NoneType in items:
+        return f"Optional[{_as_script(next(item for item in items if item is not NoneType))}]"
+    if origin is tuple and items and ... not in items:
+        return f"Tuple[{', '.join(map(_as_script, items))}]"
+    if origin in (list, tuple) and items and items[0] in (Tensor, int, float):
+        return f"List[{items[0].__name__}]"
+    return "Tensor"

@@ -1,0 +1,126 @@
+"""A state dict's entries, which the architecture claims one by one, and all that does not fit."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import QconvertError, about
+from qconvert.model import Model
+from qconvert.model.arrays import require
+from qconvert.model.tree import join, layer_name
+
+MOST_LISTED = 20
+# Old releases left observers in converted models. They change no value.
+OBSERVED = re.compile(r"(^|\.)(observer|activation_post_process)\.(eps|histogram|(min|max)_vals?)$")
+# Keys that tell how the model was quantized, with what to do about it. The first that matches is said.
+REMEDIES = {
+    r"(^|_)(input_)?(scale|zero_point)_\d+$|^_packed_weight_\d+$": (
+        "FX graph mode wrote this file, and its scales belong to a graph that the architecture lacks. "
+        "Give the result of convert_fx as the model, or the model saved as TorchScript as the file."
+    ),
+    r"\.(igates|linear_Q)\.": (
+        "Torch rewrote its LSTM or attention layers to quantize them. Give the converted model as the architecture."
+    ),
+    r"fake_quant": "A part of the model was prepared for quantization but not converted. Convert it, and save it again.",
+    r"(^|\.)zero_point$": (
+        "Give the architecture that was quantized, with its QuantStub and FloatFunctional modules. "
+        "Those of torchvision are in torchvision.models.quantization."
+    ),
+}
+
+
+class Mismatch(QconvertError):
+    """The state dict is not of this architecture."""
+
+    usual_remedy = "Give the architecture that was quantized, built with the same arguments."
+
+
+class Entries:
+    def __init__(self, model: Model) -> None:
+        self.values, self.versions = dict(model.root.attributes), model.versions
+        self._claimed = {key for key in self.values if OBSERVED.search(key)}
+        self._owners = {key[: dot.start()] for key in self.values for dot in re.finditer(r"^|\.", key)}
+        self._missing: list[str] = []
+        self._misshapen: list[str] = []
+
+    def holds(self, name: str, key: str = "") -> bool:
+        """Whether the module has this entry, or without a key any at all."""
+        return join(name, key) in self.values if key else name in self._owners
+
+    def take(self, name: str, key: str, kind: Any = object) -> Any:
+        """None if there is no such entry of this kind."""
+        value = self.values.get(join(name, key))
+        if value is None or not isinstance(value, kind):
+            return None
+        self._claimed.add(join(name, key))
+        return value
+
+    def ignore(self, name: str, *keys: str) -> None:
+        """Claim these entries and all below them."""
+        for key in (join(name, key) for key in keys):
+            self._claimed.add(key)
+            if key in self._owners:
+                self._claimed.update(other for other in self.values if other.startswith(f"{key}."))
+
+    def output(self, name: str) -> tuple[float, int] | None:
+        """A module's output scale and zero point."""
+        parts = [self.take(name, key, np.ndarray | float | int) for key in ("scale", "zero_point")]
+        if all(part is None for part in parts):
+            return None
+        if any(part is None for part in parts):
+            self.miss(join(name, "scale" if parts[0] is None else "zero_point"))
+            return 1.0, 0
+        with about(layer=name):
+            require(all(np.size(part) == 1 for part in parts), "its output has several scales or zero points")
+        scale, zero_point = (np.asarray(part).item() for part in parts)
+        return float(scale), int(zero_point)
+
+    def miss(self, name: str) -> None:
+        self._missing.append(name or "the model itself")
+
+    def differ(self, name: str, saved: object, expected: object) -> None:
+        self._misshapen.append(f"{name or 'the model itself'} ({saved} in the file, {expected} in the architecture)")
+
+    def fits(self, name: str, saved: Sequence[int], expected: Sequence[int]) -> bool:
+        if tuple(saved) != tuple(expected):
+            self.differ(name, tuple(saved), tuple(expected))
+        return tuple(saved) == tuple(expected)
+
+    def are_alike(self, name: str, other: str) -> bool:
+        """Whether the entries of two modules are equal."""
+        first, second = (
+            {key.removeprefix(owner): value for key, value in self.values.items() if key.startswith(f"{owner}.")}
+            for owner in (name, other)
+        )
+        return _are_equal(first, second)
+
+    def check(self) -> None:
+        unclaimed = [key for key in self.values if key not in self._claimed]
+        unexpected = [_shown(key) for key in unclaimed]
+        groups = {"missing from the file": self._missing, "unexpected": unexpected, "wrongly shaped": self._misshapen}
+        if listed := [f"{title}: {_listed(names)}" for title, names in groups.items() if names]:
+            remedies = (text for pattern, text in REMEDIES.items() if any(re.search(pattern, key) for key in unclaimed))
+            raise Mismatch(f"it does not fit the architecture; {'; '.join(listed)}", next(remedies, ""))
+
+
+def _shown(key: str) -> str:
+    """A quantized layer is named once, and not by each of its keys."""
+    return layer_name(re.sub(r"\.(scale|zero_point|_all_weight_values\..*)$", "", key)) or key
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:MOST_LISTED]) + (f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED))
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_are_equal(a[key], b[key]) for key in a)
+    if isinstance(a, np.ndarray):
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
+    return _are_equal(vars(a), vars(b)) if is_dataclass(a) else bool(a == b)

@@ -1,0 +1,58 @@
+"""What `qconvert.load` returns when it is given an architecture."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from qconvert.rebuild.runner import Rebuilt
+from qconvert.runtime.module import moved_device
+
+
+class RebuiltModule(nn.Module):
+    """Has the methods, attributes and submodules of the architecture. It always runs as in evaluation."""
+
+    _runner: Rebuilt
+    _inner: Any
+
+    def __init__(self, runner: Rebuilt, inner: nn.Module) -> None:
+        super().__init__()
+        vars(self).update(_runner=runner, _inner=inner, training=False)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call("forward", self._inner, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_inner" not in vars(self):
+            return super().__getattr__(name)
+        found = getattr(self._inner, name)
+        return partial(self._call, name, found) if inspect.ismethod(found) else self._wrapped(found)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name == "training" or "_inner" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._inner, name, value._inner if isinstance(value, RebuiltModule) else value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._wrapped(self._inner[key])
+
+    def extra_repr(self) -> str:
+        runner, name = self._runner, type(self._inner).__name__
+        return f"{name}, engine={runner.engine.name}, backend={runner.backend.name}, device={runner.device}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and their like end here."""
+        device = moved_device(fn, self._runner.device)
+        if device != self._runner.device:
+            self._runner.move_to(device)
+        return self
+
+    def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._runner.interpret(name, *self._runner.arguments(name, args, kwargs), function=function)
+
+    def _wrapped(self, value: Any) -> Any:
+        return RebuiltModule(self._runner, value) if isinstance(value, nn.Module) else value

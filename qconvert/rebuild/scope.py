@@ -1,0 +1,40 @@
+"""The call in progress on this thread, and the hooks that tell it which module is at work."""
+
+import warnings
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qconvert.errors import QconvertWarning, printable
+from qconvert.runtime.run import Run
+
+
+@dataclass
+class Scope:
+    run: Run
+    path: list[str] = field(default_factory=lambda: [""])  # the modules that were entered and not yet left
+    is_in_runtime: bool = False
+    relu_roles: dict[str, set[str]] = field(default_factory=dict)
+
+
+CURRENT: ContextVar[Scope | None] = ContextVar("qconvert.rebuild", default=None)
+
+
+@dataclass(frozen=True)
+class Entering:
+    name: str
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if scope := CURRENT.get():
+            scope.path.append(self.name)
+
+
+def leaving(module: nn.Module, args: Any, result: Any) -> None:
+    if scope := CURRENT.get():
+        scope.path.pop()
+
+
+def warn(layer: str, message: str) -> None:
+    warnings.warn(printable(f"layer {layer}: {message}" if layer else message), QconvertWarning, stacklevel=1)

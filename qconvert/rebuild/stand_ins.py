@@ -1,0 +1,199 @@
+"""The modules that take the place of the user's, and do what torch's converted ones did."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qconvert.errors import BadInput, Unsupported
+from qconvert.model import Embedding
+from qconvert.rebuild.activation import Activation, apply
+from qconvert.rebuild.scope import CURRENT
+from qconvert.runtime.operators.conversion import quantize
+from qconvert.runtime.tensors import QTensor, to_runtime
+
+Output = tuple[float, int]  # a result's scale and zero point
+UNIT_OUTPUT = (1.0, 0)  # what a dynamic layer saves, and never uses
+KEEP_THE_SCALES = "Save the quantized model whole, with torch.save(model) or as TorchScript, and give that file."
+
+
+class StandIn(nn.Module):
+    """It keeps the plain attributes of `original`, such as `in_features`, since a `forward` may read them."""
+
+    def __init__(self, original: nn.Module, name: str, output: Output | None = None) -> None:
+        super().__init__()
+        for key, value in vars(original).items():
+            is_plain = isinstance(value, int | float | str | tuple | None)
+            if is_plain and not key.startswith("_") and not hasattr(type(self), key):
+                vars(self)[key] = value
+        self.saved_name, self.output = name, output
+        if output:
+            self.scale, self.zero_point = output
+
+
+def is_quantized(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_quantized
+
+
+class Quantize(StandIn):
+    integers = torch.uint8
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply(quantize, x, self.scale, self.zero_point, self.integers)
+
+
+class Dequantize(StandIn):
+    def forward(self, x: Any) -> Any:
+        return x.dequantize() if is_quantized(x) else x
+
+
+class Packed(StandIn):
+    """Like torch's, it has methods for its weight and bias."""
+
+    layer: Any
+
+    def weight(self) -> Any:
+        return apply(lambda run: to_runtime(self.layer.weight, run.backend.device))
+
+    def bias(self) -> Any:  # type: ignore[override]
+        return apply(lambda run: to_runtime(self.layer.bias, run.backend.device))
+
+
+class Weighted(Packed):
+    """A convolution or a linear layer. Static and dynamic ones save the same keys, so its input tells which it is."""
+
+    operator: str
+    fused = ""  # what follows the operator's name, as in `linear_relu`
+    reduce_range = True
+    outer_padding: tuple[Sequence[int], str] | None = None  # what the packed layer cannot do itself
+
+    def forward(self, input: Tensor, *addend: Tensor) -> Tensor:
+        if self.outer_padding:
+            input = nn.functional.pad(input, list(self.outer_padding[0]), self.outer_padding[1])
+        if not is_quantized(input):
+            return self._dynamic(input)
+        if self.output is None:
+            raise BadInput("it is a dynamic layer, and is given a quantized tensor", "Put a DeQuantStub before it.")
+        slope = [self.negative_slope] if self.fused == "_leaky_relu" else []
+        result = apply(self.operator + self.fused, input, *addend, self.layer, *self.output, *slope)
+        result.is_fusable = True
+        return result
+
+    def _dynamic(self, x: Tensor) -> Tensor:
+        if self.output not in (None, UNIT_OUTPUT):
+            raise BadInput(
+                "it was quantized statically, and is given floats",
+                "Give the architecture that was quantized, with its QuantStub before this layer.",
+            )
+        result = apply(f"{self.operator}_dynamic", x, self.layer, self.reduce_range).contiguous()
+        return result.relu() if self.fused == "_relu" else result
+
+
+class Table(Packed):
+    layer: Embedding
+
+    def forward(self, input: Tensor) -> Tensor:
+        return apply("quantized::embedding_byte", self.layer, input)
+
+
+class Bags(Packed):
+    layer: Embedding
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        options = {"per_sample_weights": per_sample_weights, "include_last_offset": self.include_last_offset}
+        return apply("quantized::embedding_bag_byte", self.layer, input, offsets, **options)
+
+
+class Functional(StandIn):
+    """A `FloatFunctional`. One in a float part of the model has no output scale."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._apply_either("add", torch.add, x, y)
+
+    def add_relu(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._apply_either("add_relu", lambda x, y: torch.add(x, y).relu(), x, y)
+
+    def mul(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._apply_either("mul", torch.mul, x, y)
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._apply_either("matmul", torch.matmul, x, y)
+
+    def cat(self, x: list[Tensor], dim: int = 0) -> Tensor:
+        return self._apply_either("cat", torch.cat, x, dim)
+
+    def add_scalar(self, x: Tensor, y: float) -> Tensor:
+        return self._named("quantized::add_scalar", x, y) if is_quantized(x) else torch.add(x, y)
+
+    def mul_scalar(self, x: Tensor, y: float) -> Tensor:
+        return self._named("quantized::mul_scalar", x, y) if is_quantized(x) else torch.mul(x, y)
+
+    def _apply_either(self, name: str, in_float: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+        if not any(map(is_quantized, x if isinstance(x, list | tuple) else (x, y))):
+            return in_float(x, y)
+        if self.output is None:
+            raise lost_scale(self.saved_name)
+        return self._named(f"quantized::{name}", x, y, *self.output)
+
+    def _named(self, operator: str, *args: Any) -> Tensor:
+        """Hooks run only around `forward`, so none has told the scope of this module."""
+        scope = CURRENT.get()
+        path = scope.path if scope else []
+        path.append(self.saved_name)
+        result = apply(operator, *args)
+        path.pop()
+        return result
+
+
+def _norm(operator: str, *names: str) -> Callable[..., Tensor]:
+    return lambda self, x: apply(operator, x, *(getattr(self, name) for name in names), self.eps, *self.output)
+
+
+def _softmax(self: Any, x: Tensor) -> Tensor:
+    dim = int(x.ndim not in (0, 1, 3)) if self.dim is None else self.dim
+    return apply("quantized::softmax", x, dim, *self.output)
+
+
+# The modules that have an output scale of their own and no packed weight, each with its `forward`.
+RESCALING: dict[str, Callable[..., Tensor]] = {
+    **{
+        f"BatchNorm{rank}d": _norm("quantized::batch_norm", "weight", "bias", "running_mean", "running_var")
+        for rank in (1, 2, 3)
+    },
+    **{f"InstanceNorm{rank}d": _norm("quantized::instance_norm", "weight", "bias") for rank in (1, 2, 3)},
+    "GroupNorm": _norm("quantized::group_norm", "num_groups", "weight", "bias"),
+    "LayerNorm": _norm("quantized::layer_norm", "normalized_shape", "weight", "bias"),
+    "ELU": lambda self, x: apply("quantized::elu", x, *self.output, self.alpha),
+    "Hardswish": lambda self, x: apply("quantized::hardswish", x, *self.output),
+    "LeakyReLU": lambda self, x: apply("quantized::leaky_relu", x, self.negative_slope, False, *self.output),
+    "PReLU": lambda self, x: apply("quantized::prelu", x, QTensor.on(self.weight_grid, self.weight), *self.output),
+    "Softmax": _softmax,
+}
+
+
+class Rescaling(StandIn):
+    kind: str
+    has_relu = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_quantized(input):
+            raise BadInput("it was quantized, and is given floats", "Give the architecture with its QuantStub.")
+        result = RESCALING[self.kind](self, input)
+        result.is_fusable = self.kind.startswith("BatchNorm")  # type: ignore[attr-defined]
+        return result.relu_() if self.has_relu else result
+
+
+def lost_scale(name: str) -> Unsupported:
+    return Unsupported(
+        "it works on quantized tensors, but the file lacks its output's scale and zero point, "
+        "which torch leaves out of some state dicts",
+        KEEP_THE_SCALES,
+        layer=name,
+    )
+
+
+def refuse_quantized(module: nn.Module, args: Any) -> None:
+    """A hook for a module that would have an output scale if it had been quantized, and has none in the file."""
+    if (scope := CURRENT.get()) and any(isinstance(x, Activation) for x in args):
+        raise lost_scale(scope.path[-1])
