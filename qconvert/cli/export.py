@@ -1,6 +1,79 @@
+import re
+from pathlib import Path
+from typing import Any, Literal
+
 import click
+
+from qconvert.cli import options, terminal
+
+
+def _parse_axes(context: Any, option: Any, texts: tuple[str, ...]) -> list[tuple[str, int]]:
+    found = [re.fullmatch(r"(.+):(-?\d+)", text) for text in texts]
+    if not all(found):
+        raise click.BadParameter("write it as an input's name and an axis, such as tokens:1.")
+    return [(each[1], int(each[2])) for each in found if each]
 
 
 @click.command()
-def export() -> None:
-    raise NotImplementedError
+@options.file
+@options.output("The model to write: NAME.onnx or NAME.pt2.")
+@options.inputs
+@options.shape
+@click.option(
+    "--dynamic",
+    metavar="NAME:AXIS",
+    multiple=True,
+    callback=_parse_axes,
+    help="An axis of an input that may vary, besides the batch. May be repeated.",
+)
+@click.option(
+    "--weights",
+    type=click.Choice(["int8", "uint8"]),
+    help="For ONNX. uint8 is exact on x86 CPUs without VNNI too. Default: int8, unless it saturates on this machine.",
+)
+@options.method
+@options.model
+@options.engine
+@options.key
+def export(
+    file: Path,
+    output: Path,
+    input_path: Path | None,
+    shapes: list[tuple[tuple[int, ...], str]],
+    dynamic: list[tuple[str, int]],
+    weights: Literal["int8", "uint8"] | None,
+    method: str,
+    architecture: str | None,
+    engine: str | None,
+    key: str | None,
+) -> None:
+    """Write a model as ONNX or .pt2, with its weights still in 8 bits.
+
+    The result needs no qconvert, and takes and returns plain tensors. It is written only if it agrees with the
+    model on the example input.
+
+    \b
+    Examples:
+      qconvert export old.pt --shape 1x3x224x224 -o model.onnx
+      qconvert export lstm.pt --input x.npz --dynamic x:1 -o model.pt2
+    """
+    if output.suffix not in (".onnx", ".pt2"):
+        raise click.UsageError("The output's name must end in .onnx or .pt2, which chooses the format.")
+    if weights and output.suffix != ".onnx":
+        raise click.UsageError("--weights is for ONNX. A .pt2 is exact on every CPU as it is.")
+    options.protect(output, file, input_path)
+
+    from qconvert.cli.opening import example_call, open_runner
+    from qconvert.export import export as export_model
+
+    runner = open_runner(file, key=key, architecture=architecture, engine=engine)
+    args, kwargs = example_call(runner, method, input_path, shapes)
+    if not (args or kwargs) and runner.parameters(method):
+        raise click.UsageError(f"Give an example of {', '.join(runner.parameters(method))}, by --input or --shape.")
+    with terminal.progress("Exporting"):
+        done = export_model(runner, output, args, kwargs, method=method, dynamic=dynamic, weights=weights)
+    terminal.say(f"{output}: {output.stat().st_size:,} bytes, engine {runner.engine.name}")
+    for name, shape in done.inputs.items():
+        terminal.say(f"input {name}: {' x '.join('any' if size is None else str(size) for size in shape) or 'a number'}")
+    terminal.say(f"outputs: {', '.join(done.outputs)}")
+    terminal.say(f"checked against the model: {done.agreement.describe()}")

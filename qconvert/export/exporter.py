@@ -1,0 +1,209 @@
+"""Trace, write, check, and only then put the file in its place."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from qconvert.errors import BadInput, CheckFailed, QconvertError, QconvertWarning, Unsupported, about, printable, summary
+from qconvert.export import onnx_file, pt2_file
+from qconvert.export.lowering import Lowering
+from qconvert.export.ports import Axis, Example
+from qconvert.export.qdq import Qdq
+from qconvert.export.sizes import Sizes
+from qconvert.export.survey import Survey, outputs_of, survey
+from qconvert.export.tracing import Trace, symbolic_ones, trace
+from qconvert.formats.files import replacing
+from qconvert.model.arrays import Array
+from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
+from qconvert.runtime.backends.sums import cpu_product_saturates
+from qconvert.runtime.runnable import Runnable
+
+SUFFIXES = (".onnx", ".pt2")
+FLOAT_NOISE = Tolerance(mean=1e-4, worst=1e-3)
+Weights = Literal["int8", "uint8"]
+Run = Callable[[Sequence[Tensor]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    inputs: dict[str, tuple[int | None, ...]]  # each input's shape, with None for a dynamic axis
+    outputs: list[str]
+    agreement: Agreement  # with the model itself, on the example
+
+
+class _WrongAtOtherSize(Unsupported):
+    axes: list[Axis]
+
+
+def export(
+    runner: Runnable,
+    path: Path,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    *,
+    method: str = "forward",
+    dynamic: Iterable[Axis] = (),
+    weights: Weights | None = None,
+) -> Exported:
+    """Write the model to `path`, in the format of its suffix, if the result agrees with it on these arguments.
+
+    The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
+    `weights` is the type of an ONNX file's weights. By default it is int8, unless that saturates on this machine.
+    """
+    with about(file=runner.path):
+        if path.suffix not in SUFFIXES or runner.device.type != "cpu":
+            raise Unsupported(f"an export is made on the CPU, as {' or '.join(SUFFIXES)}")
+        example = Example.of(runner, method, args, kwargs)
+        required = {example.axis(*axis) for axis in dynamic}
+        found = survey(example)
+    with replacing(path) as draft, about(file=runner.path):
+        job = _Job(example, found, draft, required, weights)
+        exported = job.finish()
+    if job.is_switched:
+        _warn(
+            "this CPU has no VNNI, and onnxruntime's int8 products saturate on it in this model. The weights are "
+            "written as uint8, which is exact everywhere. For other CPUs, --weights int8 may be faster."
+        )
+    elif path.suffix == ".onnx" and found.saturating and weights != "uint8":
+        _warn(
+            f"on an x86 CPU without VNNI, onnxruntime's int8 products can saturate in {_some(found.saturating)}. "
+            "Export with --weights uint8 to be exact there."
+        )
+    return exported
+
+
+@dataclass
+class _Job:
+    example: Example
+    survey: Survey
+    draft: Path
+    required: set[Axis]
+    weights: Weights | None
+    is_switched: bool = False  # to uint8 weights, unasked
+
+    def finish(self) -> Exported:
+        """With as many of the batch axes as the model allows."""
+        optional, setback = self.survey.batch_axes - self.required, None
+        while True:
+            try:
+                with _quietly(), symbolic_ones(), torch.no_grad():
+                    exported = self._attempt(self.required | optional)
+            except (Unsupported, CheckFailed) as error:
+                blamed = optional & set(error.axes) if isinstance(error, _WrongAtOtherSize) else optional
+                if not blamed:
+                    raise
+                optional, setback = optional - blamed, error
+            else:
+                break
+        fixed = [axis for axis in sorted(self.survey.batch_axes) if exported.inputs[axis[0]][axis[1]] is not None]
+        if fixed and (setback or len(fixed) == len(self.survey.batch_axes)):
+            reason = setback.cause if setback else "the model takes no other size"
+            _warn(f"the size of {_spelled(fixed)} is fixed in the export: {reason}.")
+        return exported
+
+    def _attempt(self, axes: set[Axis]) -> Exported:
+        example, inputs = self.example, self.example.inputs
+        lowering, write = (Lowering, self._write_pt2) if self.draft.suffix == ".pt2" else (Qdq, self._write_onnx)
+        traced = trace(example, lowering(example.runner.engine), axes)
+        sizes = Sizes(example, traced.program)
+        if fixed := sorted(self.required - sizes.formulas.keys()):
+            raise Unsupported(
+                f"the model fixes the size of {_spelled(fixed)}, by a constant or by a loop over it",
+                "Leave that axis out of --dynamic, and export once for each size.",
+            )
+        run = write(traced)
+        agreement = _agreement(run, list(inputs.values()), self.survey.outputs)
+        if not agreement.ok:
+            raise CheckFailed(
+                f"the export disagrees with the model: {agreement.describe()}",
+                "Nothing was written. Try a real input, or the other format.",
+            )
+        self._try_other_sizes(run, sizes)
+        shapes = {
+            name: tuple(None if (name, index) in sizes.formulas else size for index, size in enumerate(tensor.shape))
+            for name, tensor in inputs.items()
+        }
+        return Exported(shapes, traced.outputs, agreement)
+
+    def _write_pt2(self, traced: Trace) -> Run:
+        pt2_file.write(traced, self.draft)
+        return pt2_file.load(self.draft)
+
+    def _write_onnx(self, traced: Trace) -> Run:
+        """Where int8 products saturate, it is the model's uint8 twin that is judged: other CPUs compute as that does."""
+        model = onnx_file.convert(traced)
+        if self.weights == "uint8":
+            onnx_file.store_weights(model, unsigned=True)
+        onnx_file.save(model, self.draft)
+        run = onnx_file.load(self.draft)
+        if self.weights == "uint8" or not cpu_product_saturates():
+            return run
+        onnx_file.store_weights(model, unsigned=True)
+        with tempfile.TemporaryDirectory(dir=self.draft.parent) as folder:
+            onnx_file.save(model, twin := Path(folder, self.draft.name))
+            exact = onnx_file.load(twin)
+        inputs = list(self.example.inputs.values())
+        with contextlib.suppress(Exception):  # a file that does not run fails the check that follows
+            self.is_switched = self.weights is None and not compare(run(inputs), exact(inputs), FLOAT_NOISE).ok
+        if self.is_switched:
+            onnx_file.save(model, self.draft)
+        return exact
+
+    def _try_other_sizes(self, run: Run, sizes: Sizes) -> None:
+        for axes, inputs in sizes.trials():
+            try:
+                expected = outputs_of(self.example, inputs)
+            except BadInput:
+                continue  # the model does not take this size either
+            agreement = _agreement(run, inputs, expected)
+            if not agreement.ok:
+                shapes = " and ".join(str(tuple(each.shape)) for each in inputs)
+                error = _WrongAtOtherSize(
+                    f"with {_spelled(axes)} dynamic, the export is wrong for input of shape {shapes} "
+                    f"({agreement.describe()})",
+                    "The model's path depends on that size. Leave the axis out of --dynamic.",
+                )
+                error.axes = axes
+                raise error
+
+
+def _agreement(run: Run, inputs: list[Tensor], expected: list[Array]) -> Agreement:
+    try:
+        outputs = run(inputs)
+    except Exception as error:  # onnxruntime's errors have no common base
+        return Agreement(DEFAULT_TOLERANCE, mismatch=f"it fails with: {summary(error)}")
+    return compare(outputs, expected)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch logs, warns and prints whole graphs as it exports. The model's own warnings came with its first run."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _spelled(axes: Iterable[Axis]) -> str:
+    return " and ".join(f"{name}:{index}" for name, index in axes)
+
+
+def _some(layers: list[str]) -> str:
+    shown = ", ".join(name or "the model" for name in layers[:3])
+    return shown if len(layers) <= 3 else f"{shown} and {len(layers) - 3} more layers"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), QconvertWarning, stacklevel=1)

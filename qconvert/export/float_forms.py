@@ -1,0 +1,3 @@
+from torch.export import ExportedProgram
+def rewritten(program: ExportedProgram) -> ExportedProgram:
+    return program

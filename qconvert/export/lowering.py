@@ -1,0 +1,193 @@
+"""A backend that torch.export can trace: quantized arithmetic as dequantize, float operator, quantize.
+
+On its own it writes plain ATen operators, for a .pt2. `qdq.Qdq` swaps its few primitives for those of ONNX.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qconvert.engines import Engine
+from qconvert.engines.base import Dense
+from qconvert.export.known import untraced
+from qconvert.model import Convolution, Geometry, HalfLinear, Linear, SparseLinear
+from qconvert.model.arrays import Array
+from qconvert.runtime.backends import Backend, Kernel, rounding
+from qconvert.runtime.backends.exact import Weighted
+from qconvert.runtime.tensors import Grid, QTensor, from_array, storage_of
+
+
+class Weights(NamedTuple):
+    """A layer's tensors. Scale and zero point are lone numbers, or vectors along the weight's axis."""
+
+    weight: Tensor
+    weight_scale: Tensor | None
+    weight_zero_point: Tensor | None
+    bias: Tensor | None
+
+
+class Lowering(Backend):
+    name = "export"
+    precision = torch.float32
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, torch.device("cpu"))
+        self.layer = ""  # the name of the layer at work
+        self.names: dict[int, tuple[str, str]] = {}  # the layer and role of each constant, by its storage
+        self._constants: dict[Hashable, Any] = {}
+
+    # Constants
+
+    def once(self, make: Callable[..., Any], *key: Hashable) -> Any:
+        """`make(*key)` in real tensors, so that a layer that is called twice is stored once."""
+        if (make, key) not in self._constants:
+            with untraced():
+                made = self._constants[make, key] = make(*key)
+            for role, tensor in zip(getattr(made, "_fields", ()), made, strict=False):
+                self.label(tensor, role)
+        return self._constants[make, key]
+
+    def label(self, tensor: Any, role: str) -> None:
+        if isinstance(tensor, Tensor):
+            self.names.setdefault(storage_of(tensor), (self.layer, role))
+
+    def weights(self, layer: Dense, transpose: bool = False) -> Weights:
+        weight = layer.weight
+        values = np.ascontiguousarray(weight.values.T if transpose else weight.values)
+        arrays = (values, weight.scale.astype(np.float32), self.stored(weight.zero_point), layer.bias)
+        tensors: list[Any] = [None if each is None else from_array(each, self.device) for each in arrays]
+        return Weights(*tensors)
+
+    def stored(self, zero_point: Array) -> Array | None:
+        return zero_point.astype(np.int8) if zero_point.any() else None
+
+    def fitted(self, layer: Dense, input_scale: float) -> Dense:
+        """The layer as it is stored for this input."""
+        return layer
+
+    def dense(self, layer: Weighted, rank: int) -> Dense:
+        if isinstance(layer, Linear) or (isinstance(layer, Convolution) and layer.rank == rank):
+            return layer
+        return self.once(_dense, layer, None if isinstance(layer, SparseLinear) else rank)[0]
+
+    def matrix(self, layer: Weighted | HalfLinear) -> Weights:
+        """The tensors of a dynamic linear layer, with the weight as (in, out)."""
+        if isinstance(layer, HalfLinear):
+            return self.once(_half_weights, layer)
+        return self.once(self.weights, self.dense(layer, 0), True)
+
+    # Primitives
+
+    def quantize(self, values: Tensor, grid: Grid) -> QTensor:
+        steps = values.to(torch.float64 if grid.dtype == torch.int32 else torch.float32) * rounding.inverse(grid.scale)
+        steps = steps + grid.zero_point if grid.zero_point else steps
+        return QTensor.on(grid, steps.round().clamp(*grid.bounds).to(grid.dtype))
+
+    def dequantize(self, x: QTensor) -> Tensor:
+        if x.axis is not None:
+            return x.dequantize()
+        if x.data.dtype == torch.int32:
+            return (x.data.double() - x.zero_point).float() * x.scale
+        return (x.data - float(x.zero_point) if x.zero_point else x.data) * float(x.scale)
+
+    def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
+        weight, scale, zero_point, _ = weights
+        assert scale is not None
+        along_axis = [-1] + [1] * (weight.ndim - axis - 1)
+        if zero_point is not None:
+            weight = weight.float() - zero_point.view(along_axis)
+        return weight * (scale.view(along_axis) if scale.ndim else scale)
+
+    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights) -> Tensor:
+        """Quantizes `x`, and gives its sums with a matrix. Core ATen has no int8 product, so floats hold them."""
+        weight = weights.weight.float()
+        weight = weight if weights.weight_zero_point is None else weight - weights.weight_zero_point
+        return levels(x, scale, zero_point) @ weight
+
+    # Layers
+
+    def weighted(self, layer: Weighted, x: QTensor, target: Grid | None, relu: bool) -> Kernel:
+        dense = self.fitted(self.dense(layer, x.data.ndim - 2), x.scale)
+
+        def kernel(x: QTensor) -> Any:
+            # A matrix from quantization to quantization is what a runtime fuses.
+            is_reshaped = isinstance(dense, Linear) and x.data.ndim != 2
+            rows = x.holding(x.data.reshape(-1, dense.in_channels)) if is_reshaped else x
+            values = self._apply(dense, self.dequantize(rows))
+            result = values if target is None else self.rectified(self.quantize(values, target), relu).data
+            result = result.reshape(*x.shape[:-1], dense.out_channels) if is_reshaped else result
+            return result if target is None else QTensor.on(target, result)
+
+        return kernel
+
+    def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
+        if not isinstance(layer, Convolution):
+            return lambda x: self.dynamic_linear(x, self.matrix(layer), reduce_range)
+        dense = self.dense(layer, x.ndim - 2)
+        return lambda x: self._apply(dense, self.snapped(x, x, reduce_range))
+
+    def dynamic_linear(self, x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
+        if weights.weight_scale is None:
+            result = x @ weights.weight.float()
+        else:
+            scale, zero_point = self._dynamic_grid(x, reduce_range)
+            result = self.integer_product(x, scale, zero_point, weights) * (scale * weights.weight_scale)
+        return result if weights.bias is None else result + weights.bias
+
+    def snapped(self, values: Tensor, x: Tensor, reduce_range: bool) -> Tensor:
+        """`values`, moved onto the grid that spans `x`."""
+        scale, zero_point = self._dynamic_grid(x, reduce_range)
+        return levels(values, scale, zero_point) * scale
+
+    def _dynamic_grid(self, x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
+        """`rounding.dynamic_grid` in float32, which every runtime has."""
+        axes = list(range(x.ndim))
+        low, high = x.amin(axes).clamp(max=0.0), x.amax(axes).clamp(min=0.0)
+        scale = (high - low) / (127.0 if self.reduces(reduce_range) else 255.0)
+        zero_point = (-low / scale.clamp(min=torch.finfo(torch.float32).tiny)).round()
+        return scale.clamp(min=rounding.SMALLEST_DYNAMIC_SCALE).masked_fill(scale == 0, 0.1), zero_point
+
+    def _apply(self, layer: Dense, x: Tensor) -> Tensor:
+        weights = self.once(self.weights, layer)
+        weight = self.dequantize_weight(weights, layer.weight.axis or 0)
+        if isinstance(layer, Linear):
+            return functional.linear(x, weight, weights.bias)
+        shape = layer.geometry or Geometry.plain(layer.rank)
+        window = (shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding)
+        return torch.convolution(x, weight, weights.bias, *window, shape.groups)
+
+    # Other operators
+
+    def rectified(self, x: QTensor, relu: bool) -> QTensor:
+        return x.holding(x.data.clamp(min=x.zero_point)) if relu and x.zero_point > x.grid.bounds[0] else x
+
+    def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
+        return lambda a, b: self.rectified(self.in_float(torch.add, target, a, b), relu)
+
+    def elementwise(self, function: Kernel, parameters: tuple[Any, ...], source: Grid, target: Grid) -> Kernel:
+        return lambda x: self.in_float(lambda values: function(values, *parameters), target, x)
+
+    def in_float(self, function: Kernel, target: Grid, *operands: Any) -> QTensor:
+        return self.quantize(function(*(self.dequantize(x) if isinstance(x, QTensor) else x for x in operands)), target)
+
+    def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
+        pool: Kernel = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)[rank - 1]
+        return self.on_levels(lambda values: pool(values, *window), x)
+
+
+def levels(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """`q - zero_point` of quantized `x`, as floats."""
+    return (x / scale + zero_point).round().clamp(0.0, 255.0) - zero_point
+
+
+def _dense(layer: Convolution | SparseLinear, rank: int) -> tuple[Dense]:
+    return (layer.dense() if isinstance(layer, SparseLinear) else layer.with_rank(rank),)
+
+
+def _half_weights(layer: HalfLinear) -> Weights:
+    bias = None if layer.bias is None else torch.tensor(layer.bias)
+    return Weights(torch.tensor(layer.weight).t().contiguous(), None, None, bias)

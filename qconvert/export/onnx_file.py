@@ -1,0 +1,164 @@
+"""From a trace to an ONNX file, and that file in onnxruntime."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnx_ir.passes import common
+from torch import Tensor
+
+from qconvert.errors import CheckFailed, Unsupported, summary
+from qconvert.export.float_forms import rewritten
+from qconvert.export.ports import unused
+from qconvert.export.qdq import OPSET, TRANSLATIONS
+from qconvert.export.tracing import MOVE_IT_OUT, Trace, causes
+from qconvert.model.arrays import Array
+
+LARGEST_WEIGHTS = 2**31 - 2**26  # protobuf ends at 2 GiB, and the graph needs room too
+COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)
+WEIGHT_AND_ZERO_POINT = {"DequantizeLinear": (0, 2), "MatMulInteger": (1, 3)}
+LAYER_NODES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "Gather")
+
+
+def convert(trace: Trace) -> ir.Model:
+    try:
+        exported = torch.onnx.export(
+            rewritten(trace.program),
+            input_names=trace.inputs,
+            output_names=trace.outputs,
+            opset_version=OPSET,
+            custom_translation_table=TRANSLATIONS,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    except Exception as error:
+        reason = summary(list(causes(error))[-1])
+        raise Unsupported(f"it has no form in ONNX ({reason})", f"Try a .pt2. {MOVE_IT_OUT}") from error
+    assert exported is not None
+    model = exported.model
+    owners = _name_constants(model.graph, trace.labels)
+    # Folding would do the same, but lose the names of the weights that a loop is handed.
+    ir.passes.Sequential(common.InlinePass(), common.IdentityEliminationPass())(model)
+    onnxscript.optimizer.optimize_ir(model, should_fold=_should_fold)
+    store_weights(model, unsigned=False)
+    _name_layers(model.graph, owners)
+    _name_axes(model.graph)
+    _forget_source(model)
+    return model
+
+
+def store_weights(model: ir.Model, unsigned: bool) -> None:
+    """Gives each int8 weight a zero point of its own, and with `unsigned` moves both to uint8.
+
+    The optimizer merges equal constants, and onnxruntime's x64quantprecision option fails on a shared zero point.
+    """
+    made: dict[tuple[ir.Value, str], ir.Value] = {}
+    for node in model.graph.all_nodes():
+        places = WEIGHT_AND_ZERO_POINT.get(node.op_type, ())
+        operands: list[Any] = [node.inputs[place] for place in places]
+        if operands and all(each and each.is_initializer() and each.dtype == ir.DataType.INT8 for each in operands):
+            for place, operand, suffix in zip(places, operands, ("", "_zero_point"), strict=True):
+                key = operand, f"{operands[0].name}{suffix}"
+                if key not in made:
+                    values = operand.const_value.numpy()
+                    values = np.asarray(values.view(np.uint8) ^ 128) if unsigned else values
+                    made[key] = ir.val(key[1], const_value=ir.tensor(values))
+                node.replace_input_with(place, made[key])
+    common.RemoveUnusedNodesPass()(model)
+    for (_, name), value in made.items():
+        value.name = unused(name, model.graph.initializers)
+        model.graph.register_initializer(value)
+
+
+def save(model: ir.Model, path: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > LARGEST_WEIGHTS else None)
+
+
+def load(path: Path) -> Callable[[Sequence[Tensor]], list[Array]]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    try:
+        onnx.checker.check_model(path)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no common base
+        raise CheckFailed(f"its ONNX form does not load ({summary(error)})", "Try a .pt2.") from error
+    names = [each.name for each in session.get_inputs()]
+    return lambda inputs: session.run(None, {name: each.numpy() for name, each in zip(names, inputs, strict=True)})
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    """Left alone, the optimizer would store a small compressed weight as float32."""
+    source = node.inputs[0] if node.op_type in ("Cast", "DequantizeLinear") else None
+    return False if source is not None and source.dtype in COMPRESSED else None
+
+
+def _name_constants(graph: ir.Graph, names: dict[str, tuple[str, str]]) -> dict[str, str]:
+    """Gives the layer of each weight, by the weight's new name."""
+    owners = {}
+    for target, (layer, role) in names.items():
+        if target in graph.initializers:
+            name = unused(f"{layer or 'model'}.{role}".encode(errors="replace").decode(), graph.initializers)
+            graph.initializers[target].name = name
+            if layer and role == "weight":
+                owners[name] = name.rpartition(".")[0]
+    return owners
+
+
+def _name_layers(graph: ir.Graph, owners: dict[str, str]) -> None:
+    taken = {node.name or "" for node in graph.all_nodes()}
+    for node in graph.all_nodes():
+        layers = (owners.get(_origin(value)) for value in node.inputs[:2] if value is not None)
+        if node.op_type in LAYER_NODES and (layer := next(filter(None, layers), None)):
+            node.name = unused(layer, taken)
+            taken.add(node.name)
+
+
+def _origin(value: ir.Value) -> str:
+    producer = value.producer()
+    if producer and producer.op_type in ("DequantizeLinear", "Cast", "Transpose") and producer.inputs[0] is not None:
+        return _origin(producer.inputs[0])
+    return value.name or ""
+
+
+def _name_axes(graph: ir.Graph) -> None:
+    """Torch's symbols s0, s1 become `x_axis0`, after the first input that has them."""
+    names: dict[str, str] = {}
+    for value in graph.inputs:
+        for index, size in enumerate(value.shape or ()):
+            if not isinstance(size, int) and (size.value or "").isidentifier():
+                names.setdefault(str(size.value), f"{value.name}_axis{index}")
+
+    def renamed(size: Any) -> Any:
+        if isinstance(size, int) or size.value is None:
+            return size
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), size.value)
+
+    for value in _values(graph):
+        if value.shape is not None:
+            value.shape = ir.Shape(map(renamed, value.shape))
+
+
+def _values(graph: ir.Graph) -> list[ir.Value]:
+    inputs = [value for each in (graph, *graph.subgraphs()) for value in (*each.inputs, *each.initializers.values())]
+    return [*inputs, *(value for node in graph.all_nodes() for value in node.outputs)]
+
+
+def _forget_source(model: ir.Model) -> None:
+    """Torch notes stack traces, with this machine's paths in them."""
+    common.ClearMetadataAndDocStringPass()(model)
+    common.NameFixPass()(model)
+    for value in _values(model.graph):
+        value.metadata_props.clear()
+    model.producer_name, model.producer_version = "qconvert", None

@@ -1,0 +1,48 @@
+"""From a trace to a .pt2 file of core ATen operators, and that file in torch."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from qconvert.errors import CheckFailed, Unsupported, summary
+from qconvert.export.tracing import MOVE_IT_OUT, Trace
+from qconvert.model.arrays import Array
+from qconvert.runtime.tensors import flat_arrays
+
+# They hold this machine's paths, and would outweigh a small model's weights.
+SOURCE_NOTES = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
+
+
+def write(trace: Trace, path: Path) -> None:
+    try:
+        program = trace.program.run_decompositions()
+    except Exception as error:
+        raise Unsupported(f"it has no form in core ATen operators ({summary(error)})", MOVE_IT_OUT) from error
+    _tidy(program)
+    program.example_inputs = None  # the user's data
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+def load(path: Path) -> Callable[[Sequence[Tensor]], list[Array]]:
+    try:
+        with path.open("rb") as file:
+            module = torch.export.load(file).module()
+    except Exception as error:
+        raise CheckFailed(f"its .pt2 form does not load ({summary(error)})", "Try ONNX.") from error
+    return lambda inputs: flat_arrays(module(*inputs))
+
+
+def _tidy(program: ExportedProgram) -> None:
+    for module in program.graph_module.modules():
+        assert isinstance(module, torch.fx.GraphModule)
+        for node in list(module.graph.nodes):
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:  # it is not a core operator
+                module.graph.erase_node(node)
+            for key in SOURCE_NOTES:
+                node.meta.pop(key, None)
+        module.graph.eliminate_dead_code()
+        module.recompile()

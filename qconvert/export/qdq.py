@@ -1,0 +1,120 @@
+"""The primitives of an ONNX export. Each is an operator of our own while torch traces, and then a standard node."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor
+
+from qconvert.engines.base import Dense
+from qconvert.export.lowering import Lowering, Weights
+from qconvert.model import Convolution, QuantizedArray
+from qconvert.model.arrays import Array
+from qconvert.model.layers import per_output_channel
+from qconvert.runtime.backends import Kernel
+from qconvert.runtime.tensors import Grid, QTensor
+
+OPSET = 20
+LARGEST_BIAS = 2**30  # in steps of the int32 sum, which must have room for the products too
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
+_library = torch.library.Library("qconvert", "DEF")
+
+
+def _primitive(schema: str, blank_result: Kernel) -> Callable[[Kernel], Any]:
+    """Decorates an ONNX translation, and gives the operator. It is never run: only its result's shape is needed."""
+
+    def define(translation: Kernel) -> Any:
+        name = _library.define(schema)
+        torch.library.register_fake(f"qconvert::{name}", blank_result, lib=_library)
+        operator = getattr(torch.ops.qconvert, name).default
+        TRANSLATIONS[operator] = translation
+        return operator
+
+    return define
+
+
+def _grid(scale: float, zero_point: int, is_signed: bool) -> list[Any]:
+    parts = np.array(scale, np.float32), np.array(zero_point, np.int8 if is_signed else np.uint8)
+    return [op.Constant(value=ir.tensor(part)) for part in parts]
+
+
+def _floats_like(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.float32)
+
+
+@_primitive(
+    "quantize(Tensor x, float scale, int zero_point, bool is_signed) -> Tensor",
+    lambda x, scale, zero_point, is_signed: x.new_empty(x.shape, dtype=torch.int8 if is_signed else torch.uint8),
+)
+def _quantize(x: Any, scale: float, zero_point: int, is_signed: bool) -> Any:
+    return op.QuantizeLinear(x, *_grid(scale, zero_point, is_signed))
+
+
+@_primitive("dequantize(Tensor x, float scale, int zero_point, bool is_signed) -> Tensor", _floats_like)
+def _dequantize(x: Any, scale: float, zero_point: int, is_signed: bool) -> Any:
+    return op.DequantizeLinear(x, *_grid(scale, zero_point, is_signed))
+
+
+@_primitive("dequantize_weight(Tensor weight, Tensor scale, Tensor zero_point, int axis) -> Tensor", _floats_like)
+def _dequantize_weight(weight: Any, scale: Any, zero_point: Any, axis: int) -> Any:
+    return op.DequantizeLinear(weight, scale, zero_point, axis=axis)
+
+
+@_primitive(
+    "integer_product(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_zero_point) -> Tensor",
+    lambda x, scale, zero_point, weight, weight_zero_point: x.new_empty(*x.shape[:-1], weight.shape[1]),
+)
+def _integer_product(x: Any, scale: Any, zero_point: Any, weight: Any, weight_zero_point: Any) -> Any:
+    zero_point = op.Cast(zero_point, to=ir.DataType.UINT8)
+    sums: Any = op.MatMulInteger(op.QuantizeLinear(x, scale, zero_point), weight, zero_point, weight_zero_point)
+    return op.Cast(sums, to=ir.DataType.FLOAT)
+
+
+class Qdq(Lowering):
+    """ONNX has no quantization to 32 bits, so that stays plain arithmetic."""
+
+    def stored(self, zero_point: Array) -> Array:
+        return zero_point.astype(np.int8)
+
+    def fitted(self, layer: Dense, input_scale: float) -> Dense:
+        return self.once(_with_room_for_bias, layer, input_scale)[0]
+
+    def quantize(self, values: Tensor, grid: Grid) -> QTensor:
+        if grid.dtype == torch.int32:
+            return super().quantize(values, grid)
+        return QTensor.on(grid, _quantize(values.float(), grid.scale, grid.zero_point, grid.dtype == torch.int8))
+
+    def dequantize(self, x: QTensor) -> Tensor:
+        if x.axis is not None or x.data.dtype == torch.int32:
+            return super().dequantize(x)
+        return _dequantize(x.data, x.scale, x.zero_point, x.data.dtype == torch.int8)
+
+    def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
+        return _dequantize_weight(*weights[:3], axis)
+
+    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights) -> Tensor:
+        return _integer_product(x, scale, zero_point, weights.weight, weights.weight_zero_point)
+
+    def on_levels(self, function: Kernel, x: QTensor) -> QTensor:
+        return self.in_float(function, x.grid, x)
+
+
+def _with_room_for_bias(layer: Dense, input_scale: float) -> tuple[Dense]:
+    """A fused kernel holds the bias in int32, which overflows in a channel whose weights are all but zero.
+
+    Such a channel gets a coarser scale. What its weights lose by that is far below a step of the output.
+    """
+    if layer.bias is None or (isinstance(layer, Convolution) and layer.transposed):
+        return (layer,)
+    scale, zero_point = per_output_channel(layer)
+    excess = np.maximum(np.abs(layer.bias) / (scale.astype(np.float64) * input_scale * LARGEST_BIAS), 1)
+    if excess.max() == 1:
+        return (layer,)
+    values, zeros = layer.weight.values.T, zero_point.astype(np.float64)
+    coarse = (np.rint((values - zeros) / excess) + zeros).astype(np.int8).T
+    return (replace(layer, weight=QuantizedArray(coarse, scale * excess, zero_point, 0)),)

@@ -1,0 +1,116 @@
+"""Exportable forms of the operators that do their own arithmetic. The others need only the `Lowering` backend."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.scan import scan_op
+from torch.nn import functional
+
+from qconvert.export.lowering import Lowering, Weights
+from qconvert.model import Embedding
+from qconvert.runtime.backends.exact import Weighted
+from qconvert.runtime.calls import Operator
+from qconvert.runtime.operators import adapted, arithmetic, embedding, recurrent, weighted
+from qconvert.runtime.operators.recurrent import GATES, State
+from qconvert.runtime.tensors import QTensor
+
+
+class Rows(NamedTuple):
+    """An `embedding.Table`, under the names that its parts have in the file."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_offset: Tensor
+
+
+def _static(to: Lowering, x: QTensor, layer: Weighted, scale: float, zero_point: int, relu: bool = False) -> QTensor:
+    return to.weighted(layer, x, x.regrid(scale, zero_point), relu)(x)
+
+
+def _mul(to: Lowering, a: QTensor, b: QTensor, scale: float, zero_point: int, relu: bool = False) -> QTensor:
+    return to.rectified(to.in_float(torch.mul, a.regrid(scale, zero_point), a, b), relu)
+
+
+def _cat(to: Lowering, tensors: list[QTensor], dim: int, scale: float, zero_point: int, relu: bool = False) -> QTensor:
+    target = tensors[0].regrid(scale, zero_point)
+    return to.rectified(to.in_float(lambda *values: torch.cat(values, dim), target, *tensors), relu)
+
+
+def _recur(
+    to: Lowering,
+    from_input: Tensor,
+    state: State,
+    hidden_layer: Any,
+    kind: str,
+    reduce_range: bool,
+    reverse: bool,
+    batch_sizes: list[int] | None,
+) -> tuple[Tensor, State]:
+    """One step, scanned over time, so that the graph's size does not grow with the length."""
+    if batch_sizes is not None:  # of constant lengths, or they could not have been read
+        return recurrent.recur.function(to, from_input, state, hidden_layer, kind, reduce_range, reverse, batch_sizes)
+    parts = to.matrix(hidden_layer)._asdict()
+    # The body of a scan sees only what it is handed, and that must have been traced.
+    held = {role: torch.ops.aten.alias(each) for role, each in parts.items() if each is not None}
+
+    def step(*operands: Tensor) -> list[Tensor]:
+        before, (gates, *given) = list(operands[: len(state)]), operands[len(state) :]
+        weights = Weights(*map(dict(zip(held, given, strict=True)).get, Weights._fields))  # type: ignore[arg-type]
+        after = GATES[kind](gates, to.dynamic_linear(before[0], weights, reduce_range), before)
+        return [*after, after[0].clone()]
+
+    first = [part.clone(memory_format=torch.contiguous_format) for part in state]
+    *last, outputs = scan_op(step, first, [from_input.flip(0) if reverse else from_input], tuple(held.values()))
+    return outputs.flip(0) if reverse else outputs, last
+
+
+def _rows(layer: Embedding) -> Rows:
+    return Rows(*embedding.table_of(layer, torch.device("cpu"))[:3])
+
+
+def _fused_rows(fused: Tensor, bits: int) -> Rows:
+    return Rows(*(part.contiguous() for part in embedding.fused_table(fused, bits)[:3]))
+
+
+def _expand(rows: Rows, indices: Tensor, bits: int) -> Tensor:
+    """The table stays as it is stored. Bytes are split by division, which more runtimes have than shifts."""
+    values, scale, offset = (functional.embedding(indices, part).float() for part in rows)
+    if bits < 8:
+        shifted = [values, *((values / 2.0**shift).floor() for shift in range(bits, 8, bits))]
+        fields = [low - high * 2.0**bits for low, high in zip(shifted, shifted[1:], strict=False)]  # noqa: RUF007
+        values = torch.stack([*fields, shifted[-1]], -1).flatten(-2)
+    return values * scale + offset
+
+
+def _sum_bags(to: Lowering, rows: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
+    if offsets is None or rows.ndim == 3:
+        return rows.sum(1)
+    offsets, (count, width) = offsets.long(), rows.shape
+    starts = offsets.new_zeros(count + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    bags = starts.cumsum(0)[:count, None] - 1
+    sums = rows.new_zeros(offsets.shape[0], width).scatter_add(0, bags.expand(count, width), rows)
+    return sums[:-1] if include_last_offset else sums
+
+
+def _new_tensor(to: Lowering, values: Any, dtype: torch.dtype | None) -> Tensor:
+    if isinstance(values, list | tuple):
+        return torch.tensor(values, dtype=dtype)
+    kinds = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
+    return torch.scalar_tensor(values, dtype=dtype or kinds.get(type(values), torch.float32))
+
+
+RULES: dict[Operator, Callable[..., Any]] = {
+    weighted.static: _static,
+    weighted.static_to_float: lambda to, x, layer: to.weighted(layer, x, None, False)(x),
+    weighted.snap: Lowering.snapped,
+    arithmetic.mul: _mul,
+    arithmetic.cat: _cat,
+    arithmetic.plain_cat: lambda to, tensors, dim: _cat(to, tensors, dim, *tensors[0].grid[:2]),
+    recurrent.recur: _recur,
+    embedding.look_up: lambda to, layer, indices: _expand(to.once(_rows, layer), indices, layer.weight.bits),
+    embedding.look_up_fused: lambda to, fused, indices, bits: _expand(to.once(_fused_rows, fused, bits), indices, bits),
+    embedding.sum_bags: _sum_bags,
+    adapted.new_tensor: _new_tensor,
+}

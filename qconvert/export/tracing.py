@@ -1,0 +1,186 @@
+"""Lets torch.export trace a model as the runtime interprets it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from qconvert.errors import QconvertError, Unsupported, summary
+from qconvert.export.known import SYMBOLS, Known
+from qconvert.export.lowering import Lowering
+from qconvert.export.ports import Axis, Example, identifier, named_leaves, unused
+from qconvert.export.rules import RULES
+from qconvert.runtime.calls import Call
+from qconvert.runtime.operators import adapted, conversion, embedding
+from qconvert.runtime.run import Run
+from qconvert.runtime.tensors import QTensor, data_of, storage_of
+from qconvert.script.values import Instance
+
+# These have no traced form, and are done at once. Each is given with what it would mean of a tensor that varies.
+ON_CONSTANTS = {
+    conversion.packing: "it packs a weight that depends on the input",
+    conversion.choose_grid: "it chooses a scale from the input, outside a dynamic layer",
+    embedding.fuse_table: "it quantizes a table that depends on the input",
+    adapted.read_list: "it reads a list, such as the lengths of a packed sequence, from the values of its input",
+}
+FOLDED = {*ON_CONSTANTS, conversion.read_number, conversion.quantize_per_channel}
+MOVE_IT_OUT = "Move that step out of the model, or run the model with qconvert."
+
+
+@dataclass
+class Trace:
+    program: ExportedProgram
+    inputs: list[str]
+    outputs: list[str]
+    labels: dict[str, tuple[str, str]]  # the layer and role of each buffer
+
+
+def trace(example: Example, lowering: Lowering, axes: Collection[Axis]) -> Trace:
+    """Each of `axes` stays symbolic unless the model fixes it."""
+    tracer = _Tracer(example, lowering)
+
+    class Exported(torch.nn.Module):
+        def forward(self, *inputs: Tensor) -> Any:
+            return tracer.forward(inputs)
+
+    # Torch names a program's inputs after the parameters of `forward`.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *example.inputs)]
+    Exported.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    shapes = tuple({index: Dim.AUTO for owner, index in axes if owner == name} for name in example.inputs)
+    with tracer.explaining():
+        program = torch.export.export(
+            Exported().eval(), tuple(example.inputs.values()), dynamic_shapes=shapes if axes else None, strict=False
+        )
+    return Trace(program, list(example.inputs), tracer.outputs, _as_buffers(program, lowering.names))
+
+
+def _as_buffers(program: ExportedProgram, names: dict[int, tuple[str, str]]) -> dict[str, tuple[str, str]]:
+    """The tensors that a trace met become named buffers. As constants, later passes would fold them into floats."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    labels: dict[str, tuple[str, str]] = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.CONSTANT_TENSOR and spec.target:
+            tensor: Any = program.constants.pop(spec.target)
+            layer, role = names.get(storage_of(tensor), ("", "constant"))
+            name = unused(identifier(f"{layer or 'model'}_{role}"), labels)
+            spec.kind, spec.target, spec.persistent = InputKind.BUFFER, name, True
+            program.state_dict[name], labels[name] = tensor.detach(), (layer, role)
+            nodes[spec.arg.name].meta["val"].constant = None
+    return labels
+
+
+@contextmanager
+def symbolic_ones() -> Iterator[None]:
+    """Without this, torch takes an example's batch of 1 for a constant."""
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+class _Tracer:
+    def __init__(self, example: Example, lowering: Lowering) -> None:
+        self.example, self.lowering, self.known = example, lowering, Known()
+        self.outputs: list[str] = []
+        self._reader: str | None = None  # the last layer to read a number from the data
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> Any:
+        args, kwargs = self.example.filled(inputs, self.lowering.quantize)
+        with ExitStack() as undo:
+            make_run = _restoring(undo)
+            result = self.example.runner.interpret(self.example.method, args, kwargs, self._observe, make_run=make_run)
+            found = list(named_leaves("output", result))
+        outputs: dict[str, Tensor] = {}
+        for name, leaf in found:
+            if isinstance(leaf, int | float) or isinstance(leaf, SYMBOLS):
+                leaf = RULES[adapted.new_tensor](self.lowering, leaf, None)
+            if isinstance(leaf, Tensor | QTensor):
+                value = self.lowering.dequantize(leaf) if isinstance(leaf, QTensor) else leaf
+                outputs[unused(identifier(name), [*self.example.inputs, *outputs])] = value
+        self.outputs = list(outputs)
+        return next(iter(outputs.values())) if len(outputs) == 1 else tuple(outputs.values())
+
+    def _observe(self, call: Call) -> Any:
+        operator, self.lowering.layer = call.operator, call.layer
+        if operator in FOLDED and self.known.is_constant(call):
+            return self.known.evaluation(call)()
+        if operator in ON_CONSTANTS:
+            raise Unsupported(f"{ON_CONSTANTS[operator]}, which cannot be exported", MOVE_IT_OUT)
+        if operator is conversion.read_number:
+            if (symbol := self.known.symbol(call.args[0])) is not None:
+                return symbol
+            self._reader = call.layer
+        if not all(is_fake(data_of(tensor)) for tensor in call.written):
+            raise Unsupported("it writes to a tensor of its own, and an export keeps no state", MOVE_IT_OUT)
+        self._label_constants(call)
+        if operator in RULES:
+            result = RULES[operator](self.lowering, *call.args, **call.kwargs)
+        else:
+            result = replace(call, backend=self.lowering)()
+        self.known.learn(call, result)
+        return result
+
+    def _label_constants(self, call: Call) -> None:
+        function: Any = call.operator.function
+        if hasattr(function, "_schema"):
+            roles = [argument.name for argument in function._schema.arguments]
+        else:
+            roles = [] if call.operator.is_float else list(inspect.signature(function).parameters)[1:]
+        for role, value in zip(roles, call.args, strict=False):
+            if isinstance(value, Tensor | QTensor) and not is_fake(data_of(value)):
+                self.lowering.label(data_of(value), role)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """The example ran before it was traced, so whatever fails now is a limit of exporting."""
+        try:
+            yield
+        except Exception as error:
+            chain = list(causes(error))
+            if any(isinstance(each, GuardOnDataDependentSymNode) for each in chain):
+                layer = self.lowering.layer if self._reader is None else self._reader
+                place = "it" if layer else f"the model's own {self.example.method}"
+                raise Unsupported(
+                    f"{place} branches on the values in a tensor, and an export holds one path",
+                    "Use torch.where for the choice, move it out of the model, or run the model with qconvert.",
+                    layer=layer or None,
+                ) from error
+            if isinstance(error, Unsupported):
+                raise
+            cause = error.cause if isinstance(error, QconvertError) else summary(error)
+            layer = getattr(error, "layer", None) or self.lowering.layer or None
+            raise Unsupported(f"torch.export cannot trace it: {cause}", MOVE_IT_OUT, layer=layer) from error
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _restoring(undo: ExitStack) -> Callable[..., Run]:
+    """A run whose changes to objects and containers are undone, or the model would keep tensors without values."""
+
+    class Restoring(Run):
+        def will_change(self, target: Any) -> None:
+            held = target.attributes if isinstance(target, Instance) else target
+            if isinstance(held, list | dict) and id(held) not in saved:
+                saved.add(id(held))
+                undo.callback(_restore, held, copy.copy(held))
+            super().will_change(target)
+
+    saved: set[int] = set()
+    return Restoring
+
+
+def _restore(held: Any, before: Any) -> None:
+    held.clear()
+    (held.update if isinstance(held, dict) else held.extend)(before)
