@@ -13,6 +13,8 @@ from qconvert.runtime.backends import choose_backend
 from qconvert.runtime.operators.weighted import static
 from qconvert.runtime.run import Run
 
+CHANNELS = [(1, 1), (1, 1), (1, 2), (2, 2), (3, 5), (4, 4), (8, 16), (18, 7)]  # in and out, of each group
+
 
 @dataclass(repr=False)
 class Trial:
@@ -46,8 +48,8 @@ def trial(random, largest_weight=127):
 
     rank = pick(0, 1, 2, 2, 2, 3)
     groups, transposed = pick(1, 1, 2, 3, 16) if rank else 1, bool(rank) and pick(False, False, False, True)
-    inputs, outputs = pick((1, 1), (1, 2), (3, 5), (4, 4), (8, 16), (18, 7)) if rank else (pick(1, 7, 64), pick(1, 33))
-    kernel, stride, dilation, padding = sizes(1, 3), sizes(1, 3), sizes(1, 2), sizes(0, pick(0, 1, 3))
+    inputs, outputs = pick(*CHANNELS) if rank else (pick(1, 7, 64), pick(1, 33))
+    kernel, stride, dilation, padding = sizes(1, pick(1, 3, 3, 7 - rank)), sizes(1, 3), sizes(1, 2), sizes(0, pick(0, 1, 3))
     shape = (groups * inputs, outputs, *kernel) if transposed else (groups * outputs, inputs, *kernel)
     # Powers of two put many results on ties.
     on_ties, per_channel = pick(False, True), not transposed and pick(False, True)
@@ -69,6 +71,10 @@ def trial(random, largest_weight=127):
         layer, size = Linear(weight, bias), (*pick((1,), (20,), (2, 3)), inputs)
     data = random.integers(0, pick(128, 256, 256), size, np.uint8)
     data[random.random(size) < pick(0, 0, 0.002, 0.5)] = 255
-    x = QTensor(torch.from_numpy(data), 2.0**-5 if on_ties else random.uniform(0.02, 0.04), pick(0, 57, 128))
+    if size[1 if rank else -1] % 2 == 0 and pick(False, True):  # large values, but never two in a pair of channels
+        channels_last = np.moveaxis(data, 1, -1) if rank else data
+        is_first = random.random(channels_last[..., ::2].shape) < 0.5
+        channels_last[..., ::2], channels_last[..., 1::2] = 255 * is_first, 255 * ~is_first
+    x = QTensor(torch.from_numpy(data), 2.0**-5 if on_ties else random.uniform(0.02, 0.04), pick(0, 57, 128, 200))
     output_scale = pick(2.0**-7, 2.0**-3) if on_ties else random.uniform(0.02, 0.2)
     return Trial(layer, x, output_scale, pick(0, 63, 128), not transposed and pick(False, True))

@@ -1,9 +1,8 @@
-"""The `fast` backend: oneDNN's int8 kernels on plain tensors, kept clear of their silent faults."""
+"""The `fast` backend: oneDNN's int8 kernels on plain tensors, and tables for what is small."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,39 +11,15 @@ from torch import Tensor
 from qconvert.engines.base import Dense
 from qconvert.model import Convolution, Linear
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import rounding
+from qconvert.runtime.backends import onednn, rounding
 from qconvert.runtime.backends.exact import Backend, Kernel
-from qconvert.runtime.backends.sums import centred_weight
-from qconvert.runtime.backends.windows import Sliding
+from qconvert.runtime.backends.saturation import SAFE_INPUT, is_safe, parts_needed, saturates
 from qconvert.runtime.tensors import Grid, QTensor
 
-onednn = torch.ops.onednn
-# Two neighbouring products of uint8 and weights up to this size fit in 16 bits.
-SAFE_WEIGHT = 64
-
-
-@cache
-def saturates() -> bool:
-    """Without VNNI, neighbouring products are added in 16 bits."""
-    x, weight = torch.full((1, 64), 255, dtype=torch.uint8), torch.full((16, 64), 127, dtype=torch.int8)
-    packed, unit, zero = onednn.qlinear_prepack(weight, [1, 64]), torch.ones(16), torch.zeros(16, dtype=torch.long)
-    sums = onednn.qlinear_pointwise(x, 1.0, 0, packed, unit, zero, None, 1.0, 0, torch.float32, "none", [], "")
-    return bool((sums != 64 * 255 * 127).any())
-
-
-def split_weight(layer: Dense, may_saturate: bool) -> tuple[Tensor, int]:
-    """`w - zero point` as int8 (out, in * parts, *kernel), and how many parts each value was split into.
-
-    oneDNN ignores a weight's zero point, and may saturate. Repeating each input channel against parts that are
-    small enough cures both, in one call. Most layers need one part.
-    """
-    weight = centred_weight(layer)
-    lowest, highest = (-SAFE_WEIGHT, SAFE_WEIGHT) if may_saturate else (-128, 127)
-    parts = max(1, math.ceil(int(weight.min()) / lowest), math.ceil(int(weight.max()) / highest))
-    if parts > 1:
-        weight = np.stack([(weight + part) // parts for part in range(parts)], axis=3)
-    shape = (layer.out_channels, -1, *layer.weight.shape[2:])
-    return torch.from_numpy(weight.astype(np.int8, order="C").reshape(shape)), parts
+# Below this many values, a table of every sum beats the cost of calling oneDNN.
+MOST_LOOKED_UP_SUMS = 50_000
+# Adding this rounds a float32 half to even, and leaves the integer in its lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 class Fast(Backend):
@@ -61,59 +36,24 @@ class Fast(Backend):
         bias = None if layer.bias is None else torch.tensor(layer.bias)
         if bias is not None and target and self.engine.rounding(layer) == "qnnpack":
             bias = (bias * torch.from_numpy(1 / scale)).round() * torch.from_numpy(scale)
-        weights = (torch.from_numpy(scale), torch.zeros(len(scale), dtype=torch.long), bias)
-        output = (*target[:2], None) if target else (1.0, 0, torch.float32)
-        fuses_relu = relu and len(shape) < 5  # oneDNN's 3-d convolution has no ReLU
-        ending = (*output, "relu" if fuses_relu else "none", [], "")
-        make = self._convolution if isinstance(layer, Convolution) else self._linear
-        before, operator, arguments, after = make(layer, source.zero_point, shape, weights, ending)  # type: ignore[operator]
-        if target and relu and not fuses_relu:
-            after = _then(after, lambda result: result.clamp_(min=target.zero_point))
-        if target and not before and not after:
-            output_scale, zero_point = target[:2]
-            return lambda x: QTensor(operator(x.data, *arguments), output_scale, zero_point)
+        finish = onednn.Finish(torch.from_numpy(scale), bias, target, relu)
+        function = _unsaturated(layer, source, partial(self._in_parts, layer, source.zero_point, shape, finish))
+        if target is None:
+            return lambda x: function(x.data)
+        output_scale, zero_point, _ = target
+        return lambda x: QTensor(function(x.data), output_scale, zero_point)
 
-        def kernel(x: QTensor) -> Any:
-            result = operator(before(x.data) if before else x.data, *arguments)
-            result = after(result) if after else result
-            return QTensor.on(target, result) if target else result
+    def _in_parts(
+        self, layer: Dense, zero_point: int, shape: tuple[int, ...], finish: onednn.Finish, parts: int
+    ) -> onednn.Function:
+        if isinstance(layer, Convolution):
+            return onednn.convolution(layer, parts, zero_point, shape, finish)
+        product = self._linear(layer, shape, finish, parts)
+        return lambda x: product(x, 1.0, zero_point)
 
-        return kernel
-
-    def _convolution(
-        self, layer: Convolution, zero_point: int, shape: tuple[int, ...], weights: Any, ending: Any
-    ) -> tuple[Any, ...]:
-        """What to do to the input, the operator, its other arguments, and what to do to its result."""
-        is_depthwise = layer.groups == layer.in_channels == layer.out_channels > 1 and layer.rank < 3
-        weight, parts = split_weight(layer, saturates() and not is_depthwise)
-        sliding, size = Sliding.of(layer), list(shape[2:])
-        stride, padding = list(sliding.stride), list(sliding.before)
-        pads_by_hand = layer.transposed or sliding.upsets_onednn(size)
-        if pads_by_hand:
-            is_narrow = sliding.output_size(size)[-1] == 1
-            size, padding = sliding.padded_size(size), [0] * layer.rank
-            if is_narrow:
-                size[-1], stride[-1] = sliding.extent[-1], 1
-
-        def before(x: Tensor) -> Tensor:
-            x = sliding.padded(x, zero_point)[..., : size[-1]] if pads_by_hand else x
-            return x.movedim(1, -1).repeat_interleave(parts, -1).movedim(-1, 1) if parts > 1 else x
-
-        geometry = (stride, padding, list(sliding.dilation), layer.groups)
-        packed = onednn.qconv_prepack(
-            weight, weights[0], 1.0, zero_point, *geometry, [shape[0], shape[1] * parts, *size]
-        )
-        arguments = (1.0, zero_point, packed, *weights, *geometry, *ending)
-        return before if pads_by_hand or parts > 1 else None, onednn.qconv_pointwise.default, arguments, None
-
-    def _linear(
-        self, layer: Linear, zero_point: int, shape: tuple[int, ...], weights: Any, ending: Any
-    ) -> tuple[Any, ...]:
-        packed, parts = self.plan(layer, _packed_linear, saturates(), _row_class(shape))
-        arguments, operator = (1.0, zero_point, packed, *weights, *ending), onednn.qlinear_pointwise.default
-        if len(shape) == 2 and parts == 1:
-            return None, operator, arguments, None
-        return lambda x: _rows(x, parts), operator, arguments, lambda rows: rows.view(*shape[:-1], -1)
+    def _linear(self, layer: Linear, shape: tuple[int, ...], finish: onednn.Finish, parts: int) -> Kernel:
+        packed = self.plan(layer, onednn.packed_linear, parts, onednn.row_class(shape))
+        return onednn.linear(packed, parts, shape, finish)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         def exactly(x: Tensor) -> Tensor:
@@ -121,12 +61,10 @@ class Fast(Backend):
 
         if not (isinstance(layer, Linear) and math.prod(shape)):
             return exactly
-        # A reduced range ends at 128, and two such products still fit in 16 bits.
-        packed, parts = self.plan(layer, _packed_linear, saturates() and not reduce_range, _row_class(shape))
-        weight_scale, zeros = torch.from_numpy(per_output_channel(layer)[0]), torch.zeros(layer.out_channels).long()
         bias = None if layer.bias is None else torch.tensor(layer.bias)
-        steps, operator = 127 if reduce_range else 255, onednn.qlinear_pointwise.default
-        ending, result_shape = (1.0, 0, torch.float32, "none", [], ""), (*shape[:-1], layer.out_channels)
+        parts = self.plan(layer, parts_needed, saturates() and not reduce_range)  # a reduced range is safe
+        product = self._linear(layer, shape, onednn.Finish(torch.from_numpy(per_output_channel(layer)[0]), bias), parts)
+        steps = 127 if reduce_range else 255
 
         def kernel(x: Tensor) -> Tensor:
             extremes = x.aminmax()
@@ -134,16 +72,42 @@ class Fast(Backend):
             scale = (high - low) / steps
             if not rounding.SMALLEST_DYNAMIC_SCALE < scale < math.inf:
                 return exactly(x)
-            grid = Grid(scale, round(-low / scale))
-            rows = _rows(self.quantize(x, grid).data, parts)
-            return operator(rows, scale, grid.zero_point, packed, weight_scale, zeros, bias, *ending).view(result_shape)
+            zero_point = round(-low / scale)
+            return product(_quantized(x, scale, zero_point), scale, zero_point)
 
         return kernel
 
     def quantize(self, values: Tensor, grid: Grid) -> QTensor:
-        # With `alpha`, the vector loop is a fused multiply-add.
-        steps = torch.add(grid.zero_point, values.float(), alpha=rounding.inverse(grid.scale))
-        return QTensor.on(grid, rounding.to_integers(steps, grid))
+        if grid.dtype != torch.uint8:
+            return super().quantize(values, grid)
+        return QTensor.on(grid, _quantized(values.float(), grid.scale, grid.zero_point))
+
+    def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
+        count = a.data.numel()
+        if target.dtype != torch.uint8 or a.shape != b.shape or not count:
+            return super().add(a, b, target, relu)
+        if count < MOST_LOOKED_UP_SUMS:
+            add_into = self.shared_plan(_addition_by_table, a.grid, b.grid, target, relu)
+        else:
+            add_into = onednn.addition(count, a.grid, b.grid, target, relu)
+
+        def kernel(a: QTensor, b: QTensor) -> QTensor:
+            total = b.data.clone()
+            add_into(a.data if a.data.stride() == total.stride() else torch.empty_like(total).copy_(a.data), total)
+            return QTensor.on(target, total)
+
+        return kernel
+
+    def look_up(self, table: Tensor, target: Grid) -> Kernel:
+        results = table.numpy().tobytes()
+
+        def kernel(x: QTensor) -> QTensor:
+            data = x.data.clone()
+            memory = _memory(data)
+            memory[:] = np.frombuffer(memory.tobytes().translate(results), memory.dtype)
+            return QTensor.on(target, data)
+
+        return kernel
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if (rank, x.data.ndim) != (2, 4) or x.grid.dtype != torch.uint8 or not x.data.numel():
@@ -151,20 +115,45 @@ class Fast(Backend):
         return x.holding(torch.ops.quantized.max_pool2d.default(x.data, *window))
 
 
-def _then(first: Kernel | None, second: Kernel) -> Kernel:
-    return (lambda x: second(first(x))) if first else second
+def _unsaturated(layer: Dense, source: Grid, in_parts: Callable[[int], onednn.Function]) -> onednn.Function:
+    """The layer in as few parts as each input allows. The result is the same either way."""
+    is_convolution = isinstance(layer, Convolution)
+    groups, outputs, inputs, *kernel = layer.grouped().shape
+    is_depthwise = groups > 1 and inputs == outputs == 1 and len(kernel) < 3  # these kernels never saturate
+    fewest = parts_needed(layer, may_saturate=False)
+    safest = parts_needed(layer, saturates() and not (is_depthwise and fewest == 1))
+    if fewest == safest or fewest > 1 or source.zero_point > SAFE_INPUT:  # padding holds the zero point
+        return in_parts(safest)
+    made, has_pairs = cache(in_parts), inputs % 2 == 0
+    channels_last = (0, *range(2, len(kernel) + 2), 1)
+
+    def function(x: Tensor) -> Tensor:
+        array = x.numpy().transpose(channels_last) if is_convolution else x.numpy()
+        return made(1 if is_safe(array, has_pairs) else safest)(x)
+
+    return function
 
 
-def _packed_linear(layer: Linear, may_saturate: bool, rows: int) -> tuple[Tensor, int]:
-    weight, parts = split_weight(layer, may_saturate)
-    return onednn.qlinear_prepack(weight, [rows, weight.shape[1]]), parts
+def _quantized(values: Tensor, scale: float, zero_point: int) -> Tensor:
+    # With `alpha`, the vector loop is a fused multiply-add. A cast from float to uint8 has no vector loop.
+    steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
+    return steps.clamp_(0, 255).add_(ROUNDER).view(torch.int32).to(torch.uint8)
 
 
-def _row_class(shape: tuple[int, ...]) -> int:
-    """Inputs of about as many rows share a packed weight, so that a new sequence length costs no packing."""
-    return 1 << (math.prod(shape[:-1]) - 1).bit_length()
+def _addition_by_table(left: Grid, right: Grid, target: Grid, relu: bool) -> Callable[[Tensor, Tensor], None]:
+    """The table holds oneDNN's own sums, so that a result does not depend on the size of its batch."""
+    pairs = torch.arange(1 << 16)
+    sums = pairs.to(torch.uint8)
+    onednn.addition(len(pairs), left, right, target, relu)((pairs >> 8).to(torch.uint8), sums)
+    table = sums.numpy()
+
+    def add_into(x: Tensor, total: Tensor) -> None:
+        memory, indices = _memory(total), np.left_shift(_memory(x), 8, dtype=np.uint16)
+        table.take(indices | memory, out=memory, mode="wrap")
+
+    return add_into
 
 
-def _rows(x: Tensor, parts: int) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    return rows.repeat_interleave(parts, 1) if parts > 1 else rows
+def _memory(dense: Tensor) -> np.ndarray:
+    """A tensor's values in the order in which they lie."""
+    return dense.as_strided((dense.numel(),), (1,)).numpy()

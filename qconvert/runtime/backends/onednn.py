@@ -1,0 +1,107 @@
+"""oneDNN's int8 kernels as functions of plain tensors, kept clear of their silent faults."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qconvert.model import Convolution, Linear
+from qconvert.runtime.backends.saturation import repeated, split_weight
+from qconvert.runtime.backends.windows import Sliding
+from qconvert.runtime.tensors import Grid
+
+operators = torch.ops.onednn
+Function = Callable[[Tensor], Tensor]
+# A sum is fastest on rows of about this many pixels, of this many channels.
+SUM_WIDTH, SUM_CHANNELS = 128, 32
+
+
+class Finish(NamedTuple):
+    """How a layer's sums become its result. Without a `target`, that is float."""
+
+    scale: Tensor
+    bias: Tensor | None
+    target: Grid | None = None
+    relu: bool = False
+
+    def channels(self) -> tuple[Any, ...]:
+        return self.scale, torch.zeros(len(self.scale), dtype=torch.long), self.bias
+
+    def output(self) -> tuple[Any, ...]:
+        grid = (*self.target[:2], None) if self.target else (1.0, 0, torch.float32)
+        return *grid, "relu" if self.relu else "none", [], ""
+
+
+def convolution(layer: Convolution, parts: int, zero_point: int, shape: tuple[int, ...], finish: Finish) -> Function:
+    if finish.target and finish.relu and layer.rank == 3:  # which has no ReLU of its own
+        plain, floor = (
+            convolution(layer, parts, zero_point, shape, finish._replace(relu=False)),
+            finish.target.zero_point,
+        )
+        return lambda x: plain(x).clamp_(min=floor)
+    sliding, size = Sliding.of(layer), list(shape[2:])
+    stride, padding = list(sliding.stride), list(sliding.before)
+    pads_by_hand = layer.transposed or sliding.upsets_onednn(size)
+    if pads_by_hand:
+        is_narrow = sliding.output_size(size)[-1] == 1
+        size, padding = sliding.padded_size(size), [0] * layer.rank
+        if is_narrow:
+            size[-1], stride[-1] = sliding.extent[-1], 1
+    geometry, seen_shape = (stride, padding, list(sliding.dilation), layer.groups), [shape[0], shape[1] * parts, *size]
+    packed = operators.qconv_prepack(split_weight(layer, parts), finish.scale, 1.0, zero_point, *geometry, seen_shape)
+    operator = operators.qconv_pointwise.default
+    arguments = (1.0, zero_point, packed, *finish.channels(), *geometry, *finish.output())
+    if not pads_by_hand and parts == 1:
+        return lambda x: operator(x, *arguments)
+
+    def prepared(x: Tensor) -> Tensor:
+        x = sliding.padded(x, zero_point)[..., : size[-1]] if pads_by_hand else x
+        return operator(repeated(x.movedim(1, -1), parts).movedim(-1, 1), *arguments)
+
+    return prepared
+
+
+def row_class(shape: tuple[int, ...]) -> int:
+    """Inputs of about as many rows share a packed weight, so that a new sequence length costs no packing."""
+    return 1 << (math.prod(shape[:-1]) - 1).bit_length()
+
+
+def packed_linear(layer: Linear, parts: int, rows: int) -> Tensor:
+    weight = split_weight(layer, parts)
+    return operators.qlinear_prepack(weight, [rows, weight.shape[1]])
+
+
+def linear(packed: Tensor, parts: int, shape: tuple[int, ...], finish: Finish) -> Callable[..., Tensor]:
+    """A function of the integers, their scale and their zero point."""
+    operator, arguments = operators.qlinear_pointwise.default, (packed, *finish.channels(), *finish.output())
+    if len(shape) == 2 and parts == 1:
+        return lambda x, scale, zero_point: operator(x, scale, zero_point, *arguments)
+
+    def by_rows(x: Tensor, scale: float, zero_point: int) -> Tensor:
+        rows = repeated(x.reshape(-1, shape[-1]), parts)
+        return operator(rows, scale, zero_point, *arguments).view(*shape[:-1], -1)
+
+    return by_rows
+
+
+def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> Callable[[Tensor, Tensor], None]:
+    """Adds `count` bytes into as many others, as a convolution by 1 onto them. Both must be dense and laid out alike.
+
+    oneDNN's own add is silently wrong on some CPUs.
+    """
+    channels = math.gcd(count, SUM_CHANNELS)
+    width = next(width for width in range(SUM_WIDTH, 0, -1) if count // channels % width == 0)
+    shape, strides = (1, channels, count // channels // width, width), (count, 1, width * channels, channels)
+    geometry, finish = ([1, 1], [0, 0], [1, 1], channels), Finish(torch.full((channels,), left.scale), None)
+    ones = torch.ones(channels, 1, 1, 1, dtype=torch.int8)
+    packed = operators.qconv_prepack(ones, finish.scale, 1.0, left.zero_point, *geometry, shape)
+    before = (1.0, left.zero_point, packed, *finish.channels()[:2])
+    after = (None, *geometry, *target[:2], None, *right[:2], "sum", 1.0, "relu" if relu else "none", [], "")
+    operator = operators.qconv2d_pointwise.binary
+
+    def add_into(x: Tensor, total: Tensor) -> None:
+        operator(x.as_strided(shape, strides), *before, total.as_strided(shape, strides), *after)
+
+    return add_into

@@ -1,0 +1,67 @@
+"""Without VNNI, oneDNN adds the products of two neighbouring input channels in 16 bits. This keeps it exact.
+
+A weight is split into parts so small that no input overflows, at the cost of more multiplications. Most inputs of a
+model that was calibrated with `reduce_range` need no split, and one look at an input shows that.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qconvert.engines.base import Dense
+from qconvert.model.arrays import Array
+from qconvert.runtime.backends.sums import centred_weight
+
+SAFE_WEIGHT = 64  # two products of it with any uint8 fit
+SAFE_INPUT = 128  # two products of it with any int8 fit
+# Multiplying a byte by this, in this type, repeats it so many times.
+REPEATERS = {2: (torch.int16, 0x0101), 4: (torch.int32, 0x01010101)}
+
+
+@cache
+def saturates() -> bool:
+    onednn = torch.ops.onednn
+    x, weight = torch.full((1, 64), 255, dtype=torch.uint8), torch.full((16, 64), 127, dtype=torch.int8)
+    packed, unit, zero = onednn.qlinear_prepack(weight, [1, 64]), torch.ones(16), torch.zeros(16, dtype=torch.long)
+    sums = onednn.qlinear_pointwise(x, 1.0, 0, packed, unit, zero, None, 1.0, 0, torch.float32, "none", [], "")
+    return bool((sums != 64 * 255 * 127).any())
+
+
+def parts_needed(layer: Dense, may_saturate: bool) -> int:
+    """oneDNN also ignores a weight's zero point, so each part of `w - zero point` must at least fit in int8."""
+    weight = centred_weight(layer)
+    lowest, highest = (-SAFE_WEIGHT, SAFE_WEIGHT) if may_saturate else (-128, 127)
+    least, most = int(weight.min()), int(weight.max())
+    return next(parts for parts in (1, *REPEATERS) if lowest * parts <= least and most <= highest * parts)
+
+
+def split_weight(layer: Dense, parts: int) -> Tensor:
+    """`w - zero point` as int8 (out, in * parts, *kernel), in which neighbours add up to the whole."""
+    weight = centred_weight(layer)
+    if parts > 1:
+        weight = np.stack([(weight + part) // parts for part in range(parts)], axis=3)
+    return torch.from_numpy(weight.astype(np.int8, order="C").reshape(layer.out_channels, -1, *layer.weight.shape[2:]))
+
+
+def repeated(x: Tensor, parts: int) -> Tensor:
+    """Each byte of the last axis, `parts` times. Many times faster than `repeat_interleave`."""
+    if parts == 1:
+        return x
+    dtype, factor = REPEATERS[parts]
+    return x.to(dtype, memory_format=torch.contiguous_format).mul_(factor).view(torch.uint8)
+
+
+def is_safe(x: Array, has_pairs: bool) -> bool:
+    """Whether this input overflows with no weight. Its last axis holds the channels.
+
+    If every group has an even number of them (`has_pairs`), it is known which are multiplied together.
+    """
+    if x.max() <= SAFE_INPUT:
+        return True
+    if not has_pairs:
+        return False
+    pairs = np.ascontiguousarray(x).view(np.uint16)
+    # The product adds the low byte to the high one, and wraps if together they exceed 255.
+    return not (pairs * np.uint16(0x0101) < pairs).any()
