@@ -7,7 +7,7 @@ from typing import Any
 from qconvert import limits
 from qconvert.errors import Unsupported
 from qconvert.formats import near_misses
-from qconvert.formats.containers import Container
+from qconvert.formats.containers import Container, ZipContainer
 from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
 from qconvert.formats.pickled_module import flatten_module, module_records, module_state, packed_objects
 from qconvert.formats.records import Record, mapping
@@ -23,6 +23,7 @@ def read_checkpoint(container: Container, key: str | None) -> Model:
     key, saved = _choose(container.unpickle(), key)
     decoder, is_module = Decoder(), module_state(saved) is not None
     origin = Origin(container.kind, PICKLED_MODULE if is_module else "checkpoint" if key else "state dict")
+    origin.is_before_2_1 = isinstance(container, ZipContainer) and "byteorder" not in container.members
     if is_module:
         attributes, versions, origin.unsaved = flatten_module(saved, decoder)
     else:

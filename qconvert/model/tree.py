@@ -29,6 +29,7 @@ class Origin:
     prefix: str = ""  # what a wrapper such as DataParallel had put before every key
     upgrades: dict[str, int] = field(default_factory=dict)  # the old forms that reading replaced, with counts
     unsaved: list[str] = field(default_factory=list)  # what a pickled module holds, and its state dict would not
+    is_before_2_1: bool = False  # a zip checkpoint that does not state its byte order, as torch 2.1 and later do
 
     def __post_init__(self) -> None:
         texts = [self.container, self.form, self.sha256, self.prefix, "" if self.key is None else self.key]

@@ -10,9 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import Unsupported
 from qconvert.rebuild.scope import CURRENT, Scope
+from qconvert.runtime.calls import Caller
 from qconvert.runtime.operators import movement
 from qconvert.runtime.operators.adapted import QUANTIZED_NAMES
-from qconvert.runtime.run import Run, explained
+from qconvert.runtime.run import explained
 from qconvert.runtime.tensors import QTensor, tensors_in, to_runtime
 from qconvert.script.values import map_leaves
 
@@ -44,7 +45,7 @@ class Activation(Tensor):
     def __getitem__(self, index: Any) -> Any:
         return apply(partial(_on_integers, lambda data: data[index]), self)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -85,7 +86,7 @@ def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 class QuantizingCalls(TorchFunctionMode):
-    """An FX graph quantizes with functions, which are given no `Activation` that could lead them to the runtime."""
+    """An FX graph, like torch's static LSTM, quantizes with functions. No `Activation` leads those to the runtime."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         scope, kwargs = CURRENT.get(), kwargs or {}
@@ -122,7 +123,7 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return apply(name, *args, **kwargs)
 
 
-def _on_integers(func: Any, run: Run, x: QTensor, *args: Any, **kwargs: Any) -> Any:
+def _on_integers(func: Any, run: Caller, x: QTensor, *args: Any, **kwargs: Any) -> Any:
     """Python has more ways to spell these than TorchScript, so torch itself reads their arguments."""
     moved = func(movement.unwrap(run, x), *args, **kwargs)
     return map_leaves(lambda data: movement.wrap(run, data, x.scale, x.zero_point), moved)
@@ -164,8 +165,7 @@ def _set_item(x: Any, index: Any, value: Any) -> None:
     is_view = isinstance(x, Activation) and not any(isinstance(part, Tensor | list) for part in parts)
     if not is_view or (isinstance(value, Activation) and value.value.grid != x.value.grid):
         raise Unsupported("it assigns to a tensor in a way that mixes scales or selects rows", "Dequantize it first.")
-    target = x[index]
-    apply("aten::copy_" if isinstance(value, Tensor) else "aten::fill_", target, value)
+    apply("aten::copy_" if isinstance(value, Tensor) else "aten::fill_", x[index], value)
 
 
 def _arithmetic(name: str, *args: Any, **kwargs: Any) -> None:

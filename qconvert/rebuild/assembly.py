@@ -14,6 +14,8 @@ from qconvert.model import Layer
 from qconvert.model.tree import join
 from qconvert.rebuild import doubts, stand_ins
 from qconvert.rebuild.entries import Entries
+from qconvert.rebuild.rehearsal import rehearse
+from qconvert.rebuild.rewrites import rewritten
 from qconvert.rebuild.rules import CPU, RULES, Site
 from qconvert.rebuild.scope import Entering, leaving
 from qconvert.rebuild.stand_ins import RESCALING, UNIT_OUTPUT, Quantize, StandIn, Weighted
@@ -25,33 +27,14 @@ OBSERVERS = ("activation_post_process", "observer", "weight_fake_quant")
 HOOK_TABLES = [f"_forward{kind}_hooks{detail}" for kind in ("", "_pre") for detail in ("", "_with_kwargs")]
 
 
-class Wrapped(nn.Module):
-    """What `QuantWrapper` made of a module."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.quant, self.module, self.dequant = QuantStub(), module, DeQuantStub()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.dequant(self.module(self.quant(x)))
-
-
-class QuantStub(nn.Identity): ...
-
-
-class DeQuantStub(nn.Identity): ...
-
-
 def assemble(architecture: nn.Module, entries: Entries) -> nn.Module:
     root: Any = architecture
     while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in root._modules:
         root = root._modules.get("_orig_mod", root._modules.get("module"))
-    if entries.holds("quant", "scale") and entries.holds("module") and not {"quant", "module"} & root._modules.keys():
-        root = Wrapped(root)
     plan = _Plan(entries)
     plan.visit(root, (), "")
     plan.check()
-    return plan.carry_out(root).eval().requires_grad_(False)
+    return plan.carry_out()
 
 
 class _Plan:
@@ -62,12 +45,18 @@ class _Plan:
         self.sites: dict[Path, Site] = {}
         self.replacements: dict[Path, nn.Module] = {}
         self.values: dict[Path, dict[str, Any]] = {}
+        self.rewrites: set[Path] = set()
         self.folded: list[Site] = []
         self.biased: Counter[int] = Counter()  # the layers that may hold a batch norm, by their output channels
         self._first_names: dict[tuple[int, str], str] = {}
 
     def visit(self, module: Any, path: Path, name: str) -> None:
-        entries, site = self.entries, Site.of(name, module)
+        entries, given = self.entries, module
+        with about(layer=name):
+            module = rewritten(given, name, entries)
+        site = Site.of(name, module)
+        if module is not given:
+            self.rewrites.add(path)
         if "module" not in module._modules and entries.holds(join(name, "module")):
             site.name = name = join(name, "module")  # it was saved from within a DataParallel
         self.sites[path] = site
@@ -79,7 +68,7 @@ class _Plan:
             if isinstance(made, Weighted) and made.layer.bias is not None:
                 self.biased[len(made.layer.bias)] += 1
         elif site.is_converted and site.kind in RULES and not entries.holds(join(name, "layers")):
-            entries.miss(f"{name} (as a quantized layer)".lstrip())
+            entries.miss(name, "as a quantized layer")
         elif self._is_folded(site):
             self.replacements[path] = nn.Identity()
             self.folded.append(site)
@@ -121,9 +110,10 @@ class _Plan:
                     entries.fits(join(name, key), saved.shape, own.shape)
                 tensor = to_runtime(saved, CPU)
                 values[key] = nn.Parameter(tensor, requires_grad=False) if key in module._parameters else tensor
-            elif own is not None and key != "num_batches_tracked":
-                if key not in module._non_persistent_buffers_set or own.is_meta:
-                    entries.miss(join(name, key))
+            elif own is not None and key == "num_batches_tracked":  # only training reads it
+                values[key] = torch.tensor(0)
+            elif own is not None and (key not in module._non_persistent_buffers_set or own.is_meta):
+                entries.miss(join(name, key))
         for key in (key for key, own in vars(module).items() if isinstance(own, torch.ScriptObject)):
             values[key] = entries.take(name, key, Layer)  # an FX graph holds packed weights itself
             if values[key] is None and not isinstance(module, torch.jit.ScriptModule):
@@ -139,7 +129,7 @@ class _Plan:
         for site in self.folded:
             self.biased[site.module.num_features] -= 1
             if self.biased[site.module.num_features] < 0:
-                self.entries.miss(f"{site.name} (no layer can have it folded in)")
+                self.entries.miss(site.name, "no layer can have it folded in")
         made = [each for each in self.replacements.values() if isinstance(each, StandIn)]
         stubs = [(each, self.sites[path].module) for path, each in self.replacements.items() if type(each) is Quantize]
         if not stubs and any(isinstance(each, Weighted) and each.output not in (None, UNIT_OUTPUT) for each in made):
@@ -149,34 +139,40 @@ class _Plan:
         self.entries.check()
         doubts.choose_integers(stubs, made)
 
-    def carry_out(self, root: nn.Module) -> nn.Module:
-        copied = self._copy(root)
-        modules: dict[Path, Any] = {(): copied}
+    def carry_out(self) -> nn.Module:
+        modules: dict[Path, Any] = self._copy({path: self.sites[path].whole for path in {(), *self.rewrites}})
         for path in sorted((self.sites.keys() | self.replacements.keys()) - {()}, key=len):
             children = modules[path[:-1]]._modules
-            modules[path] = children[path[-1]] = self.replacements.get(path, children[path[-1]])
+            modules[path] = children[path[-1]] = self.replacements.get(path, modules.get(path, children[path[-1]]))
+        modules[()].eval()
         for path, values in self.values.items():
             for key, value in values.items():
                 if key == "_extra_state":
                     modules[path].set_extra_state(value)
                 else:
                     setattr(modules[path], key, value)
-        for path, site in {id(modules[path]): (path, site) for path, site in reversed(self.sites.items())}.values():
-            _adapt(modules[path], site)
+        first_sites = {modules[path]: site for path, site in reversed(self.sites.items())}
+        for module, site in first_sites.items():
+            _adapt(module, site)
+        for path in self.sites:
             if path and "_orig_mod" in modules[path]._modules:
                 modules[path[:-1]]._modules[path[-1]] = modules[path]._orig_mod
-        return copied
+        root = modules[()].requires_grad_(False)
+        rehearse(root, {module: site.name for module, site in first_sites.items() if _lacks_scale(module, site)})
+        return root
 
-    def _copy(self, root: nn.Module) -> nn.Module:
+    def _copy(self, roots: dict[Path, nn.Module]) -> dict[Path, nn.Module]:
         """`deepcopy` is told what becomes of each module and tensor, so that the user's weights are never copied."""
         memo: dict[int, Any] = {}
+        # A `train` of the user's may rewrite weights, as one that merges an adapter does. The file's are final.
+        may_rewrite = any(type(site.whole).train is not nn.Module.train for site in self.sites.values())
         kept = {id(self.sites[path].whole) for path in self.values}
         for path, site in self.sites.items():
             if path in self.replacements and id(site.whole) not in kept:
                 memo.setdefault(id(site.whole), self.replacements[path])
             for key, value in self.values.get(path, {}).items():
                 if (own := getattr(site.whole, key, None)) is not None:
-                    memo.setdefault(id(own), value)
+                    memo.setdefault(id(own), copy.deepcopy(value) if may_rewrite else value)
             for own in vars(site.whole).values():
                 if isinstance(own, Tensor) and not own.is_leaf:  # as weight_norm and pruning leave one
                     memo[id(own)] = own.detach().clone()
@@ -184,7 +180,7 @@ class _Plan:
             for path, made in self.replacements.items():
                 if isinstance(made, StandIn):
                     _keep_hooks(self.sites[path].whole, made, memo)
-            return copy.deepcopy(root, memo)
+            return copy.deepcopy(roots, memo)
         except (RuntimeError, *STRUCTURE_ERRORS) as error:
             raise Unsupported(
                 f"the architecture cannot be copied ({summary(error)})", "Give a module that copy.deepcopy can copy."
@@ -200,16 +196,21 @@ def _keep_hooks(original: nn.Module, made: nn.Module, memo: dict[int, Any]) -> N
         getattr(made, table).update(copy.deepcopy(kept, memo))
 
 
+def _lacks_scale(module: nn.Module, site: Site) -> bool:
+    """Torch's float LeakyReLU needs none: it takes a quantized tensor, and keeps its scale."""
+    return site.kind in RESCALING.keys() - {"LeakyReLU"} and not isinstance(module, StandIn | nn.Identity)
+
+
 def _adapt(module: Any, site: Site) -> None:
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return
+    vars(module).pop("qconfig", None)  # it has done its work, and cannot always be pickled
     if site.name:
         module.register_forward_pre_hook(Entering(site.name), prepend=True)
         module.register_forward_hook(leaving)
     if site.kind == "ReLU":
         module.register_forward_pre_hook(doubts.watch_relu)
-    # Torch's float LeakyReLU and PReLU take quantized tensors, and keep their scale.
-    if site.kind in RESCALING.keys() - {"LeakyReLU", "PReLU"} and not isinstance(module, StandIn | nn.Identity):
+    if _lacks_scale(module, site):
         module.register_forward_pre_hook(stand_ins.refuse_quantized)
     if isinstance(module, nn.DataParallel):
         module.device_ids = []

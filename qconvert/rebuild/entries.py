@@ -21,10 +21,7 @@ REMEDIES = {
         "FX graph mode wrote this file, and its scales belong to a graph that the architecture lacks. "
         "Give the result of convert_fx as the model, or the model saved as TorchScript as the file."
     ),
-    r"\.(igates|linear_Q)\.": (
-        "Torch rewrote its LSTM or attention layers to quantize them. Give the converted model as the architecture."
-    ),
-    r"fake_quant": "A part of the model was prepared for quantization but not converted. Convert it, and save it again.",
+    r"fake_quant": "A part of it was prepared for quantization but not converted. Convert it, and save it again.",
     r"(^|\.)zero_point$": (
         "Give the architecture that was quantized, with its QuantStub and FloatFunctional modules. "
         "Those of torchvision are in torchvision.models.quantization."
@@ -41,6 +38,7 @@ class Mismatch(QconvertError):
 class Entries:
     def __init__(self, model: Model) -> None:
         self.values, self.versions = dict(model.root.attributes), model.versions
+        self.origin, self._remedy = model.origin, ""
         self._claimed = {key for key in self.values if OBSERVED.search(key)}
         self._owners = {key[: dot.start()] for key in self.values for dot in re.finditer(r"^|\.", key)}
         self._missing: list[str] = []
@@ -78,8 +76,9 @@ class Entries:
         scale, zero_point = (np.asarray(part).item() for part in parts)
         return float(scale), int(zero_point)
 
-    def miss(self, name: str) -> None:
-        self._missing.append(name or "the model itself")
+    def miss(self, name: str, detail: str = "", remedy: str = "") -> None:
+        self._missing.append((name or "the model itself") + f" ({detail})" * bool(detail))
+        self._remedy = self._remedy or remedy
 
     def differ(self, name: str, saved: object, expected: object) -> None:
         self._misshapen.append(f"{name or 'the model itself'} ({saved} in the file, {expected} in the architecture)")
@@ -103,7 +102,7 @@ class Entries:
         groups = {"missing from the file": self._missing, "unexpected": unexpected, "wrongly shaped": self._misshapen}
         if listed := [f"{title}: {_listed(names)}" for title, names in groups.items() if names]:
             remedies = (text for pattern, text in REMEDIES.items() if any(re.search(pattern, key) for key in unclaimed))
-            raise Mismatch(f"it does not fit the architecture; {'; '.join(listed)}", next(remedies, ""))
+            raise Mismatch(f"it does not fit the architecture; {'; '.join(listed)}", next(remedies, self._remedy))
 
 
 def _shown(key: str) -> str:

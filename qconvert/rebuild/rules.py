@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from qconvert.errors import Unsupported
 from qconvert.formats.state_dict import PACKED_LINEAR, REDUCE_RANGE_VERSION
 from qconvert.model import (
     Convolution,
@@ -148,6 +147,9 @@ def _embedding(site: Site, entries: Entries) -> StandIn | None:
         )
     made = (stand_ins.Bags if site.kind == "EmbeddingBag" else stand_ins.Table)(module, site.name)
     made.layer = layer
+    if getattr(module, "include_last_offset", False) and entries.origin.is_before_2_1:
+        made.include_last_offset = False
+        warn(site.name, "it ignores include_last_offset and gives one more bag, as in the torch that wrote the file.")
     return made
 
 
@@ -159,7 +161,7 @@ def _check_gates(entries: Entries, name: str, layers: list[Any], kind: str, inpu
 def _recurrent(site: Site, entries: Entries) -> StandIn | None:
     module = site.module
     if not entries.holds(site.name) and (site.is_converted or isinstance(module, nn.RNNBase)):
-        entries.miss(f"{site.name} (its weights, which torch 1.3 and 1.4 left out of every state dict)".lstrip())
+        entries.miss(site.name, "its weights, which torch 1.3 and 1.4 left out", KEEP_THE_SCALES)
         return Recurrent(module, site.name)
     if not entries.holds(site.name, "_all_weight_values.0.param"):
         return None
@@ -192,8 +194,8 @@ def _rescaling(site: Site, entries: Entries) -> StandIn | None:
     name, module, output = site.name, site.module, entries.output(site.name)
     if output is None:
         if site.kind == "PReLU" and not entries.holds(name):
-            cause = "the file lacks its weight and its output's scale, which torch leaves out of a state dict"
-            raise Unsupported(cause, KEEP_THE_SCALES, layer=name)
+            entries.miss(name, "its weight and scale, which torch leaves out", KEEP_THE_SCALES)
+            return StandIn(module, name)
         if site.is_converted:
             raise stand_ins.lost_scale(name)
         return None
@@ -207,7 +209,7 @@ def _rescaling(site: Site, entries: Entries) -> StandIn | None:
         saved = None if own is None else entries.take(name, key, QuantizedArray if site.kind == "PReLU" else np.ndarray)
         if own is not None and saved is None:
             entries.miss(join(name, key))
-        elif own is not None:
+        elif own is not None and saved is not None:
             entries.fits(join(name, key), saved.shape, own.shape)
         value = to_runtime(saved, CPU)
         if isinstance(saved, QuantizedArray):

@@ -52,7 +52,7 @@ class Rebuilt:
         self._named = [
             (value, layer_name(path)) for path, value in model.walk() if isinstance(value, Layer | RecurrentCell)
         ]
-        self._has_graph = any(isinstance(each, torch.fx.GraphModule) for each in self.root.modules())
+        self._quantizes_itself = any(map(_quantizes_itself, self.root.modules()))
         self.move_to(device)
 
     def _start(self) -> None:
@@ -72,10 +72,8 @@ class Rebuilt:
         for module in self.root.modules():
             for held in (module._buffers, vars(module)):  # a model for the CPU alone had no need to register them
                 for key, value in held.items():
-                    if type(value) is Tensor and not (key == "num_batches_tracked" and value.is_meta):
+                    if type(value) is Tensor:
                         held[key] = value.to(device)
-                    elif type(value) is Tensor:
-                        held[key] = torch.zeros_like(value, device=device)
         self.root.to(device)
         self.device = device
         self._start()
@@ -97,7 +95,7 @@ class Rebuilt:
     ) -> tuple[list[Any], dict[str, Any]]:
         def on_device(value: Any) -> Any:
             if isinstance(value, PackedSequence):
-                return value.to(self.device)
+                return value.to(device=self.device)
             return to_runtime(value.value if isinstance(value, Activation) else value, self.device)
 
         return _changed(on_device, (list(args), dict(kwargs)))
@@ -121,7 +119,7 @@ class Rebuilt:
         given = _changed(lambda leaf: Activation(leaf, scope) if isinstance(leaf, QTensor) else leaf, (args, kwargs))
         token = CURRENT.set(scope)
         try:
-            with torch.no_grad(), QuantizingCalls() if self._has_graph else nullcontext():
+            with torch.no_grad(), QuantizingCalls() if self._quantizes_itself else nullcontext():
                 result = function(*given[0], **given[1])
         except Exception:
             with about(file=self.path), explained(f"the model's {method}", scope.path[-1], tensors_in((args, kwargs))):
@@ -129,6 +127,11 @@ class Rebuilt:
         finally:
             CURRENT.reset(token)
         return _changed(lambda leaf: leaf.value if isinstance(leaf, Activation) else leaf, result)
+
+
+def _quantizes_itself(module: nn.Module) -> bool:
+    is_quantizable = any(".quantizable." in cls.__module__ for cls in type(module).__mro__)
+    return is_quantizable or isinstance(module, torch.fx.GraphModule)
 
 
 def _changed(change: Callable[[Any], Any], value: Any) -> Any:

@@ -15,7 +15,7 @@ from qconvert.runtime.tensors import QTensor, to_runtime
 
 Output = tuple[float, int]  # a result's scale and zero point
 UNIT_OUTPUT = (1.0, 0)  # what a dynamic layer saves, and never uses
-KEEP_THE_SCALES = "Save the quantized model whole, with torch.save(model) or as TorchScript, and give that file."
+KEEP_THE_SCALES = "Give the quantized model as TorchScript, or saved whole with torch.save(model)."
 
 
 class StandIn(nn.Module):
@@ -56,7 +56,7 @@ class Packed(StandIn):
     def weight(self) -> Any:
         return apply(lambda run: to_runtime(self.layer.weight, run.backend.device))
 
-    def bias(self) -> Any:  # type: ignore[override]
+    def bias(self) -> Any:
         return apply(lambda run: to_runtime(self.layer.bias, run.backend.device))
 
 
@@ -99,6 +99,7 @@ class Table(Packed):
 
 class Bags(Packed):
     layer: Embedding
+    include_last_offset: bool
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         options = {"per_sample_weights": per_sample_weights, "include_last_offset": self.include_last_offset}

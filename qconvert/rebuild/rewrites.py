@@ -1,0 +1,59 @@
+"""The modules that quantizing put around the user's, or in their place, and whose layers the file names."""
+
+import importlib
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+
+from qconvert.errors import Unsupported
+from qconvert.model.tree import join
+from qconvert.rebuild.entries import Entries
+
+
+class QuantStub(nn.Identity): ...
+
+
+class DeQuantStub(nn.Identity): ...
+
+
+class QuantWrapper(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.quant, self.module, self.dequant = QuantStub(), module, DeQuantStub()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dequant(self.module(self.quant(x)))
+
+
+def rewritten(module: Any, name: str, entries: Entries) -> nn.Module:
+    """The float module whose keys are those of the file, which most often is the one that is given."""
+    is_wrapped = entries.holds(name, "quant.scale") and entries.holds(join(name, "module"))
+    if is_wrapped and not {"quant", "module"} & module._modules.keys():
+        return QuantWrapper(module)
+    if type(module) is nn.LSTM and entries.holds(join(name, "layers")):
+        options = "input_size hidden_size num_layers bias batch_first dropout bidirectional"
+        is_split = entries.holds(join(name, "layers.0.layer_fw.cell.igates.input"))
+        return _quantizable("LSTM", *(getattr(module, key) for key in options.split()), split_gates=is_split)
+    if type(module) is nn.MultiheadAttention and entries.holds(join(name, "linear_Q")):
+        biases = module.in_proj_bias is not None, module.bias_k is not None
+        options = "add_zero_attn kdim vdim batch_first"
+        rest = (getattr(module, key) for key in options.split())
+        made = _quantizable("MultiheadAttention", module.embed_dim, module.num_heads, module.dropout, *biases, *rest)
+        for key in ("in_proj_weight", "in_proj_bias"):  # converting deletes them
+            if not entries.holds(name, key):
+                setattr(made, key, None)
+        return made
+    return module
+
+
+def _quantizable(kind: str, *args: Any, **kwargs: Any) -> nn.Module:
+    """Static quantization spells these layers out in linear ones, in code that only torch has."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return getattr(importlib.import_module("torch.ao.nn.quantizable"), kind)(*args, **kwargs)
+    except (ImportError, AttributeError) as error:
+        raise Unsupported(
+            f"it is a statically quantized {kind}, which needs torch.ao.nn.quantizable, and this torch lacks it",
+            "Use an older torch, or the model saved as TorchScript.",
+        ) from error
