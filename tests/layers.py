@@ -49,7 +49,12 @@ def trial(random, largest_weight=127):
     rank = pick(0, 1, 2, 2, 2, 3)
     groups, transposed = pick(1, 1, 2, 3, 16) if rank else 1, bool(rank) and pick(False, False, False, True)
     inputs, outputs = pick(*CHANNELS) if rank else (pick(1, 7, 64), pick(1, 33))
-    kernel, stride, dilation, padding = sizes(1, pick(1, 3, 3, 7 - rank)), sizes(1, 3), sizes(1, 2), sizes(0, pick(0, 1, 3))
+    kernel, stride, dilation, padding = (
+        sizes(1, pick(1, 3, 3, 7 - rank)),
+        sizes(1, 3),
+        sizes(1, 2),
+        sizes(0, pick(0, 1, 3)),
+    )
     shape = (groups * inputs, outputs, *kernel) if transposed else (groups * outputs, inputs, *kernel)
     # Powers of two put many results on ties.
     on_ties, per_channel = pick(False, True), not transposed and pick(False, True)

@@ -11,7 +11,7 @@ from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.fast import Fast
 from qconvert.runtime.backends.legacy import Legacy, stock_engines
 
-__all__ = ["Backend", "Kernel", "available_backends", "choose_backend", "choose_device"]
+__all__ = ["BACKENDS", "Backend", "Kernel", "available_backends", "choose_backend", "choose_device"]
 
 
 def _is_x86() -> bool:

@@ -29,7 +29,7 @@ class Fast(Backend):
     def _static_plan(
         self, layer: Dense, source: Grid, target: Grid | None, relu: bool, shape: tuple[int, ...], threads: int
     ) -> Kernel:
-        if not math.prod(shape):
+        if 0 in shape:
             return super()._static_plan(layer, source, target, relu, shape, threads)
         # With the input's scale folded into the weight's, every instruction set rounds alike.
         scale = per_output_channel(layer)[0] * np.float32(source.scale)
@@ -59,7 +59,7 @@ class Fast(Backend):
         def exactly(x: Tensor) -> Tensor:
             return Backend._dynamic_plan(self, layer, reduce_range, shape, threads)(x)
 
-        if not (isinstance(layer, Linear) and math.prod(shape)):
+        if not isinstance(layer, Linear) or 0 in shape:
             return exactly
         bias = None if layer.bias is None else torch.tensor(layer.bias)
         parts = self.plan(layer, parts_needed, saturates() and not reduce_range)  # a reduced range is safe

@@ -44,7 +44,7 @@ class Legacy(Backend):
         available = stock_engines()
         self.stock = ENGINES[engine.name if engine.name in available else available[0]]
         with warnings.catch_warnings(action="ignore"):  # torch says once that these types are deprecated
-            _to_stock(QTensor(torch.zeros(1, dtype=torch.uint8), 1.0, 0))
+            to_stock(QTensor(torch.zeros(1, dtype=torch.uint8), 1.0, 0))
 
     def _static_plan(
         self, layer: Dense, source: Grid, target: Grid | None, relu: bool, shape: tuple[int, ...], threads: int
@@ -53,7 +53,7 @@ class Legacy(Backend):
             return super()._static_plan(layer, source, target, relu, shape, threads)
         packed, packet = self.plan(layer, self._pack), getattr(quantized, _operator_name(layer) + "_relu" * relu)
         operator, (scale, zero_point, _) = getattr(packet, "new", packet.default), target
-        return lambda x: QTensor(_integers(operator(_to_stock(x), packed, scale, zero_point)), scale, zero_point)
+        return lambda x: QTensor(_integers(operator(to_stock(x), packed, scale, zero_point)), scale, zero_point)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         ignores_flag = reduce_range and self.stock.name == "qnnpack"
@@ -71,12 +71,12 @@ class Legacy(Backend):
         if target.dtype != torch.uint8 or a.shape != b.shape:
             return super().add(a, b, target, relu)
         operator, (scale, zero_point, _) = (quantized.add_relu if relu else quantized.add).default, target
-        return lambda a, b: QTensor.on(target, _integers(operator(_to_stock(a), _to_stock(b), scale, zero_point)))
+        return lambda a, b: QTensor.on(target, _integers(operator(to_stock(a), to_stock(b), scale, zero_point)))
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
             return super().max_pool(x, rank, *window)
-        return x.holding(_integers(quantized.max_pool2d.default(_to_stock(x), *window)))
+        return x.holding(_integers(quantized.max_pool2d.default(to_stock(x), *window)))
 
     def _is_sound(self, layer: Dense, shape: tuple[int, ...]) -> bool:
         if self.stock.refusal(layer) or self.stock.fault(layer) or not math.prod(shape) or len(shape) < 2:
@@ -114,7 +114,7 @@ def _operator_name(layer: Dense) -> str:
     return f"conv{'_transpose' * layer.transposed}{layer.rank}d" if isinstance(layer, Convolution) else "linear"
 
 
-def _to_stock(x: QTensor) -> Tensor:
+def to_stock(x: QTensor) -> Tensor:
     """The same memory as a quint8 tensor."""
     data, blank = x.data, torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=torch.quint8)
     return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())

@@ -98,7 +98,18 @@ def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> C
     ones = torch.ones(channels, 1, 1, 1, dtype=torch.int8)
     packed = operators.qconv_prepack(ones, finish.scale, 1.0, left.zero_point, *geometry, shape)
     before = (1.0, left.zero_point, packed, *finish.channels()[:2])
-    after = (None, *geometry, *target[:2], None, *right[:2], "sum", 1.0, "relu" if relu else "none", [], "")
+    after: tuple[Any, ...] = (
+        None,
+        *geometry,
+        *target[:2],
+        None,
+        *right[:2],
+        "sum",
+        1.0,
+        "relu" if relu else "none",
+        [],
+        "",
+    )
     operator = operators.qconv2d_pointwise.binary
 
     def add_into(x: Tensor, total: Tensor) -> None:

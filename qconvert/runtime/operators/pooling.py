@@ -1,5 +1,6 @@
 """Pooling, means and resampling. All keep the grid of their input."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from qconvert.runtime.operators.movement import move, unwrap, with_out, wrap
 from qconvert.runtime.tensors import QTensor
 
 Sizes = list[int]
-ADAPTIVE_POOLS = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
-AVERAGE_POOLS = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
+Pools = tuple[Callable[..., Tensor], ...]  # one for each rank
+ADAPTIVE_POOLS: Pools = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
+AVERAGE_POOLS: Pools = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
 NEAREST = [f"aten::{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 
 
