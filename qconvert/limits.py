@@ -62,5 +62,6 @@ SOURCE_DEPTH = Limit("source_depth", 150, "levels of nesting in TorchScript sour
 CALL_DEPTH = Limit("call_depth", 64, "nested TorchScript calls")
 LOOP_TURNS = Limit("loop_turns", 200_000, "turns of TorchScript loops in one call")
 STEPS = Limit("steps", 2_000_000, "interpreter steps in one call")
+ITEMS = Limit("items", 50_000_000, "items of lists and strings handled in one call")
 
 LIMITS = [limit for limit in list(globals().values()) if isinstance(limit, Limit)]

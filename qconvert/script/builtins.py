@@ -2,7 +2,6 @@
 
 import math
 import operator
-import reprlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,19 @@ def _raise(message: str = "", class_name: str | None = None) -> None:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else reprlib.repr(value)
+    """As torch prints it."""
+    match value:
+        case float():
+            return f"{value:.0f}." if value.is_integer() and abs(value) < 1e10 else f"{value:.17g}"
+        case list():
+            return f"[{', '.join(map(_text, value))}]"
+        case tuple():
+            return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
+        case dict():
+            return "{" + ", ".join(f"{_text(key)}: {_text(item)}" for key, item in value.items()) + "}"
+        case Device():
+            return value.name
+    return str(value) if isinstance(value, str | int | complex | None) else f"<{type(value).__name__}>"
 
 
 def _format(template: str, *values: Any) -> str:
@@ -80,7 +91,8 @@ def _first(value: Any, *_: Any) -> Any:
 
 
 COMPARISONS = "eq ne lt le gt ge"
-MATH = "floor ceil sqrt exp expm1 log log1p log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs isnan isinf"
+MATH = """floor ceil sqrt exp expm1 log log1p log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs isnan isinf
+isfinite copysign degrees radians asinh acosh atanh erfc gamma lgamma"""
 READING_METHODS = """count index get startswith endswith find rfind lower upper strip lstrip rstrip split rsplit
 splitlines partition rpartition capitalize title isdigit isalpha isalnum isspace islower isupper isnumeric copy"""
 
@@ -104,6 +116,9 @@ ON_ANY_VALUE: dict[str, Callable[..., Any]] = {
     "prim::unchecked_unwrap_optional": _first,
     "prim::Print": lambda *values: None,
 }
+
+# What these return exists already.
+HANDING_BACK = {*CHANGING, *ON_ANY_VALUE, "aten::__getitem__", "aten::get"}
 
 BUILTINS: dict[str, Callable[..., Any]] = {
     **CHANGING,
@@ -144,6 +159,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::sum": sum,
     "aten::any": any,
     "aten::all": all,
+    "aten::hex": hex,
+    "aten::bin": bin,
+    "aten::oct": oct,
     "aten::ord": ord,
     "aten::chr": chr,
     "aten::join": _join,

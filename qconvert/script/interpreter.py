@@ -9,14 +9,15 @@ from typing import Any, Protocol
 from qconvert import limits
 from qconvert.errors import STRUCTURE_ERRORS, BadFile, BadInput, Unsupported, summary
 from qconvert.script.annotations import has_type, parts
-from qconvert.script.builtins import BUILTINS, CHANGING, ON_ANY_VALUE
+from qconvert.script.builtins import BUILTINS, CHANGING, HANDING_BACK, ON_ANY_VALUE
 from qconvert.script.program import Program, ScriptClass
 from qconvert.script.source import dotted, literal_text, operator_name
 from qconvert.script.values import EnumMember, Instance, NamedValues
+from qconvert.script.workload import Workload
 
 NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan}
 CONVERSIONS = {"int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool", "number": "aten::ScalarImplicit"}
-NAMED_OPERATORS = {**CONVERSIONS, "str": "aten::str", "print": "prim::Print"}
+NAMED_OPERATORS = {**CONVERSIONS, "str": "aten::str", "sorted": "aten::sorted", "print": "prim::Print"}
 # Below these archive versions an operator had another meaning, which hosts know as NAME.old.
 MEANING_CHANGED_IN = {"aten::div": 4, "aten::div_": 4, "aten::full": 5, "aten::linspace": 8, "aten::logspace": 9}
 
@@ -49,10 +50,13 @@ class Interpreter:
         self.owner: Instance | None = None  # after an error, the module in which it arose
         self._steps, self._turns = limits.Budget(limits.STEPS), limits.Budget(limits.LOOP_TURNS)
         self._depth, self._longest = limits.Budget(limits.CALL_DEPTH), limits.VALUES.value
+        self._workload = Workload()
 
     def run(self, instance: Instance, method: str, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> Any:
         try:
-            return self._call_method(instance, method, args, kwargs)
+            result = self._call_method(instance, method, args, kwargs)
+            self._workload.count([result, instance.attributes])  # callers go through them
+            return result
         except RecursionError as error:
             raise limits.CALL_DEPTH.error() from error
         except STRUCTURE_ERRORS as error:
@@ -112,6 +116,7 @@ class Interpreter:
         return lambda args, kwargs: self._call_function(target, args, kwargs)
 
     def _operate(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self._workload.count_arguments(name, [*args, *kwargs.values()])
         is_builtin = name in BUILTINS and (
             name in ON_ANY_VALUE
             or not args
@@ -124,6 +129,8 @@ class Interpreter:
         if name in CHANGING:
             self.host.will_change(args[0])
         result = BUILTINS[name](*args, **kwargs)
+        if name not in HANDING_BACK:
+            self._workload.count_made(result)
         grown = args[0] if name in CHANGING else result
         if isinstance(grown, list | str | tuple) and len(grown) > self._longest:
             raise limits.VALUES.error()
@@ -142,7 +149,8 @@ class Interpreter:
         return self._member(self.evaluate(owner, variables), self.evaluate(name, variables))
 
     def _isinstance(self, variables: Variables, node: ast.expr, annotation: ast.expr) -> bool:
-        return has_type(self.evaluate(node, variables), annotation, self.host.is_tensor)
+        self._workload.count([value := self.evaluate(node, variables)])
+        return has_type(value, annotation, self.host.is_tensor)
 
     # Other expressions
 
@@ -162,6 +170,8 @@ class Interpreter:
         return self._member(self.evaluate(node.value, variables), node.attr)
 
     def _member(self, owner: Any, name: str) -> Any:
+        if type(name) is not str:
+            raise TypeError("an attribute's name is not a string")
         if isinstance(owner, Instance):
             if name in owner.attributes:
                 return owner.attributes[name]
@@ -181,17 +191,18 @@ class Interpreter:
         return self.program.class_named(name)
 
     def _subscript(self, node: ast.Subscript, variables: Variables) -> Any:
-        container = self.evaluate(node.value, variables)
+        container, index = self.evaluate(node.value, variables), self.evaluate(node.slice, variables)
         if self.host.is_tensor(container):
-            return self._operate("aten::select", [container, 0, self.evaluate(node.slice, variables)], {})
-        return container[self.evaluate(node.slice, variables)]
+            return self._operate("aten::select", [container, 0, index], {})
+        self._workload.count([container if type(index) is slice else index])
+        return container[index]
 
     def _slice(self, node: ast.Slice, variables: Variables) -> slice:
         return slice(*(bound and self.evaluate(bound, variables) for bound in (node.lower, node.upper, node.step)))
 
     def _dict(self, node: ast.Dict, variables: Variables) -> dict[Any, Any]:
-        pairs = zip(node.keys, node.values, strict=True)
-        return {key and self.evaluate(key, variables): self.evaluate(value, variables) for key, value in pairs}
+        self._workload.count(keys := [key and self.evaluate(key, variables) for key in node.keys])
+        return {key: self.evaluate(value, variables) for key, value in zip(keys, node.values, strict=True)}
 
     def _complex(self, node: ast.BinOp, variables: Variables) -> Any:
         """Torch prints infix operators in complex literals only."""

@@ -5,17 +5,23 @@ import contextlib
 import keyword
 import re
 import warnings
+from types import EllipsisType
 from typing import Any, cast
 
 from qconvert import limits
 from qconvert.errors import BadFile, summary
 
-GRAMMAR = frozenset({
+GRAMMAR: frozenset[type[ast.AST]] = frozenset({
     ast.Module, ast.Import, ast.alias, ast.ClassDef, ast.FunctionDef, ast.arguments, ast.arg,
     ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass, ast.Return, ast.If, ast.For, ast.While, ast.With, ast.withitem,
     ast.Call, ast.keyword, ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.Slice,
-    ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.BinOp, ast.Add, ast.Sub, ast.Load, ast.Store,
+    ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub, ast.BinOp, ast.Add, ast.Sub,
 })  # fmt: skip
+PLAIN_FIELDS = {"id", "attr", "name", "asname", "arg", "ctx", "simple", "type_comment"}
+CHILD_FIELDS = {
+    kind: [field for field in kind._fields if field not in PLAIN_FIELDS and kind is not ast.Constant]
+    for kind in GRAMMAR
+}
 PARAMETER_LIST = re.compile(r"^( *def \w+\()(?=\w)", re.MULTILINE)
 # A string, which stays as it is, or an attribute's name where it is declared or used.
 ATTRIBUTE_NAME = re.compile(r"""(["'])(?:(?!\1)[^\\\n]|\\.)*+\1?|(?<=\.)([a-z]+)\b|(?<= )([a-z]+)(?= ?: \w)""")
@@ -92,18 +98,21 @@ class Source:
     def _check(self) -> list[ast.Call]:
         """Refuse what torch never prints, and gather the calls on the way."""
         calls: list[ast.Call] = []
-        level: list[ast.AST] = [self.tree]
+        level: list[Any] = [self.tree]
         for _ in range(limits.SOURCE_DEPTH.value):
-            deeper: list[ast.AST] = []
+            deeper: list[Any] = []
             for node in level:
-                if type(node) not in GRAMMAR:
-                    raise BadFile(f"the source {self.name} holds a {type(node).__name__}, which torch never writes")
-                if type(node) is ast.Call:
+                if (kind := type(node)) not in GRAMMAR:
+                    raise BadFile(f"the source {self.name} holds a {kind.__name__}, which torch never writes")
+                if kind is ast.Call:
                     calls.append(node)
-                if type(node) is ast.Constant and isinstance(node.value, bytes | type(...)):
+                elif kind is ast.Constant and isinstance(node.value, bytes | EllipsisType):
                     raise BadFile(f"the source {self.name} holds a kind of constant that torch never writes")
-                if type(node) not in (ast.Name, ast.Constant):
-                    deeper += ast.iter_child_nodes(node)
+                for field in CHILD_FIELDS[kind]:  # twice as fast as ast.iter_child_nodes
+                    if type(child := getattr(node, field, None)) is list:
+                        deeper += filter(None, child)
+                    elif child is not None:
+                        deeper.append(child)
             if not deeper:
                 return calls
             level = deeper

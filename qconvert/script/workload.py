@@ -1,0 +1,47 @@
+"""Counts the work that one step does on lists, dicts and strings, which counting steps does not see."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from qconvert import limits
+from qconvert.script.values import NamedValues
+
+NESTED_TYPES = frozenset({list, tuple, dict, NamedValues})
+SIZED_TYPES = NESTED_TYPES | {str}
+# Looking into a container takes about as long as handling this many items.
+CONTAINER_COST = 20
+# These do not go through their first argument,
+CONSTANT_TIME = {
+    *(f"aten::{name}" for name in "len __getitem__ _set_item append extend add_ update __is__ __isnot__".split()),
+    *("aten::_unwrap_optional", "prim::unchecked_unwrap_optional"),
+}
+# and these do not if it is a dict.
+BY_KEY = {f"aten::{name}" for name in "__contains__ get pop setdefault Delete".split()}
+
+
+class Workload:
+    """A few steps can make a list that holds itself, or 2**64 values. Comparing or hashing that would never end."""
+
+    def __init__(self) -> None:
+        self._items, self._deepest = limits.Budget(limits.ITEMS), limits.NESTING.value
+
+    def count(self, values: Iterable[Any]) -> None:
+        """All that these values hold, each part as often as it is reached."""
+        pending = [(value, 1) for value in values if type(value) in SIZED_TYPES]
+        while pending:
+            value, depth = pending.pop()
+            if depth > self._deepest:
+                raise limits.NESTING.error()
+            self._items.spend(len(value) + CONTAINER_COST * (type(value) is not str))
+            items = () if type(value) is str else value.values() if type(value) is dict else value
+            if not SIZED_TYPES.isdisjoint(map(type, items)):
+                pending += [(item, depth + 1) for item in items if type(item) in SIZED_TYPES]
+
+    def count_arguments(self, name: str, args: list[Any]) -> None:
+        skips_first = name in CONSTANT_TIME or (name in BY_KEY and type(args[0]) is dict)
+        self.count(args[skips_first:])
+
+    def count_made(self, value: Any) -> None:
+        """The memory of a new list or string."""
+        if type(value) in SIZED_TYPES:
+            self._items.spend(len(value))
