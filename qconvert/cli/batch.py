@@ -1,6 +1,7 @@
 """One job on many files: a process pool, a progress bar, and one summary. A bad file does not stop the rest."""
 
 import os
+import signal
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from qconvert.cli import terminal
 from qconvert.errors import BadFile, QconvertError, about
 
 MODEL_SUFFIXES = (".pt", ".pth", ".ptl", ".jit", ".bin", ".ckpt", ".pth.tar", ".torchscript", ".safetensors")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 Result = TypeVar("Result")
 
 
@@ -126,7 +128,7 @@ def _on_pool(
     # Not fork: torch's thread pool does not survive it.
     pool = ProcessPoolExecutor(processes, get_context("spawn"), _start_worker, (threads,))
     try:
-        futures = {pool.submit(_attempt, job, call): index for index, call in calls.items()}
+        futures = {pool.submit(_attempt_in_worker, job, call): index for index, call in calls.items()}
         for future in as_completed(futures):
             if not isinstance(future.exception(), BrokenExecutor):
                 outcomes[futures[future]] = future.result()
@@ -138,6 +140,20 @@ def _on_pool(
 def _start_worker(threads: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     warnings.showwarning = terminal.show_warning
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an idle worker has nothing to remove, and no traceback to show
+
+
+def _attempt_in_worker(job: Callable[..., Result], call: tuple[Any, ...]) -> Outcome[Result]:
+    """A worker that is told to stop first unwinds, which removes its half-written output."""
+    try:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        return _attempt(job, call)
+    except KeyboardInterrupt:
+        os._exit(1)  # the pool would catch an exception, and hand it the next file
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _died(file: Path) -> Outcome[Any]:
