@@ -7,6 +7,7 @@ from qconvert.cli import batch, options, terminal
 from qconvert.engines import choose_engine
 from qconvert.errors import QconvertError
 from qconvert.formats import artifact, read
+from qconvert.formats.reader import collector_paused
 
 
 @click.command()
@@ -30,6 +31,7 @@ def pack(paths: tuple[Path, ...], output: Path, engine: str | None, key: str | N
     return batch.finish(outcomes, "packed")
 
 
+@collector_paused()  # until the model is gone again
 def pack_file(file: Path, output: Path, engine: str | None, key: str | None) -> str:
     model = read(file, key=key)
     if not model.engine and output.exists() and output.samefile(file):  # an artifact loses nothing by it

@@ -4,8 +4,10 @@ import gc
 import hashlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Event
 
 from qconvert.errors import Unsupported, malformed
 from qconvert.formats import artifact
@@ -15,6 +17,9 @@ from qconvert.formats.containers import ZipContainer, open_container
 from qconvert.formats.files import is_safetensors, reading
 from qconvert.model import Model
 
+# Large, since the hashing thread waits for the interpreter lock after each piece.
+HASHED_AT_ONCE = 8 << 20
+
 
 def read(path: str | os.PathLike[str], *, key: str | None = None) -> Model:
     """Read a quantized PyTorch file or an artifact. `key` chooses among the models of a checkpoint."""
@@ -23,16 +28,35 @@ def read(path: str | os.PathLike[str], *, key: str | None = None) -> Model:
             model = artifact.read(Path(path))
         else:
             container = open_container(file)
-            if isinstance(container, ZipContainer) and container.is_archive:
-                model, _ = read_archive(container)
-            else:
-                model = read_checkpoint(container, key)
-            file.seek(0)
-            model.origin.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            with _hashing(Path(path)) as sha256:
+                if isinstance(container, ZipContainer) and container.is_archive:
+                    model, _ = read_archive(container)
+                else:
+                    model = read_checkpoint(container, key)
+                model.origin.sha256 = sha256.result()
         if key is not None and key != model.origin.key:
             raise Unsupported(f"it holds one model, and none under the key {key!r}", "Leave out --key.")
     model.path = str(path)
     return model
+
+
+@contextmanager
+def _hashing(path: Path) -> Iterator[Future[str]]:
+    """The file's SHA-256, from another thread: it takes as long as reading the tensors does."""
+    is_over = Event()
+
+    def digest() -> str:
+        sha256, piece = hashlib.sha256(), memoryview(bytearray(min(path.stat().st_size, HASHED_AT_ONCE)))
+        with path.open("rb", buffering=0) as file:
+            while not is_over.is_set() and (size := file.readinto(piece)):
+                sha256.update(piece[:size])
+        return sha256.hexdigest()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(digest)
+        finally:
+            is_over.set()
 
 
 @contextmanager
