@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test fuzz
 
 install: .venv/installed
 
@@ -23,3 +23,6 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -q -n auto
+
+fuzz: install
+	$(BIN)/python tests/fuzz.py

@@ -33,10 +33,12 @@ from qconvert.formats import artifact, read
 from qconvert.formats.description import describe
 from qconvert.formats.files import write_safetensors
 from qconvert.formats.plain import plain_tensors
+from qconvert.formats.tensor_files import read_values
 from qconvert.migrate import migrate, write_state_dict, write_torchscript
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = sorted(path for path in FIXTURES.glob("cases/*/*/*") if path.suffix in (".pt", ".ptl"))
+INPUTS = sorted(FIXTURES.glob("cases/*/*/inputs.npz"))
 ODD_VALUES = [
     *(None, True, 0, 1, -1, 2, 3, 255, 2**31, 2**62, -(2**63), 10**30, 0.0, -1.5, 1e308, "", "2", "a.b", "\ud800\n"),
     *([], [1], [[]], [None, None], {}, {"a": 1}),
@@ -49,7 +51,9 @@ TOKEN = re.compile(r'"[^"\n]*"|[\w.]+|\w+')
 def mutated_bytes(data, rng):
     data, at = bytearray(data), rng.randrange(len(data) + 1)
     size = rng.choice([1, 1, 2, 4, 8])
-    data[at : at + rng.choice([0, size, size, size, len(data)])] = rng.choice([rng.randbytes(size), b"\xff" * size, b""])
+    data[at : at + rng.choice([0, size, size, size, len(data)])] = rng.choice(
+        [rng.randbytes(size), b"\xff" * size, b""]
+    )
     return bytes(data)
 
 
@@ -77,7 +81,9 @@ def mutated_source(data, rng):
         lines[rng.randrange(len(lines))] = rng.choice(["", rng.choice(lines)])
         return "\n".join(lines).encode()
     token = rng.choice(tokens)
-    return (text[: token.start()] + rng.choice([rng.choice(ODD_TOKENS), rng.choice(tokens)[0]]) + text[token.end() :]).encode()
+    return (
+        text[: token.start()] + rng.choice([rng.choice(ODD_TOKENS), rng.choice(tokens)[0]]) + text[token.end() :]
+    ).encode()
 
 
 def mutate_zip(source, target, rng):
@@ -123,7 +129,9 @@ def mutate_artifact(source, target, rng):
         if choice < 0.3:
             tensor = tensors[name := rng.choice(sorted(tensors))]
             reshaped = [tensor[None], tensor.reshape(-1), tensor.reshape(-1)[:0], np.zeros_like(tensor)]
-            tensors[name] = rng.choice([*reshaped, tensor.astype(rng.choice(["?", "i1", "u1", "i8", "f2", "f8", "c8"]))])
+            tensors[name] = rng.choice(
+                [*reshaped, tensor.astype(rng.choice(["?", "i1", "u1", "i8", "f2", "f8", "c8"]))]
+            )
         else:
             found = list(places(manifest))
             (holder, key), (other, other_key) = rng.choice(found), rng.choice(found)
@@ -134,12 +142,23 @@ def mutate_artifact(source, target, rng):
         write_safetensors(tensors, target, {artifact.METADATA_KEY: json.dumps(header)})
 
 
+def mutate_inputs(source, target, rng):
+    with zipfile.ZipFile(source) as archive:
+        array = archive.read(archive.namelist()[0])
+    header, rest = array[10:128], array[128:]  # after the magic number, the version and the header's length
+    header = rng.choice([mutated_bytes, mutated_source])(header, rng)
+    with zipfile.ZipFile(target, "w") as archive:
+        archive.writestr("x.npy", array[:8] + len(header).to_bytes(2, "little") + header + rest)
+
+
 def mutate(seed, target):
     rng = random.Random(seed)
     source, choice = rng.choice(MODELS), rng.random()
     if choice < 0.08:
         target.write_bytes(mutated_bytes(source.read_bytes(), rng))
-    elif choice < 0.33:
+    elif choice < 0.12:
+        mutate_inputs(rng.choice(INPUTS), target, rng)
+    elif choice < 0.35:
         mutate_artifact(source, target, rng)
     else:
         (mutate_zip if zipfile.is_zipfile(source) else mutate_stream)(source, target, rng)
@@ -168,6 +187,7 @@ def use(path, output, rng):
             write_state_dict(model, output)
         write_torchscript(model, output)
 
+    succeeds(lambda: read_values(path))
     is_read = succeeds(inspect)
     for step in (pack, migrated) if is_read else (migrated,):
         if succeeds(step) and is_read:
