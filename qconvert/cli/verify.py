@@ -51,7 +51,7 @@ class Request:
 def _share(context: Any, option: Any, text: str | None) -> float | None:
     if text is None:
         return None
-    share = click.FLOAT.convert(text.removesuffix("%"), option, context) / (100 if text.endswith("%") else 1)
+    share = click.FLOAT(text.removesuffix("%"), option, context) / (100 if text.endswith("%") else 1)
     if not 0 <= share <= 1:
         raise click.BadParameter("give a share of the output's range, such as 4% or 0.04.")
     return share
@@ -135,8 +135,8 @@ def _check_usage(request: Request, plot: Path | None) -> None:
     for option, is_given in needs_input.items():
         if is_given and not request.has_input:
             raise click.UsageError(f"{option} needs --input or --shape.")
-    if request.expect and request.shapes:
-        raise click.UsageError("--expect needs the --input that gave those outputs, not --shape.")
+    if request.expect and not request.input_path:
+        raise click.UsageError("--expect needs the --input that gave those outputs.")
     if request.input_path and request.shapes:
         raise click.UsageError("Give either --input or --shape.")
     if plot and plot.suffix.lower() not in (".png", ".svg"):
@@ -156,8 +156,7 @@ def verify_file(file: Path, request: Request) -> Report:
         return check.Example(runner, request.method, *given)
 
     model = read(file, key=request.key)
-    # --expect alone suits a model that takes no input.
-    example = example_of(model, request.engine, request.architecture) if request.has_input or request.expect else None
+    example = example_of(model, request.engine, request.architecture) if request.has_input else None
     against: Example | Model | Path | None = request.other_file
     if request.against in ENGINES:
         against = example_of(model, request.against, request.architecture)

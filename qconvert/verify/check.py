@@ -7,7 +7,7 @@ from typing import Any
 
 from qconvert.engines import choose_engine
 from qconvert.errors import QconvertWarning, about
-from qconvert.model import Convolution, Linear, Model, SparseLinear
+from qconvert.model import Convolution, Layer, Linear, Model, SparseLinear
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.backends import choose_backend, choose_device
@@ -32,8 +32,10 @@ class Example:
     kwargs: dict[str, Any]
 
     def inputs(self) -> list[Array]:
-        args, kwargs = self.runner.arguments(self.method, self.args, self.kwargs)
-        return flat_arrays([args, [kwargs.get(name) for name in self.runner.parameters(self.method)]])
+        """As an exported model takes them."""
+        from qconvert.export import ports
+
+        return flat_arrays(ports.Example.of(self.runner, self.method, self.args, self.kwargs).inputs)
 
     def outputs(self, observer: Observer) -> list[Array]:
         with warnings.catch_warnings(), about(file=self.runner.path):
@@ -69,15 +71,19 @@ def verify(
         _check_example(example, checker, expect, against, tolerance)
     elif isinstance(against, Model):
         report.comparisons.append(end_to_end.same_weights(model, against))
-    _check_other_layers(model, checker, Seeder(model, kernels), has_input=example is not None)
-    for name, layer in model.layers.items():
+    # A layer that is held under several names is checked under the first.
+    first_names = {layer: name for name, layer in reversed(model.layers.items())}
+    layers = {name: layer for name, layer in model.layers.items() if first_names[layer] == name}
+    unreached = {name: layer for name, layer in layers.items() if not checker.has_reached(name, layer)}
+    _check_alone(unreached, checker, Seeder(model, kernels), has_input=example is not None)
+    for name, layer in layers.items():
         if isinstance(layer, Convolution | Linear) and not has_right_layout(kernels.engine, layer):
             reason = f"its packed weight is not in the layout of {report.engine}"
             checker.add(layer=name, operator="layout", verdict="failed", reason=reason)
     if any((step.oracle or "").startswith("float") for step in report.steps):
         report.notes.append(
             "An oracle marked float is onnxruntime's float operator, between DequantizeLinear and QuantizeLinear "
-            "where the step takes integers: onnxruntime has no quantized one for that step."
+            "where the step takes integers: onnxruntime has no quantized one that fits."
         )
     return report
 
@@ -97,8 +103,7 @@ def _check_example(example: Example, checker: Checker, expect: Path | None, agai
         comparisons[-1].first_difference = trace.first_difference(other)
 
 
-def _check_other_layers(model: Model, checker: Checker, seeder: Seeder, has_input: bool) -> None:
-    layers = {name: layer for name, layer in model.layers.items() if not checker.has_reached(name, layer)}
+def _check_alone(layers: dict[str, Layer], checker: Checker, seeder: Seeder, has_input: bool) -> None:
     for name, layer in layers.items():
         with explained("the check on seeded inputs", name, []):
             for call in seeder.calls(name, layer):

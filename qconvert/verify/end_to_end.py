@@ -45,12 +45,10 @@ def recorded_outputs(path: Path) -> list[Array]:
 
 
 def onnx_outputs(path: Path, inputs: Sequence[Array]) -> list[Array]:
-    """`inputs` are in the order of the model's parameters."""
-    options = quiet_options()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or it saturates without VNNI
+    """From a session as a user would open it: if the file saturates on this CPU, the comparison must show that."""
     with reading(path):
         try:
-            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(path, quiet_options(), providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no other base
             raise BadFile(f"onnxruntime cannot open it ({summary(error)})", "Export the model again.") from error
     declared = session.get_inputs()

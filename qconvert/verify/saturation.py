@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from qconvert.engines import Engine
-from qconvert.model import Convolution, Linear
+from qconvert.model import Convolution
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles.answer import Answer
 from qconvert.verify.oracles.weighted import Product, Weighted
@@ -18,6 +18,7 @@ from qconvert.verify.oracles.weighted import Product, Weighted
 LOWEST, HIGHEST = -(2**15), 2**15 - 1
 SAFE_INPUT, SAFE_WEIGHT = 127, 64
 MOST_PRODUCTS = 2**23  # of a larger layer, only a sample of the output positions is computed
+MOST_TIMES = 16  # likewise, of a recurrent layer's time steps
 FBGEMM_DEPTHWISE_KERNELS = ((3, 3), (5, 5), (3, 3, 3))
 
 
@@ -29,8 +30,12 @@ class Saturation:
 
 def saturation(engine: Engine, layer: Weighted, answer: Answer) -> Saturation | None:
     """None if no sum saturates on this input."""
-    if engine.name not in ("x86", "fbgemm", "onednn") or not isinstance(layer, Convolution | Linear):
+    if engine.name not in ("x86", "fbgemm", "onednn"):
         return None
+    if answer.times:
+        sample = answer.times[:: math.ceil(len(answer.times) / MOST_TIMES)]
+        shares = [found.share for each in sample if (found := saturation(engine, layer, each))]
+        return Saturation(sum(shares) / len(sample), despite_vnni=False) if shares else None
     x, weight = answer.operand, layer.weight.values
     if x is None or x.values.max() <= SAFE_INPUT or -SAFE_WEIGHT <= weight.min() <= weight.max() <= SAFE_WEIGHT:
         return None
@@ -52,7 +57,8 @@ def saturation(engine: Engine, layer: Weighted, answer: Answer) -> Saturation | 
     if answer.grid:
         right = real.reshape(-1, real.shape[-1])[positions]
         changed = answer.rounded(right + lost * product.scale) != answer.rounded(right)
-    despite_vnni = is_depthwise and engine.rounding(layer) == "fbgemm" and weight.shape[2:] in FBGEMM_DEPTHWISE_KERNELS
+    is_on_fbgemm = isinstance(layer, Convolution) and engine.rounding(layer) == "fbgemm"
+    despite_vnni = is_depthwise and is_on_fbgemm and weight.shape[2:] in FBGEMM_DEPTHWISE_KERNELS
     return Saturation(float(changed.mean()), despite_vnni)
 
 
@@ -68,7 +74,7 @@ def _operands(product: Product, positions: Array) -> tuple[Array, Array]:
         pads = [(0, 0), (0, 0), *((pad, pad) for pad in geometry.get("pads", (0,) * len(kernel))[: len(kernel)])]
         reach = [spacing * (size - 1) + 1 for spacing, size in zip(geometry["dilations"], kernel, strict=True)]
         padded = np.pad(x, pads, constant_values=product.x.grid.zero_point)
-        windows = sliding_window_view(padded, reach, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+        windows = sliding_window_view(padded, reach, tuple(range(2, x.ndim)))
         spacings = (*geometry.get("strides", (1,) * len(kernel)), *geometry["dilations"])
         windows = np.moveaxis(windows[:, :, *(slice(None, None, step) for step in spacings)], 1, x.ndim - 1)
         rows = windows[np.unravel_index(positions, windows.shape[: x.ndim - 1])]

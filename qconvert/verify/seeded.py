@@ -26,7 +26,7 @@ class Seeder:
     def __init__(self, model: Model, backend: Backend) -> None:
         self.backend, self.grids = backend, output_grids(model)
         cells = [value for _, value in model.walk() if isinstance(value, RecurrentCell)]
-        self._reduces = {layer: cell.reduce_range for cell in cells for layer in (cell.ih, cell.hh)}
+        self._reduces: dict[Layer, bool] = {layer: cell.reduce_range for cell in cells for layer in (cell.ih, cell.hh)}
         # The program says how its linear layers are called. Without one, or if both ways occur, each one's scale does.
         operators = [name for name in (model.program.operators if model.program else ()) if "pack" not in name]
         self._ways = {"dynamic" in name for name in operators if name.startswith(("quantized::linear", "sparse::"))}
@@ -46,7 +46,7 @@ class Seeder:
         x = from_array(_bytes(_input_shape(layer), random), self.backend.device)
         for is_dynamic in self.ways(name, layer):
             if is_dynamic:
-                yield call(dynamic, (x.float() - ZERO_POINT) / 64, layer, self._reduces.get(layer, True))  # type: ignore[call-overload]
+                yield call(dynamic, (x.float() - ZERO_POINT) / 64, layer, self._reduces.get(layer, True))
             else:
                 input_scale, *grid = _scales(layer, self.grids.get(name))
                 yield call(static, QTensor(x, input_scale, ZERO_POINT), layer, *grid)
@@ -72,7 +72,7 @@ def output_grids(model: Model) -> dict[str, tuple[float, int]]:
         if isinstance(value, int | float | np.ndarray) and np.size(value) == 1
     }
     owners = [path.rpartition(".")[0] for path in numbers if path.rpartition(".")[2] == "scale"]
-    grids = {owner: (numbers[join(owner, "scale")], numbers.get(join(owner, "zero_point"))) for owner in owners}
+    grids = {owner: (numbers[join(owner, "scale")], numbers.get(join(owner, "zero_point"), -1)) for owner in owners}
     return {
         owner: (scale, int(zero_point))
         for owner, (scale, zero_point) in grids.items()

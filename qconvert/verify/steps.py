@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from qconvert.engines import Engine
+from qconvert.errors import STRUCTURE_ERRORS, summary
 from qconvert.model import Convolution, Embedding, Layer
 from qconvert.runtime.calls import Call
 from qconvert.runtime.tensors import QTensor, data_of, dtype_name, tensors_in, to_numpy
@@ -57,9 +58,11 @@ class Checker:
                 if operator not in ORACLES:
                     raise NoAnswer("onnxruntime has no such operator")
                 answer = ORACLES[operator](Context(self.engine.name, result), *args, **kwargs)
-            except NoAnswer as error:
+            except (NoAnswer, *STRUCTURE_ERRORS) as error:
                 is_essential = layer is not None and not isinstance(layer, Embedding)
-                self.add(**place, verdict="failed" if is_essential else "unchecked", reason=f"not checked: {error}")
+                self.add(
+                    **place, verdict="failed" if is_essential else "unchecked", reason=f"not checked: {summary(error)}"
+                )
                 return
             found = measure(result[0] if isinstance(result, tuple) else result, answer, self.report.max_steps)
             self.warn(hazards.of_step(self.engine, call.layer, operator, args, answer, seeded))

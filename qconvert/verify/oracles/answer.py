@@ -1,5 +1,6 @@
 """What an oracle is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Answer:
     margin: Any = 0.0  # how far from `real` a right kernel may be before it rounds
     relu: bool = False
     operand: Quantized | None = None  # what a convolution or linear layer multiplies
+    times: Sequence["Answer"] = ()  # of a recurrent layer, the product with its hidden state at each time
 
     def rounded(self, real: Array | None = None) -> Array:
         """The right integers. With `real`, those that it would give instead."""

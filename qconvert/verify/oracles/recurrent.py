@@ -46,7 +46,7 @@ def recur(
     inputs, given = from_input.reshape(sum(sizes), -1), outputs.reshape(sum(sizes), width)
     times = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
     hidden, cell, cell_margin = state[0].copy(), state[-1].copy(), np.zeros_like(state[0])
-    real, margin = np.empty_like(given), np.empty_like(given)
+    real, margin, steps = np.empty_like(given), np.empty_like(given), []
     for time in reversed(times) if reverse else times:
         batch = slice(time.stop - time.start)
         step = dynamic(context, hidden[batch], hidden_layer, reduce_range)
@@ -56,4 +56,6 @@ def recur(
         real[time], cell[batch], lasting = GATES[kind](inputs[time], step.real, hidden[batch], cell[batch])
         margin[time] = cell_margin[batch] = cell_margin[batch] * lasting + (moved + FLOAT_NOISE) * steepness
         hidden[batch] = given[time]
-    return Answer(f"{step.oracle}, float gates", real.reshape(outputs.shape), margin=margin.reshape(outputs.shape))
+        steps.append(step)
+    real, margin = real.reshape(outputs.shape), margin.reshape(outputs.shape)
+    return Answer(f"{step.oracle}, float gates", real, margin=margin, times=steps)

@@ -15,7 +15,7 @@ from qconvert.verify.reports import Results
 
 MOST_FILES, MOST_STEPS = 6, 100
 ROW_HEIGHT, FRAME_HEIGHT, WIDTH = 0.19, 1.5, 11  # inches
-STYLES = {"passed": ("#3b76af", "o"), "failed": ("#d1342f", "X"), "unchecked": ("#8a8a8a", "$?$")}
+STYLES = {"passed": ("#3b76af", "o"), "failed": ("#d1342f", "X"), "unchecked": ("#8a8a8a", "s")}
 # A name is never a formula, and the same report gives the same file.
 SETTINGS: Any = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt": "qconvert", "font.size": 9}
 
@@ -43,8 +43,8 @@ def _draw(panel: Any, report: Report) -> None:
     for place, step in enumerate(steps):
         colour, marker = STYLES[step.verdict]
         for axes, value in ((errors, step.worst_error or 0), (shares, 100 * (step.differing or 0))):
-            axes.barh(place, value, 0.55, color=colour)
-            axes.plot(value, place, marker=marker, color=colour, markersize=5, clip_on=False, zorder=3)
+            axes.barh(place, value, 0.16, color=colour)
+            axes.plot(value, place, marker=marker, color=colour, markersize=6, clip_on=False, zorder=3)
     errors.set_yticks(range(len(steps)), [f"{_short(step.name, 40)}  ({step.operator})" for step in steps], fontsize=8)
     for tick, step in zip(errors.get_yticklabels(), steps, strict=True):
         tick.set_color("black" if step.verdict == "passed" else STYLES[step.verdict][0])

@@ -1,0 +1,209 @@
+"""Each oracle agrees with a right runtime, and notices a wrong result."""
+
+import ast
+import importlib
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from qconvert.engines import ENGINES
+from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Linear, QuantizedArray, RecurrentCell
+from qconvert.runtime import QTensor, operators
+from qconvert.runtime.backends import choose_backend
+from qconvert.runtime.calls import Call, Operator
+from qconvert.runtime.run import Run
+from qconvert.verify import oracles
+from qconvert.verify.report import Report
+from qconvert.verify.steps import Checker, is_step
+
+
+def normal(*shape):
+    return torch.from_numpy(np.random.default_rng(shape).normal(size=shape).astype(np.float32))
+
+
+def activations(*shape, scale=0.031, zero_point=101, dtype=torch.uint8):
+    values = torch.from_numpy(np.random.default_rng([zero_point % 256, *shape]).integers(256, size=shape))
+    return QTensor((values - 128 * (dtype == torch.int8)).to(dtype), scale, zero_point)
+
+
+def weight(*shape, axis=0, asymmetric=False):
+    random, channels = np.random.default_rng(shape), () if axis is None else (shape[axis],)
+    values = random.integers(-128, 128, shape).astype(np.int8)
+    return QuantizedArray(
+        values, random.uniform(0.001, 0.003, channels), random.integers(-9, 9, channels) * asymmetric, axis
+    )
+
+
+def linear(outputs, inputs, **kind):
+    return Linear(weight(outputs, inputs, **kind), normal(outputs).numpy())
+
+
+def convolution(*shape, stride=1, padding=0, dilation=1, extra=0, groups=1, transposed=False, **kind):
+    axes = ((size,) * (len(shape) - 2) for size in (stride, padding, dilation, extra))
+    bias = normal(shape[1] * groups if transposed else shape[0]).numpy()
+    return Convolution(weight(*shape, axis=int(transposed), **kind), bias, Geometry(*axes, groups, transposed))
+
+
+def table(bits):
+    values = activations(9, 8).data.numpy()
+    return Embedding(QuantizedArray(values, np.linspace(0.01, 0.1, 9), np.linspace(0.5, 7, 9), 0, bits))
+
+
+def cells(gates, count):
+    return [RecurrentCell(linear(gates * 6, 5), linear(gates * 6, 6), True) for _ in range(count)]
+
+
+QINT8 = 12  # as TorchScript numbers it
+X, Y, OUT = activations(2, 6, 9, 7), activations(2, 6, 9, 7, scale=0.017, zero_point=30), (0.043, 120)
+SIGNED, WIDE = (activations(2, 6, 9, 7, zero_point=-3, dtype=dtype) for dtype in (torch.int8, torch.int32))
+HUGE_BIAS = Linear(QuantizedArray(weight(4, 7).values, 1e-12, 0), normal(4).numpy())
+STATE, INDICES = normal(2, 3, 6), torch.tensor([[0, 8], [3, 3]])
+CALLS = [
+    ("quantized::conv2d_relu", X, convolution(4, 3, 3, 2, stride=2, padding=1, groups=2, asymmetric=True), *OUT),
+    ("quantized::conv2d", SIGNED, convolution(6, 1, 3, 3, dilation=2, padding=3, groups=6), 0.05, -7),
+    ("quantized::conv1d", activations(2, 6, 9), convolution(4, 6, 1, 3), *OUT),
+    ("quantized::conv3d", activations(1, 2, 4, 5, 6), convolution(4, 2, 2, 3, 2, padding=1), *OUT),
+    (
+        "quantized::conv_transpose2d",
+        X,
+        convolution(6, 2, 3, 2, stride=2, padding=2, extra=1, groups=2, transposed=True),
+        *OUT,
+    ),
+    ("quantized::conv2d_add", X, Y, convolution(6, 6, 1, 1), *OUT),
+    ("quantized::conv2d_dynamic", normal(2, 6, 9, 7), convolution(4, 6, 3, 3, asymmetric=True), True),
+    ("quantized::linear", X, linear(5, 7, asymmetric=True), *OUT),
+    ("quantized::linear", X, HUGE_BIAS, *OUT),
+    ("quantized::linear", X, linear(5, 7, axis=None), 2e-5, 128),
+    ("quantized::linear_dynamic", normal(3, 7), linear(5, 7, asymmetric=True), True),
+    ("quantized::linear_dynamic", torch.linspace(-1, 1, 509).repeat(2, 1), linear(5, 509), True),  # ties
+    ("quantized::linear_dynamic", torch.zeros(3, 7), linear(5, 7), False),
+    ("quantized::linear_dynamic_fp16", normal(3, 7), HalfLinear(normal(5, 7).numpy(), None)),
+    ("aten::quantized_lstm", normal(4, 3, 5), [STATE, STATE], cells(4, 2), True, 1, 0.0, False, True, False),
+    ("aten::quantized_gru", normal(6, 5), torch.tensor([3, 2, 1]), STATE, cells(3, 2), True, 1, 0.0, False, True),
+    *(("quantized::embedding_byte", table(bits), INDICES) for bits in (8, 4, 2)),
+    ("aten::quantize_per_tensor", normal(5, 7), 0.02, -3, QINT8),
+    ("aten::quantize_per_channel", normal(2, 7), torch.tensor([0.02, 0.03]), torch.tensor([1, -2]), 0, QINT8),
+    ("aten::dequantize", [SIGNED, WIDE, QTensor(X.data, torch.tensor([0.1, 0.2]), torch.tensor([3, 4]), 0)]),
+    *(
+        (f"aten::{name}", x)
+        for name in ("relu6", "sigmoid", "tanh", "hardsigmoid", "gelu", "leaky_relu")
+        for x in (X, SIGNED, WIDE)
+    ),
+    ("aten::threshold", X, 0.31, -1.0),
+    ("quantized::elu", X, *OUT, 0.7, 1.2, 0.8),
+    ("quantized::hardswish", X, *OUT),
+    ("quantized::softmax", X, 1, 2**-8, 0),
+    ("quantized::prelu", X, activations(6, scale=0.01, zero_point=50), *OUT),
+    *((f"quantized::{name}_scalar", X, -1.7) for name in ("add", "mul")),
+    *((f"quantized::{name}", X, Y, *OUT) for name in ("add", "add_relu", "mul", "mul_relu")),
+    ("quantized::add", X, activations(2, 6, 9, 7, zero_point=8), 0.062, 121),  # half of all sums are ties
+    ("quantized::add", WIDE, WIDE, *OUT),
+    ("quantized::mul", X, activations(2, 6, 1, 1), *OUT),
+    ("quantized::matmul", X, activations(7, 4), 0.3, 99),
+    ("quantized::cat_relu", [X, Y], 1, *OUT),
+    ("aten::cat", [X, Y], -1),
+    *(("aten::max_pool2d", x, [3, 2], [2, 3], [1, 1], [2, 1], True) for x in (X, WIDE, activations(6, 9, 8))),
+    *(("aten::avg_pool2d", X, [2, 4], [2, 3], [1, 1], ceil, pad) for ceil in (False, True) for pad in (False, True)),
+    ("aten::avg_pool3d", X, [2, 2, 2], [2, 2, 2], [0, 0, 0], True, True, 5),
+    ("aten::avg_pool1d", activations(2, 6, 9), [2]),
+    *(("aten::adaptive_avg_pool2d", X, size) for size in ([1, 1], [4, 5], [11, 2])),
+    ("aten::mean", X, [2, -1], True),
+    ("aten::std", X, [1]),
+    *(("aten::upsample_bilinear2d", X, [13, 4], corners) for corners in (False, True)),
+    *(("aten::upsample_bilinear2d", X, None, corners, [1.7, 0.6]) for corners in (False, True)),
+    *(("aten::grid_sampler", X, normal(2, 4, 5, 2), 0, edge, False) for edge in range(3)),
+    ("quantized::batch_norm2d", X, normal(6), None, normal(6), normal(6).abs() + 1, 1e-5, *OUT),
+    ("quantized::layer_norm", X, [9, 7], normal(9, 7), normal(9, 7), 1e-5, *OUT),
+    ("quantized::group_norm", X, 2, None, normal(6), 1e-5, *OUT),
+]
+CALLS = [pytest.param(call, id=f"{index}-{call[0]}") for index, call in enumerate(CALLS)]
+
+
+def checked(name, *args, backend=None, engine="cuda", spoil=None):
+    """The report of one call. The cuda engine takes any layer, on any device."""
+    report = Report("model", engine, "", "cpu", max_steps=1, strict=False)
+    checker = Checker(report, ENGINES[engine])
+
+    class Spoilt(Call):
+        def __call__(self):
+            return spoil(Call.__call__(self))
+
+    def observer(call):
+        if spoil and is_step(call):
+            call = Spoilt(call.operator, call.args, call.kwargs, call.backend, call.layer)
+        return checker(call)
+
+    Run(choose_backend(backend, ENGINES[engine], torch.device("cpu")), {}, observer).call(name, *args)
+    return report
+
+
+def shifted(result):
+    """Three steps off in a single value, or where there are no such steps, a twentieth of the largest or more."""
+    first = result[0] if isinstance(result, tuple) else result
+    values = first.data if isinstance(first, QTensor) else first
+    corner = (-1,) * values.ndim
+    size = 3 if values.itemsize == 1 else 1 + int(values.double().abs().max()) // 20
+    values[corner] += -size if values[corner] > 100 else size
+    return result
+
+
+@pytest.mark.filterwarnings("ignore::qconvert.QconvertWarning")
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(("backend", "engine"), [(None, "cuda"), ("exact", "cuda"), ("exact", "qnnpack")])
+def test_a_right_result_passes(call, backend, engine):
+    report = checked(*call, backend=backend, engine=engine)
+    assert report.steps and [step.reason for step in report.steps if step.verdict != "passed"] == []
+
+
+@pytest.mark.filterwarnings("ignore::qconvert.QconvertWarning")
+@pytest.mark.parametrize("call", CALLS)
+def test_one_wrong_value_fails(call):
+    assert {step.verdict for step in checked(*call, spoil=shifted).steps} == {"failed"}
+
+
+@pytest.mark.parametrize("bits", ["byte", "4bit", "2bit"])
+def test_a_table_that_is_quantized_as_the_model_runs_is_shown_as_unchecked_and_its_look_up_is_checked(bits):
+    name = f"quantized::embedding_bag_{bits}"
+    made = []
+    unchecked = checked(f"{name}_prepack", normal(9, 8), spoil=lambda result: made.append(result) or result)
+    assert [step.verdict for step in unchecked.steps] == ["unchecked"]
+    assert unchecked.failures == ["no quantized step was checked"]
+    assert [step.verdict for step in checked(f"{name}_unpack", made[0]).steps] == ["passed"]
+
+
+def test_a_result_on_the_wrong_grid_fails_although_its_integers_are_right():
+    report = checked("quantized::add", X, Y, *OUT, spoil=lambda result: QTensor(result.data, result.scale, 0))
+    assert "zero point" in report.failures[0]
+
+
+def test_a_linear_layer_that_cannot_be_checked_fails():
+    report = checked("quantized::linear_dynamic", torch.full((2, 7), torch.inf), linear(5, 7))
+    assert report.steps[0].verdict == "failed" and "not checked" in report.steps[0].reason
+
+
+def test_the_oracle_does_not_saturate():
+    layer = Linear(QuantizedArray(np.full((2, 64), 127, np.int8), 1.0, 0), None)
+    x = oracles.answer.Quantized.of(np.full((1, 64), 255, np.uint8), 1.0, 0)
+    answer = oracles.ORACLES["static"](oracles.answer.Context("x86", None), x, layer, 64 * 255.0, 0)
+    assert answer.real.tolist() == [[64 * 255 * 127] * 2] and answer.integers.tolist() == [[127, 127]]
+
+
+def test_every_operator_of_the_runtime_has_an_oracle_or_is_known_to_lack_one():
+    modules = [
+        importlib.import_module(f"{operators.__name__}.{each.name}")
+        for each in pkgutil.iter_modules(operators.__path__)
+    ]
+    names = {value.name for module in modules for value in vars(module).values() if isinstance(value, Operator)}
+    assert names - oracles.ORACLES.keys() - oracles.NO_QUANTIZED_ARITHMETIC == {"choose_grid", "fuse_table"}
+    assert operators.activations.FUNCTIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
+
+
+def test_the_oracles_import_neither_torch_nor_the_runtime_nor_an_engine():
+    nodes = [node for path in Path(oracles.__path__[0]).glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert "onnxruntime" in imported
+    assert not [name for name in imported if name.startswith(("torch", "qconvert.runtime", "qconvert.engines"))]
