@@ -131,9 +131,9 @@ def call_stock(name, arguments):
     return _called(call, _copy, name, arguments)
 
 
-def call_ours(name, arguments, backend, engine):
+def call_ours(name, arguments, backend, engine, observer=None):
     backend = choose_backend(backend, ENGINES[engine], CPU) if isinstance(backend, str) else backend
-    return _called(Run(backend, {}).call, lambda value: to_runtime(_copy(value), backend.device), name, arguments)
+    return _called(Run(backend, {}, observer).call, lambda value: to_runtime(_copy(value), backend.device), name, arguments)
 
 
 def _copy(value):

@@ -1,0 +1,130 @@
+"""The GPU path: on a GPU where there is one, and everywhere on fake tensors, which have shapes and devices alone."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cases import RUNNABLE, arrays, assert_recorded_outputs, case_id, inputs_of
+from draws import CPU, Draw, call_ours
+from layers import trial
+from operator_rows import ROWS
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qconvert
+from qconvert.engines import ENGINES
+from qconvert.model.packing import PACKING
+from qconvert.runtime import QTensor, Runner
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.tensors import data_of, tensors_in
+from qconvert.script.values import map_leaves
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+# A CPU build of torch cannot index even a fake CUDA tensor, so there another device stands in.
+FAKE_GPU = torch.device("cuda:0" if torch.version.cuda else "meta")
+# These hand a number to Python, or make a layer from values, so they must wait for the device.
+READ_VALUES = {"aten::_choose_qparams_per_tensor", "aten::equal", "aten::quantize_per_tensor_dynamic", *PACKING}
+ON_THE_HOST = {"packing", "read_number", "read_list"}
+
+
+class GpuRules(TorchDispatchMode):
+    """Refuses what cuBLAS refuses, a tensor that was left on the host, and any copy back to it."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._int_mm.default and args[0].device != CPU:
+            left, right = args
+            assert left.dtype == right.dtype == torch.int8 and left.is_contiguous() and right.t().is_contiguous()
+            assert len(left) > 16 and right.shape[0] % 8 == right.shape[1] % 8 == 0
+        result = operator(*args, **kwargs or {})
+        given = {x.device for x in tensors_in(args) if x.ndim}
+        assert len(given) <= 1, operator
+        assert FAKE_GPU not in given or all(x.device == FAKE_GPU for x in tensors_in(result)), operator
+        return result
+
+
+@pytest.mark.parametrize("path", [path for path in RUNNABLE if path.stem != "mobile"], ids=case_id)
+def test_a_model_stays_on_a_fake_gpu(path, monkeypatch):
+    model, inputs, numbers = qconvert.read(path), arrays(path.parent / "inputs.npz"), []
+
+    def remember(call):
+        result = call()
+        numbers.extend([result] * (call.operator.name in ON_THE_HOST))
+        return result
+
+    on_cpu = Runner(model, backend="exact")
+    expected = on_cpu.interpret("forward", *on_cpu.arguments("forward", inputs, {}), remember)
+    # Those are sizes and the model's own scales and layers, which a replay does not read again.
+    on_cpu.call("forward", inputs, {})
+    (recording,) = on_cpu._recordings.values()
+    assert not ON_THE_HOST & {step.operator for step in recording.steps}
+
+    monkeypatch.setattr("qconvert.runtime.runner.choose_device", torch.device)
+    with FakeTensorMode(allow_non_fake_inputs=True), GpuRules():
+        runner = Runner(model, FAKE_GPU)
+        given = runner.arguments("forward", inputs, {})
+        result = runner.interpret(
+            "forward", *given, lambda call: numbers.pop(0) if call.operator.name in ON_THE_HOST else call()
+        )
+    assert [(data_of(x).device, x.shape) for x in tensors_in(result)] == [
+        (FAKE_GPU, x.shape) for x in tensors_in(expected)
+    ]
+
+
+@pytest.mark.old_kernels
+@pytest.mark.parametrize("row", [row for row in ROWS if row.name not in READ_VALUES], ids=lambda row: row.name)
+def test_an_operator_stays_on_a_fake_gpu(row):
+    arguments, calls = row.arguments(Draw(0)), []
+    call_ours(row.name, arguments, "exact", row.engine, lambda call: calls.append(call) or call())
+    backend = Backend(ENGINES[row.engine], FAKE_GPU)
+    with FakeTensorMode(allow_non_fake_inputs=True), GpuRules():
+        for call in calls:
+            if call.operator.name not in ON_THE_HOST:
+                assert all(data_of(x).device == FAKE_GPU for x in tensors_in(moved(call, backend)()))
+
+
+def moved(call, backend):
+    def move(leaf):
+        if isinstance(leaf, QTensor):
+            return QTensor(move(leaf.data), move(leaf.scale), move(leaf.zero_point), leaf.axis)
+        if isinstance(leaf, torch.Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=FAKE_GPU)
+        return FAKE_GPU if isinstance(leaf, torch.device) else leaf
+
+    args, kwargs = map_leaves(move, (call.args, call.kwargs))
+    return replace(call, args=args, kwargs=kwargs, backend=backend)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("engine", ["fbgemm", "qnnpack", "x86"])
+def test_layers_give_the_integers_of_the_cpu(engine):
+    for seed in range(300):
+        each = trial(np.random.default_rng(seed))
+        assert torch.equal(each.integers("exact", engine, "cuda"), each.integers("exact", engine)), each
+
+
+@pytest.mark.cuda
+@pytest.mark.old_kernels
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_operators_give_the_integers_of_the_cpu(row):
+    for seed in range(4):
+        arguments = row.arguments(Draw(seed))
+        on_gpu = call_ours(row.name, arguments, Backend(ENGINES[row.engine], torch.device("cuda:0")), row.engine)
+        for got, expected in zip(on_gpu, call_ours(row.name, arguments, "exact", row.engine), strict=True):
+            if isinstance(expected, QTensor | torch.Tensor):
+                torch.testing.assert_close(data_of(got).cpu(), data_of(expected))  # which is equality for integers
+            else:
+                assert got == expected
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", RUNNABLE, ids=case_id)
+def test_a_model_runs_on_the_gpu_without_waiting_for_it(path):
+    model, inputs = qconvert.load(path).to("cuda"), [x.cuda() for x in inputs_of(path)]
+    model(*inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = model(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_recorded_outputs(path, [x.cpu() for x in tensors_in(result)])

@@ -1,0 +1,148 @@
+"""Models that stock torch quantizes and saves here, against what it computes with them."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import qconvert
+from qconvert.script.values import leaves
+
+pytestmark = [pytest.mark.old_kernels, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def both(module, tmp_path):
+    """The module with dynamic int8 layers, as stock torch and as qconvert open it."""
+    module = torch.ao.quantization.quantize_dynamic(module.eval())
+    torch.jit.script(module).save(tmp_path / "model.pt")
+    return torch.jit.load(tmp_path / "model.pt"), qconvert.load(tmp_path / "model.pt")
+
+
+def assert_same(models, call):
+    with torch.no_grad():
+        expected, got = (list(leaves(call(model))) for model in models)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(4, 4), 0
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x, gain: float = 2.0, shift: Tensor | None = None):
+        y = self.linear(x) * gain
+        return y if shift is None else y + shift
+
+    @torch.jit.export
+    def count(self, x):
+        self.calls += 1
+        return self.linear(x) * self.calls
+
+    @torch.jit.export
+    def gather(self, x):
+        self.total.add_(self.linear(x).sum(0))
+        return self.total * 1
+
+    @torch.jit.export
+    def use_total(self, x):
+        return x * float(self.total[0])
+
+    @torch.jit.export
+    def branch(self, x):
+        while bool(x.abs().max() > 1):
+            x = x / 2
+        return self.linear(x) if bool(x.sum() > 0) else -x
+
+    @torch.jit.export
+    def positives(self, x):
+        found = x[x > 0]
+        return found, torch.ones(found.size(0))
+
+    @torch.jit.export
+    def overwrite(self, x, y):
+        x[:, 0] = 5
+        return y + 1
+
+
+def test_default_and_keyword_arguments(tmp_path):
+    models, x = both(Stateful(), tmp_path), torch.randn(3, 4)
+    for _ in range(2):
+        assert_same(models, lambda model: [model(x), model(x, 3.0), model(x=x, shift=x), model(x, gain=-1.0)])
+        assert_same(models, lambda model: model.linear(x))
+
+
+@pytest.mark.parametrize("methods", [["count"], ["use_total", "gather"], ["branch"], ["positives"]])
+def test_state_and_values_steer_every_call_and_not_only_the_first(methods, tmp_path):
+    models = both(Stateful(), tmp_path)
+    for scale in (1, -30, 4, 0.1, 9):
+        x = torch.randn(3, 4) + scale / 4
+        assert_same(models, lambda model, x=x: [getattr(model, name)(x) for name in methods])
+
+
+def test_one_tensor_given_twice_and_then_two(tmp_path):
+    models = both(Stateful(), tmp_path)
+    assert_same(models, lambda model: model.overwrite(*[torch.zeros(2, 2)] * 2))
+    assert_same(models, lambda model: model.overwrite(torch.zeros(2, 2), torch.zeros(2, 2)))
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front, self.rnn = (
+            nn.Conv1d(9, 6, 3, padding="same"),
+            nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True),
+        )
+        self.head = nn.Linear(10, 7)
+
+    def forward(self, sound, lengths):
+        spectrum = torch.stft(sound, 16, 8, window=torch.hann_window(16), return_complex=True).abs().log1p()
+        frames = functional.silu(self.front(spectrum)).transpose(1, 2)
+        packed = nn.utils.rnn.pack_padded_sequence(frames, lengths, batch_first=True, enforce_sorted=False)
+        output, _ = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)
+        return {"scores": self.head(output).log_softmax(-1)}
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
+        self.decoder = nn.TransformerDecoderLayer(8, 2, 16, activation="gelu")
+
+    def forward(self, source, target):
+        mask = torch.full((target.size(0), target.size(0)), float("-inf")).triu(1)
+        return self.head(self.decoder(self.embed(target), self.embed(source), tgt_mask=mask))
+
+
+PROGRAMS = {
+    Speech: lambda size: (torch.randn(2, 16 * size), torch.tensor([3, size])),
+    Translator: lambda size: (torch.randint(20, (size, 2)), torch.randint(20, (size - 1, 2))),
+}
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("kind", PROGRAMS)
+def test_a_program_at_several_sizes(kind, is_traced, tmp_path):
+    module = torch.ao.quantization.quantize_dynamic(kind().eval())
+    saved = torch.jit.trace(module, PROGRAMS[kind](5), strict=False) if is_traced else torch.jit.script(module)
+    saved.save(tmp_path / "model.pt")
+    models = saved, qconvert.load(tmp_path / "model.pt")
+    for size in (5, 8, 5):
+        inputs = PROGRAMS[kind](size)
+        assert_same(models, lambda model, inputs=inputs: model(*inputs))
+
+
+def test_prelu_keeps_the_gain_that_torch_gives_it_and_says_so(tmp_path):
+    module = torch.ao.quantization.QuantWrapper(nn.PReLU(3)).eval()
+    module.qconfig = torch.ao.quantization.QConfig(*[torch.ao.quantization.default_observer] * 2)
+    x = torch.randn(2, 3, 4, 4)
+    torch.ao.quantization.prepare(module, inplace=True)(x)
+    torch.jit.script(torch.ao.quantization.convert(module, inplace=True)).save(tmp_path / "model.pt")
+    with pytest.warns(qconvert.QconvertWarning, match="layer module: PReLU multiplies positive values by 0.5"):
+        got = qconvert.load(tmp_path / "model.pt")(x)
+    torch.testing.assert_close(got, module(x), rtol=0, atol=module.module.scale * 1.01)
