@@ -23,6 +23,7 @@ class Activation(Tensor):
 
     value: QTensor
     scope: Scope  # serves if it outlives its call, as one that a hook keeps does
+    is_quantized = True
     is_fusable = False  # it comes straight from a layer that a ReLU can be fused into
 
     def __new__(cls, value: QTensor, scope: Scope) -> Self:
@@ -45,7 +46,7 @@ class Activation(Tensor):
     def __getitem__(self, index: Any) -> Any:
         return apply(partial(_on_integers, lambda data: data[index]), self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -57,14 +58,15 @@ class Activation(Tensor):
 
 def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call one of the runtime's operators by its name, or a form, with and for the user's kinds of values."""
-    given = {id(x.value): x for x in tensors_in((args, kwargs)) if isinstance(x, Activation)}
-    scope = CURRENT.get() or next((x.scope for x in given.values()), None)
+    given: dict[int, Activation] = {}
+    scope = CURRENT.get() or next((x.scope for x in tensors_in((args, kwargs)) if isinstance(x, Activation)), None)
     if scope is None:
         raise Unsupported("a quantized layer is called from outside its model", "Call it through the loaded module.")
     run = scope.run
 
     def for_runtime(leaf: Any) -> Any:
         if isinstance(leaf, Activation):
+            given[id(leaf.value)] = leaf
             return leaf.value
         return to_runtime(leaf, run.backend.device) if isinstance(leaf, Tensor) else leaf
 
@@ -133,9 +135,14 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _relu_in_place(x: Activation) -> Activation:
-    """After a fused layer there is nothing to do."""
-    return x if x.is_never_negative else apply("aten::relu_", x)
+def _relu(name: str, x: Activation) -> Activation:
+    """One that was fused into the layer before it has nothing left to do."""
+    return x if x.is_fusable and x.is_never_negative else apply(f"aten::{name}", x)
+
+
+def _select(name: str, *args: Any, **kwargs: Any) -> Any:
+    result = apply(f"aten::{name}", *args, **kwargs)
+    return getattr(torch.return_types, name)(result) if isinstance(result, tuple) else result
 
 
 def _dropout(x: Activation, p: float = 0.5, training: bool = False, train: bool = False) -> Activation:
@@ -187,16 +194,16 @@ QUESTIONS = set(
 MOVING: dict[str, Any] = dict.fromkeys([*movement.MOVING, "T", "data"]) | {"view": Tensor.reshape}
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
 SPECIAL: dict[str, Callable[..., Any]] = {
-    "is_quantized": lambda x: True,
     "dtype": lambda x: getattr(torch, QUANTIZED_NAMES[x.value.data.dtype]),
     "qscheme": lambda x: torch.per_tensor_affine if x.value.axis is None else torch.per_channel_affine,
     # Float code may go on to `view` it, as it could in the float model.
     "dequantize": lambda x: map_leaves(Tensor.contiguous, apply("aten::dequantize", x)),
-    "relu_": _relu_in_place,
     "interpolate": _interpolate,
     "grid_sample": _grid_sample,
     "pad": lambda x, pad, mode="constant", value=None: apply("aten::pad", x, list(pad), mode, value),
     "setitem": _set_item,
+    **{name: partial(_relu, name) for name in ("relu", "relu_")},
+    **{name: partial(_select, name) for name in movement.SELECTING},
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in RANKS},
     **{f"{name}{form}": _dropout for name in DROPOUTS for form in ("", "_")},
     **{f"{name}{form}": partial(_arithmetic, name) for name in ("add", "sub", "mul", "matmul") for form in ("", "_")},

@@ -42,7 +42,7 @@ def import_architecture(reference: str) -> nn.Module:
     with _users_code(f"calling {reference} failed", MAKE_A_FUNCTION):
         module = found if isinstance(found, nn.Module) else found()
     if not isinstance(module, nn.Module):
-        raise BadInput(f"{reference} gives a {type(module).__name__}, which is no torch.nn.Module", MAKE_A_FUNCTION)
+        raise BadInput(f"{reference} gives the type {type(module).__name__}, not a torch.nn.Module", MAKE_A_FUNCTION)
     return module
 
 

@@ -114,10 +114,13 @@ class _Plan:
                 values[key] = torch.tensor(0)
             elif own is not None and (key not in module._non_persistent_buffers_set or own.is_meta):
                 entries.miss(join(name, key))
-        for key in (key for key, own in vars(module).items() if isinstance(own, torch.ScriptObject)):
-            values[key] = entries.take(name, key, Layer)  # an FX graph holds packed weights itself
-            if values[key] is None and not isinstance(module, torch.jit.ScriptModule):
-                entries.miss(join(name, key))
+        for key, own in vars(module).items():
+            if isinstance(own, Tensor) and entries.holds(name, key):  # as a pickled module with weight_norm does
+                values[key] = to_runtime(entries.take(name, key, np.ndarray), CPU)
+            elif isinstance(own, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule):
+                values[key] = entries.take(name, key, Layer)  # an FX graph holds packed weights itself
+                if values[key] is None:
+                    entries.miss(join(name, key))
         if type(module).set_extra_state is not nn.Module.set_extra_state:
             values["_extra_state"] = map_leaves(lambda leaf: to_runtime(leaf, CPU), entries.take(name, "_extra_state"))
             if not entries.holds(name, "_extra_state"):

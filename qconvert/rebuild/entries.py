@@ -101,7 +101,9 @@ class Entries:
         unexpected = [_shown(key) for key in unclaimed]
         groups = {"missing from the file": self._missing, "unexpected": unexpected, "wrongly shaped": self._misshapen}
         if listed := [f"{title}: {_listed(names)}" for title, names in groups.items() if names]:
-            remedies = (text for pattern, text in REMEDIES.items() if any(re.search(pattern, key) for key in unclaimed))
+            packed = {layer_name(key) for key in unclaimed if "_packed_" in key}
+            telling = [key for key in unclaimed if key.rpartition(".")[0] not in packed]
+            remedies = (text for pattern, text in REMEDIES.items() if any(re.search(pattern, key) for key in telling))
             raise Mismatch(f"it does not fit the architecture; {'; '.join(listed)}", next(remedies, self._remedy))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -45,7 +46,7 @@ class Recurrent(Stateful):
 
     def _packed(self, input: PackedSequence, hx: Any) -> Any:
         x, batch_sizes, order, inverse_order = input
-        parts = _reordered(self.state_parts(hx, x, (len(self.cells), int(batch_sizes[0]))), order)
+        parts = _reordered(self.state_parts(hx, x, (len(self.cells), torch.sym_int(batch_sizes[0].item()))), order)
         output, *parts = apply(f"aten::quantized_{self.kind}", x, batch_sizes, *self._arguments(parts))
         return PackedSequence(output, *input[1:]), self.state_of(_reordered(parts, inverse_order))
 

@@ -46,14 +46,19 @@ class Site:
 
     @classmethod
     def of(cls, name: str, whole: nn.Module) -> "Site":
-        is_fused = ".intrinsic." in type(whole).__module__
-        module = whole[0] if is_fused and isinstance(whole, nn.Sequential) else whole
+        is_fused = _is_from(whole, "intrinsic")
+        module = whole[0] if is_fused and isinstance(whole, nn.Sequential) and not kind_of(whole) else whole
         words = (word for word in FUSED_OPERATORS if is_fused and word in type(whole).__name__)
         return cls(name, module, kind_of(module), FUSED_OPERATORS.get(next(words, ""), ""), whole)
 
     @property
     def is_converted(self) -> bool:
-        return ".quantized." in type(self.module).__module__
+        return _is_from(self.module, "quantized")
+
+
+def _is_from(module: nn.Module, package: str) -> bool:
+    first, *rest = type(module).__module__.split(".")
+    return first == "torch" and package in rest
 
 
 def kind_of(module: nn.Module) -> str:
