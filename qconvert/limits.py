@@ -60,7 +60,7 @@ SOURCE_BYTES = Limit("source_bytes", 64 * MEGABYTE, "bytes of TorchScript source
 SOURCE_FILE_BYTES = Limit("source_file_bytes", 4 * MEGABYTE, "bytes in one file of TorchScript source")
 SOURCE_DEPTH = Limit("source_depth", 150, "levels of nesting in TorchScript source")
 CALL_DEPTH = Limit("call_depth", 64, "nested TorchScript calls")
-LOOP_TURNS = Limit("loop_turns", 200_000, "turns of TorchScript loops in one call")
+LOOP_TURNS = Limit("loop_turns", 100_000, "turns of TorchScript loops in one call")
 STEPS = Limit("steps", 2_000_000, "interpreter steps in one call")
 ITEMS = Limit("items", 50_000_000, "items of lists and strings handled in one call")
 

@@ -15,6 +15,7 @@ import torch
 from cases import CASES, CONVNET, ROOT, members, write_zip
 
 from qconvert.errors import BadFile
+from qconvert.formats.artifact import checksum
 from qconvert.formats.tensor_files import read_values
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -164,3 +165,25 @@ def test_an_extra_file_cannot_climb_out_of_a_written_archive(cli, tmp_path):
 def test_a_mutated_file_is_read_or_clearly_refused(tmp_path, first):
     were_read = {fuzz.attempt(seed, tmp_path) for seed in range(first, first + 50)}
     assert were_read == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new"),
+    [
+        ("deconv2d", '"transposed":true', '"transposed":1.0'),
+        ("convnet", '"axis":0', '"axis":0.0'),
+        ("embedding_4bit", '"bits":4', '"bits":4.0'),
+        ("sparse_static", '"shape":[32,24]', '"shape":[32,24.0]'),
+        ("sparse_static", '"dynamic":false', '"dynamic":"no"'),
+    ],
+)
+def test_a_manifest_field_of_the_wrong_type_is_refused_whatever_the_checksum(cli, tmp_path, case, old, new):
+    (source,) = ARTIFACT.parent.glob(f"torch-2.13--{case}--*")
+    with safetensors.safe_open(source, "numpy") as file:
+        header, tensors = (
+            json.loads(swapped(file.metadata()["qconvert"], old, new)),
+            safetensors.numpy.load_file(source),
+        )
+    header["checksum"] = checksum(header["manifest"], tensors)
+    safetensors.numpy.save_file(tensors, tmp_path / "model", {"qconvert": json.dumps(header)})
+    assert "layer " in cli("inspect", tmp_path / "model", status=3).err

@@ -48,6 +48,7 @@ class QuantizedArray:
         self.scale, zero_point = np.asarray(self.scale, np.float64), np.asarray(self.zero_point)
         self.zero_point = zero_point.astype(np.float32 if zero_point.dtype.kind == "f" else np.int64)
         require(self.values.dtype in INTEGER_TYPES, f"a quantized tensor holds {self.values.dtype}")
+        require(type(self.bits) is int and type(self.axis) in (int, type(None)), "an axis or bit rate is no integer")
         require(self.bits == 8 or (self.bits in (2, 4) and self.values.ndim), "a tensor's bit rate is unknown")
         require(self.axis is None or self.axis in range(self.values.ndim), "a quantization axis is out of range")
         expected = () if self.axis is None else (self.shape[self.axis],)

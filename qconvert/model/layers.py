@@ -23,6 +23,7 @@ class Geometry:
         axes = (self.stride, self.padding, self.dilation, self.output_padding)
         numbers = [self.groups, *(number for axis in axes for number in axis)]
         require(all(type(number) is int and 0 <= number < 2**31 for number in numbers), "its geometry is out of range")
+        require(type(self.transposed) is bool, "its geometry does not say whether it is transposed")
         require(len(set(map(len, axes))) == 1, "its stride, padding and dilation differ in length")
         require(min(self.groups, *self.stride, *self.dilation) > 0, "its stride, dilation or groups are zero")
 
@@ -164,6 +165,8 @@ class SparseLinear:
 
     def __post_init__(self) -> None:
         require(self.blocks.dtype == np.int8 and self.blocks.ndim == 3, "its blocks are not int8")
+        require(all(type(size) is int for size in self.shape), "its shape is not one of integers")
+        require(self.dynamic is None or type(self.dynamic) is bool, "it is neither static nor dynamic")
         require(min(*self.shape, *self.block_shape) > 0, "its shape or block shape is empty")
         block_rows, block_columns = self._grid
         limits.VIEW_BYTES.check(
