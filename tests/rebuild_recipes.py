@@ -186,6 +186,7 @@ class Functions(Stubbed):
             x.max(1).values,
             x.clamp(min=-0.2),
             F.relu6(x),
+            F.threshold(x, 0.1, 0.5).type_as(x).contiguous().view(size=(n, -1)),
             F.leaky_relu(x, 0.137),
             F.max_pool2d(x, kernel_size=x.shape[2:]),
             F.avg_pool2d(x, x.size()[3] // 2),

@@ -200,3 +200,22 @@ def test_a_quantized_input_and_output_pass(load):
     x = original[0](*inputs)
     got, want = load(original[1].state_dict(), nn.Conv2d(3, 4, 3))(x), original[1](x)
     assert torch.equal(got.int_repr(), want.int_repr()) and got.q_scale() == want.q_scale()
+
+
+def test_a_forward_may_call_torchs_quantized_operators_but_not_write_to_their_tensors(load):
+    class Direct(recipes.Stubbed):
+        def forward(self, x, function):
+            return self.dequant(function(self.quant(x)))
+
+    def add(x):
+        return torch.ops.quantized.add(x, x, scale=0.125, zero_point=60)
+
+    def leak(x):
+        return torch.ao.nn.quantized.functional.leaky_relu(x, scale=0.125, zero_point=60)
+
+    (x,) = recipes.images()
+    original = convert(Direct(), x, lambda x: x)
+    loaded = load(original.state_dict(), Direct())
+    assert_same(loaded, original, (x, add))
+    with pytest.raises(QconvertError, match="writes to a tensor"):
+        loaded(x, leak)

@@ -46,6 +46,9 @@ class Activation(Tensor):
     def __getitem__(self, index: Any) -> Any:
         return apply(partial(_on_integers, lambda data: data[index]), self)
 
+    def __float__(self) -> float:
+        return float(self.item())
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.value)
 
@@ -115,6 +118,14 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name += "_"
     if kwargs.pop("return_indices", False):
         name += "_with_indices"
+    if name.startswith("quantized::"):  # the runtime takes by position what TorchScript always gives so
+        for parameter in getattr(func, "default", func)._schema.arguments[len(args) :]:
+            if parameter.name not in kwargs:
+                break
+            args.append(kwargs.pop(parameter.name))
+    target = kwargs.get("out", args[0] if name.endswith("_") else None)
+    if type(target) is Tensor and target.is_quantized:  # the runtime would write to a copy of it
+        raise Unsupported(f"{name} writes to a tensor of torch's quantized types", "Use the result that it returns.")
     short = name.removeprefix("aten::")
     if short in QUESTIONS:
         return func(args[0].value.data, *args[1:], **kwargs)
@@ -129,6 +140,11 @@ def _on_integers(func: Any, run: Caller, x: QTensor, *args: Any, **kwargs: Any) 
     """Python has more ways to spell these than TorchScript, so torch itself reads their arguments."""
     moved = func(movement.unwrap(run, x), *args, **kwargs)
     return map_leaves(lambda data: movement.wrap(run, data, x.scale, x.zero_point), moved)
+
+
+def _view(data: Tensor, *sizes: Any, size: Any = None) -> Tensor:
+    """A reshape, since a tensor's layout here need not be the one that it had in stock torch."""
+    return data.reshape(*sizes or [size])
 
 
 def _same(value: Any) -> Any:
@@ -190,8 +206,7 @@ QUESTIONS = set(
     is_meta is_mkldnn is_nested is_sparse layout len ndim ndimension nelement numel requires_grad shape size
     stride""".split()
 )
-# A view is a reshape, since a tensor's layout here need not be the one that it had in stock torch.
-MOVING: dict[str, Any] = dict.fromkeys([*movement.MOVING, "T", "data"]) | {"view": Tensor.reshape}
+MOVING: dict[str, Any] = dict.fromkeys([*movement.MOVING, "T", "data"]) | {"view": _view}
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
 SPECIAL: dict[str, Callable[..., Any]] = {
     "dtype": lambda x: getattr(torch, QUANTIZED_NAMES[x.value.data.dtype]),
@@ -202,6 +217,9 @@ SPECIAL: dict[str, Callable[..., Any]] = {
     "grid_sample": _grid_sample,
     "pad": lambda x, pad, mode="constant", value=None: apply("aten::pad", x, list(pad), mode, value),
     "setitem": _set_item,
+    "format": lambda x, specification: format(x.dequantize(), specification),
+    "type_as": partial(apply, "aten::to"),
+    **{f"_threshold{form}": partial(apply, f"aten::threshold{form}") for form in ("", "_")},
     **{name: partial(_relu, name) for name in ("relu", "relu_")},
     **{name: partial(_select, name) for name in movement.SELECTING},
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in RANKS},

@@ -95,7 +95,7 @@ class Rebuilt:
     ) -> tuple[list[Any], dict[str, Any]]:
         def on_device(value: Any) -> Any:
             if isinstance(value, PackedSequence):
-                return value.to(str(self.device))
+                return value.to(self.device)  # type: ignore[arg-type]
             return to_runtime(value.value if isinstance(value, Activation) else value, self.device)
 
         return _changed(on_device, (list(args), dict(kwargs)))
