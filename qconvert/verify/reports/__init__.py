@@ -4,7 +4,7 @@ from qconvert.errors import QconvertError, printable
 from qconvert.verify.report import Report, Step, percent
 
 Results = dict[str, Report | QconvertError]
-HEADINGS = ("step", "layer", "operator", "oracle", "worst error", "differing", "verdict")
+HEADINGS = ("#", "layer", "operator", "oracle", "steps off", "differ", "verdict")
 MOST_PASSED_ROWS = 20
 
 
