@@ -106,7 +106,7 @@ def test_two_files_are_never_written_to_one_place(cli, tmp_path, models):
 
 
 POOL_SCRIPT = """
-import os, signal
+import shutil, signal
 from pathlib import Path
 from qconvert.cli import batch
 from qconvert.formats.files import replacing
@@ -115,7 +115,9 @@ def job(path):
     with replacing(path) as draft:
         draft.write_text("whole")
         if path.name == "stopped":
-            signal.raise_signal(signal.SIGTERM)
+            remove = shutil.rmtree
+            shutil.rmtree = lambda *args, **kwargs: (signal.raise_signal(signal.SIGTERM), remove(*args, **kwargs))
+            signal.raise_signal(signal.SIGINT)
 
 if __name__ == "__main__":
     outcomes = batch.work_on(job, [(Path("out", name),) for name in ("stopped", "sound")], "", 2)
@@ -123,7 +125,7 @@ if __name__ == "__main__":
 """
 
 
-def test_a_worker_that_is_stopped_leaves_no_draft_and_costs_only_its_own_file(tmp_path):
+def test_a_worker_that_is_stopped_twice_leaves_no_draft_and_costs_only_its_own_file(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "pool.py").write_text(POOL_SCRIPT)
     finished = subprocess.run([sys.executable, "pool.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -15,7 +15,6 @@ from qconvert.cli import terminal
 from qconvert.errors import BadFile, QconvertError, about
 
 MODEL_SUFFIXES = (".pt", ".pth", ".ptl", ".jit", ".bin", ".ckpt", ".pth.tar", ".torchscript", ".safetensors")
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 Result = TypeVar("Result")
 
 
@@ -146,14 +145,23 @@ def _start_worker(threads: int) -> None:
 def _attempt_in_worker(job: Callable[..., Result], call: tuple[Any, ...]) -> Outcome[Result]:
     """A worker that is told to stop first unwinds, which removes its half-written output."""
     try:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.default_int_handler)
+        _on_stop(_unwind)
         return _attempt(job, call)
     except KeyboardInterrupt:
         os._exit(1)  # the pool would catch an exception, and hand it the next file
     finally:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+        _on_stop(signal.SIG_DFL)
+
+
+def _unwind(*_: Any) -> None:
+    # After Ctrl-C, the first worker to end makes the pool terminate the others, while they are cleaning up.
+    _on_stop(lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _on_stop(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 def _died(file: Path) -> Outcome[Any]:
