@@ -40,8 +40,10 @@ def clipped(value: int, high: int | None = None) -> int:
     return value if high is None else min(value, high)
 
 
+METHODS = ["numbers", "loops", "containers", "texts", "classes"]
+
+
 class Language(torch.nn.Module):
-    @torch.jit.export
     def numbers(self, a: int, b: int):
         return (
             a // b,
@@ -59,7 +61,6 @@ class Language(torch.nn.Module):
             hex(a),
         )
 
-    @torch.jit.export
     def loops(self, a: int, b: int):
         found: list[int] = []
         for index in range(abs(a), -4, -2):
@@ -74,7 +75,6 @@ class Language(torch.nn.Module):
                 return found, -1
         return found, b
 
-    @torch.jit.export
     def containers(self, a: int, b: int):
         items = [a, b] * 2 + [index * a for index in range(3)]
         alias = items
@@ -86,7 +86,6 @@ class Language(torch.nn.Module):
         pairs = [(key, value + at) for at, (key, value) in enumerate(table.items())]
         return items[::-2], sorted(items), pairs, table.get("z", 5), a in items, items == [a], max(items)
 
-    @torch.jit.export
     def texts(self, a: int, b: int):
         text = f'{a} \t"{b}"\\'
         return (
@@ -98,7 +97,6 @@ class Language(torch.nn.Module):
             str(((a / 3,), {"a": 2.0}, None)),
         )
 
-    @torch.jit.export
     def classes(self, a: int, b: int):
         span, side = Span(min(a, b), max(a, b)), Side.LEFT if a > 0 else Side.RIGHT
         return span.high - span[0], side == Side.LEFT, side.value, clipped(a), clipped(a, high=b)
@@ -106,6 +104,8 @@ class Language(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def scripted():
+    for method in METHODS:
+        torch.jit.export(getattr(Language, method))
     module = torch.jit.script(Language())
     torch.jit.save(module, buffer := io.BytesIO())
     sources = {name: data for name, data in members(buffer).items() if name.endswith(".py")}
@@ -114,7 +114,7 @@ def scripted():
 
 
 @pytest.mark.old_kernels
-@pytest.mark.parametrize("method", ["numbers", "loops", "containers", "texts", "classes"])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("args", [(7, 2), (-7, 2), (5, -3), (0, 1)])
 def test_a_method_gives_what_torch_gives(scripted, method, args):
     module, program = scripted

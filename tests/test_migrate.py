@@ -1,13 +1,13 @@
 """What migrate and unpack write, judged by stock torch."""
 
 import argparse
+import importlib
 import io
 import itertools
 import json
 import pickletools
 import re
 
-import make_cases
 import numpy as np
 import pytest
 import torch
@@ -38,6 +38,11 @@ LOADABLE = [
 ]
 
 
+def recipes():
+    """Imported late, since it needs the quantized modules of an older torch."""
+    return importlib.import_module("make_cases")
+
+
 def use_engine_of(source):
     # Without reduce_range, fbgemm saturates its sums on a CPU that lacks VNNI. qnnpack never does.
     would_saturate = WITHOUT_REDUCE_RANGE.search(case_id(source))
@@ -51,7 +56,7 @@ def assert_stock_torch_runs(source, path):
 
 
 def assert_todays_model_loads(source, path):
-    module = getattr(make_cases, source.parent.name)()[0]
+    module = getattr(recipes(), source.parent.name)()[0]
     use_engine_of(source)
     with torch.serialization.safe_globals([torch.ScriptObject]):
         module.load_state_dict(torch.load(path, weights_only=b"CellParamsBase" not in path.read_bytes()))
@@ -95,12 +100,12 @@ def test_an_artifact_of_any_engine_goes_back_to_stock_torch(cli, tmp_path, engin
 @pytest.mark.old_kernels
 @pytest.mark.parametrize("release", ["1.12", "2.13"])
 def test_stock_torch_runs_a_migrated_whole_module(cli, monkeypatch, tmp_path, release):
-    monkeypatch.setattr("__main__.ConvNet", make_cases.ConvNet, raising=False)
+    monkeypatch.setattr("__main__.ConvNet", recipes().ConvNet, raising=False)
     cli("migrate", source := CASES / f"torch-{release}/convnet/module.pt", "-o", tmp_path / "migrated")
     assert_recorded_outputs(source, torch.load(tmp_path / "migrated", weights_only=False)(*inputs_of(source)), 0.05)
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product([1, 2, 3], repeat=2))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product([1, 2, 3], repeat=2)))
 def test_every_pair_of_convolution_versions_round_trips(cli, tmp_path, first, second):
     start, middle, end = (tmp_path / name for name in ("start", "middle", "end"))
     cli("migrate", FROZEN, "-o", start, "--conv-version", first)
@@ -121,7 +126,7 @@ def test_stock_torch_computes_the_same_from_each_convolution_version(cli, tmp_pa
 
 @pytest.mark.old_kernels
 def test_version_1_refuses_a_transposed_convolution(cli, tmp_path):
-    torch.jit.freeze(torch.jit.script(make_cases.deconv2d()[0])).save(str(tmp_path / "frozen"))
+    torch.jit.freeze(torch.jit.script(recipes().deconv2d()[0])).save(str(tmp_path / "frozen"))
     message = cli("migrate", tmp_path / "frozen", "-o", tmp_path / "out", "--conv-version", 1, status=3).err
     assert "cannot be transposed" in message and not (tmp_path / "out").exists()
 
@@ -129,13 +134,12 @@ def test_version_1_refuses_a_transposed_convolution(cli, tmp_path):
 class TwoMethods(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = make_cases.mlp_dynamic()[0]
+        self.body = recipes().mlp_dynamic()[0]
         self.labels = {"é": [1, 2**40]}
 
     def forward(self, x):
         return self.body(x)
 
-    @torch.jit.export
     def best(self, x, count: int = 2):
         return self.body(x).topk(count)[1], self.labels["é"]
 
@@ -143,6 +147,7 @@ class TwoMethods(torch.nn.Module):
 @pytest.mark.old_kernels
 @pytest.mark.parametrize("through_artifact", [False, True])
 def test_methods_submodules_and_extra_files_survive(cli, tmp_path, through_artifact):
+    torch.jit.export(TwoMethods.best)
     original, x = torch.jit.script(TwoMethods()), torch.randn(3, 24)
     original.save(str(path := tmp_path / "model"), _extra_files={"labels.bin": b"\0\xff"})
     if through_artifact:
@@ -217,6 +222,12 @@ def test_it_says_what_was_not_kept_and_when_an_option_changed_nothing(cli, tmp_p
 )
 def test_unpack_says_what_the_source_lacks(cli, tmp_path, source, target, missing):
     assert missing in cli("unpack", source, "-o", tmp_path / "out", "--to", target, status=3).err.split(": ", 2)[2]
+
+
+def test_a_trace_that_lost_its_recurrent_weights_is_refused(cli, tmp_path):
+    source = CASES / "torch-1.3/lstm_dangling/traced.pt"
+    for command in (["migrate"], ["unpack", "--to", "torchscript"]):
+        assert "saved only pointers" in cli(*command, source, "-o", tmp_path / "out", status=3).err
 
 
 def test_the_docs_list_every_rule_that_the_old_fixtures_meet(cli):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import QconvertWarning
-from qconvert.model import Embedding, HalfLinear, Linear, Model, SparseLinear
+from qconvert.model import Embedding, HalfLinear, Linear, Model, RecurrentCell, SparseLinear
 from qconvert.script.program import Program, ScriptClass
 from qconvert.script.source import dotted, expression, operator_name
+from qconvert.script.upgrades import PAIRED
 from qconvert.script.values import DTYPE_NAMES, Instance
 
 OLD_HOLDER, NEW_HOLDER = "PackedParameter", "PackedLinearWeight"
@@ -67,6 +68,7 @@ def repair(model: Model) -> Counter[str]:
     usages = _usages(model, model.program)
     changed = set()
     for usage in usages:
+        _check_recurrent_weights(usage)
         for description, rule in CLASS_RULES.items():
             if count := rule(usage):
                 applied[description] += count
@@ -134,6 +136,18 @@ CLASS_RULES = {
     "8-bit lookup in a 4-bit table": four_bit_lookups,
     "qnnpack sparse layer as BCSR": dense_sparse_state,
 }
+
+
+def _check_recurrent_weights(usage: Usage) -> None:
+    """A trace by torch 1.3 gives its LSTM constants that hold pointers. Stock torch could not load the result."""
+    for method in usage.declared.methods.values() if PAIRED in usage.declared.source.text else ():
+        nodes = list(ast.walk(method))
+        variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+        for given in (node.args[0] for node in nodes if isinstance(node, ast.Call) and dotted(node.func) == PAIRED):
+            paths = [_path(item, variables) for item in getattr(variables.get(dotted(given), given), "elts", [])]
+            if paths and all(path[0] == "CONSTANTS" for path in paths):
+                ih, hh = (usage.constants[int(path[1][1:])] for path in paths[:2])
+                RecurrentCell(ih, hh, reduce_range=False)  # which checks itself
 
 
 def _rename_holders(program: Program, usages: list[Usage]) -> int:

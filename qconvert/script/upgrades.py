@@ -8,6 +8,7 @@ from qconvert.script.program import Program
 from qconvert.script.source import Source, dotted, expression, operator_name
 
 HELPERS = "__torch__.qconvert_upgrades"
+PAIRED = f"{HELPERS}.paired"
 LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
 CELL = "__torch__.torch.classes.rnn.CellParamsBase"
 XNNPACK = "__torch__.torch.classes.xnnpack"
@@ -137,7 +138,7 @@ def pair_lstm_weights(program: Program) -> int:
         for call in calls:
             position = 3 if _takes_batch_sizes(call) else 2
             lists.add(dotted(call.args[position]) or "")
-            call.args[position] = ast.Call(expression(f"{HELPERS}.paired"), [call.args[position]], [])
+            call.args[position] = ast.Call(expression(PAIRED), [call.args[position]], [])
         # In 1.3 the call may have been inlined into another file, away from the module that makes the list.
         retyped = _retype_empty_lists(source, lists) if calls or "_all_weight_values" in source.text else False
         if calls or retyped:
