@@ -72,8 +72,11 @@ def export(
         raise click.UsageError(f"Give an example of {', '.join(runner.parameters(method))}, by --input or --shape.")
     with terminal.progress("Exporting"):
         done = export_model(runner, output, args, kwargs, method=method, dynamic=dynamic, weights=weights)
-    terminal.say(f"{output}: {output.stat().st_size:,} bytes, engine {runner.engine.name}")
+    for name, size in done.files.items():
+        terminal.say(f"{output.with_name(name)}: {size:,} bytes")
     for name, shape in done.inputs.items():
-        terminal.say(f"input {name}: {' x '.join('any' if size is None else str(size) for size in shape) or 'a number'}")
+        terminal.say(
+            f"input {name}: {' x '.join('any' if size is None else str(size) for size in shape) or 'a number'}"
+        )
     terminal.say(f"outputs: {', '.join(done.outputs)}")
-    terminal.say(f"checked against the model: {done.agreement.describe()}")
+    terminal.say(f"checked against engine {runner.engine.name}: {done.agreement.describe()}")

@@ -10,10 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.errors import BadInput, CheckFailed, QconvertError, QconvertWarning, Unsupported, about, printable, summary
+from qconvert.errors import (
+    BadInput,
+    CheckFailed,
+    QconvertWarning,
+    Unsupported,
+    about,
+    printable,
+    summary,
+)
 from qconvert.export import onnx_file, pt2_file
 from qconvert.export.lowering import Lowering
 from qconvert.export.ports import Axis, Example
@@ -24,7 +33,6 @@ from qconvert.export.tracing import Trace, symbolic_ones, trace
 from qconvert.formats.files import replacing
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
-from qconvert.runtime.backends.sums import cpu_product_saturates
 from qconvert.runtime.runnable import Runnable
 
 SUFFIXES = (".onnx", ".pt2")
@@ -35,6 +43,7 @@ Run = Callable[[Sequence[Tensor]], list[Array]]
 
 @dataclass(frozen=True)
 class Exported:
+    files: dict[str, int]  # the size of each, by its name
     inputs: dict[str, tuple[int | None, ...]]  # each input's shape, with None for a dynamic axis
     outputs: list[str]
     agreement: Agreement  # with the model itself, on the example
@@ -132,31 +141,35 @@ class _Job:
             name: tuple(None if (name, index) in sizes.formulas else size for index, size in enumerate(tensor.shape))
             for name, tensor in inputs.items()
         }
-        return Exported(shapes, traced.outputs, agreement)
+        files = {file.name: file.stat().st_size for file in sorted(self.draft.parent.iterdir())}
+        return Exported(files, shapes, traced.outputs, agreement)
 
     def _write_pt2(self, traced: Trace) -> Run:
         pt2_file.write(traced, self.draft)
         return pt2_file.load(self.draft)
 
     def _write_onnx(self, traced: Trace) -> Run:
-        """Where int8 products saturate, it is the model's uint8 twin that is judged: other CPUs compute as that does."""
+        """Gives the run to judge. Where int8 products saturate that is the uint8 twin's, as on any other CPU."""
         model = onnx_file.convert(traced)
         if self.weights == "uint8":
             onnx_file.store_weights(model, unsigned=True)
         onnx_file.save(model, self.draft)
         run = onnx_file.load(self.draft)
-        if self.weights == "uint8" or not cpu_product_saturates():
+        if self.weights == "uint8":
             return run
         onnx_file.store_weights(model, unsigned=True)
         with tempfile.TemporaryDirectory(dir=self.draft.parent) as folder:
             onnx_file.save(model, twin := Path(folder, self.draft.name))
             exact = onnx_file.load(twin)
         inputs = list(self.example.inputs.values())
-        with contextlib.suppress(Exception):  # a file that does not run fails the check that follows
-            self.is_switched = self.weights is None and not compare(run(inputs), exact(inputs), FLOAT_NOISE).ok
+        try:
+            is_exact = compare(run(inputs), exact(inputs), FLOAT_NOISE).ok
+        except Exception:
+            return run  # the check that follows reports it
+        self.is_switched = self.weights is None and not is_exact
         if self.is_switched:
             onnx_file.save(model, self.draft)
-        return exact
+        return run if is_exact else exact
 
     def _try_other_sizes(self, run: Run, sizes: Sizes) -> None:
         for axes, inputs in sizes.trials():
@@ -164,7 +177,7 @@ class _Job:
                 expected = outputs_of(self.example, inputs)
             except BadInput:
                 continue  # the model does not take this size either
-            agreement = _agreement(run, inputs, expected)
+            agreement = _agreement(run, inputs, expected, self.survey.outputs)
             if not agreement.ok:
                 shapes = " and ".join(str(tuple(each.shape)) for each in inputs)
                 error = _WrongAtOtherSize(
@@ -176,12 +189,16 @@ class _Job:
                 raise error
 
 
-def _agreement(run: Run, inputs: list[Tensor], expected: list[Array]) -> Agreement:
+def _agreement(run: Run, inputs: list[Tensor], expected: list[Array], usual: Sequence[Array] = ()) -> Agreement:
+    """A small input may have too few outputs to span their range, so the `usual` ones lend them their extremes."""
     try:
         outputs = run(inputs)
     except Exception as error:  # onnxruntime's errors have no common base
         return Agreement(DEFAULT_TOLERANCE, mismatch=f"it fails with: {summary(error)}")
-    return compare(outputs, expected)
+    if len(usual) != len(expected) or [each.shape for each in outputs] != [each.shape for each in expected]:
+        return compare(outputs, expected)
+    ends = [(each.min(), each.max()) if each.size else () for each in usual]
+    return compare(list(map(np.append, outputs, ends)), list(map(np.append, expected, ends)))
 
 
 @contextlib.contextmanager

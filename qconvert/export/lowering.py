@@ -4,6 +4,7 @@ On its own it writes plain ATen operators, for a .pt2. `qdq.Qdq` swaps its few p
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,10 @@ class Lowering(Backend):
         self.layer = ""  # the name of the layer at work
         self.names: dict[int, tuple[str, str]] = {}  # the layer and role of each constant, by its storage
         self._constants: dict[Hashable, Any] = {}
+
+    def tracing(self) -> AbstractContextManager[Any]:
+        """What is in force while the model is traced."""
+        return nullcontext()
 
     # Constants
 

@@ -15,7 +15,6 @@ from onnx_ir.passes import common
 from torch import Tensor
 
 from qconvert.errors import CheckFailed, Unsupported, summary
-from qconvert.export.float_forms import rewritten
 from qconvert.export.ports import unused
 from qconvert.export.qdq import OPSET, TRANSLATIONS
 from qconvert.export.tracing import MOVE_IT_OUT, Trace, causes
@@ -30,7 +29,7 @@ LAYER_NODES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "Gath
 def convert(trace: Trace) -> ir.Model:
     try:
         exported = torch.onnx.export(
-            rewritten(trace.program),
+            trace.program,
             input_names=trace.inputs,
             output_names=trace.outputs,
             opset_version=OPSET,
@@ -45,9 +44,7 @@ def convert(trace: Trace) -> ir.Model:
     assert exported is not None
     model = exported.model
     owners = _name_constants(model.graph, trace.labels)
-    # Folding would do the same, but lose the names of the weights that a loop is handed.
-    ir.passes.Sequential(common.InlinePass(), common.IdentityEliminationPass())(model)
-    onnxscript.optimizer.optimize_ir(model, should_fold=_should_fold)
+    _simplify(model)
     store_weights(model, unsigned=False)
     _name_layers(model.graph, owners)
     _name_axes(model.graph)
@@ -58,7 +55,7 @@ def convert(trace: Trace) -> ir.Model:
 def store_weights(model: ir.Model, unsigned: bool) -> None:
     """Gives each int8 weight a zero point of its own, and with `unsigned` moves both to uint8.
 
-    The optimizer merges equal constants, and onnxruntime's x64quantprecision option fails on a shared zero point.
+    Equal constants were merged, and onnxruntime's x64quantprecision option fails on a shared zero point.
     """
     made: dict[tuple[ir.Value, str], ir.Value] = {}
     for node in model.graph.all_nodes():
@@ -96,6 +93,21 @@ def load(path: Path) -> Callable[[Sequence[Tensor]], list[Array]]:
         raise CheckFailed(f"its ONNX form does not load ({summary(error)})", "Try a .pt2.") from error
     names = [each.name for each in session.get_inputs()]
     return lambda inputs: session.run(None, {name: each.numpy() for name, each in zip(names, inputs, strict=True)})
+
+
+def _simplify(model: ir.Model) -> None:
+    """onnxscript's optimizer without its rewriting rules, which break a graph that clips one tensor in two ways."""
+    ir.passes.Sequential(common.InlinePass(), common.IdentityEliminationPass(), common.RemoveUnusedNodesPass())(model)
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+    ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.LiftSubgraphInitializersToMainGraphPass(),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+    )(model)
 
 
 def _should_fold(node: ir.Node) -> bool | None:

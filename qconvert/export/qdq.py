@@ -11,6 +11,7 @@ from onnxscript import opset20 as op
 from torch import Tensor
 
 from qconvert.engines.base import Dense
+from qconvert.export.float_forms import FloatForms
 from qconvert.export.lowering import Lowering, Weights
 from qconvert.model import Convolution, QuantizedArray
 from qconvert.model.arrays import Array
@@ -40,7 +41,8 @@ def _primitive(schema: str, blank_result: Kernel) -> Callable[[Kernel], Any]:
 
 def _grid(scale: float, zero_point: int, is_signed: bool) -> list[Any]:
     parts = np.array(scale, np.float32), np.array(zero_point, np.int8 if is_signed else np.uint8)
-    return [op.Constant(value=ir.tensor(part)) for part in parts]
+    tensors: list[Any] = [ir.tensor(part) for part in parts]
+    return [op.Constant(value=tensor) for tensor in tensors]
 
 
 def _floats_like(x: Tensor, *_: Any) -> Tensor:
@@ -78,6 +80,9 @@ def _integer_product(x: Any, scale: Any, zero_point: Any, weight: Any, weight_ze
 class Qdq(Lowering):
     """ONNX has no quantization to 32 bits, so that stays plain arithmetic."""
 
+    def tracing(self) -> FloatForms:
+        return FloatForms()
+
     def stored(self, zero_point: Array) -> Array:
         return zero_point.astype(np.int8)
 
@@ -100,7 +105,7 @@ class Qdq(Lowering):
     def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights) -> Tensor:
         return _integer_product(x, scale, zero_point, weights.weight, weights.weight_zero_point)
 
-    def on_levels(self, function: Kernel, x: QTensor) -> QTensor:
+    def on_levels(self, function: Kernel, x: QTensor, origin: int | None = None) -> QTensor:
         return self.in_float(function, x.grid, x)
 
 

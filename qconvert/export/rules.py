@@ -9,6 +9,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch.nn import functional
 
 from qconvert.export.lowering import Lowering, Weights
+from qconvert.export.packed import Packing
 from qconvert.model import Embedding
 from qconvert.runtime.backends.exact import Weighted
 from qconvert.runtime.calls import Operator
@@ -46,24 +47,30 @@ def _recur(
     kind: str,
     reduce_range: bool,
     reverse: bool,
-    batch_sizes: list[int] | None,
+    batch_sizes: Packing | list[int] | None,
 ) -> tuple[Tensor, State]:
     """One step, scanned over time, so that the graph's size does not grow with the length."""
-    if batch_sizes is not None:  # of constant lengths, or they could not have been read
+    if isinstance(batch_sizes, list):  # of constant lengths
         return recurrent.recur.function(to, from_input, state, hidden_layer, kind, reduce_range, reverse, batch_sizes)
     parts = to.matrix(hidden_layer)._asdict()
     # The body of a scan sees only what it is handed, and that must have been traced.
     held = {role: torch.ops.aten.alias(each) for role, each in parts.items() if each is not None}
 
+    sequences = [batch_sizes.spread(from_input), batch_sizes.present[..., None]] if batch_sizes else [from_input]
+
     def step(*operands: Tensor) -> list[Tensor]:
-        before, (gates, *given) = list(operands[: len(state)]), operands[len(state) :]
-        weights = Weights(*map(dict(zip(held, given, strict=True)).get, Weights._fields))  # type: ignore[arg-type]
-        after = GATES[kind](gates, to.dynamic_linear(before[0], weights, reduce_range), before)
+        before, (gates, *present) = list(operands[: len(state)]), operands[len(state) : -len(held)]
+        given: dict[str, Any] = dict.fromkeys(parts) | dict(zip(held, operands[-len(held) :], strict=True))
+        hidden = before[0] * present[0] if present else before[0]  # a sequence that is over has no say in the scale
+        after = GATES[kind](gates, to.dynamic_linear(hidden, Weights(**given), reduce_range), before)
+        if present:
+            after = [torch.where(present[0], new, old) for new, old in zip(after, before, strict=True)]
         return [*after, after[0].clone()]
 
     first = [part.clone(memory_format=torch.contiguous_format) for part in state]
-    *last, outputs = scan_op(step, first, [from_input.flip(0) if reverse else from_input], tuple(held.values()))
-    return outputs.flip(0) if reverse else outputs, last
+    *last, outputs = scan_op(step, first, [each.flip(0) if reverse else each for each in sequences], (*held.values(),))
+    outputs = outputs.flip(0) if reverse else outputs
+    return batch_sizes.pack(outputs) if batch_sizes else outputs, last
 
 
 def _rows(layer: Embedding) -> Rows:

@@ -7,7 +7,6 @@ keeps those notes, so an export is tried wherever one of them fails.
 from collections.abc import Iterator
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -44,13 +43,15 @@ class Sizes:
             largest = LARGEST_TRIAL * usual // max(self.inputs[name].numel() or 1 for name, _ in axes)
             for size in sorted({1, usual + 1, *self._breaking(symbol, largest)} - {usual}):
                 yield axes, self._resized(self._examples | {symbol: size})
+        if len(self._examples) > 1:  # sizes that must be equal need not share a symbol
+            yield list(self.formulas), self._resized({symbol: size + 1 for symbol, size in self._examples.items()})
 
     def _breaking(self, symbol: Any, largest: int) -> Iterator[int]:
         """For each assumption, the nearest size at which it fails."""
         usual = self._examples[symbol]
         others = {other: size for other, size in self._examples.items() if other != symbol}
         for assumption in {each.subs(others) for each in self._assumed if symbol in each.free_symbols}:
-            edges = {abs(int(number)) + step for number in assumption.atoms(sympy.Integer) for step in (-1, 0, 1)}
+            edges = {abs(int(atom)) + step for atom in assumption.atoms() if atom.is_Integer for step in (-1, 0, 1)}
             sizes = {*SMALL_SIZES, *edges, *(usual + step for step in SMALL_SIZES), *(2**power for power in range(24))}
             nearest_first = sorted((size for size in sizes if 0 < size <= largest), key=lambda size: abs(size - usual))
             yield next((size for size in nearest_first if _fails(assumption, symbol, size)), usual)
@@ -67,6 +68,6 @@ class Sizes:
 
 def _fails(assumption: Any, symbol: Any, size: int) -> bool:
     try:
-        return assumption.subs(symbol, size) == sympy.false
+        return not assumption.subs(symbol, size)
     except (ZeroDivisionError, AssertionError):  # torch's own functions refuse a size that makes no sense
         return False

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from qconvert.errors import QconvertError, Unsupported, summary
 from qconvert.export.known import SYMBOLS, Known
 from qconvert.export.lowering import Lowering
+from qconvert.export.packed import Packings
 from qconvert.export.ports import Axis, Example, identifier, named_leaves, unused
 from qconvert.export.rules import RULES
 from qconvert.runtime.calls import Call
@@ -31,7 +32,7 @@ ON_CONSTANTS = {
     conversion.packing: "it packs a weight that depends on the input",
     conversion.choose_grid: "it chooses a scale from the input, outside a dynamic layer",
     embedding.fuse_table: "it quantizes a table that depends on the input",
-    adapted.read_list: "it reads a list, such as the lengths of a packed sequence, from the values of its input",
+    adapted.read_list: "it reads a list from the values of its input",
 }
 FOLDED = {*ON_CONSTANTS, conversion.read_number, conversion.quantize_per_channel}
 MOVE_IT_OUT = "Move that step out of the model, or run the model with qconvert."
@@ -54,7 +55,9 @@ def trace(example: Example, lowering: Lowering, axes: Collection[Axis]) -> Trace
             return tracer.forward(inputs)
 
     # Torch names a program's inputs after the parameters of `forward`.
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *example.inputs)]
+    parameters = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *example.inputs)
+    ]
     Exported.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     shapes = tuple({index: Dim.AUTO for owner, index in axes if owner == name} for name in example.inputs)
     with tracer.explaining():
@@ -89,18 +92,19 @@ def symbolic_ones() -> Iterator[None]:
 class _Tracer:
     def __init__(self, example: Example, lowering: Lowering) -> None:
         self.example, self.lowering, self.known = example, lowering, Known()
+        self.packings = Packings()
         self.outputs: list[str] = []
         self._reader: str | None = None  # the last layer to read a number from the data
 
     def forward(self, inputs: tuple[Tensor, ...]) -> Any:
         args, kwargs = self.example.filled(inputs, self.lowering.quantize)
-        with ExitStack() as undo:
+        with ExitStack() as undo, self.lowering.tracing(), self.packings:
             make_run = _restoring(undo)
             result = self.example.runner.interpret(self.example.method, args, kwargs, self._observe, make_run=make_run)
             found = list(named_leaves("output", result))
         outputs: dict[str, Tensor] = {}
         for name, leaf in found:
-            if isinstance(leaf, int | float) or isinstance(leaf, SYMBOLS):
+            if isinstance(leaf, (int, float, *SYMBOLS)):
                 leaf = RULES[adapted.new_tensor](self.lowering, leaf, None)
             if isinstance(leaf, Tensor | QTensor):
                 value = self.lowering.dequantize(leaf) if isinstance(leaf, QTensor) else leaf
@@ -112,6 +116,8 @@ class _Tracer:
         operator, self.lowering.layer = call.operator, call.layer
         if operator in FOLDED and self.known.is_constant(call):
             return self.known.evaluation(call)()
+        if operator is adapted.read_list and (packing := self.packings.of(call.args[0])):
+            return packing
         if operator in ON_CONSTANTS:
             raise Unsupported(f"{ON_CONSTANTS[operator]}, which cannot be exported", MOVE_IT_OUT)
         if operator is conversion.read_number:
@@ -156,8 +162,8 @@ class _Tracer:
             if isinstance(error, Unsupported):
                 raise
             cause = error.cause if isinstance(error, QconvertError) else summary(error)
-            layer = getattr(error, "layer", None) or self.lowering.layer or None
-            raise Unsupported(f"torch.export cannot trace it: {cause}", MOVE_IT_OUT, layer=layer) from error
+            layer = getattr(error, "layer", None) or self.lowering.layer
+            raise Unsupported(f"torch.export cannot trace it: {cause}", MOVE_IT_OUT, layer=layer or None) from error
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

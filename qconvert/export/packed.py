@@ -1,0 +1,72 @@
+"""Packed sequences whose lengths are an input. Torch can trace neither the packing nor a layer that is given one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from qconvert.runtime.tensors import storage_of
+
+
+@dataclass
+class Packing:
+    """Where the rows of a packed sequence lie in the padded one. The runtime takes it for a list of batch sizes."""
+
+    batch_sizes: Tensor
+    lengths: Tensor
+    present: Tensor  # (time, batch)
+    rows: Tensor  # the flat indices at which `present` is true
+
+    def __getitem__(self, step: int) -> Any:
+        if step != 0:
+            raise IndexError("only the first batch size of a packed sequence is known")
+        return self.present.shape[1]
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.rows)
+
+    def spread(self, packed: Tensor) -> Tensor:
+        """As (time, batch, ...). What is not `present` repeats some other row."""
+        sources = self.present.flatten().long().cumsum(0) - 1
+        return packed.index_select(0, sources).unflatten(0, self.present.shape)
+
+
+class Packings(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, Packing] = {}
+
+    def of(self, batch_sizes: Tensor) -> Packing | None:
+        return self._made.get(storage_of(batch_sizes))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name == "_pack_padded_sequence":
+            return self._pack(*args)
+        if name == "_pad_packed_sequence" and (packing := self.of(args[1])):
+            return _pad(packing, args[0], *args[2:])
+        if name == "item" and (packing := self.of(args[0])) and args[0].storage_offset() == 0:
+            return packing[0]
+        return func(*args, **kwargs or {})
+
+    def _pack(self, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+        padded = padded.transpose(0, 1) if batch_first else padded
+        torch._check(lengths.shape[0] == padded.shape[1])
+        present = torch.arange(padded.shape[0])[:, None] < lengths
+        longest = lengths.max().item()
+        torch._check(longest >= 1)
+        torch._check(longest <= padded.shape[0])
+        batch_sizes = (torch.arange(longest)[:, None] < lengths).sum(1)
+        packing = Packing(batch_sizes, lengths, present, present.flatten().nonzero()[:, 0])
+        self._made[storage_of(batch_sizes)] = packing
+        return packing.pack(padded), batch_sizes
+
+
+def _pad(packing: Packing, packed: Tensor, batch_first: bool, fill: float, length: Any) -> tuple[Tensor, Tensor]:
+    steps = torch.arange(length if length > 0 else packing.batch_sizes.shape[0])
+    padded = packing.spread(packed).index_select(0, steps.clamp(max=packing.present.shape[0] - 1))
+    absent = (steps[:, None] >= packing.lengths)[..., *[None] * (packed.ndim - 1)]
+    padded = padded.masked_fill(absent, fill)
+    return padded.transpose(0, 1) if batch_first else padded, packing.lengths.clone()
