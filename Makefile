@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: install demo lint test fuzz
+.PHONY: install demo lint test test-newest test-all gpu fuzz
 
 install: .venv/installed
 
@@ -23,6 +23,24 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -q -n auto
+
+# The tests that need no old kernels, on a torch that has dropped them or soon will.
+.venv-newest/installed: pyproject.toml | install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest "torch>=2.16" --editable ".[test]"
+	touch $@
+
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -q -n auto -m "not old_kernels"
+
+test-all: test test-newest
+
+# On a machine with a GPU, in an environment that has a CUDA build of torch and ".[test]".
+MODEL ?= fixtures/digits/digits.pt
+SHAPE ?= 256x1x8x8
+gpu:
+	$(PYTHON) -m qconvert bench $(MODEL) --shape $(SHAPE) --device cuda --layers
+	$(PYTHON) -m pytest -q -m cuda
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

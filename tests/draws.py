@@ -133,7 +133,8 @@ def call_stock(name, arguments):
 
 def call_ours(name, arguments, backend, engine, observer=None):
     backend = choose_backend(backend, ENGINES[engine], CPU) if isinstance(backend, str) else backend
-    return _called(Run(backend, {}, observer).call, lambda value: to_runtime(_copy(value), backend.device), name, arguments)
+    run = Run(backend, {}, observer)
+    return _called(run.call, lambda value: to_runtime(_copy(value), backend.device), name, arguments)
 
 
 def _copy(value):

@@ -130,3 +130,12 @@ def test_sums_of_all_bytes_are_within_a_step_and_leave_their_operands(name):
         fast, exact = (run.call(name, a, b, *grid).data.int() for run in runs)
         assert (fast - exact).abs().max() <= 1 and (fast != exact).float().mean() < 0.001
         assert torch.equal(a.data, before[0]) and torch.equal(b.data, before[1])
+
+
+@pytest.mark.old_kernels
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_adaptive_pooling_breaks_ties_as_fbgemm_does(layout):
+    torch.backends.quantized.engine = "fbgemm"
+    x = QTensor(torch.randint(256, (2, 40, 4, 4), dtype=torch.uint8).contiguous(memory_format=layout), 0.125, 63)
+    result = Run(choose_backend(None, ENGINES["fbgemm"], CPU), {}).call("aten::adaptive_avg_pool2d", x, [2, 2])
+    assert torch.equal(result.data, torch.nn.functional.adaptive_avg_pool2d(stock_tensor(x), 2).int_repr())

@@ -97,9 +97,8 @@ class Recorder:
         result = kernel(*tensors)
         varies = operator.is_random or any(memory.varies for _, memory in places)
         reads_values = not all(leaf is None or is_tensor(leaf) for leaf in leaves(result))
-        if self._steps is None or len(self._steps) > MOST_STEPS:
-            self._steps = None
-        elif varies and (reads_values or operator.is_shaped_by_values):
+        is_steered = varies and (reads_values or operator.is_shaped_by_values)
+        if is_steered or self._steps is None or len(self._steps) > MOST_STEPS:
             self._steps = None
         else:
             for tensor in call.written:

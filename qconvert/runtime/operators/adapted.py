@@ -113,7 +113,10 @@ def _interpolate(
 
 
 def _stft(run: Caller, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch is dropping the real form of the result."""
+    """Torch is dropping the real form of the result, and warns if it is given no window."""
+    if len(args) > 4 and args[4] is None:
+        window = run.call("aten::ones", [args[3] or args[1]], dtype=args[0].dtype.to_real())
+        args = (*args[:4], window, *args[5:])
     place = 9 if len(args) > 6 and isinstance(args[6], str) else 7
     if len(args) <= place or args[place] or args[0].is_complex():
         return call_float(run, "aten::stft", args, kwargs)

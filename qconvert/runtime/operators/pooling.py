@@ -45,7 +45,8 @@ def average_pool(
 
 @operator
 def adaptive_average_pool(backend: Backend, x: QTensor, size: Sizes) -> QTensor:
-    return backend.on_levels(lambda levels: ADAPTIVE_POOLS[len(size) - 1](levels, size), x)
+    origin = x.zero_point if backend.engine.rounding() == "qnnpack" else 0  # as each engine breaks ties
+    return backend.on_levels(lambda levels: ADAPTIVE_POOLS[len(size) - 1](levels, size), x, origin)
 
 
 @operator
