@@ -81,7 +81,8 @@ class Residual(Stubbed):
         x = self.stem(self.quant(x))
         for _ in range(2):
             x = self.skip.add(x, self.body(x))
-        return self.dequant(self.head(self.norm(x).mean([2, 3])))
+        x = self.norm(x)
+        return self.dequant(x), self.dequant(self.head(x.permute(0, 2, 3, 1).flatten(0, 2)))
 
 
 RESIDUAL_FUSIONS = ["stem.0 stem.1", "body.0 body.1 body.2", "norm.0 norm.1", "head.0 head.1", "head.3 head.4"]

@@ -35,6 +35,7 @@ def assert_same(loaded, original, inputs, steps=None):
     with torch.no_grad():
         pairs = zip(leaves(loaded(*inputs)), leaves(original(*inputs)), strict=True)
     for index, (got, want) in enumerate(pairs):
+        assert len(want.unique()) > 3, "a constant result would show nothing"
         step = want.unique().diff().min().item() * steps[index] if index in (steps or ()) else 0
         torch.testing.assert_close(got, want, rtol=0, atol=step + 1e-5, msg=lambda text, at=index: f"{at}: {text}")
 
