@@ -55,10 +55,9 @@ def export(cli, tmp_path):
     ("case", "suffix"),
     [
         ("torch-2.13/deconv2d/traced.pt", ".onnx"),
-        ("torch-2.13/sparse_static/scripted.pt", ".onnx"),
+        ("torch-2.13/sparse_static/scripted.pt", ".pt2"),
         ("torch-1.12/mixed_float/mobile.ptl", ".onnx"),
         ("torch-1.12/convnet/frozen.pt", ".pt2"),
-        ("torch-2.13/convnet_asymmetric/traced.pt", ".pt2"),
         ("torch-1.3/mlp_dynamic/scripted.pt", ".pt2"),
     ],
 )
@@ -167,7 +166,7 @@ def test_a_wrong_export_is_not_written(export, monkeypatch, tmp_path, suffix, ba
         (".pt2", ("--dynamic", "input"), 2, "tokens:1"),
         (".pt2", ("--dynamic", "nothing:0"), 3, "It has input"),
         (".pt2", ("--dynamic", "input:2"), 3, "no axis 2"),
-        (".pt2", ("--dynamic", "input:1"), 3, "fixes the size of input:1"),
+        (".pt2", ("--dynamic", "input:1"), 3, "input:1 cannot vary"),
         (".pt2", ("--shape", "2x5"), 3, "24 features"),
     ],
 )

@@ -27,7 +27,7 @@ from qconvert.export import onnx_file, pt2_file
 from qconvert.export.lowering import Lowering
 from qconvert.export.ports import Axis, Example
 from qconvert.export.qdq import Qdq
-from qconvert.export.sizes import Sizes
+from qconvert.export.sizes import Sizes, widened
 from qconvert.export.survey import Survey, outputs_of, survey
 from qconvert.export.tracing import Trace, symbolic_ones, trace
 from qconvert.formats.files import replacing
@@ -36,6 +36,7 @@ from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, 
 from qconvert.runtime.runnable import Runnable
 
 SUFFIXES = (".onnx", ".pt2")
+FIXED_BY_MODEL = "the model holds it as a constant, or loops over it"
 FLOAT_NOISE = Tolerance(mean=1e-4, worst=1e-3)
 Weights = Literal["int8", "uint8"]
 Run = Callable[[Sequence[Tensor]], list[Array]]
@@ -49,8 +50,10 @@ class Exported:
     agreement: Agreement  # with the model itself, on the example
 
 
-class _WrongAtOtherSize(Unsupported):
-    axes: list[Axis]
+class _NotDynamic(Unsupported):
+    def __init__(self, axes: Iterable[Axis], cause: str) -> None:
+        super().__init__(cause, "Leave that axis out of --dynamic, and export once for each size.")
+        self.axes = set(axes)
 
 
 def export(
@@ -101,33 +104,34 @@ class _Job:
 
     def finish(self) -> Exported:
         """With as many of the batch axes as the model allows."""
-        optional, setback = self.survey.batch_axes - self.required, None
+        optional, setback = self.survey.batch_axes - self.required, ""
         while True:
             try:
                 with _quietly(), symbolic_ones(), torch.no_grad():
                     exported = self._attempt(self.required | optional)
             except (Unsupported, CheckFailed) as error:
-                blamed = optional & set(error.axes) if isinstance(error, _WrongAtOtherSize) else optional
+                blamed = optional & error.axes if isinstance(error, _NotDynamic) else optional
                 if not blamed:
                     raise
-                optional, setback = optional - blamed, error
+                optional, setback = optional - blamed, setback if error.cause.endswith(FIXED_BY_MODEL) else error.cause
             else:
                 break
         fixed = [axis for axis in sorted(self.survey.batch_axes) if exported.inputs[axis[0]][axis[1]] is not None]
         if fixed and (setback or len(fixed) == len(self.survey.batch_axes)):
-            reason = setback.cause if setback else "the model takes no other size"
-            _warn(f"the size of {_spelled(fixed)} is fixed in the export: {reason}.")
+            _warn(f"the size of {_spelled(fixed)} is fixed in the export: {setback or FIXED_BY_MODEL}.")
         return exported
 
     def _attempt(self, axes: set[Axis]) -> Exported:
         example, inputs = self.example, self.example.inputs
         lowering, write = (Lowering, self._write_pt2) if self.draft.suffix == ".pt2" else (Qdq, self._write_onnx)
-        traced = trace(example, lowering(example.runner.engine), axes)
-        sizes = Sizes(example, traced.program)
-        if fixed := sorted(self.required - sizes.formulas.keys()):
-            raise Unsupported(
-                f"the model fixes the size of {_spelled(fixed)}, by a constant or by a loop over it",
-                "Leave that axis out of --dynamic, and export once for each size.",
+        wide = widened(example, axes)
+        traced = trace(wide, lowering(example.runner.engine), axes)
+        sizes = Sizes(wide, traced.program)
+        # A batch axis that torch found to be fixed needs no second trace, unless it is fixed at a size that we chose.
+        changed = {(name, index) for name, index in axes if wide.inputs[name].shape[index] != inputs[name].shape[index]}
+        if fixed := sizes.pinned() | ((self.required | changed) - sizes.formulas.keys()):
+            raise _NotDynamic(
+                fixed, f"{_spelled(sorted(fixed & self.required or fixed))} cannot vary: {FIXED_BY_MODEL}"
             )
         run = write(traced)
         agreement = _agreement(run, list(inputs.values()), self.survey.outputs)
@@ -180,13 +184,10 @@ class _Job:
             agreement = _agreement(run, inputs, expected, self.survey.outputs)
             if not agreement.ok:
                 shapes = " and ".join(str(tuple(each.shape)) for each in inputs)
-                error = _WrongAtOtherSize(
-                    f"with {_spelled(axes)} dynamic, the export is wrong for input of shape {shapes} "
-                    f"({agreement.describe()})",
-                    "The model's path depends on that size. Leave the axis out of --dynamic.",
+                cause = (
+                    f"with {_spelled(axes)} dynamic, it is wrong for input of shape {shapes} ({agreement.describe()})"
                 )
-                error.axes = axes
-                raise error
+                raise _NotDynamic(axes, cause)
 
 
 def _agreement(run: Run, inputs: list[Tensor], expected: list[Array], usual: Sequence[Array] = ()) -> Agreement:

@@ -4,17 +4,34 @@ A trace holds the path that the example took. Torch notes what that assumed of e
 keeps those notes, so an export is tried wherever one of them fails.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from qconvert.errors import BadInput
 from qconvert.export.ports import Axis, Example
+from qconvert.export.survey import outputs_of
 
 LARGEST_TRIAL = 2**24  # in elements of one input
 SMALL_SIZES = range(1, 65)
+
+
+def widened(example: Example, axes: Iterable[Axis]) -> Example:
+    """With 2 for each size of 1 among `axes`, if the model takes that. Many operators have a special path for a 1."""
+    inputs = dict(example.inputs)
+    ones = [(name, index) for name, index in axes if inputs[name].shape[index] == 1]
+    for name, index in ones:
+        inputs[name] = inputs[name].repeat_interleave(2, index)
+    try:
+        if ones:
+            outputs_of(example, list(inputs.values()))
+    except BadInput:
+        return example
+    return replace(example, inputs=inputs)
 
 
 class Sizes:
@@ -35,6 +52,11 @@ class Sizes:
             for (name, index), formula in self.formulas.items()
             if formula.is_Symbol
         }
+
+    def pinned(self) -> set[Axis]:
+        """The axes that are symbolic in name only: torch leaves a size of 1 a symbol even if the model needs a 1."""
+        equations = [each for each in self._assumed if each.is_Equality and each.rhs.is_Integer]
+        return {axis for axis, formula in self.formulas.items() if any(each.lhs == formula for each in equations)}
 
     def trials(self) -> Iterator[tuple[list[Axis], list[Tensor]]]:
         """Inputs of other sizes, each with the axes that differ from the example's."""
