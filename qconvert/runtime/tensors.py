@@ -14,6 +14,7 @@ from qconvert.model.arrays import Array
 from qconvert.script.values import DTYPE_NAMES, leaves
 
 INTEGERS_OF = {"quint8": torch.uint8, "qint8": torch.int8, "qint32": torch.int32}
+QUANTIZED_NAMES = {integers: name for name, integers in INTEGERS_OF.items()}
 
 
 class Grid(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.engines.base import Dense
 from qconvert.model import Convolution, Linear
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import onednn, rounding
+from qconvert.runtime.backends import onednn, rounding, tables
 from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.saturation import SAFE_INPUT, is_safe, parts_needed, saturates
 from qconvert.runtime.tensors import Grid, QTensor
@@ -99,15 +99,7 @@ class Fast(Backend):
         return kernel
 
     def look_up(self, table: Tensor, target: Grid) -> Kernel:
-        results = table.numpy().tobytes()
-
-        def kernel(x: QTensor) -> QTensor:
-            data = x.data.clone()
-            memory = _memory(data)
-            memory[:] = np.frombuffer(memory.tobytes().translate(results), memory.dtype)
-            return QTensor.on(target, data)
-
-        return kernel
+        return tables.look_up(table, target)
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if (rank, x.data.ndim) != (2, 4) or x.grid.dtype != torch.uint8 or not x.data.numel():
@@ -140,20 +132,6 @@ def _quantized(values: Tensor, scale: float, zero_point: int) -> Tensor:
     return steps.clamp_(0, 255).add_(ROUNDER).view(torch.int32).to(torch.uint8)
 
 
-def _addition_by_table(left: Grid, right: Grid, target: Grid, relu: bool) -> Callable[[Tensor, Tensor], None]:
+def _addition_by_table(left: Grid, right: Grid, target: Grid, relu: bool) -> tables.AddInto:
     """The table holds oneDNN's own sums, so that a result does not depend on the size of its batch."""
-    pairs = torch.arange(1 << 16)
-    sums = pairs.to(torch.uint8)
-    onednn.addition(len(pairs), left, right, target, relu)((pairs >> 8).to(torch.uint8), sums)
-    table = sums.numpy()
-
-    def add_into(x: Tensor, total: Tensor) -> None:
-        memory, indices = _memory(total), np.left_shift(_memory(x), 8, dtype=np.uint16)
-        table.take(indices | memory, out=memory, mode="wrap")
-
-    return add_into
-
-
-def _memory(dense: Tensor) -> np.ndarray:
-    """A tensor's values in the order in which they lie."""
-    return dense.as_strided((dense.numel(),), (1,)).numpy()
+    return tables.tabulated(onednn.addition(tables.PAIRS, left, right, target, relu))

@@ -17,9 +17,10 @@ from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import Dense
 from qconvert.model import Convolution, Geometry, Linear
 from qconvert.model.layers import per_output_channel
+from qconvert.runtime.backends import tables
 from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.windows import Sliding
-from qconvert.runtime.tensors import Grid, QTensor
+from qconvert.runtime.tensors import QUANTIZED_NAMES, Grid, QTensor
 
 quantized = torch.ops.quantized
 # The engine is a setting of the whole process, which only packing needs.
@@ -52,15 +53,15 @@ class Legacy(Backend):
         if target is None or not self._is_sound(layer, shape) or self._overflows(layer, source, target):
             return super()._static_plan(layer, source, target, relu, shape, threads)
         packed, packet = self.plan(layer, self._pack), getattr(quantized, _operator_name(layer) + "_relu" * relu)
-        operator, (scale, zero_point, _) = getattr(packet, "new", packet.default), target
+        operator, (scale, zero_point, _) = getattr(packet, "new", packet.default).op, target
         return lambda x: QTensor(_integers(operator(to_stock(x), packed, scale, zero_point)), scale, zero_point)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         ignores_flag = reduce_range and self.stock.name == "qnnpack"
         if ignores_flag or not (isinstance(layer, Linear) and len(shape) > 1 and self._is_sound(layer, shape)):
             return super()._dynamic_plan(layer, reduce_range, shape, threads)
-        packed = self.plan(layer, self._pack)
-        return lambda x: quantized.linear_dynamic.default(x, packed, reduce_range)
+        packed, operator = self.plan(layer, self._pack), quantized.linear_dynamic.default.op
+        return lambda x: operator(x, packed, reduce_range)
 
     def quantize(self, values: Tensor, grid: Grid) -> QTensor:
         if grid.dtype != torch.uint8:
@@ -70,8 +71,11 @@ class Legacy(Backend):
     def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
         if target.dtype != torch.uint8 or a.shape != b.shape:
             return super().add(a, b, target, relu)
-        operator, (scale, zero_point, _) = (quantized.add_relu if relu else quantized.add).default, target
+        operator, (scale, zero_point, _) = (quantized.add_relu if relu else quantized.add).default.op, target
         return lambda a, b: QTensor.on(target, _integers(operator(to_stock(a), to_stock(b), scale, zero_point)))
+
+    def look_up(self, table: Tensor, target: Grid) -> Kernel:
+        return tables.look_up(table, target)
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
@@ -115,8 +119,9 @@ def _operator_name(layer: Dense) -> str:
 
 
 def to_stock(x: QTensor) -> Tensor:
-    """The same memory as a quint8 tensor."""
-    data, blank = x.data, torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=torch.quint8)
+    """The same memory as a quantized tensor of torch's."""
+    data, dtype = x.data, getattr(torch, QUANTIZED_NAMES[x.data.dtype])
+    blank = torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=dtype)
     return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 

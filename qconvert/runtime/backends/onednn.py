@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qconvert.model import Convolution, Linear
 from qconvert.runtime.backends.saturation import repeated, split_weight
+from qconvert.runtime.backends.tables import AddInto
 from qconvert.runtime.backends.windows import Sliding
 from qconvert.runtime.tensors import Grid
 
@@ -86,11 +87,8 @@ def linear(packed: Tensor, parts: int, shape: tuple[int, ...], finish: Finish) -
     return by_rows
 
 
-def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> Callable[[Tensor, Tensor], None]:
-    """Adds `count` bytes into as many others, as a convolution by 1 onto them. Both must be dense and laid out alike.
-
-    oneDNN's own add is silently wrong on some CPUs.
-    """
+def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> AddInto:
+    """For `count` values, as a convolution by 1 onto the second. oneDNN's own add is silently wrong on some CPUs."""
     channels = math.gcd(count, SUM_CHANNELS)
     width = next(width for width in range(SUM_WIDTH, 0, -1) if count // channels % width == 0)
     shape, strides = (1, channels, count // channels // width, width), (count, 1, width * channels, channels)

@@ -14,11 +14,10 @@ from qconvert.errors import BadInput
 from qconvert.runtime.aten import MEMORY_FORMATS, call_float, plain_dtype
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.calls import Caller, Form, operator
-from qconvert.runtime.tensors import INTEGERS_OF, QTensor, data_of, dtype_name, is_tensor
+from qconvert.runtime.tensors import QUANTIZED_NAMES, QTensor, data_of, dtype_name, is_tensor
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.values import DTYPE_NAMES, Device
 
-QUANTIZED_NAMES = {integers: name for name, integers in INTEGERS_OF.items()}
 RESAMPLERS = {
     "nearest": "upsample_nearest{}d",
     "nearest-exact": "_upsample_nearest_exact{}d",
