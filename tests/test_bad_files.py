@@ -81,6 +81,9 @@ BAD_FILES = {
     "unknown version 9": lambda: edited(
         FROZEN, "constants.pkl", lambda data: swapped(data, b")\x81h\1", b")\x81X\1\0\0\x009")
     ),
+    "name is not a string": lambda: edited(
+        CONVNET / "module.pt", "data.pkl", lambda data: swapped(data, b"X\2\0\0\0fc", b"K\7")
+    ),
     "does not parse": lambda: edited(SCRIPT, "code/__torch__.py", lambda data: data + b"("),
     "Lambda, which torch never writes": lambda: edited(SCRIPT, "code/__torch__.py", lambda data: data + b"lambda: 0"),
     "artifact is truncated": lambda: ARTIFACT.read_bytes()[:-1],

@@ -12,6 +12,7 @@ from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
 from qconvert.formats.records import Record, mapping
 from qconvert.formats.state_dict import LINEAR_VERSION, REDUCE_RANGE_VERSION, Entries, todays_versions
 from qconvert.model import SparseLinear
+from qconvert.model.arrays import require
 from qconvert.model.packing import pack_convolution
 from qconvert.model.tree import join, layer_name
 
@@ -45,6 +46,7 @@ def module_records(root: Record) -> Iterator[tuple[str, Record]]:
         state = module_state(record)
         children = (mapping(state["_modules"]) or {}) if isinstance(state, dict) else {}
         budget.spend(len(children))
+        require(all(isinstance(name, str) for name in children), "a module's name is not a string")
         for name, child in reversed(children.items()):
             is_wrapper = name == "_orig_mod" or (name == "module" and record.name.endswith("DataParallel"))
             if module_state(child) is not None:

@@ -55,11 +55,13 @@ class Model:
     path: str | None = None  # of the file that was read, for messages
 
     def __post_init__(self) -> None:
+        require(all(isinstance(name, str) for name in self.versions), "a module's name is not a string")
         for name, value in self.walk():
             known = isinstance(value, PLAIN_VALUES | Layer | Instance | RecurrentCell | list | tuple | dict)
             require(known, f"{name} holds a {type(value).__name__}, which is no value of a model")
             require(type(value) is not int or -(2**63) <= value < 2**63, f"{name} is an integer of more than 64 bits")
             if isinstance(value, Instance):
+                require(all(isinstance(key, str) for key in value.attributes), "an attribute's name is not a string")
                 _check_output_scales(name, value.attributes)
 
     def walk(self) -> Iterator[tuple[str, Any]]:
