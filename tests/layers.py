@@ -73,7 +73,7 @@ def trial(random, largest_weight=127):
         ]
         size = (pick(1, 2), groups * inputs, *np.add(smallest, sizes(0, pick(1, 9))))
     else:
-        layer, size = Linear(weight, bias), (*pick((1,), (20,), (2, 3)), inputs)
+        layer, size = Linear(weight, bias), (*pick((1,), (20,), (2, 3), (3, 50)), inputs)
     data = random.integers(0, pick(128, 256, 256), size, np.uint8)
     data[random.random(size) < pick(0, 0, 0.002, 0.5)] = 255
     if size[1 if rank else -1] % 2 == 0 and pick(False, True):  # large values, but never two in a pair of channels

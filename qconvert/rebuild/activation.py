@@ -12,9 +12,8 @@ from qconvert.errors import Unsupported
 from qconvert.rebuild.scope import CURRENT, Scope
 from qconvert.runtime.calls import Caller
 from qconvert.runtime.operators import movement
-from qconvert.runtime.operators.adapted import QUANTIZED_NAMES
 from qconvert.runtime.run import explained
-from qconvert.runtime.tensors import QTensor, tensors_in, to_runtime
+from qconvert.runtime.tensors import QUANTIZED_NAMES, QTensor, tensors_in, to_runtime
 from qconvert.script.values import map_leaves
 
 

@@ -48,11 +48,13 @@ class Fast(Backend):
     ) -> onednn.Function:
         if isinstance(layer, Convolution):
             return onednn.convolution(layer, parts, zero_point, shape, finish)
-        product = self._linear(layer, shape, finish, parts)
+        product = self._linear(layer, shape, finish, parts, zero_point != 0)
         return lambda x: product(x, 1.0, zero_point)
 
-    def _linear(self, layer: Linear, shape: tuple[int, ...], finish: onednn.Finish, parts: int) -> Kernel:
-        packed = self.plan(layer, onednn.packed_linear, parts, onednn.row_class(shape))
+    def _linear(
+        self, layer: Linear, shape: tuple[int, ...], finish: onednn.Finish, parts: int, has_zero_point: bool
+    ) -> Kernel:
+        packed = self.plan(layer, onednn.packed_linear, parts, onednn.row_class(shape), has_zero_point)
         return onednn.linear(packed, parts, shape, finish)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
@@ -63,7 +65,8 @@ class Fast(Backend):
             return exactly
         bias = None if layer.bias is None else torch.tensor(layer.bias)
         parts = self.plan(layer, parts_needed, saturates() and not reduce_range)  # a reduced range is safe
-        product = self._linear(layer, shape, onednn.Finish(torch.from_numpy(per_output_channel(layer)[0]), bias), parts)
+        finish = onednn.Finish(torch.from_numpy(per_output_channel(layer)[0]), bias)
+        products = cache(partial(self._linear, layer, shape, finish, parts))
         steps = 127 if reduce_range else 255
 
         def kernel(x: Tensor) -> Tensor:
@@ -73,7 +76,7 @@ class Fast(Backend):
             if not rounding.SMALLEST_DYNAMIC_SCALE < scale < math.inf:
                 return exactly(x)
             zero_point = round(-low / scale)
-            return product(_quantized(x, scale, zero_point), scale, zero_point)
+            return products(zero_point != 0)(_quantized(x, scale, zero_point), scale, zero_point)
 
         return kernel
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert.model import Convolution, Linear
-from qconvert.runtime.backends.saturation import repeated, split_weight
+from qconvert.runtime.backends.saturation import repeated, saturates, split_weight
 from qconvert.runtime.backends.tables import AddInto
 from qconvert.runtime.backends.windows import Sliding
 from qconvert.runtime.tensors import Grid
@@ -17,6 +17,8 @@ operators = torch.ops.onednn
 Function = Callable[[Tensor], Tensor]
 # A sum is fastest on rows of about this many pixels, of this many channels.
 SUM_WIDTH, SUM_CHANNELS = 128, 32
+MOST_ROWS_AS_CONVOLUTION = 128
+POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation and groups
 
 
 class Finish(NamedTuple):
@@ -69,22 +71,35 @@ def row_class(shape: tuple[int, ...]) -> int:
     return 1 << (math.prod(shape[:-1]) - 1).bit_length()
 
 
-def packed_linear(layer: Linear, parts: int, rows: int) -> Tensor:
+def packed_linear(layer: Linear, parts: int, rows: int, has_zero_point: bool) -> Tensor:
     weight = split_weight(layer, parts)
-    return operators.qlinear_prepack(weight, [rows, weight.shape[1]])
+    if not _as_convolution(rows):
+        return operators.qlinear_prepack(weight, [rows, weight.shape[1]])
+    shape, scale = [1, weight.shape[1], 1, rows], torch.ones(len(weight), dtype=torch.float32)
+    return operators.qconv_prepack(weight[..., None, None], scale, 1.0, int(has_zero_point), *POINTWISE, shape)
 
 
 def linear(packed: Tensor, parts: int, shape: tuple[int, ...], finish: Finish) -> Callable[..., Tensor]:
     """A function of the integers, their scale and their zero point."""
-    operator, arguments = operators.qlinear_pointwise.default, (packed, *finish.channels(), *finish.output())
-    if len(shape) == 2 and parts == 1:
-        return lambda x, scale, zero_point: operator(x, scale, zero_point, *arguments)
+    channels, output = finish.channels(), finish.output()
 
-    def by_rows(x: Tensor, scale: float, zero_point: int) -> Tensor:
+    def as_convolution(x: Tensor, scale: float, zero_point: int) -> Tensor:
+        pixels = repeated(x.reshape(1, 1, -1, shape[-1]), parts).permute(0, 3, 1, 2)
+        result = operators.qconv_pointwise.default(pixels, scale, zero_point, packed, *channels, *POINTWISE, *output)
+        return result.permute(0, 2, 3, 1).reshape(*shape[:-1], -1)
+
+    def as_product(x: Tensor, scale: float, zero_point: int) -> Tensor:
         rows = repeated(x.reshape(-1, shape[-1]), parts)
-        return operator(rows, scale, zero_point, *arguments).view(*shape[:-1], -1)
+        return operators.qlinear_pointwise.default(rows, scale, zero_point, packed, *channels, *output).view(
+            *shape[:-1], -1
+        )
 
-    return by_rows
+    return as_convolution if _as_convolution(row_class(shape)) else as_product
+
+
+def _as_convolution(rows: int) -> bool:
+    """Without VNNI, oneDNN's matrix product packs its weight on every call, which few rows do not pay for."""
+    return saturates() and rows <= MOST_ROWS_AS_CONVOLUTION
 
 
 def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> AddInto:
@@ -92,7 +107,10 @@ def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> A
     channels = math.gcd(count, SUM_CHANNELS)
     width = next(width for width in range(SUM_WIDTH, 0, -1) if count // channels % width == 0)
     shape, strides = (1, channels, count // channels // width, width), (count, 1, width * channels, channels)
-    geometry, finish = ([1, 1], [0, 0], [1, 1], channels), Finish(torch.full((channels,), left.scale), None)
+    geometry, finish = (
+        ([1, 1], [0, 0], [1, 1], channels),
+        Finish(torch.full((channels,), left.scale, dtype=torch.float32), None),
+    )
     ones = torch.ones(channels, 1, 1, 1, dtype=torch.int8)
     packed = operators.qconv_prepack(ones, finish.scale, 1.0, left.zero_point, *geometry, shape)
     before = (1.0, left.zero_point, packed, *finish.channels()[:2])

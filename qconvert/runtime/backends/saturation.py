@@ -24,7 +24,7 @@ REPEATERS = {2: (torch.int16, 0x0101), 4: (torch.int32, 0x01010101)}
 def saturates() -> bool:
     onednn = torch.ops.onednn
     x, weight = torch.full((1, 64), 255, dtype=torch.uint8), torch.full((16, 64), 127, dtype=torch.int8)
-    packed, unit, zero = onednn.qlinear_prepack(weight, [1, 64]), torch.ones(16), torch.zeros(16, dtype=torch.long)
+    packed, unit, zero = onednn.qlinear_prepack(weight, [1, 64]), torch.ones(16).float(), torch.zeros(16).long()
     sums = onednn.qlinear_pointwise(x, 1.0, 0, packed, unit, zero, None, 1.0, 0, torch.float32, "none", [], "")
     return bool((sums != 64 * 255 * 127).any())
 

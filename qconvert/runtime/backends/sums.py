@@ -22,10 +22,16 @@ FEWEST_ROWS = 17  # that cuBLAS takes
 
 
 @cache
-def cpu_product_saturates() -> bool:
-    """Without VNNI, neighbouring products are added in 16 bits."""
+def cpu_has_integer_product() -> bool:
+    """Without AVX-512, `_int_mm` is a plain loop. Without VNNI, it may add neighbouring products in 16 bits."""
     full = torch.full((32, 64), 127, dtype=torch.int8, device="cpu")
-    return bool((torch._int_mm(full, full.t()) != 64 * 127 * 127).any())
+    is_exact = bool((torch._int_mm(full, full.t()) == 64 * 127 * 127).all())
+    return is_exact and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _in_float64(left: Tensor, right: Tensor) -> Tensor:
+    """Exact, since every sum is far below 2**53."""
+    return (left.double() @ right.double()).int()
 
 
 def centred_weight(layer: Dense) -> Array:
@@ -49,9 +55,8 @@ class Sums:
             return
         packed, zero_point = Cuda().pack(layer), per_output_channel(layer)[1]
         weight = packed["weight"].reshape(self.groups, *packed["weight"].shape[-2:])
-        halves = device.type == "cpu" and cpu_product_saturates()
-        parts = [weight >> 1, weight - (weight >> 1)] if halves else [weight]
-        self.parts = [from_array(np.ascontiguousarray(part), device) for part in parts]
+        self.weight = from_array(np.ascontiguousarray(weight), device)
+        self.multiply = torch._int_mm if device.type != "cpu" or cpu_has_integer_product() else _in_float64
         self.row_sums = from_array(packed["row_sums"] - zero_point * self.depth, device)
         self.zero_point = from_array(zero_point.reshape(self.groups, -1), device) if zero_point.any() else None
 
@@ -73,8 +78,7 @@ class Sums:
         products = []
         for group in range(self.groups):
             left = (pad(rows[:, group], margins) if any(margins) else rows[:, group]).contiguous()
-            first, *rest = (torch._int_mm(left, part[group].t())[:count, : self.outputs] for part in self.parts)
-            products.append(sum(rest, first))
+            products.append(self.multiply(left, self.weight[group].t())[:count, : self.outputs])
         sums = torch.stack(products, 1) if self.groups > 1 else products[0][:, None]
         if self.zero_point is not None:
             sums = sums - rows.sum(2, keepdim=True, dtype=torch.int32) * self.zero_point
