@@ -14,24 +14,25 @@ def _named(namespace: str, names: str) -> frozenset[str]:
 
 # These, and only these, also have an in-place form NAME_.
 WITH_IN_PLACE_FORM = """
-abs absolute acos acosh add addbmm addcdiv addcmul addmm addmv asin asinh atan atan2 atanh baddbmm bitwise_and
-bitwise_not bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip copysign cos cosh cumprod cumsum deg2rad div
-divide elu eq erf erfc erfinv exp exp2 expm1 fill floor floor_divide fmod frac ge gelu gt hardsigmoid hardswish hardtanh
-hypot index_add index_copy index_fill index_put le leaky_relu lerp lgamma log log10 log1p log2 logical_and logical_not
-logical_or logical_xor logit lt masked_fill masked_scatter mish mul multiply nan_to_num ne neg negative pow rad2deg
-reciprocal relu relu6 remainder renorm round rrelu rsqrt scatter scatter_add scatter_reduce selu sgn sigmoid sign silu
-sin sinc sinh sqrt square squeeze sub subtract t tan tanh threshold transpose tril triu true_divide trunc unsqueeze
-xlogy"""
+_add_relu abs absolute acos acosh add addbmm addcdiv addcmul addmm addmv asin asinh atan atan2 atanh baddbmm bitwise_and
+bitwise_not bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min clip copysign cos cosh cumprod cumsum deg2rad
+digamma div divide elu eq erf erfc erfinv exp exp2 expm1 fill float_power floor floor_divide fmod frac gcd ge gelu gt
+hardsigmoid hardswish hardtanh hypot i0 index_add index_copy index_fill index_put index_reduce lcm ldexp le leaky_relu
+lerp lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit lt masked_fill masked_scatter mish
+mul multiply nan_to_num ne neg negative pow rad2deg reciprocal relu relu6 remainder renorm round rrelu rsqrt scatter
+scatter_add scatter_reduce selu sgn sigmoid sign silu sin sinc sinh sqrt square squeeze sub subtract t tan tanh
+threshold transpose tril triu true_divide trunc unsqueeze xlogy"""
 RANDOM = _named(
     "aten",
-    "bernoulli bernoulli_ exponential_ multinomial normal normal_ rand rand_like randint randint_like randn randn_like "
-    "randperm rrelu rrelu_ uniform_",
+    """alpha_dropout alpha_dropout_ bernoulli bernoulli_ dropout dropout_ exponential_ feature_alpha_dropout
+    feature_alpha_dropout_ feature_dropout feature_dropout_ multinomial normal normal_ poisson rand rand_like randint
+    randint_like randn randn_like random_ randperm rrelu rrelu_ uniform_""",
 )
 # The shape of the result can depend on the values of the input.
 SHAPED_BY_VALUES = _named(
     "aten",
     "_pack_padded_sequence _pad_packed_sequence _unique _unique2 argwhere bincount masked_select nonzero nonzero_numpy "
-    "one_hot repeat_interleave tensor_split unique_consecutive unique_dim",
+    "one_hot repeat_interleave tensor_split unique_consecutive unique_dim unique_dim_consecutive",
 )
 
 # Handed to torch's operator of the same name.
@@ -44,7 +45,27 @@ FLOAT_GROUPS = {
         bitwise_right_shift bucketize complex conj conj_physical copy_ fill_diagonal_ fmax fmin glu greater
         greater_equal hardshrink heaviside imag isclose isfinite isin isinf isnan isneginf isposinf less less_equal
         log_sigmoid logaddexp maximum minimum not_equal polar prelu real resolve_conj resolve_neg rsub searchsorted
-        signbit softplus softshrink special_erf special_expit where zero_""",
+        signbit softplus softshrink where zero_""",
+    ),
+    "Special functions": _named(
+        "aten",
+        """frexp logaddexp2 special_entr special_erf special_erfc special_erfcx special_erfinv special_expit special_i0e
+        special_i1 special_log_ndtr special_ndtr special_ndtri special_xlog1py""",
+    ),
+    "Losses": _named(
+        "aten",
+        """binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss ctc_loss
+        huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss nll_loss2d nll_loss_nd smooth_l1_loss
+        triplet_margin_loss""",
+    ),
+    "Statistics": _named(
+        "aten", "corrcoef cov cumulative_trapezoid gradient histc histogram msort nanmedian nanquantile pdist trapezoid"
+    ),
+    "Linear algebra": _named(
+        "aten",
+        """addr cholesky_solve linalg_cholesky linalg_eigh linalg_eigvalsh linalg_matrix_exp linalg_matrix_power
+        linalg_multi_dot linalg_pinv linalg_qr linalg_slogdet linalg_solve_triangular linalg_svd linalg_svdvals
+        linalg_vecdot logdet matrix_exp matrix_power pinverse slogdet svd vdot""",
     ),
     "Reductions": _named(
         "aten",
@@ -60,10 +81,10 @@ FLOAT_GROUPS = {
     ),
     "Layers": _named(
         "aten",
-        """_convolution_mode _native_multi_head_attention _transformer_encoder_layer_fwd _weight_norm batch_norm
-        conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution embedding embedding_bag
-        group_norm gru gru_cell instance_norm layer_norm lstm lstm_cell native_layer_norm norm_except_dim rms_norm
-        rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell scaled_dot_product_attention""",
+        """_convolution_mode _native_multi_head_attention _transformer_encoder_layer_fwd _weight_norm batch_norm conv1d
+        conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution embedding embedding_bag
+        grid_sampler_3d group_norm gru gru_cell instance_norm layer_norm lstm lstm_cell native_layer_norm
+        norm_except_dim rms_norm rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell scaled_dot_product_attention""",
     ),
     "Pooling and resampling": _named(
         "aten",
@@ -77,19 +98,21 @@ FLOAT_GROUPS = {
     ),
     "Signals": _named(
         "aten",
-        """bartlett_window blackman_window fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft fft_ifft2 fft_ifftn
-        fft_ifftshift fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn hamming_window hann_window istft
-        kaiser_window stft view_as_complex view_as_real""",
+        """bartlett_window blackman_window fft_fft fft_fft2 fft_fftfreq fft_fftn fft_fftshift fft_hfft fft_ifft
+        fft_ifft2 fft_ifftn fft_ifftshift fft_ihfft fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftfreq
+        fft_rfftn hamming_window hann_window istft kaiser_window stft view_as_complex view_as_real""",
     ),
     "Shapes and indexing": _named(
         "aten",
-        """_shape_as_tensor alias as_strided atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cat
-        channel_shuffle chunk clone column_stack concat concatenate constant_pad_nd contiguous detach diag diag_embed
-        diagonal dstack expand expand_as flatten flip fliplr flipud gather hstack index index_select lift_fresh meshgrid
-        moveaxis movedim mT narrow numpy_T pad pad_sequence permute pixel_shuffle pixel_unshuffle ravel
+        """_pad_circular _shape_as_tensor adjoint alias as_strided atleast_1d atleast_2d atleast_3d block_diag
+        broadcast_tensors broadcast_to cartesian_prod cat channel_shuffle chunk clone column_stack combinations concat
+        concatenate constant_pad_nd contiguous detach diag diag_embed diagflat diagonal diagonal_scatter dsplit dstack
+        expand expand_as flatten flip fliplr flipud gather hsplit hstack index index_select lift_fresh matrix_H meshgrid
+        mH moveaxis movedim mT narrow numpy_T pad pad_sequence permute pixel_shuffle pixel_unshuffle ravel
         reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d
-        reshape reshape_as roll rot90 select select_scatter slice slice_scatter split split_with_sizes stack swapaxes
-        swapdims take take_along_dim tile type_as unbind unflatten unfold unsafe_chunk unsafe_split vstack""",
+        reshape reshape_as roll rot90 select select_scatter slice slice_scatter split split_with_sizes stack sum_to_size
+        swapaxes swapdims take take_along_dim tile type_as unbind unflatten unfold unsafe_chunk unsafe_split
+        unsafe_split_with_sizes vsplit vstack""",
     ),
     "New tensors": _named(
         "aten",
@@ -106,14 +129,16 @@ FLOAT = frozenset().union(*FLOAT_GROUPS.values())
 ADAPTED = _named(
     "aten",
     """Bool Float FloatImplicit Int IntImplicit ScalarImplicit __interpolate __upsample __upsample_bilinear
-    __upsample_nearest _convolution _pack_padded_sequence _reshape_alias _unsafe_view alpha_dropout alpha_dropout_
-    as_tensor cpu cuda detach_ dim dropout dropout_ element_size empty empty_like feature_alpha_dropout
-    feature_alpha_dropout_ feature_dropout feature_dropout_ is_complex is_contiguous is_floating_point item len
-    new_empty numel requires_grad_ size stft stride tensor to view view_as""",
+    __upsample_nearest _cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short
+    _convolution _pack_padded_sequence _reshape_alias _unsafe_view alpha_dropout alpha_dropout_ as_tensor cpu cuda
+    detach_ dim dropout dropout_ element_size empty empty_like feature_alpha_dropout feature_alpha_dropout_
+    feature_dropout feature_dropout_ get_device is_complex is_contiguous is_floating_point is_leaf is_same_size
+    is_signed item len new_empty numel promote_types requires_grad_ result_type size stft stride tensor to view
+    view_as""",
 ) | _named(
     "prim",
-    """NumToTensor data device dtype is_cpu is_cuda is_meta is_mkldnn is_nested is_quantized is_sparse layout
-    requires_grad shape""",
+    """NumToTensor abs data device dtype is_cpu is_cuda is_meta is_mkldnn is_mps is_nested is_quantized is_sparse
+    is_vulkan is_xla is_xpu itemsize layout nbytes requires_grad shape""",
 )
 
 # These exist for quantized tensors and layers alone.

@@ -29,6 +29,7 @@ class LoadedModule(torch.nn.Module):
             return super().__getattr__(name)
         runner, instance = self._runner, self._instance
         if name in instance.attributes:
+            runner.lend(instance.attributes[name])
             return map_leaves(self._wrapped, instance.attributes[name])
         if name in runner.program.class_named(instance.class_name).methods:
             return lambda *args, **kwargs: runner.call(name, args, kwargs, instance)
@@ -39,6 +40,7 @@ class LoadedModule(torch.nn.Module):
             super().__setattr__(name, value)
             return
         self._instance.attributes[name] = map_leaves(lambda leaf: to_runtime(leaf, self._runner.device), value)
+        self._runner.lend(self._instance.attributes[name])
         self._runner.changed()
 
     def extra_repr(self) -> str:

@@ -1,7 +1,7 @@
 """Records the operators of one call as a flat list of steps, which later calls of the same shapes replay."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,10 +78,13 @@ class Memory:
 
 
 class Recorder:
-    """An observer. It gives up as soon as the course of the call may depend on the values of its inputs."""
+    """An observer. It gives up as soon as the course of the call may depend on the values of its inputs.
 
-    def __init__(self, inputs: list[Any], is_constant: Callable[[Any], bool]) -> None:
-        self._is_constant = is_constant
+    `lent` holds the storages of the model's own tensors that a caller can write to between calls.
+    """
+
+    def __init__(self, inputs: list[Any], is_constant: Callable[[Any], bool], lent: Container[int] = ()) -> None:
+        self._is_constant, self._lent = is_constant, lent
         self._slots: list[Any] = []
         self._known: dict[int, tuple[weakref.ref[Any], int, Memory]] = {}
         self._steps: list[tuple[Step, bool]] | None = []  # each with whether it writes to an argument
@@ -137,5 +140,5 @@ class Recorder:
         if known is None or known[0]() is not tensor:
             if not self._is_constant(tensor):  # no step made it, so a replay could not
                 self._steps = None
-            self._slots[self._place(tensor, Memory(varies=False))] = tensor
+            self._slots[self._place(tensor, Memory(varies=storage_of(tensor) in self._lent))] = tensor
         return self._known[id(tensor)][1:]

@@ -4,6 +4,7 @@ import ast
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -53,10 +54,11 @@ class Runner:
         self.names = {id(value): name for value, name in reversed(self._named)}
         self._lock = threading.RLock()  # interpreting may change the module; a replay never does
         self._recordings: OrderedDict[Hashable, Recording | None] = OrderedDict()
+        self._lent: set[int] = set()
         self.changed()
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = ("backend", "names", "_lock", "_recordings", "_owned")
+        made_anew = ("backend", "names", "_lock", "_recordings", "_owned", "_lent")
         return {name: value for name, value in vars(self).items() if name not in made_anew}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -79,6 +81,13 @@ class Runner:
         with self._lock:
             self._recordings.clear()
             self._owned = {_identity(value) for value in _reachable([self.root, self.constants])}
+
+    def lend(self, value: Any) -> None:
+        """A caller has these tensors of the module's, and may write to them at any time."""
+        with self._lock:
+            if storages := set(map(storage_of, tensors_in(value))) - self._lent:
+                self._lent |= storages
+                self._recordings.clear()
 
     def function(self, method: str, instance: Instance | None = None) -> ast.FunctionDef:
         methods = self.program.class_named((instance or self.root).class_name).methods
@@ -114,7 +123,7 @@ class Runner:
             key = id(instance), method, signature(given), torch.get_num_threads()
         except TypeError:
             key = None
-        with torch.no_grad():
+        with torch.no_grad(), usual_settings(self.device):
             if recording := self._recordings.get(key):
                 with about(file=self.path):
                     return recording.replay(tensors_in(given))
@@ -170,10 +179,16 @@ class Runner:
         return result
 
     def _record(self, key: Hashable, method: str, given: Any, instance: Instance) -> Any:
-        # A tensor that is passed twice now may be two tensors next time.
-        args, kwargs = map_leaves(_alias, given)
-        owned = self._owned
-        recorder = Recorder(tensors_in((args, kwargs)), lambda tensor: storage_of(tensor) in owned)
+        owned, seen = self._owned, set[int]()
+
+        def told_apart(leaf: Any) -> Any:
+            """A tensor that is passed twice, or is the module's own, may be another tensor next time."""
+            is_known = is_tensor(leaf) and (id(leaf) in seen or storage_of(leaf) in owned)
+            seen.add(id(leaf))
+            return _alias(leaf) if is_known else leaf
+
+        args, kwargs = map_leaves(told_apart, given)
+        recorder = Recorder(tensors_in((args, kwargs)), lambda tensor: storage_of(tensor) in owned, self._lent)
         result = self.interpret(method, args, kwargs, recorder, instance=instance)
         self._recordings[key] = recorder.finish(result) if self._owned is owned else None
         if len(self._recordings) > MOST_RECORDINGS:
@@ -181,10 +196,18 @@ class Runner:
         return result
 
 
-def _alias(value: Any) -> Any:
-    if isinstance(value, QTensor):
-        return value.holding(value.data)
-    return value.detach() if is_tensor(value) else value
+def usual_settings(device: torch.device) -> AbstractContextManager[Any]:
+    """Sets a caller's autocast and default device aside. The kernels take float32, and place their own tensors."""
+    settings = ExitStack()
+    if torch.is_autocast_enabled(device.type):
+        settings.enter_context(torch.autocast(device.type, enabled=False))
+    if torch._C._len_torch_function_stack():  # far cheaper than asking for the default device
+        settings.enter_context(torch.device("cpu"))
+    return settings
+
+
+def _alias(tensor: Any) -> Any:
+    return tensor.holding(tensor.data) if isinstance(tensor, QTensor) else tensor.detach()
 
 
 def _identity(value: Any) -> int:

@@ -1,12 +1,13 @@
 """What a type annotation says about a value."""
 
 import ast
+import enum
 from collections.abc import Callable
 from typing import Any
 
-from qconvert.script.program import Program
-from qconvert.script.source import dotted
-from qconvert.script.values import Device, EnumMember, Instance, NamedValues
+from qconvert.script.program import Program, ScriptClass
+from qconvert.script.source import dotted, literal_text
+from qconvert.script.values import DTYPE_NAMES, Device, EnumMember, Instance, NamedValues
 
 PLAIN_TYPES: dict[str, type] = {
     "bool": bool,
@@ -68,6 +69,8 @@ def conform(value: Any, annotation: ast.expr | None, program: Program) -> Any:
         fields = list(declared.declarations)
         pairs = zip(value, fields, strict=True)
         return NamedValues([conform(item, declared.attribute_type(field), program) for item, field in pairs], fields)
+    if declared and declared.base == "Enum" and not isinstance(value, EnumMember):
+        return _member(declared, value.value if isinstance(value, enum.Enum) else _plain(value))
     match name, value:
         case "Optional", _ if items and value is not None:
             return conform(value, items[0], program)
@@ -77,8 +80,28 @@ def conform(value: Any, annotation: ast.expr | None, program: Program) -> Any:
             return tuple(conform(item, kind, program) for item, kind in zip(value, items, strict=True))
         case "Dict", dict() if items:
             return {key: conform(item, items[-1], program) for key, item in value.items()}
+        case "Device", _ if isinstance(value, str) or _is_of_torch(value, "device"):
+            return Device(str(value))
+        case "int", _ if _is_of_torch(value, "dtype"):
+            return DTYPE_NAMES.index(str(value).removeprefix("torch."))
         case "int" | "float" | "bool" | "str", _:
             # A scale that was once loaded from a state dict is a one-element tensor, whatever its declared type.
-            plain = value.item() if hasattr(value, "item") else value
-            return float(plain) if name == "float" and type(plain) is int else plain
+            plain = _plain(value)
+            return PLAIN_TYPES[name](plain) if name != "str" and type(plain) in (bool, int, float) else plain
     return value
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+def _is_of_torch(value: Any, class_name: str) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch", class_name)
+
+
+def _member(declared: ScriptClass, value: Any) -> EnumMember:
+    for name, node in declared.constants.items():
+        held = ast.literal_eval(node)
+        if (literal_text(held) if isinstance(held, str) else held) == value:
+            return EnumMember(declared.name, name, value)
+    raise ValueError(f"no member of {declared.name} has the given value")

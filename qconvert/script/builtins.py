@@ -2,13 +2,15 @@
 
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from qconvert import limits
 from qconvert.errors import BadInput, QconvertWarning, printable
-from qconvert.script.values import Device
+from qconvert.script.numbers import ARITHMETIC
+from qconvert.script.values import DTYPE_NAMES, Device
 
 
 def _raise(message: str = "", class_name: str | None = None) -> None:
@@ -46,10 +48,38 @@ def _multiply(left: Any, right: Any) -> Any:
     return left * right
 
 
-def _remainder(left: Any, right: Any) -> Any:
-    if isinstance(left, str):
-        return _format(left.replace("%s", "{}").replace("%d", "{}"), *(right if type(right) is tuple else [right]))
-    return left % right
+def _repeat(items: list[Any], count: int) -> list[Any]:
+    items[:] = _multiply(items, count)
+    return items
+
+
+def _percent_format(template: str, *values: Any) -> str:
+    """Torch has no widths or precisions. It saves several values as one tuple."""
+    pending = list(values[0] if len(values) == 1 and type(values[0]) is tuple else values)
+
+    def field(match: re.Match[str]) -> str:
+        if match[0] == "%%":
+            return "%"
+        value = pending.pop(0)
+        return _text(value) if match[0] == "%s" or isinstance(value, str) else match[0] % value
+
+    return re.sub("%[%sdieEfFc]", field, template)
+
+
+def _padding(method: Callable[..., str]) -> Callable[..., str]:
+    def pad(text: str, width: int, *filler: str) -> str:
+        limits.VALUES.check(width)
+        return method(text, width, *filler)
+
+    return pad
+
+
+def _broadcast(left: list[int], right: list[int]) -> list[int]:
+    rank = max(len(left), len(right))
+    pairs = list(zip(*([1] * (rank - len(shape)) + shape for shape in (left, right)), strict=True))
+    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(f"the shapes {_text(left)} and {_text(right)} do not broadcast")
+    return [other if size == 1 else size for size, other in pairs]
 
 
 def _replace(text: str, old: str, new: str, count: int = -1) -> str:
@@ -91,10 +121,9 @@ def _first(value: Any, *_: Any) -> Any:
 
 
 COMPARISONS = "eq ne lt le gt ge"
-MATH = """floor ceil sqrt exp expm1 log log1p log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf fabs isnan isinf
-isfinite copysign degrees radians asinh acosh atanh erfc gamma lgamma"""
 READING_METHODS = """count index get startswith endswith find rfind lower upper strip lstrip rstrip split rsplit
-splitlines partition rpartition capitalize title isdigit isalpha isalnum isspace islower isupper isnumeric copy"""
+splitlines partition rpartition capitalize title isdigit isalpha isalnum isspace islower isupper isnumeric copy
+rindex swapcase isdecimal isidentifier isprintable istitle"""
 
 # These change their first argument.
 CHANGING: dict[str, Callable[..., Any]] = {
@@ -102,6 +131,7 @@ CHANGING: dict[str, Callable[..., Any]] = {
     "aten::_set_item": _set_item,
     "aten::Delete": operator.delitem,
     "aten::add_": operator.iadd,
+    "aten::mul_": _repeat,
     "aten::sort": lambda items, reverse=False: items.sort(reverse=reverse),
     **{f"aten::{name}": _method(name) for name in "extend insert pop remove reverse clear update setdefault".split()},
 }
@@ -123,17 +153,12 @@ HANDING_BACK = {*CHANGING, *ON_ANY_VALUE, "aten::__getitem__", "aten::get"}
 BUILTINS: dict[str, Callable[..., Any]] = {
     **CHANGING,
     **ON_ANY_VALUE,
-    **{f"aten::{name}": getattr(operator, name) for name in f"{COMPARISONS} add sub neg floordiv".split()},
-    **{f"aten::{name}": getattr(math, name) for name in MATH.split()},
+    **ARITHMETIC,
+    **{f"aten::{name}": getattr(operator, name) for name in f"{COMPARISONS} add sub neg".split()},
+    **{f"aten::{name}": _padding(getattr(str, name)) for name in ("ljust", "rjust", "zfill")},
     **{f"aten::{name}": _method(name) for name in READING_METHODS.split()},
     "aten::mul": _multiply,
-    "aten::div": operator.truediv,
-    "aten::remainder": _remainder,
-    "aten::fmod": math.fmod,
-    "aten::divmod": divmod,
-    "aten::gcd": math.gcd,
-    "aten::pow": lambda base, exponent: (base * 1.0) ** exponent,
-    "aten::round": lambda value: float(round(value)),
+    "aten::remainder": lambda left, right: _percent_format(left, right) if isinstance(left, str) else left % right,
     "aten::__and__": operator.and_,
     "aten::__or__": operator.or_,
     "aten::__xor__": operator.xor,
@@ -150,6 +175,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::ScalarImplicit": _first,
     "aten::len": len,
     "aten::list": list,
+    "aten::Size": list,
+    "aten::broadcast_shapes": _broadcast,
+    "aten::_infer_size": _broadcast,
     "aten::dict": dict,
     "aten::keys": list,
     "aten::values": lambda mapping: list(mapping.values()),
@@ -167,7 +195,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::join": _join,
     "aten::replace": _replace,
     "aten::format": _format,
-    "aten::percentFormat": lambda template, *values: _remainder(template, values),
+    "aten::percentFormat": _percent_format,
     "aten::list_with_default": _list_with_default,
     "aten::device": lambda name, index=None: Device(name),
     "aten::warn": lambda message, *_, **__: warnings.warn(printable(message), QconvertWarning, stacklevel=1),
@@ -176,9 +204,8 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "aten::set_grad_enabled": lambda enabled: None,
     "aten::is_autocast_enabled": lambda *_: False,
     "aten::is_autocast_cpu_enabled": lambda: False,
-    "prim::abs": abs,
-    "prim::min": min,
-    "prim::max": max,
+    "aten::get_autocast_dtype": lambda device: DTYPE_NAMES.index("bfloat16" if device == "cpu" else "float16"),
+    "prim::index": lambda device: int(device.name.partition(":")[2]) if ":" in device.name else None,
     "prim::type": lambda device: device.name.partition(":")[0],
     "prim::RaiseException": _raise,
 }

@@ -12,7 +12,7 @@ from qconvert.script.annotations import has_type, parts
 from qconvert.script.builtins import BUILTINS, CHANGING, HANDING_BACK, ON_ANY_VALUE
 from qconvert.script.program import Program, ScriptClass
 from qconvert.script.source import dotted, literal_text, operator_name
-from qconvert.script.values import EnumMember, Instance, NamedValues
+from qconvert.script.values import DTYPE_NAMES, EnumMember, Instance, NamedValues
 from qconvert.script.workload import Workload
 
 NAMED_NUMBERS = {"inf": math.inf, "nan": math.nan}
@@ -20,6 +20,7 @@ CONVERSIONS = {"int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool",
 NAMED_OPERATORS = {**CONVERSIONS, "str": "aten::str", "sorted": "aten::sorted", "print": "prim::Print"}
 # Below these archive versions an operator had another meaning, which hosts know as NAME.old.
 MEANING_CHANGED_IN = {"aten::div": 4, "aten::div_": 4, "aten::full": 5, "aten::linspace": 8, "aten::logspace": 9}
+LIST_DTYPES = {"int": DTYPE_NAMES.index("int64"), "bool": DTYPE_NAMES.index("bool")}
 
 Variables = dict[str, Any]
 
@@ -51,6 +52,7 @@ class Interpreter:
         self._steps, self._turns = limits.Budget(limits.STEPS), limits.Budget(limits.LOOP_TURNS)
         self._depth, self._longest = limits.Budget(limits.CALL_DEPTH), limits.VALUES.value
         self._workload = Workload()
+        self._list_dtypes: dict[int, tuple[list[Any], int]] = {}  # by id; an empty list does not show its own
 
     def run(self, instance: Instance, method: str, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> Any:
         try:
@@ -124,6 +126,8 @@ class Interpreter:
             or not any(map(self.host.is_tensor, args[:2]))
         )
         if not is_builtin:
+            if name in ("aten::tensor", "aten::as_tensor") and id(args[0]) in self._list_dtypes:
+                kwargs = {"dtype": self._list_dtypes[id(args[0])][1]} | kwargs
             is_old = self.program.version < MEANING_CHANGED_IN.get(name, 0)
             return self.host.operate(f"{name}.old" if is_old else name, args, kwargs, self.owner)
         if name in CHANGING:
@@ -139,7 +143,10 @@ class Interpreter:
         return result
 
     def _annotate(self, variables: Variables, annotation: ast.expr, node: ast.expr) -> Any:
-        value, conversion = self.evaluate(node, variables), CONVERSIONS.get(parts(annotation)[0])
+        value, (kind, items) = self.evaluate(node, variables), parts(annotation)
+        if kind == "List" and items and (dtype := LIST_DTYPES.get(parts(items[0])[0])) and not value:
+            self._list_dtypes[id(value)] = value, dtype
+        conversion = CONVERSIONS.get(kind)
         return self._operate(conversion, [value], {}) if conversion and self.host.is_tensor(value) else value
 
     def _fork(self, variables: Variables, function: ast.expr, *args: ast.expr) -> Any:
@@ -194,6 +201,8 @@ class Interpreter:
         container, index = self.evaluate(node.value, variables), self.evaluate(node.slice, variables)
         if self.host.is_tensor(container):
             return self._operate("aten::select", [container, 0, index], {})
+        if isinstance(container, Instance):  # a ModuleList or a ModuleDict
+            return self._member(container, str(index) if type(index) is int else index)
         self._workload.count([container if type(index) is slice else index])
         return container[index]
 

@@ -4,13 +4,14 @@ To a program, every tensor is a plain one on the CPU, so that it takes the same 
 """
 
 import math
+import warnings
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qconvert.errors import BadInput
+from qconvert.errors import BadInput, QconvertWarning, printable
 from qconvert.runtime.aten import MEMORY_FORMATS, call_float, plain_dtype
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.calls import Caller, Form, operator
@@ -28,6 +29,17 @@ RESAMPLERS = {
     "bicubic": "upsample_bicubic{}d",
 }
 DROPOUTS = [f"aten::{kind}dropout{form}" for kind in ("", "alpha_", "feature_", "feature_alpha_") for form in ("", "_")]
+CASTS = {
+    "Byte": torch.uint8,
+    "Char": torch.int8,
+    "Short": torch.int16,
+    "Int": torch.int32,
+    "Long": torch.int64,
+    "Half": torch.float16,
+    "Float": torch.float32,
+    "Double": torch.float64,
+}
+NEVER_TRUE = "is_cuda is_meta is_mkldnn is_mps is_nested is_sparse is_vulkan is_xla is_xpu requires_grad".split()
 
 
 @operator
@@ -58,6 +70,14 @@ def to_host(backend: Backend, x: Tensor) -> Tensor:
 
 def _dtype(run: Caller, x: Any) -> int:
     return DTYPE_NAMES.index(QUANTIZED_NAMES[x.data.dtype] if isinstance(x, QTensor) else dtype_name(x.dtype))
+
+
+def _number_of(dtype: torch.dtype) -> int:
+    return DTYPE_NAMES.index(dtype_name(dtype))
+
+
+def _cast_to(dtype: torch.dtype, run: Caller, x: Any, non_blocking: bool = False) -> Any:
+    return _to(run, x, dtype)
 
 
 def _to(run: Caller, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +143,18 @@ def _stft(run: Caller, *args: Any, **kwargs: Any) -> Tensor:
     return run.call("aten::view_as_real", complex_result)
 
 
+def _dropout(name: str, run: Caller, x: Any, p: float, train: bool) -> Any:
+    """Every module is in evaluation, so `train` is the program's own wish, or was fixed by a trace."""
+    if not (train and p):
+        return x
+    if isinstance(x, QTensor):
+        raise BadInput("it drops out a quantized tensor at random", "Save the model after calling eval().")
+    place = f"layer {printable(run.layer)}: " if run.layer else ""
+    message = f"{place}dropout was saved switched on, so results are random, as in torch."
+    warnings.warn(f"{message} If that is not meant, save the model after eval().", QconvertWarning, stacklevel=1)
+    return call_float(run, name, (x, p, train), {})
+
+
 def _old_div(name: str, run: Caller, a: Any, b: Any, **kwargs: Any) -> Tensor:
     is_float = any(x.is_floating_point() if is_tensor(x) else isinstance(x, float) for x in (a, b))
     return run.call(name, a, b, **(kwargs if is_float else {"rounding_mode": "trunc"} | kwargs))
@@ -166,10 +198,17 @@ FORMS: dict[str, Form] = {
     "prim::layout": lambda run, x: 0,
     "prim::is_quantized": lambda run, x: isinstance(x, QTensor),
     "prim::is_cpu": lambda run, x: True,
-    **{
-        f"prim::{name}": lambda run, x: False
-        for name in ("is_cuda", "is_meta", "is_mkldnn", "is_nested", "is_sparse", "requires_grad")
-    },
+    **{f"prim::{name}": lambda run, x: False for name in NEVER_TRUE},
+    "prim::itemsize": _same_as("aten::element_size"),
+    "prim::nbytes": lambda run, x: data_of(x).numel() * data_of(x).element_size(),
+    "prim::abs": _same_as("aten::abs"),
+    "aten::get_device": lambda run, x: -1,
+    "aten::is_leaf": lambda run, x: True,
+    "aten::is_signed": lambda run, x: data_of(x).is_signed(),
+    "aten::is_same_size": lambda run, a, b: a.shape == b.shape,
+    "aten::result_type": lambda run, a, b: _number_of(torch.result_type(a, b)),
+    "aten::promote_types": lambda run, a, b: _number_of(torch.promote_types(plain_dtype(a), plain_dtype(b))),
+    **{f"aten::_cast_{name}": partial(_cast_to, dtype) for name, dtype in CASTS.items()},
     **{f"aten::{name}": partial(_as_number, f"aten::{name}") for name in ("Bool", "Float", "Int", "ScalarImplicit")},
     "aten::FloatImplicit": partial(_as_number, "aten::Float"),
     "aten::IntImplicit": partial(_as_number, "aten::Int"),
@@ -179,7 +218,8 @@ FORMS: dict[str, Form] = {
     "aten::tensor": _tensor,
     "aten::as_tensor": _tensor,
     "aten::to": _to,
-    **dict.fromkeys([*DROPOUTS, "aten::cpu", "aten::cuda", "aten::detach_", "aten::requires_grad_"], _unchanged),
+    **{name: partial(_dropout, name) for name in DROPOUTS},
+    **dict.fromkeys(["aten::cpu", "aten::cuda", "aten::detach_", "aten::requires_grad_"], _unchanged),
     "prim::data": _unchanged,
     "aten::view": _view,
     "aten::view_as": _same_as("aten::reshape_as"),

@@ -136,6 +136,12 @@ def _stack(run: Caller, tensors: list[QTensor], dim: int = 0) -> QTensor:
     return _plain_cat(run, [run.call("aten::unsqueeze", x, dim) for x in tensors], dim)
 
 
+def _join(rank: int, dim: int, run: Caller, tensors: list[QTensor]) -> QTensor:
+    """hstack, vstack and dstack."""
+    tensors = [run.call(f"aten::atleast_{rank}d", x) for x in tensors]
+    return _plain_cat(run, tensors, min(dim, len(tensors[0].shape) - 1))
+
+
 FORMS: dict[str, Form] = {
     **{
         f"quantized::{name}{scalar}{'_relu' * relu}{out}": partial(_binary, on_tensors, with_number, relu)
@@ -151,4 +157,7 @@ FORMS: dict[str, Form] = {
 ON_QUANTIZED: dict[str, Form] = {
     **{f"aten::{name}": with_out(_plain_cat) for name in ("cat", "concat", "concatenate")},
     "aten::stack": _stack,
+    "aten::hstack": partial(_join, 1, 1),
+    "aten::vstack": partial(_join, 2, 0),
+    "aten::dstack": partial(_join, 3, 2),
 }

@@ -14,6 +14,7 @@ from qconvert.runtime.tensors import Grid, QTensor, integer_type, to_numpy, to_r
 from qconvert.script.values import map_leaves
 
 PER_TENSOR_AFFINE, PER_CHANNEL_AFFINE, FLOAT_ZERO_POINTS = 0, 1, 4
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @operator
@@ -35,7 +36,10 @@ def quantize_per_channel(
 
 @operator
 def dequantize(backend: Backend, x: QTensor) -> Tensor:
-    return backend.dequantize(x)
+    """Laid out as torch's result is, since callers and programs take views of it."""
+    values = backend.dequantize(x)
+    layout = CHANNELS_LAST.get(values.ndim)
+    return values if layout and values.is_contiguous(memory_format=layout) else values.contiguous()
 
 
 @operator

@@ -10,19 +10,20 @@ from qconvert.errors import BadInput, Unsupported
 from qconvert.runtime.backends import Backend, rounding
 from qconvert.runtime.calls import Caller, Form, operator
 from qconvert.runtime.operators.conversion import dequantize, quantize
-from qconvert.runtime.tensors import Grid, QTensor, data_of, integer_type
+from qconvert.runtime.tensors import INTEGERS_OF, Grid, QTensor, data_of, dtype_name, integer_type
 from qconvert.script.values import map_leaves
 
 # Each tensor that these return holds the input's integers.
-MOVING = """alias as_strided broadcast_to channel_shuffle chunk clone contiguous detach diagonal expand
-flatten flip gather index index_select moveaxis movedim mT narrow numpy_T permute pixel_shuffle pixel_unshuffle ravel
+MOVING = """adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_to channel_shuffle chunk clone
+contiguous detach diagonal dsplit expand flatten flip fliplr flipud gather hsplit index index_select lift_fresh
+moveaxis movedim mT narrow numpy_T permute pixel_shuffle pixel_unshuffle ravel
 reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
-replication_pad3d reshape roll select slice split split_with_sizes squeeze swapaxes swapdims t tensor_split
-tile transpose unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze""".split()
+replication_pad3d reshape roll rot90 select slice split split_with_sizes squeeze swapaxes swapdims t tensor_split
+tile transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze vsplit""".split()
 RESHAPING_IN_PLACE = "squeeze_ t_ transpose_ unsqueeze_".split()
 # Only the first does; the second holds indices.
 SELECTING = "max min sort topk".split()
-COMPARING = "eq ge gt le lt ne".split()
+COMPARING = "eq ge greater greater_equal gt le less less_equal lt ne not_equal".split()
 
 
 @operator
@@ -145,6 +146,13 @@ def blank(run: Caller, size: Any, grid: Grid) -> QTensor:
     return wrap(run, run.call("aten::full", size, grid.zero_point, dtype=grid.dtype), grid.scale, grid.zero_point)
 
 
+def _new_full(run: Caller, x: QTensor, size: Any, value: Any, *, dtype: Any = None, **_: Any) -> Any:
+    if dtype is not None and dtype_name(dtype) not in INTEGERS_OF:
+        return run.call("aten::full", size, value, dtype=dtype)
+    zeros = blank(run, size, x.grid)
+    return _fill(run, zeros, value) if value else zeros
+
+
 def _empty_quantized(run: Caller, size: Any, *, dtype: Any, scale: float = 1.0, zero_point: int = 0, **_: Any) -> Any:
     return blank(run, size, Grid(scale, zero_point, integer_type(dtype)).checked())
 
@@ -169,8 +177,13 @@ ON_QUANTIZED: dict[str, Form] = {
     "aten::masked_fill": _on_copy(_masked_fill),
     "aten::index_put_": _index_put,
     "aten::index_put": _on_copy(_index_put),
-    "aten::zeros_like": lambda run, x, **_: blank(run, list(x.shape), x.grid),
-    "aten::new_zeros": lambda run, x, size, **_: blank(run, size, x.grid),
+    "aten::new_full": _new_full,
+    "aten::new_zeros": partial(_new_full, value=0),
+    "aten::new_ones": partial(_new_full, value=1),
+    "aten::full_like": lambda run, x, value, **options: _new_full(run, x, list(x.shape), value, **options),
+    "aten::zeros_like": lambda run, x, **options: _new_full(run, x, list(x.shape), 0, **options),
+    "aten::ones_like": lambda run, x, **options: _new_full(run, x, list(x.shape), 1, **options),
+    "aten::type_as": lambda run, x, other: run.call("aten::to", x, other),
     "aten::_shape_as_tensor": partial(on_integers, "aten::_shape_as_tensor"),
     "aten::expand_as": lambda run, x, other: run.call("aten::expand", x, list(data_of(other).shape)),
     "aten::reshape_as": lambda run, x, other: run.call("aten::reshape", x, list(data_of(other).shape)),

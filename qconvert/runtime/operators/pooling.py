@@ -13,6 +13,7 @@ from qconvert.runtime.backends import Backend
 from qconvert.runtime.calls import Caller, Form, operator
 from qconvert.runtime.operators.movement import move, unwrap, with_out, wrap
 from qconvert.runtime.tensors import QTensor
+from qconvert.script.values import leaves
 
 Sizes = list[int]
 Pools = tuple[Callable[..., Tensor], ...]  # one for each rank
@@ -134,18 +135,47 @@ def _std(
     return deviation(run, x, _dims(x, dim), int(unbiased) if correction is None else correction, keepdim)
 
 
-def _bilinear(run: Caller, x: QTensor, size: Any, align_corners: bool, *scales: Any) -> QTensor:
-    """The scales come as one list or one by one."""
+def _resample(
+    run: Caller, x: QTensor, size: Any, scales: Any, resample: Callable[..., QTensor], blends: bool
+) -> QTensor:
+    """The scales come as one list or one by one.
+
+    If an axis keeps or doubles its length, torch's float kernels ignore its scale, and its quantized ones do not.
+    Such an axis is resampled one longer, and then cut.
+    """
+    lengths = list(x.shape[2:])
     given = list(scales[0] if scales and isinstance(scales[0], list | tuple) else scales)
-    size = size or [int(length * scale) for length, scale in zip(x.shape[2:], given, strict=True)]
-    return bilinear(run, x, _axes(run, 2, size), align_corners, [*given, None, None][:2])
+    size = size or [int(length * scale) for length, scale in zip(lengths, given, strict=True)]
+    size, given = _axes(run, len(lengths), size), [*given, *[None] * len(lengths)][: len(lengths)]
+    longer = [axis for axis, scale in enumerate(given) if scale and scale % 1 and size[axis] / lengths[axis] in (1, 2)]
+    # Only torch's bilinear kernel for channels-last resamples when no axis changes its length.
+    if longer and size == lengths and not (blends and x.data.is_contiguous(memory_format=torch.channels_last)):
+        return move("aten::clone", run, x)
+    result = resample([length + (axis in longer) for axis, length in enumerate(size)], given)
+    for axis in longer:
+        result = move("aten::narrow", run, result, axis + 2, 0, size[axis])
+    return result
 
 
-def _nearest(name: str, run: Caller, x: QTensor, *args: Any) -> QTensor:
-    if x.grid.dtype == torch.uint8:  # the one integer type that torch resamples
-        return move(name, run, x, *args)
-    resampled = run.call(name, run.call("aten::to", unwrap(run, x), torch.float64), *args)
-    return wrap(run, run.call("aten::to", resampled, x.grid.dtype), x.scale, x.zero_point)
+def _bilinear(run: Caller, x: QTensor, size: Any, align_corners: bool, *scales: Any) -> QTensor:
+    def resample(size: Sizes, scales: list[float | None]) -> QTensor:
+        return bilinear(run, x, size, align_corners, scales)
+
+    if align_corners:  # which takes no notice of scales
+        size = size or [int(length * scale) for length, scale in zip(x.shape[2:], scales[0], strict=True)]
+    return _resample(run, x, size, () if align_corners else scales, resample, blends=True)
+
+
+def _nearest(name: str, run: Caller, x: QTensor, size: Any, *scales: Any) -> QTensor:
+    def resample(*args: Any) -> QTensor:
+        if x.grid.dtype == torch.uint8:  # the one integer type that torch resamples
+            return move(name, run, x, *args)
+        resampled = run.call(name, run.call("aten::to", unwrap(run, x), torch.float64), *args)
+        return wrap(run, run.call("aten::to", resampled, x.grid.dtype), x.scale, x.zero_point)
+
+    if not any(scale and scale % 1 for scale in leaves(scales)):
+        return resample(size, *scales)
+    return _resample(run, x, size, scales, lambda size, scales: resample(size, *scales), blends=False)
 
 
 RANKS = (1, 2, 3)

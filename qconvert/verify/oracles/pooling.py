@@ -109,11 +109,17 @@ def bilinear(context: Context, x: Quantized, size: Sizes, align_corners: bool, s
         if count == length:  # torch copies such an axis, whatever the scale
             continue
         # Resize takes a scale or a size. Torch takes both, and the scale need not be the ratio of the sizes.
-        follows_scale = scale and not align_corners and int(np.float32(length) * np.float32(scale)) == count
+        if scale and scale > 1 and not align_corners and count == int(length * scale) + 1:
+            # One more than the scale gives. Beyond the edge, torch repeats the last value.
+            # Resize copies an axis that keeps its length, so it is made long enough to grow.
+            extra = int(1 / max(scale - 1, 1e-3)) + 1
+            real = real.take(range(length + extra), axis, mode="clip")
+        follows_scale = scale and not align_corners and int(np.float32(real.shape[axis]) * np.float32(scale)) >= count
         factors = np.array([scale if index == axis else 1 for index in range(4)], np.float32)
         shape = np.array([count if index == axis else each for index, each in enumerate(real.shape)], np.int64)
         target = (factors, None) if follows_scale else (None, shape)
         real = ort.run("Resize", real, None, *target, mode="linear", coordinate_transformation_mode=corners)
+        real = real.take(range(count), axis)
     return in_float("Resize", real, x.grid)
 
 
