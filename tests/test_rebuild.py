@@ -375,3 +375,11 @@ def test_verify_checks_each_layer(cli, users_directory):
 def test_export_traces_the_users_forward(cli, users_directory):
     cli("export", STATE_DICT, "--model", "users_nets:ConvNet", "--input", CONVNET / "inputs.npz", "-o", "model.pt2")
     assert_runs(torch.export.load("model.pt2").module())
+
+
+@pytest.mark.parametrize("setting", [lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
+def test_the_settings_of_a_caller_do_not_reach_the_kernels(setting):
+    model, inputs = qconvert.load(STATE_DICT, model=ConvNet()), inputs_of(STATE_DICT)
+    with setting():
+        result = model(*inputs)
+    assert_recorded_outputs(STATE_DICT, result)

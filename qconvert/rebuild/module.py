@@ -52,7 +52,7 @@ class RebuiltModule(nn.Module):
         return self
 
     def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._runner.interpret(name, *self._runner.arguments(name, args, kwargs), function=function)
+        return self._runner.call_function(name, function, args, kwargs)
 
     def _wrapped(self, value: Any) -> Any:
         return RebuiltModule(self._runner, value) if isinstance(value, nn.Module) else value

@@ -23,6 +23,7 @@ from qconvert.runtime.backends import choose_backend, choose_device
 from qconvert.runtime.calls import Observer
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.run import Run, explained
+from qconvert.runtime.runner import usual_settings
 from qconvert.runtime.tensors import QTensor, tensors_in, to_runtime
 from qconvert.script.values import Instance
 
@@ -101,7 +102,14 @@ class Rebuilt:
         return _changed(on_device, (list(args), dict(kwargs)))
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.interpret(method, *self.arguments(method, args, kwargs))
+        return self.call_function(method, self.function(method), args, kwargs)
+
+    def call_function(
+        self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`function` is a submodule, or a method of one."""
+        with usual_settings(self.device):
+            return self.interpret(name, *self.arguments(name, args, kwargs), function=function)
 
     def interpret(
         self,
