@@ -95,7 +95,8 @@ sys.modules["qconvert"] = None
 (x,) = numpy.load(sys.argv[2]).values()
 numpy.save(sys.argv[3], torch.export.load(sys.argv[1]).module()(torch.from_numpy(x)))"""
     result = output.with_name("result.npy")
-    subprocess.run([sys.executable, "-c", script, output, CONVNET / "inputs.npz", result], check=True)
+    command = [sys.executable, "-W", "ignore", "-c", script, output, CONVNET / "inputs.npz", result]
+    assert not subprocess.run(command, check=True, capture_output=True).stderr
     assert_recorded_outputs(source, [np.load(result)], tolerance=0.05)
 
 

@@ -25,7 +25,7 @@ def widened(example: Example, axes: Iterable[Axis]) -> Example:
     inputs = dict(example.inputs)
     ones = [(name, index) for name, index in axes if inputs[name].shape[index] == 1]
     for name, index in ones:
-        inputs[name] = inputs[name].repeat_interleave(2, index)
+        inputs[name] = torch.cat([inputs[name]] * 2, index)  # a view would leave stray symbols in a .pt2
     try:
         if ones:
             outputs_of(example, list(inputs.values()))
