@@ -17,7 +17,8 @@ from qconvert.model import Model
 from qconvert.model.catalog import unsupported_operators
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import available_backends
-from qconvert.runtime.backends.legacy import stock_engines, to_stock
+from qconvert.runtime.backends.legacy import stock_engines
+from qconvert.runtime.backends.stock import to_stock
 from qconvert.runtime.runnable import Runnable
 from qconvert.runtime.tensors import data_of, tensors_in
 from qconvert.script.values import map_leaves
@@ -88,7 +89,7 @@ def _onnxruntime(job: Job, runner: Runnable) -> Once:
     # Its threads would otherwise spin on through the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        export(runner, path := Path(folder, "model.onnx"), job.args, job.kwargs, method=job.method)
+        export(runner, path := Path(folder, "model.onnx"), job.args, job.kwargs, method=job.method, weights="int8")
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     args, kwargs = runner.arguments(job.method, job.args, job.kwargs)
     ordered = tensors_in([args, [kwargs[name] for name in runner.parameters(job.method) if name in kwargs]])

@@ -54,7 +54,7 @@ class Run:
         """Apply the operator that TorchScript knows by this name."""
         if name in FORMS:
             return FORMS[name](self, *args, **kwargs)
-        is_quantized = any(type(leaf) is QTensor for leaf in leaves((args, kwargs)))
+        is_quantized = any(isinstance(leaf, QTensor) for leaf in leaves((args, kwargs)))
         if is_quantized and name in ON_QUANTIZED:
             return ON_QUANTIZED[name](self, *args, **kwargs)
         if name not in catalog.FLOAT:

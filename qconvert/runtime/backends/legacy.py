@@ -19,8 +19,9 @@ from qconvert.model import Convolution, Geometry, Linear
 from qconvert.model.layers import per_output_channel
 from qconvert.runtime.backends import tables
 from qconvert.runtime.backends.exact import Backend, Kernel
+from qconvert.runtime.backends.stock import Stock, to_stock
 from qconvert.runtime.backends.windows import Sliding
-from qconvert.runtime.tensors import QUANTIZED_NAMES, Grid, QTensor
+from qconvert.runtime.tensors import Grid, QTensor
 
 quantized = torch.ops.quantized
 # The engine is a setting of the whole process, which only packing needs.
@@ -54,7 +55,7 @@ class Legacy(Backend):
             return super()._static_plan(layer, source, target, relu, shape, threads)
         packed, packet = self.plan(layer, self._pack), getattr(quantized, _operator_name(layer) + "_relu" * relu)
         operator, (scale, zero_point, _) = getattr(packet, "new", packet.default).op, target
-        return lambda x: QTensor(_integers(operator(to_stock(x), packed, scale, zero_point)), scale, zero_point)
+        return lambda x: Stock(operator(to_stock(x), packed, scale, zero_point), target)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         ignores_flag = reduce_range and self.stock.name == "qnnpack"
@@ -66,13 +67,13 @@ class Legacy(Backend):
     def quantize(self, values: Tensor, grid: Grid) -> QTensor:
         if grid.dtype != torch.uint8:
             return super().quantize(values, grid)
-        return QTensor.on(grid, _integers(torch.quantize_per_tensor(values.float(), *grid[:2], torch.quint8)))
+        return Stock(torch.quantize_per_tensor(values.float(), *grid[:2], torch.quint8), grid)
 
     def add(self, a: QTensor, b: QTensor, target: Grid, relu: bool) -> Kernel:
         if target.dtype != torch.uint8 or a.shape != b.shape:
             return super().add(a, b, target, relu)
         operator, (scale, zero_point, _) = (quantized.add_relu if relu else quantized.add).default.op, target
-        return lambda a, b: QTensor.on(target, _integers(operator(to_stock(a), to_stock(b), scale, zero_point)))
+        return lambda a, b: Stock(operator(to_stock(a), to_stock(b), scale, zero_point), target)
 
     def look_up(self, table: Tensor, target: Grid) -> Kernel:
         return tables.look_up(table, target)
@@ -80,7 +81,7 @@ class Legacy(Backend):
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
             return super().max_pool(x, rank, *window)
-        return x.holding(_integers(quantized.max_pool2d.default(to_stock(x), *window)))
+        return Stock(quantized.max_pool2d.default(to_stock(x), *window), x.grid)
 
     def _is_sound(self, layer: Dense, shape: tuple[int, ...]) -> bool:
         if self.stock.refusal(layer) or self.stock.fault(layer) or not math.prod(shape) or len(shape) < 2:
@@ -116,14 +117,3 @@ class Legacy(Backend):
 
 def _operator_name(layer: Dense) -> str:
     return f"conv{'_transpose' * layer.transposed}{layer.rank}d" if isinstance(layer, Convolution) else "linear"
-
-
-def to_stock(x: QTensor) -> Tensor:
-    """The same memory as a quantized tensor of torch's."""
-    data, dtype = x.data, getattr(torch, QUANTIZED_NAMES[x.data.dtype])
-    blank = torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=dtype)
-    return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
-
-
-def _integers(x: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())

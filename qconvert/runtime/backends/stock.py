@@ -1,0 +1,39 @@
+"""Between our activations and torch's own quantized tensors, without copying."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.runtime.tensors import QUANTIZED_NAMES, Grid, QTensor
+
+
+class Stock(QTensor):
+    """A quint8 result of torch's. It goes on to the next of torch's kernels as it is, until its integers are wanted."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, quantized: Tensor, grid: Grid) -> None:
+        self.held, self.scale, self.zero_point, self.axis = quantized, grid.scale, grid.zero_point, None
+
+    @property
+    def data(self) -> Tensor:
+        if (x := self.held).is_quantized:
+            blank = torch.empty(0, dtype=torch.uint8)
+            self.held = blank.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        return self.held
+
+    @data.setter
+    def data(self, integers: Tensor) -> None:
+        self.held = integers
+
+    def __reduce__(self) -> Any:
+        return QTensor, (self.data, self.scale, self.zero_point)
+
+
+def to_stock(x: QTensor) -> Tensor:
+    if type(x) is Stock and x.held.is_quantized:
+        return x.held
+    data, dtype = x.data, getattr(torch, QUANTIZED_NAMES[x.data.dtype])
+    blank = torch._empty_affine_quantized(0, scale=x.scale, zero_point=x.zero_point, dtype=dtype)
+    return blank.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
