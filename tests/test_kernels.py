@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -130,6 +131,47 @@ def test_sums_of_all_bytes_are_within_a_step_and_leave_their_operands(name):
         fast, exact = (run.call(name, a, b, *grid).data.int() for run in runs)
         assert (fast - exact).abs().max() <= 1 and (fast != exact).float().mean() < 0.001
         assert torch.equal(a.data, before[0]) and torch.equal(b.data, before[1])
+
+
+@needs_fast
+@pytest.mark.parametrize("name", ["quantized::add", "quantized::add_relu"])
+@pytest.mark.parametrize("count", [1, 16, 47, 48, 4096, 49_999, 65_536, 65_551, 499_984])
+def test_a_sum_does_not_depend_on_its_size(name, count):
+    run = Run(choose_backend("fast", ENGINES["x86"], CPU), {})
+    for seed in range(8):
+        a, b, *grid = every_pair(seed)
+        order = torch.randperm(8 << 16, generator=torch.Generator().manual_seed(seed)) % (1 << 16)
+        a, b = (x.holding(x.data.flatten()[order]) for x in (a, b))
+        part = run.call(name, a.holding(a.data[:count]), b.holding(b.data[:count]), *grid)
+        assert torch.equal(part.data, run.call(name, a, b, *grid).data[:count])
+
+
+@needs_fast
+@pytest.mark.parametrize("signed_in_steps_of", [None, 64])
+def test_a_torch_whose_add_reads_bytes_otherwise_is_not_used(monkeypatch, signed_in_steps_of):
+    def other_add(a, a_scale, a_zero_point, b, b_scale, b_zero_point, scale, zero_point, _):
+        whole = len(a) - len(a) % signed_in_steps_of if signed_in_steps_of else 0
+        a, b = (torch.cat([x[:whole].view(torch.int8).float(), x[whole:].float()]) for x in (a, b))
+        total = (a - a_zero_point) * a_scale + (b - b_zero_point) * b_scale
+        return (total / scale + zero_point).round().clamp(0, 255).to(torch.uint8)
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.ops.onednn.qadd, "tensor", SimpleNamespace(op=other_add))
+    x = QTensor(torch.arange(48, dtype=torch.uint8), 1.0, 0)
+    result = Run(choose_backend("fast", ENGINES["x86"], CPU), {}).call("quantized::add", x, x, 1.0, 0)
+    assert result.data.tolist() == list(range(0, 96, 2))
+
+
+@needs_fast
+@pytest.mark.parametrize("engine", ["fbgemm", "qnnpack"])
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (7, 7), (16, 16), (257, 1), (258, 1)])
+def test_fast_averages_a_whole_image_as_exact_does(engine, size):
+    data = torch.randint(256, (3, 40, *size), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    data[:, 0] = 255
+    runs = [Run(choose_backend(backend, ENGINES[engine], CPU), {}) for backend in ("fast", "exact")]
+    for laid_out in (data, data.contiguous(memory_format=torch.channels_last), data.transpose(0, 1)):
+        fast, exact = (run.call("aten::adaptive_avg_pool2d", QTensor(laid_out, 0.1, 63), [1, 1]).data for run in runs)
+        assert torch.equal(fast, exact) and fast.is_contiguous()
 
 
 @pytest.mark.old_kernels

@@ -22,6 +22,8 @@ from qconvert.runtime.tensors import Grid, QTensor, from_array
 PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
 Kernel = Callable[..., Any]
 Weighted = Convolution | Linear | SparseLinear
+Pools = tuple[Callable[..., Tensor], ...]  # one for each rank
+ADAPTIVE_POOLS: Pools = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
 
 
 class Backend:
@@ -142,6 +144,9 @@ class Backend:
         is_wide, origin = x.grid.dtype == torch.int32, x.zero_point if origin is None else origin
         levels = function(x.data.to(torch.float64 if is_wide else self.precision).sub_(origin))
         return x.holding(rounding.to_integers(levels if is_wide else levels.float(), x.grid, shift=origin))
+
+    def adaptive_average(self, x: QTensor, size: Sequence[int], origin: int) -> QTensor:
+        return self.on_levels(lambda levels: ADAPTIVE_POOLS[len(size) - 1](levels, size), x, origin)
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         """`window` is the kernel size, stride, padding, dilation and ceil_mode."""

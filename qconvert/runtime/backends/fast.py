@@ -12,12 +12,12 @@ from qconvert.engines.base import Dense
 from qconvert.model import Convolution, Linear
 from qconvert.model.layers import per_output_channel
 from qconvert.runtime.backends import onednn, rounding, tables
+from qconvert.runtime.backends.additions import Additions
 from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.saturation import SAFE_INPUT, is_safe, parts_needed, saturates
 from qconvert.runtime.tensors import Grid, QTensor
 
-# Below this many values, a table of every sum beats the cost of calling oneDNN.
-MOST_LOOKED_UP_SUMS = 50_000
+MOST_SHORT_SUMMANDS = 257  # bytes whose sum fits in 16 bits
 # Adding this rounds a float32 half to even, and leaves the integer in its lowest bits.
 ROUNDER = 1.5 * 2**23
 
@@ -89,20 +89,21 @@ class Fast(Backend):
         count = a.data.numel()
         if target.dtype != torch.uint8 or a.shape != b.shape or not count:
             return super().add(a, b, target, relu)
-        if count < MOST_LOOKED_UP_SUMS:
-            add_into = self.shared_plan(_addition_by_table, a.grid, b.grid, target, relu)
-        else:
-            add_into = onednn.addition(count, a.grid, b.grid, target, relu)
-
-        def kernel(a: QTensor, b: QTensor) -> QTensor:
-            total = b.data.clone()
-            add_into(a.data if a.data.stride() == total.stride() else torch.empty_like(total).copy_(a.data), total)
-            return QTensor.on(target, total)
-
-        return kernel
+        add = self.shared_plan(Additions, a.grid, b.grid, target, relu, torch.get_num_threads()).of(count)
+        scale, zero_point, _ = target
+        return lambda a, b: QTensor(add(a.data, b.data), scale, zero_point)
 
     def look_up(self, table: Tensor, target: Grid) -> Kernel:
         return tables.look_up(table, target)
+
+    def adaptive_average(self, x: QTensor, size: Sequence[int], origin: int) -> QTensor:
+        data, count = x.data, math.prod(x.shape[2:])
+        is_global = data.ndim == 4 and list(size) == [1, 1]
+        if not (is_global and data.dtype == torch.uint8 and 0 < count <= MOST_SHORT_SUMMANDS):
+            return super().adaptive_average(x, size, origin)
+        sums = data.numpy().sum((2, 3), np.uint16, keepdims=True)
+        means = np.rint(sums / count - origin) + origin
+        return x.holding(torch.from_numpy(means.astype(np.uint8, order="C")))
 
     def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
         if (rank, x.data.ndim) != (2, 4) or x.grid.dtype != torch.uint8 or not x.data.numel():
@@ -133,8 +134,3 @@ def _quantized(values: Tensor, scale: float, zero_point: int) -> Tensor:
     # With `alpha`, the vector loop is a fused multiply-add. A cast from float to uint8 has no vector loop.
     steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
     return steps.clamp_(0, 255).add_(ROUNDER).view(torch.int32).to(torch.uint8)
-
-
-def _addition_by_table(left: Grid, right: Grid, target: Grid, relu: bool) -> tables.AddInto:
-    """The table holds oneDNN's own sums, so that a result does not depend on the size of its batch."""
-    return tables.tabulated(onednn.addition(tables.PAIRS, left, right, target, relu))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import Dense
@@ -55,14 +56,14 @@ class Legacy(Backend):
             return super()._static_plan(layer, source, target, relu, shape, threads)
         packed, packet = self.plan(layer, self._pack), getattr(quantized, _operator_name(layer) + "_relu" * relu)
         operator, (scale, zero_point, _) = getattr(packet, "new", packet.default).op, target
-        return lambda x: Stock(operator(to_stock(x), packed, scale, zero_point), target)
+        return lambda x: Stock(_with_packed(operator, to_stock(x), packed, scale, zero_point), target)
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         ignores_flag = reduce_range and self.stock.name == "qnnpack"
         if ignores_flag or not (isinstance(layer, Linear) and len(shape) > 1 and self._is_sound(layer, shape)):
             return super()._dynamic_plan(layer, reduce_range, shape, threads)
         packed, operator = self.plan(layer, self._pack), quantized.linear_dynamic.default.op
-        return lambda x: operator(x, packed, reduce_range)
+        return lambda x: _with_packed(operator, x, packed, reduce_range)
 
     def quantize(self, values: Tensor, grid: Grid) -> QTensor:
         if grid.dtype != torch.uint8:
@@ -82,6 +83,11 @@ class Legacy(Backend):
         if rank != 2 or x.grid.dtype != torch.uint8 or not x.data.numel():
             return super().max_pool(x, rank, *window)
         return Stock(quantized.max_pool2d.default(to_stock(x), *window), x.grid)
+
+    def adaptive_average(self, x: QTensor, size: Sequence[int], origin: int) -> QTensor:
+        if type(x) is not Stock or origin or len(size) != 2 or not x.held.numel():
+            return super().adaptive_average(x, size, origin)
+        return Stock(functional.adaptive_avg_pool2d(to_stock(x), (size[0], size[1])), Grid(x.scale, x.zero_point))
 
     def _is_sound(self, layer: Dense, shape: tuple[int, ...]) -> bool:
         if self.stock.refusal(layer) or self.stock.fault(layer) or not math.prod(shape) or len(shape) < 2:
@@ -113,6 +119,12 @@ class Legacy(Backend):
                 return getattr(quantized, f"{_operator_name(layer)}_prepack")(*arguments)
             finally:
                 torch.backends.quantized.engine = usual
+
+
+def _with_packed(operator: Kernel, *arguments: Any) -> Tensor:
+    """Asking a packed weight for its `__torch_function__` would throw a C++ exception on every call."""
+    with torch._C.DisableTorchFunction():
+        return operator(*arguments)
 
 
 def _operator_name(layer: Dense) -> str:

@@ -18,6 +18,7 @@ Function = Callable[[Tensor], Tensor]
 # A sum is fastest on rows of about this many pixels, of this many channels.
 SUM_WIDTH, SUM_CHANNELS = 128, 32
 MOST_ROWS_AS_CONVOLUTION = 128
+MOST_STACKED_CHANNELS = 4
 POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # stride, padding, dilation and groups
 
 
@@ -34,7 +35,12 @@ class Finish(NamedTuple):
 
     def output(self) -> tuple[Any, ...]:
         grid = (*self.target[:2], None) if self.target else (1.0, 0, torch.float32)
-        return *grid, "relu" if self.relu else "none", [], ""
+        return *grid, _activation(self.relu, self.target), [], ""
+
+
+def _activation(relu: bool, target: Grid | None) -> str:
+    """With a zero point of 0, the clamp to uint8 is the ReLU."""
+    return "relu" if relu and (target is None or target.zero_point) else "none"
 
 
 def convolution(layer: Convolution, parts: int, zero_point: int, shape: tuple[int, ...], finish: Finish) -> Function:
@@ -54,16 +60,22 @@ def convolution(layer: Convolution, parts: int, zero_point: int, shape: tuple[in
             size[-1], stride[-1] = sliding.extent[-1], 1
     geometry, seen_shape = (stride, padding, list(sliding.dilation), layer.groups), [shape[0], shape[1] * parts, *size]
     packed = operators.qconv_prepack(split_weight(layer, parts), finish.scale, 1.0, zero_point, *geometry, seen_shape)
-    operator = operators.qconv_pointwise.default
+    operator = operators.qconv_pointwise.default.op
     arguments = (1.0, zero_point, packed, *finish.channels(), *geometry, *finish.output())
     if not pads_by_hand and parts == 1:
-        return lambda x: operator(x, *arguments)
+        is_image = 1 < shape[1] <= MOST_STACKED_CHANNELS
+        return (lambda x: operator(_stacked(x), *arguments)) if is_image else lambda x: operator(x, *arguments)
 
     def prepared(x: Tensor) -> Tensor:
         x = sliding.padded(x, zero_point)[..., : size[-1]] if pads_by_hand else x
         return operator(repeated(x.movedim(1, -1), parts).movedim(-1, 1), *arguments)
 
     return prepared
+
+
+def _stacked(x: Tensor) -> Tensor:
+    """Channels last. Torch's own copy is slow when its inner loop is this short."""
+    return x if x.stride(1) == 1 else torch.stack(x.unbind(1), -1).movedim(-1, 1)
 
 
 def row_class(shape: tuple[int, ...]) -> int:
@@ -82,17 +94,16 @@ def packed_linear(layer: Linear, parts: int, rows: int, has_zero_point: bool) ->
 def linear(packed: Tensor, parts: int, shape: tuple[int, ...], finish: Finish) -> Callable[..., Tensor]:
     """A function of the integers, their scale and their zero point."""
     channels, output = finish.channels(), finish.output()
+    convolve, multiply = operators.qconv_pointwise.default.op, operators.qlinear_pointwise.default.op
 
     def as_convolution(x: Tensor, scale: float, zero_point: int) -> Tensor:
         pixels = repeated(x.reshape(1, 1, -1, shape[-1]), parts).permute(0, 3, 1, 2)
-        result = operators.qconv_pointwise.default(pixels, scale, zero_point, packed, *channels, *POINTWISE, *output)
+        result = convolve(pixels, scale, zero_point, packed, *channels, *POINTWISE, *output)
         return result.permute(0, 2, 3, 1).reshape(*shape[:-1], -1)
 
     def as_product(x: Tensor, scale: float, zero_point: int) -> Tensor:
         rows = repeated(x.reshape(-1, shape[-1]), parts)
-        return operators.qlinear_pointwise.default(rows, scale, zero_point, packed, *channels, *output).view(
-            *shape[:-1], -1
-        )
+        return multiply(rows, scale, zero_point, packed, *channels, *output).view(*shape[:-1], -1)
 
     return as_convolution if _as_convolution(row_class(shape)) else as_product
 
@@ -103,7 +114,7 @@ def _as_convolution(rows: int) -> bool:
 
 
 def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> AddInto:
-    """For `count` values, as a convolution by 1 onto the second. oneDNN's own add is silently wrong on some CPUs."""
+    """For `count` values, as a convolution by 1 onto the second. Torch's own add is silently wrong on some CPUs."""
     channels = math.gcd(count, SUM_CHANNELS)
     width = next(width for width in range(SUM_WIDTH, 0, -1) if count // channels % width == 0)
     shape, strides = (1, channels, count // channels // width, width), (count, 1, width * channels, channels)
@@ -122,11 +133,11 @@ def addition(count: int, left: Grid, right: Grid, target: Grid, relu: bool) -> A
         *right[:2],
         "sum",
         1.0,
-        "relu" if relu else "none",
+        _activation(relu, target),
         [],
         "",
     )
-    operator = operators.qconv2d_pointwise.binary
+    operator = operators.qconv2d_pointwise.binary.op
 
     def add_into(x: Tensor, total: Tensor) -> None:
         operator(x.as_strided(shape, strides), *before, total.as_strided(shape, strides), *after)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.model.arrays import Array
 from qconvert.runtime.tensors import Grid, QTensor
 
 PAIRS = 1 << 16
@@ -19,27 +18,28 @@ def look_up(table: Tensor, target: Grid) -> Callable[[QTensor], QTensor]:
 
     def kernel(x: QTensor) -> QTensor:
         data = x.data.clone()
-        memory = _memory(data)
+        memory = flat(data).numpy()
         memory[:] = np.frombuffer(memory.tobytes().translate(results), memory.dtype)
         return QTensor.on(target, data)
 
     return kernel
 
 
-def tabulated(add_into: AddInto) -> AddInto:
-    """The same function, from its results for all `PAIRS` of bytes."""
-    pairs = torch.arange(PAIRS, device="cpu")
-    sums = pairs.to(torch.uint8)
-    add_into((pairs >> 8).to(torch.uint8), sums)
+def bytes_of(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    return (pairs >> 8).to(torch.uint8), pairs.to(torch.uint8)
+
+
+def by_pairs(sums: Tensor) -> AddInto:
+    """From the results for all `PAIRS` of bytes."""
     table = sums.numpy()
 
-    def by_table(x: Tensor, total: Tensor) -> None:
-        memory = _memory(total)
-        table.take(np.left_shift(_memory(x), 8, dtype=np.uint16) | memory, out=memory, mode="wrap")
+    def add_into(x: Tensor, total: Tensor) -> None:
+        memory = flat(total).numpy()
+        table.take(np.left_shift(flat(x).numpy(), 8, dtype=np.uint16) | memory, out=memory, mode="wrap")
 
-    return by_table
+    return add_into
 
 
-def _memory(dense: Tensor) -> Array:
+def flat(dense: Tensor) -> Tensor:
     """A tensor's values in the order in which they lie."""
-    return dense.as_strided((dense.numel(),), (1,)).numpy()
+    return dense.as_strided((dense.numel(),), (1,))

@@ -10,14 +10,13 @@ from torch.nn import functional
 
 from qconvert.errors import BadInput
 from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.exact import Pools
 from qconvert.runtime.calls import Caller, Form, operator
 from qconvert.runtime.operators.movement import move, unwrap, with_out, wrap
 from qconvert.runtime.tensors import QTensor
 from qconvert.script.values import leaves
 
 Sizes = list[int]
-Pools = tuple[Callable[..., Tensor], ...]  # one for each rank
-ADAPTIVE_POOLS: Pools = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
 AVERAGE_POOLS: Pools = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
 NEAREST = [f"aten::{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 
@@ -47,7 +46,7 @@ def average_pool(
 @operator
 def adaptive_average_pool(backend: Backend, x: QTensor, size: Sizes) -> QTensor:
     origin = x.zero_point if backend.engine.rounding() == "qnnpack" else 0  # as each engine breaks ties
-    return backend.on_levels(lambda levels: ADAPTIVE_POOLS[len(size) - 1](levels, size), x, origin)
+    return backend.adaptive_average(x, size, origin)
 
 
 @operator
