@@ -1,6 +1,5 @@
 """From a trace to an ONNX file, and that file in onnxruntime."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -81,7 +80,6 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def load(path: Path) -> Callable[[Sequence[Tensor]], list[Array]]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
