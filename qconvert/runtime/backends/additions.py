@@ -21,7 +21,7 @@ TOP_BIT = torch.tensor(128, dtype=torch.uint8, device="cpu")
 
 
 class Additions:
-    """The sums of uint8 tensors on these grids. `threads` only tells plans apart: a trial holds for one count."""
+    """The sums of uint8 tensors on these grids. `threads` only tells plans apart, so that each gets its own trial."""
 
     def __init__(self, left: Grid, right: Grid, target: Grid, relu: bool, threads: int) -> None:
         self._terms = left, right, target, relu
@@ -51,6 +51,8 @@ class Additions:
         Under AVX-512 it takes the bytes of whole vectors as signed, which flipping their top bit makes up for. The
         trial has one vector more than the pairs fill, so that a kernel with wider steps fails it too.
         """
+        if torch.backends.cpu.get_cpu_capability() != "AVX512":
+            return None
         left, right, target, relu = self._terms
         operator = (onednn.operators.qadd_relu if relu else onednn.operators.qadd).tensor.op
         first, second = ((grid.scale, grid.zero_point - 128) for grid in (left, right))
@@ -60,8 +62,6 @@ class Additions:
             a = _laid_out_as(b, a.bitwise_xor(TOP_BIT))
             return operator(tables.flat(a), *first, tables.flat(b), *second, *target).as_strided(b.shape, b.stride())
 
-        if torch.backends.cpu.get_cpu_capability() != "AVX512":
-            return None
         # Shuffled, so that no stretch of the trial holds only sums that clip.
         pairs = torch.arange(tables.PAIRS + LANES, device="cpu") * SHUFFLER % tables.PAIRS
         return add if torch.equal(add(*tables.bytes_of(pairs)), self._table[pairs]) else None

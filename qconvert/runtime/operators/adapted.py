@@ -69,7 +69,7 @@ def to_host(backend: Backend, x: Tensor) -> Tensor:
 
 
 def _dtype(run: Caller, x: Any) -> int:
-    return DTYPE_NAMES.index(QUANTIZED_NAMES[x.data.dtype] if isinstance(x, QTensor) else dtype_name(x.dtype))
+    return DTYPE_NAMES.index(QUANTIZED_NAMES[x.data.dtype]) if isinstance(x, QTensor) else _number_of(x.dtype)
 
 
 def _number_of(dtype: torch.dtype) -> int:
