@@ -130,7 +130,8 @@ def test_a_static_model_is_all_in_the_delegate_and_damage_to_it_is_refused(expor
     assert "1 XNNPACK delegate, with nothing outside" in finished.out and not finished.err
     assert_recorded_outputs(MLP, [each.numpy() for each in run_file(output, inputs_of(MLP))], tolerance=0.05)
     data = output.read_bytes()
-    assert b".py" not in data and b"qconvert" not in data
+    assert b".py" not in data and data.endswith(b"qconvert") and data.count(b"qconvert") == 1
+    assert executorch_runtime.runtime().load_program(data).method_names == {"forward"}
     with pytest.raises(BadInput, match=r"exported for \(4, 24\)"):
         PteFile(output).run([np.zeros((5, 24), np.float32)])
     for damaged in b"", data[: len(data) // 2], data[:40] + b"\xff" * 200 + data[240:]:

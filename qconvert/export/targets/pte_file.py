@@ -16,6 +16,8 @@ from qconvert.export.tracing import causes, reraise_own_bug
 from qconvert.model.arrays import Array
 
 OTHER_FORMAT = "Export as ONNX or .pt2, or export a part without it with --module."
+# A .pte has no field for its producer. The runtime reads only what the header points to, and so never these last bytes.
+PRODUCER = b"qconvert"
 FALLBACKS = {
     "everything": None,
     "layers": "XNNPACK rejected the whole model ({}), so only convolutions and linear layers are delegated.",
@@ -88,6 +90,7 @@ def _save(program: ExportedProgram, scope: str, path: Path) -> Any:
         raise (Unsupported if is_fixable else _NoKernel)(f"ExecuTorch has no kernel for {listed(names)}", OTHER_FORMAT)
     with path.open("wb") as file:
         manager.write_to_file(file)
+        file.write(PRODUCER)
     return manager
 
 
