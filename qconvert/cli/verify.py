@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -7,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qconvert.cli import batch, exports, options, terminal, verify_output
-from qconvert.engines import ENGINES, MADE_FOR_QNNPACK
+from qconvert.engines import ENGINES
 from qconvert.formats import read
 from qconvert.verify.report import Report
 
@@ -154,9 +153,7 @@ def verify_file(file: Path, request: Request) -> Report:
         against = example_of(model, request.against, request.architecture)
     elif request.other_file and not request.is_against_export:
         other = read(request.other_file)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", f".*{MADE_FOR_QNNPACK}")  # --engine does not apply to the other file
-            against = example_of(other, None, None if other.program else request.architecture) if example else other
+        against = example_of(other, None, None if other.program else request.architecture) if example else other
     tolerance = Tolerance(
         DEFAULT_TOLERANCE.mean if request.mean_error is None else request.mean_error,
         DEFAULT_TOLERANCE.worst if request.worst_error is None else request.worst_error,

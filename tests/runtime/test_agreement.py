@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qconvert.runtime.agreement import compare
+from qconvert.runtime.agreement import Tolerance, compare
 
 RAMP = np.linspace(0, 10, 101)
 
@@ -37,3 +37,108 @@ def test_infinity_must_be_where_it_is_expected_and_does_not_widen_the_range():
 @pytest.mark.parametrize("outputs", [[], [np.empty((0, 3))], [np.full(3, np.nan)]])
 def test_outputs_without_a_number_never_agree(outputs):
     assert not compare(outputs, outputs).ok
+
+
+def logits(seed, batch, classes=10):
+    return np.random.default_rng(seed).normal(size=(batch, classes)).astype(np.float32)
+
+
+def on_grid(values, scale=0.03):
+    return np.rint(values / scale).astype(np.float32) * np.float32(scale)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(axis=-1, keepdims=True)
+
+
+def boxes(batch):
+    return np.random.default_rng(7).uniform(0, 640, (batch, 4)).astype(np.float32)
+
+
+def scattered(x):
+    return np.random.default_rng(7).random(x.shape) < np.linspace(0, 1, x.shape[-1])
+
+
+HEADS = {
+    "logits": lambda x: x,
+    "a masked logit": lambda x: np.where(np.arange(10) == 0, -1e4, x),
+    "a mask for each row": lambda x: np.where(scattered(x), -1e9, x),
+    "an added mask": lambda x: x - 1e4 * scattered(x),
+    "boxes": lambda x: np.hstack([boxes(len(x)), x]),
+    "boxes and probabilities": lambda x: np.hstack([boxes(len(x)), softmax(x)]),
+    "boxes with channels first": lambda x: np.hstack([boxes(len(x)), x]).T[None],
+    "boxes in a flat list": lambda x: np.append(boxes(len(x)), x),
+    "relu": lambda x: np.maximum(x - 0.3, 0),
+    "softmax": softmax,
+    "log softmax": lambda x: np.log(softmax(3 * x)),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 2, 200])
+@pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)
+def test_an_unrelated_model_fails_and_rounding_passes(head, batch):
+    expected = head(on_grid(logits(0, batch)))
+    assert not compare([head(on_grid(logits(1, batch)))], [expected]).ok
+    assert compare([head(on_grid(logits(0, batch) + 0.02 * logits(2, batch)))], [expected]).ok
+
+
+def test_a_channel_is_not_judged_by_one_that_varies_far_more():
+    scales = 2.0 ** np.arange(10)
+    wrong = np.hstack([logits(1, 200, 1), logits(0, 200)[:, 1:]])
+    assert not compare([wrong * scales], [logits(0, 200) * scales]).ok
+
+
+@pytest.mark.parametrize("rounded", [on_grid, np.asarray])
+def test_logits_that_barely_vary_with_the_input_are_judged_together(rounded):
+    bias = logits(0, 1) * (np.arange(10) > 0)
+    one, two = (rounded(bias + 0.01 * logits(seed, 200)) for seed in (1, 2))
+    assert compare([one], [two]).ok
+
+
+def test_an_output_of_two_steps_may_be_a_step_off():
+    one, two = (on_grid(0.02 * logits(0, 20) + 0.005 * logits(seed, 20)) for seed in (1, 2))
+    assert (one != two).any() and compare([one], [two]).ok
+
+
+@pytest.mark.parametrize("factor", [0, 2, -1])
+def test_a_lone_value_is_not_taken_for_a_step(factor):
+    assert not compare([np.array([0, 0.7]) * factor], [np.array([0, 0.7])]).ok
+
+
+def test_a_softmax_does_not_magnify_the_error_of_its_logits():
+    wide = 3 * logits(0, 8, 1000)
+    assert compare([softmax(wide + 0.2 * logits(1, 8, 1000))], [softmax(wide)]).ok
+
+
+@pytest.mark.parametrize(("margin", "ok"), [(0.1, True), (1.0, False)])
+def test_top_1_answers_may_differ_only_at_near_ties(margin, ok):
+    expected = logits(0, 50, 100)
+    expected[:, :2] = 4 + margin, 4
+    found = compare([expected[:, [1, 0, *range(2, 100)]]], [expected])
+    assert found.top1_agreed == 0 and found.worst_error < 0.2 and found.ok == ok
+    assert ("without a near tie" in found.describe()) != ok
+
+
+@pytest.mark.parametrize(("changed", "ok"), [(2, True), (10, False)])
+def test_labels_are_judged_by_how_many_differ(changed, ok):
+    labels = np.arange(100) * 10
+    assert compare([np.where(np.arange(100) < changed, 555, labels)], [labels]).ok == ok
+
+
+def test_labels_that_are_all_off_by_one_fail():
+    labels = np.arange(1000)
+    found = compare([labels + 1], [labels])
+    assert not found.ok and "1000 of the 1000 integers" in found.describe()
+    assert compare([labels + 1], [labels], Tolerance(1, 1)).ok
+
+
+def test_pixels_are_values_and_not_labels():
+    pixels = np.arange(250, dtype=np.uint8)
+    assert compare([pixels + 1], [pixels]).ok
+
+
+@pytest.mark.parametrize(
+    ("output", "is_constant"), [([0.0], True), ([3.0, 3.0], True), ([3.0], False), ([0, 1], False)]
+)
+def test_a_constant_output_is_marked(output, is_constant):
+    assert compare([np.array(output)], [np.array(output)]).is_constant == is_constant
