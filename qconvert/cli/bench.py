@@ -122,7 +122,6 @@ def _race_model(
     with about(file=file), terminal.progress("Timing"), tempfile.TemporaryDirectory() as folder:
         args, kwargs = opening.example_call(compiled, method, input_path, shapes)
         reader = partial(read, file, key=choices["key"])
-        choices["engine"] = compiled.engine.name  # so that a warning about the default is not repeated
         job = Job(reader, lambda name: opening.open_model(file, backend=name, **choices), method, args, kwargs)
         makers = baselines(job, compiled, Path(folder))
         if unknown := set(only) - makers.keys():

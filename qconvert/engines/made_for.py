@@ -22,21 +22,19 @@ ZERO_POINT_ARGUMENTS = {
 }
 
 
-def sign_of_qnnpack(model: Model, layers: dict[str, Layer]) -> str | None:
-    """The evidence in words, or None if the file would look the same for an x86 engine."""
+def is_made_for_qnnpack(model: Model, layers: dict[str, Layer]) -> bool:
+    """False if the file would look the same for an x86 engine."""
     dense = [layer for layer in layers.values() if isinstance(layer, Convolution | Linear)]
     # These ran on float operators, or on torchao's, whatever the engine.
     if not dense or FOLDED in model.origin.upgrades or any(isinstance(layer, TorchaoLinear) for layer in dense):
-        return None
-    if model.origin.container == "mobile archive":
-        return "it was saved for mobile"
+        return False
+    if model.origin.container == "mobile archive" or model.root.attributes.get("mobile_optimized") is True:
+        return True
     zero_points = list(_zero_points(model))
-    if min(zero_points, default=0) < 0:
-        return "its activations are qint8"
+    if min(zero_points, default=0) < 0:  # only qnnpack takes qint8 activations
+        return True
     # onednn's qconfig uses the full range too, but with a scale for each channel.
-    if max(zero_points, default=0) > LARGEST_X86_ZERO_POINT and all(layer.weight.axis is None for layer in dense):
-        return "its activations use all 8 bits, and its weights have one scale each"
-    return None
+    return max(zero_points, default=0) > LARGEST_X86_ZERO_POINT and all(layer.weight.axis is None for layer in dense)
 
 
 def _zero_points(model: Model) -> Iterator[int]:
