@@ -5,7 +5,7 @@ import click
 
 from qconvert.cli import exports, options, terminal
 from qconvert.errors import about
-from qconvert.formats.tensor_files import write_arrays
+from qconvert.formats.tensor_files import OUTPUT_SUFFIXES, write_arrays
 from qconvert.model.arrays import Array
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.file
 @options.inputs
-@options.output("The outputs, flattened in order and dequantized: NAME.npz, or NAME.npy for a single output.")
+@options.output("The outputs, flattened in order and dequantized: NAME.npz, NAME.safetensors, or NAME.npy for one.")
 @click.option(
     "--batch-size",
     type=click.IntRange(1),
@@ -31,6 +31,8 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
       qconvert run model.onnx --input images.npz --batch-size 32 -o logits.npz
     """
     options.protect(output, file, input_path)
+    if output.suffix.lower() not in ("", *OUTPUT_SUFFIXES):
+        raise click.UsageError(f"run writes {', '.join(OUTPUT_SUFFIXES)} files, and not {output.suffix}.")
     if batch_size and not input_path:
         raise click.UsageError("--batch-size needs --input.")
     from qconvert.cli import opening

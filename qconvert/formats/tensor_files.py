@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,9 +18,10 @@ from safetensors import SafetensorError, safe_open
 from qconvert.errors import BadFile, Unsupported, about, summary
 from qconvert.formats.containers import STREAM_START, Container, open_container, open_zip, read_member
 from qconvert.formats.decoder import Decoder
-from qconvert.formats.files import SAFETENSORS_DTYPES, head, is_safetensors, reading, replacing
+from qconvert.formats.files import SAFETENSORS_DTYPES, head, is_safetensors, reading, replacing, write_safetensors
 from qconvert.model.arrays import Array, named_dtype, require
 
+OUTPUT_SUFFIXES = (".npz", ".npy", ".safetensors")
 NPY_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 
 
@@ -40,17 +42,26 @@ def is_unnamed(name: str) -> bool:
     return re.fullmatch(r"arr_\d+", name) is not None
 
 
+def are_numbered(names: list[str]) -> bool:
+    """Whether these differ only in a rising number, as `input1` and `input2` do."""
+    matches = [re.fullmatch(r"(.*?)(\d{1,9})", name, re.DOTALL) for name in names]
+    parts = [(match[1], int(match[2])) for match in matches if match]
+    return len(parts) == len(names) and all(a[0] == b[0] and a[1] < b[1] for a, b in pairwise(parts))
+
+
 def write_arrays(arrays: list[Array], path: Path) -> None:
-    """Write a .npy file if `path` has that suffix, and a .npz file otherwise."""
-    is_npy = path.suffix.lower() == ".npy"
-    if is_npy and len(arrays) != 1:
-        with about(file=path):
+    """Write the format that the suffix names, which is one of `OUTPUT_SUFFIXES`."""
+    suffix, named = path.suffix.lower(), {f"arr_{index}": array for index, array in enumerate(arrays)}
+    with about(file=path):
+        if suffix == ".npy" and len(arrays) != 1:
             raise Unsupported(f"a .npy file holds one array, and there are {len(arrays)}", "Name the output NAME.npz.")
-    with replacing(path) as draft, draft.open("wb") as file:
-        if is_npy:
+        if suffix == ".safetensors" and (odd := [each.dtype for each in arrays if each.dtype.kind not in "biuf"]):
+            raise Unsupported(f"a .safetensors file holds no array of {odd[0]}", "Name the output NAME.npz.")
+    if suffix == ".npy":
+        with replacing(path) as draft, draft.open("wb") as file:
             np.save(file, arrays[0])
-        else:
-            np.savez(file, *arrays)
+    else:
+        (write_safetensors if suffix == ".safetensors" else write_named_arrays)(named, path)
 
 
 def write_named_arrays(arrays: dict[str, Array], path: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadInput, QconvertWarning, about, printable, summary
-from qconvert.formats.tensor_files import is_unnamed, read_values
+from qconvert.formats.tensor_files import are_numbered, is_unnamed, read_values
 from qconvert.script.annotations import parts
 from qconvert.script.values import map_leaves
 
@@ -41,8 +41,8 @@ def seeded_inputs(shapes: Sequence[tuple[tuple[int, ...], str]]) -> dict[str, An
 def bind(values: dict[str, Any], parameters: Parameters) -> tuple[list[Any], dict[str, Any]]:
     """A method's positional and keyword arguments. Consecutive tensors fill a tuple or list parameter.
 
-    Values are passed by name if every name is a parameter's or NumPy's default (`arr_0`), and otherwise by position.
-    The other names fill a dict parameter.
+    Values are passed by name if every name is a parameter's or NumPy's default (`arr_0`), and otherwise by position,
+    if their names show an order. The other names fill a dict parameter.
     """
     values = _with_dicts(values, parameters)
     is_by_name = all(name in parameters or is_unnamed(name) for name in values)
@@ -83,7 +83,7 @@ def _is_dict(annotation: ast.expr | None) -> bool:
 
 
 def _check_names(targets: dict[str, str], parameters: Parameters) -> None:
-    """Raises if an input's name resembles a parameter other than the one in `targets`, which it fills by position."""
+    """`targets` has the parameter that each input would fill by position. Raises unless their names show that order."""
     folded, unexplained = {parameter.casefold(): parameter for parameter in parameters}, []
     for name, target in targets.items():
         if name == target or is_unnamed(name):
@@ -94,10 +94,15 @@ def _check_names(targets: dict[str, str], parameters: Parameters) -> None:
                 f"the input {name} would be passed as {target}, and the model takes {', '.join(parameters)}",
                 "Name every input exactly as the model does, or none.",
             )
-        unexplained += [] if closest else [f"{name} as {target}"]
-    if unexplained and len(parameters) > 1 and len(targets) > 1:
-        message = f"inputs are passed by position, since the model has no such names: {', '.join(unexplained)}."
-        warnings.warn(printable(message), QconvertWarning, stacklevel=1)
+        unexplained += [] if closest else [name]
+    is_only_one_left = len(unexplained) == 1 and not any(map(is_unnamed, targets))
+    if is_only_one_left and (len(targets) == len(parameters) or unexplained == list(targets)[:1]):
+        return
+    if unexplained and len(targets) > 1 and not are_numbered(list(targets)):
+        raise BadInput(
+            f"nothing says in which order to pass {', '.join(targets)}: the model takes {', '.join(parameters)}",
+            "Name every input exactly as the model does, or number them in order: arr_0, arr_1.",
+        )
 
 
 def _take(pending: deque[Any], annotation: ast.expr | None) -> Any:

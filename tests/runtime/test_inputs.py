@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from cases import CONVNET, arrays, write_zip
 
-from qconvert import QconvertError, QconvertWarning
+from qconvert import QconvertError
 from qconvert.formats.tensor_files import read_values, write_arrays
 from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 from qconvert.runtime.tensors import QTensor, flat_arrays
@@ -32,6 +32,9 @@ def named(names):
         ("shift arr_0", "arr_0", "shift"),  # as numpy.savez(path, x, shift=shift) orders them
         ("images", "images", ""),
         ("X Gain", "X Gain", ""),
+        ("input1 input2", "input1 input2", ""),
+        ("images gain", "images gain", ""),
+        ("x factor shift", "x factor shift", ""),
     ],
 )
 def test_inputs_that_can_mean_one_thing_are_bound_in_silence(names, args, kwargs):
@@ -45,9 +48,15 @@ def test_an_input_is_not_bound_against_its_name(names):
         bind(named(names), PARAMETERS)
 
 
-def test_unrelated_names_go_by_position_and_say_so():
-    with pytest.warns(QconvertWarning, match="images as x, factor as gain"):
-        assert bind(named("images factor"), PARAMETERS) == (["images", "factor"], {})
+@pytest.mark.parametrize("names", ["document query", "x mask", "mask arr_0", "in2 in1", "a1 b2"])
+def test_names_that_show_no_order_are_refused(names):
+    with pytest.raises(QconvertError, match="in which order"):
+        bind(named(names), PARAMETERS)
+
+
+def test_unrelated_names_do_not_fill_a_list():
+    with pytest.raises(QconvertError, match="in which order"):
+        bind(named("right left"), {"views": ast.parse("List[Tensor]", mode="eval").body})
 
 
 def test_numbered_inputs_go_in_the_order_of_their_numbers(tmp_path):
@@ -104,6 +113,17 @@ def test_an_output_named_npy_is_one_array(cli, tmp_path):
     assert np.array_equal(np.load(tmp_path / "y.npy"), arrays(tmp_path / "y.npz")[0])
     with pytest.raises(QconvertError, match="one array"):
         write_arrays([np.ones(1)] * 2, tmp_path / "y.npy")
+
+
+def test_an_output_has_the_format_that_its_suffix_names(cli, tmp_path):
+    for name, status in ("y.safetensors", 0), ("y.npz", 0), ("y.pt", 2):
+        cli("run", MODEL, "--input", CONVNET / "inputs.npz", "-o", tmp_path / name, status=status)
+    assert np.array_equal(
+        safetensors.torch.load_file(tmp_path / "y.safetensors")["arr_0"], arrays(tmp_path / "y.npz")[0]
+    )
+    assert not (tmp_path / "y.pt").exists()
+    with pytest.raises(QconvertError, match="holds no array of <U3"):
+        write_arrays([np.array("cat")], tmp_path / "y.safetensors")
 
 
 @pytest.mark.parametrize("shape", [b"(4, False)", b"(4, -1)   ", b"(4, 999)  "])
