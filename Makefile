@@ -41,7 +41,7 @@ test: lint
 # CI has time for those that depend most on the release. `make test-newest ON_NEWEST=` runs them all.
 ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py runtime/test_loaded_module.py \
 	runtime/test_forward_hooks.py runtime/test_load_arguments.py native/test_native_backend.py::test_every_operator \
-	frontends/test_state_dicts.py frontends/test_eager_capture.py frontends/test_torchao_weights.py \
+	frontends/test_state_dicts.py frontends/test_float_class.py frontends/test_torchao_weights.py \
 	frontends/test_repeated_calls.py \
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \

@@ -41,17 +41,16 @@ def load(
     """Open a quantized PyTorch file or an artifact as a module that runs on plain tensors.
 
     The first three arguments are those of `torch.jit.load`, and `device` is another name for `map_location`.
-    A state dict needs `model`, its float architecture, which is copied and left unchanged.
+    A state dict needs `model`, its float architecture, and gives a copy of that with its layers replaced.
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
     """
-    from qconvert.frontends import compile_model
-    from qconvert.runtime import LoadedModule
+    from qconvert.frontends import compile_model, loaded_module
 
     if not isinstance(_extra_files, MutableMapping | None):
         remedy = 'Give a dict to fill, such as {"labels.txt": ""}.'
         raise BadInput(f"_extra_files is a {type(_extra_files).__name__}", remedy)
     device, saved = _device(map_location, device), read(path, key=key)
-    loaded = LoadedModule(compile_model(saved, model, device, backend, engine))
+    loaded = loaded_module(compile_model(saved, model, device, backend, engine))
     if _extra_files:
         _extra_files.update({name: saved.extra_files.get(name, b"") for name in _extra_files})
     return loaded

@@ -95,10 +95,6 @@ def outside_dynamo(reason: str) -> Callable[[Function], Function]:
     return mark
 
 
-def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-
-
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
@@ -164,6 +160,11 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [
         getattr(module, f"_forward{kind}_hooks{detail}") for detail in ("", "_with_kwargs") for kind in ("_pre", "")
     ]
+
+
+def apply_to_tensors(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """What `Module.to` calls, as the module's class defines it."""
+    return type(module)._apply(module, *args, **kwargs)
 
 
 # State dicts

@@ -252,5 +252,5 @@ def reraise_own_bug(error: Exception) -> None:
         return
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(root.__traceback__)]
     known = [name for name in modules if name.partition(".")[0] in ("qconvert", *LIBRARIES)]
-    if known and known[-1].startswith("qconvert.") and known[-1] != "qconvert.frontends.eager.source":
+    if known and known[-1].startswith("qconvert.") and known[-1] != "qconvert.frontends.eager.calls":
         raise root from None

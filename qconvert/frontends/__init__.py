@@ -4,6 +4,7 @@ import torch
 
 from qconvert.errors import Unsupported, about
 from qconvert.frontends.torchscript import ScriptSource
+from qconvert.frontends.torchscript_module import LoadedModule
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
 
@@ -28,4 +29,11 @@ def compile_model(
         return CompiledModel(model, ScriptSource(), device, backend, engine, module)
     from qconvert.frontends.eager import EagerSource
 
-    return CompiledModel(model, EagerSource(architecture), device, backend, engine, module)
+    compiled = CompiledModel(model, source := EagerSource(architecture), device, backend, engine, module)
+    source.setup.engine, source.setup.backend_name, source.setup.backend = compiled.engine, backend, compiled.backend
+    return compiled
+
+
+def loaded_module(compiled: CompiledModel) -> torch.nn.Module:
+    """What `qconvert.load` returns. For a state dict, that is the copy of the user's own module."""
+    return LoadedModule(compiled) if isinstance(compiled.source, ScriptSource) else compiled.source.root

@@ -34,7 +34,7 @@ MISSING = object()
 
 
 class ScriptSource(Source):
-    runs_under_lock = True
+    can_be_replayed = True
 
     def open(self, model: Model) -> Model:
         if model.program is None:
@@ -68,6 +68,14 @@ class ScriptSource(Source):
         for holder, key in slots:
             for value in _reachable([holder[key]], into_objects=False):
                 self._constant_slots[_identity(value)].append((holder, key))
+
+    def submodules(self) -> dict[str, Any]:
+        """A wrapper of packed params has its layer's name, and is left out."""
+        found: dict[str, Any] = {}
+        for value, name in self.named:
+            if isinstance(value, Instance) and not name.startswith("CONSTANTS."):
+                found.setdefault(name, value)
+        return found
 
     def methods(self, module: Instance) -> list[str]:
         return [name for name in self.program.class_named(module.class_name).methods if not name.startswith("__")]
@@ -156,8 +164,7 @@ class ScriptSource(Source):
         if slots := [slot for identity in identities for slot in self._constant_slots.pop(identity, ())]:
             self._add_state(slots)
 
-    def is_module(self, value: Any) -> bool:
-        return isinstance(value, Instance)
+    # What `LoadedModule` shows of a module.
 
     def class_name(self, module: Instance) -> str:
         return module.class_name.rpartition(".")[2]
@@ -172,6 +179,7 @@ class ScriptSource(Source):
         return module.attributes, name
 
     def get_attribute(self, module: Instance, name: str) -> Any:
+        """Raises AttributeError if there is none."""
         holder, key = self._place(module, name)
         if key in holder:
             self._add_state_holding(map(storage_of, tensors_in(holder[key])))
@@ -185,6 +193,7 @@ class ScriptSource(Source):
         return Interpreter(self.program, self.constants, StateHost()).evaluate(constants[name], {})
 
     def set_attribute(self, module: Instance, name: str, value: Any) -> bool:
+        """False if the module has no such attribute."""
         if name in self._tree.children(module):
             if not isinstance(value, Instance) or isinstance(value, Inlined) or self._tree.is_folded:
                 remedy = "Change its result with a forward hook, or load its state dict with model=."
@@ -212,9 +221,6 @@ class ScriptSource(Source):
     def container_type(self, module: Instance) -> type[torch.nn.Module] | None:
         return self._tree.container_type(module)
 
-    def indexable(self, module: Instance) -> Any:
-        raise TypeError(f"{self.class_name(module)} cannot be indexed or iterated; use named_children()")
-
     def code(self, module: Instance) -> str | None:
         if not self.has_method(module, "forward"):
             return None
@@ -224,6 +230,7 @@ class ScriptSource(Source):
         add_entries(self._tree, self.constants, self._versions, module, destination, prefix)
 
     def hook_target(self, module: Instance) -> torch.nn.Module:
+        """The module on which a caller's hook for this submodule is registered. Raises if it could not fire."""
         if module not in self._hook_targets:
             self._tree.require_hooks_to_fire(module)
             self._hook_targets[module] = torch.nn.Module()

@@ -40,7 +40,7 @@ class HookedInterpreter(Interpreter):
         target = self.targets.get(instance) if isinstance(instance, Instance) else None
         if target is None or instance is self.owner or not FORWARD.fullmatch(method) or not has_hooks(target):
             return run(instance, method, args, kwargs)
-        scope = Scope(self.ops, [self.ops.names.get(id(instance), "")])
+        scope = Scope(self.ops, self.ops.names.get(id(instance), ""))
         values, module = _Values(scope, self.lend), copy.copy(target)  # the copy shares the hooks
 
         def forward(*args: Any, **kwargs: Any) -> Any:

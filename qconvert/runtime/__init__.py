@@ -2,7 +2,6 @@
 
 from qconvert.runtime import operators  # noqa: F401  # importing them registers them
 from qconvert.runtime.model import CompiledModel
-from qconvert.runtime.module import LoadedModule
 from qconvert.runtime.tensors import QParams, QTensor
 
-__all__ = ["CompiledModel", "LoadedModule", "QParams", "QTensor"]
+__all__ = ["CompiledModel", "QParams", "QTensor"]

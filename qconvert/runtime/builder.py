@@ -25,7 +25,6 @@ class GraphBuilder:
     ) -> None:
         self.interpreter, self.is_constant = interpreter, is_constant
         self.around_node: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.constants_may_change = False  # if the caller can write to them between calls, none is folded
         self.unsupported_reason: str | None = None  # why the graph does not hold for other inputs of these shapes
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}  # by the tensor's id
         self._constant_storages: dict[int, Storage] = {}
@@ -90,7 +89,7 @@ class GraphBuilder:
             self.give_up("it uses a tensor that is neither an input, nor the model's, nor made by an operator")
             self._inputs.append(self._new_input(leaf))
             return self._inputs[-1]
-        storage = self._constant_storages.setdefault(storage_of(leaf), Storage(self.constants_may_change, True))
+        storage = self._constant_storages.setdefault(storage_of(leaf), Storage(False, is_external=True))
         return self._bind(leaf, Value(type_of(leaf), storage, const=leaf))
 
     def _new_input(self, tensor: Any) -> Value:

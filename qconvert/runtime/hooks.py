@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from qconvert.errors import Unsupported
-from qconvert.runtime.source import Source
 from qconvert.torch_compat import hook_tables
 
 CANNOT_FIRE = "a hook cannot fire on it"
@@ -21,14 +20,13 @@ class Hook:
 
     function: Callable[..., Any]
     module: nn.Module
-    source: Source
 
     def __call__(self, inner: nn.Module, *values: Any) -> Any:
         if self.module in _IN_HOOK_OF.get():  # a hook may call its module's `forward`, which in torch runs no hooks
             return None
         token = _IN_HOOK_OF.set((*_IN_HOOK_OF.get(), self.module))
         try:
-            return self.source.run_hook(self.function, self.module, *values)
+            return self.function(self.module, *values)
         finally:
             _IN_HOOK_OF.reset(token)
 

@@ -95,10 +95,11 @@ class CompiledModel:
             return self.source.arguments(Call(self.source.root if module is None else module, method, args, kwargs))
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], module: Any = None) -> Any:
-        with about(file=self.path), torch.no_grad(), _default_settings(self.device):
+        with about(file=self.path), torch.no_grad(), default_settings(self.device):
             call = self.source.arguments(Call(self.source.root if module is None else module, method, args, kwargs))
+            if not self.source.can_be_replayed:
+                return self.interpret(call)
             with self._lock:
-                self.source.refresh()
                 state = self.source.get_state()
                 key = None if self.source.hooked and self._has_hooks() else self._key(call, state)
                 if key is not None and key not in self._plans and self._is_worth_capturing(key):
@@ -137,7 +138,7 @@ class CompiledModel:
         """Run the model's code. `interpreter` runs each node as it is made, so it serves a call of any kind."""
         inputs = tensors_in((call.args, call.kwargs))
         builder = GraphBuilder(interpreter, inputs, lambda x: not is_fake(data_of(x))) if interpreter else None
-        with about(file=self.path), torch.no_grad(), self._lock if self.source.runs_under_lock else nullcontext():
+        with about(file=self.path), torch.no_grad(), self._lock if self.source.can_be_replayed else nullcontext():
             return self.source.run(dispatcher(self.backend, self.names, builder), call)
 
     def capture(self, call: Call) -> Capture:
@@ -182,10 +183,9 @@ class CompiledModel:
 
     def _key(self, call: Call, state: list[Any]) -> Hashable | None:
         """The cache key of a call's plan: all that its graph may depend on. None if the call can have no plan."""
-        revision, signature = self.source.revision, _signature_or_none((call.args, call.kwargs, state))
-        if revision is None or signature is None:
+        if (signature := _signature_or_none((call.args, call.kwargs, state))) is None:
             return None
-        return revision, id(call.module), call.method, signature, torch.get_num_threads()
+        return id(call.module), call.method, signature, torch.get_num_threads()
 
     def _is_worth_capturing(self, key: Hashable) -> bool:
         """After many misses in a row, as with a model that counts its calls, only a repeated key is captured."""
@@ -261,7 +261,7 @@ def _signature_or_none(value: Any) -> Hashable | None:
         return None
 
 
-def _default_settings(device: torch.device) -> AbstractContextManager[Any]:
+def default_settings(device: torch.device) -> AbstractContextManager[Any]:
     """Disables a caller's autocast and default device. The kernels take float32, and place their own tensors."""
     settings = ExitStack()
     if torch.is_autocast_enabled(device.type):

@@ -119,6 +119,12 @@ def set_versions(destination: Any, prefix: str, versions: Mapping[str, int], cre
             metadata.setdefault(join(prefix[:-1], name), {})["version"] = version
 
 
+def cannot_load(key: str) -> tuple[str, str]:
+    """The cause and the remedy for an entry that `load_state_dict` is given with another value."""
+    remedy = "Open the new weights with qconvert.load(path, model=...)."
+    return f"load_state_dict cannot change a loaded model, and {key} differs", remedy
+
+
 def are_equal(given: Any, own: Any) -> bool:
     """`given` may also be what `torch.load` makes of `own`."""
     if type(own) is PackedParams:

@@ -98,13 +98,57 @@ class ReusedRelu(recipes.Stubbed):
         return self.dequant(self.relu(self.b(self.relu(self.a(self.quant(x))))))
 
 
-def test_a_relu_that_was_fused_and_is_called_again_gets_a_warning_whose_remedy_works(load):
+class ReluAfterAdd(recipes.Stubbed):
+    def __init__(self):
+        add = torch.ao.nn.quantized.FloatFunctional()
+        super().__init__(a=nn.Conv2d(3, 3, 1), b=nn.Conv2d(3, 3, 1), relu=nn.ReLU(), add=add)
+
+    def forward(self, x):
+        x = self.quant(x)
+        return self.dequant(self.relu(self.add.add(self.b(self.relu(self.a(x))), x)))
+
+
+@pytest.mark.parametrize("make", [ReusedRelu, ReluAfterAdd])
+def test_a_relu_that_was_fused_and_is_called_again_is_refused_with_a_remedy_that_works(load, make):
     inputs = recipes.images()
-    unfused, fused = convert(ReusedRelu(), *inputs), convert(ReusedRelu(), *inputs, fuse=["a relu"])
-    assert_same(load(unfused.state_dict(), ReusedRelu()), unfused, inputs)
-    with pytest.warns(QconvertWarning, match="layer relu: .*fused"):
-        load(fused.state_dict(), ReusedRelu())(*inputs)
-    assert_same(load(fused.state_dict(), recipes.tq.fuse_modules(ReusedRelu(), ["a", "relu"])), fused, inputs)
+    unfused, fused = convert(make(), *inputs), convert(make(), *inputs, fuse=["a relu"])
+    assert_same(load(unfused.state_dict(), make()), unfused, inputs)
+    with pytest.raises(QconvertError, match=r"layer relu: .*fused"):
+        load(fused.state_dict(), make())(*inputs)
+    assert_same(load(fused.state_dict(), recipes.tq.fuse_modules(make(), ["a", "relu"])), fused, inputs)
+
+
+def prepared_with(qconfig, model, x, fuse=(), in_float=()):
+    model = copy.deepcopy(model).eval()
+    model = recipes.tq.fuse_modules(model, list(fuse)) if fuse else model
+    model.qconfig = qconfig
+    for name in in_float:
+        model.get_submodule(name).qconfig = None
+    recipes.tq.prepare(model, inplace=True)(x)
+    return model
+
+
+def symmetric(dtype):
+    observer = recipes.tq.MinMaxObserver.with_args(dtype=dtype, qscheme=torch.per_tensor_symmetric)
+    return recipes.tq.QConfig(observer, recipes.tq.default_weight_observer)
+
+
+def test_a_symmetric_range_does_not_show_whether_a_shared_relu_was_fused(load):
+    (x,) = recipes.images()
+    fused = recipes.tq.convert(prepared_with(symmetric(torch.quint8), ReusedRelu(), x, ["a", "relu"]))
+    with pytest.raises(QconvertError, match=r"layer relu: .*fused"):
+        load(fused.state_dict(), ReusedRelu())(x)
+
+
+def test_a_shared_relu_that_was_fused_into_a_float_layer_is_refused(load):
+    class FloatStem(ReusedRelu):
+        def forward(self, x):
+            return self.dequant(self.relu(self.b(self.quant(self.relu(self.a(x))))))
+
+    (x,), qconfig = recipes.images(), recipes.tq.get_default_qconfig("fbgemm")
+    fused = recipes.tq.convert(prepared_with(qconfig, FloatStem(), x, ["a", "relu"], in_float=["a"]))
+    with pytest.raises(QconvertError, match=r"layer relu: .*fused"):
+        load(fused.state_dict(), FloatStem())(x)
 
 
 def test_negative_zero_points_mean_signed_activations(load):
@@ -115,18 +159,36 @@ def test_negative_zero_points_mean_signed_activations(load):
     assert_same(loaded, original, inputs)
 
 
-def test_zero_points_that_fit_either_type_get_a_warning_whose_remedy_works(load):
+@pytest.mark.parametrize("remedy", ["dtype", "qconfig"])
+@pytest.mark.parametrize("layer", [nn.Conv2d(3, 4, 1), nn.Hardswish()], ids=["conv", "hardswish"])
+def test_symmetric_qint8_is_refused_with_remedies_that_work(load, layer, remedy):
+    """Not every build of torch runs qint8. Symmetric quint8 has the same real values, with zero points of 128."""
+    architecture, (x,), torch.backends.quantized.engine = recipes.stubbed(layer), recipes.images(), "fbgemm"
+    # Calibrated on x itself, its largest value would lie exactly between two steps.
+    original = recipes.tq.convert(prepared_with(symmetric(torch.quint8), architecture, x * 0.9))
+    saved = {key: value * 0 if key.endswith("zero_point") else value for key, value in original.state_dict().items()}
+    with pytest.raises(QconvertError, match=r"layer 0: .*quint8 and qint8"):
+        load(saved, architecture)
+    if remedy == "dtype":
+        architecture[0].dtype = torch.int8
+    else:
+        architecture.qconfig = symmetric(torch.qint8)
+    assert_same(load(saved, architecture), original, [x])
+
+
+@pytest.mark.parametrize(
+    ("zero_points", "dtype"),
+    [((3, 20), None), ((0, 0), None), ((64, 70), torch.uint8), ((0, 30), torch.uint8), ((3, -5), torch.int8)],
+)
+def test_the_dtype_is_taken_from_zero_points_only_where_they_show_it(load, zero_points, dtype):
     architecture, inputs = recipes.stubbed(nn.Conv2d(3, 4, 1)), recipes.images()
-    original = convert(architecture, *inputs)
-    original[0].zero_point.fill_(128)
-    original[1].zero_point = 128
-    symmetric = {
-        key: value * 0 if key.endswith("zero_point") else value for key, value in original.state_dict().items()
-    }
-    with pytest.warns(QconvertWarning, match="layer 0: .*quint8 and qint8"):
-        load(symmetric, architecture)
-    architecture[0].dtype = torch.int8
-    assert_same(load(symmetric, architecture), original, inputs)
+    saved = convert(architecture, *inputs).state_dict()
+    saved["0.zero_point"], saved["1.zero_point"] = map(torch.tensor, zero_points)
+    if dtype is None:
+        with pytest.raises(QconvertError, match="quint8 and qint8"):
+            load(saved, architecture)
+    else:
+        assert load(saved, architecture)[0](*inputs).int_repr().dtype == dtype
 
 
 def test_a_bag_that_averages_sums_as_it_did_in_torch(load):

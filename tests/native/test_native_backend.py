@@ -190,13 +190,11 @@ def test_a_saved_model_on_its_first_and_later_calls(path):
             assert_identical(native(*inputs_of(path)), exact(*inputs_of(path)))
 
 
-def test_a_state_dict_runs_as_one_call():
+def test_a_state_dict_in_its_float_class():
     path = CONVNET / "state_dict.pt"
     native, exact = (qconvert.load(path, model=ConvNet(), backend=name) for name in ("native", "exact"))
     for _ in range(3):
         assert_identical(native(*inputs_of(path)), exact(*inputs_of(path)))
-    (call,) = native._compiled._plans.values()
-    assert [instruction.op for instruction in call.plan.instructions] == ["subgraph"]
 
 
 def test_without_the_kernels_the_default_falls_back_and_says_so_once(monkeypatch):

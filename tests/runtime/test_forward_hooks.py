@@ -28,8 +28,7 @@ def test_a_hook_fires_on_each_call_and_plans_run_again_without_it(model, monkeyp
         first = seen[0][1].int_repr()
         model(-X)
     model(X)
-    for name in ("run", "capture"):
-        monkeypatch.setattr(type(model._compiled.source), name, None)
+    monkeypatch.setattr("qconvert.frontends.torchscript.ScriptSource.run", None)
     assert torch.equal(model(X), plain)
     monkeypatch.undo()
     assert [module for module, _ in seen] == [model.stem] * 2
@@ -57,22 +56,6 @@ def test_an_exception_of_a_hook_reaches_the_caller_as_it_is(model):
 
     with model.fc.register_forward_pre_hook(stop), pytest.raises(KeyError, match="enough"):
         model(X)
-
-
-def test_a_list_that_was_handed_out_beside_a_hook_is_not_taken_for_a_constant():
-    class Gains(ConvNet):
-        def forward(self, x):
-            return super().forward(x) * self.gains[0]
-
-        def get_gains(self):
-            return self.gains
-
-    (architecture := Gains()).gains = [1.0]
-    model = qconvert.load(CONVNET / "state_dict.pt", model=architecture)
-    with model.fc.register_forward_hook(lambda *_: None):
-        gains = model.get_gains()
-    before, gains[0] = model(X), 2.0
-    assert torch.equal(model(X), 2 * before)
 
 
 class Collect(nn.Module):

@@ -119,7 +119,8 @@ def test_a_module_around_a_loaded_model_is_copied_saved_and_restored(name):
         assert torch.equal(other(X), want)
     with pytest.raises(QconvertError, match=r"cannot change a loaded model, and 0\.stem\.bias differs"):
         outer.load_state_dict(state | {"0.stem.bias": state["0.stem.bias"] + 1})
-    outer.load_state_dict({"1.weight": torch.zeros(2, 10), "1.bias": torch.ones(2)})
+    head = {"1.weight": torch.zeros(2, 10), "1.bias": torch.ones(2)}
+    assert "0.stem.weight" in outer.load_state_dict(head, strict=False).missing_keys
     assert outer(X).eq(1).all()
     del state["0.fc.scale"]
     assert tuple(outer.load_state_dict(state | {"0.more": X}, strict=False)) == (["0.fc.scale"], ["0.more"])

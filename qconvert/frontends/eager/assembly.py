@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import RESCALING, Quantize, QuantizedModule, Weighted, is_static
 from qconvert.frontends.eager.rewrites import rewritten
 from qconvert.frontends.eager.rules import CPU, RULES, ModuleInfo
-from qconvert.frontends.eager.scope import EnterModule, leave_module
 from qconvert.frontends.eager.sparse import take_tensor
 from qconvert.frontends.eager.torchao_modules import in_float32, torchao_module
 from qconvert.frontends.eager.weight_norm import match_weight_norm
@@ -38,14 +38,19 @@ OBSERVERS = ("activation_post_process", "observer", "weight_fake_quant")
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def assemble(architecture: nn.Module, entries: Entries) -> nn.Module:
+class Assembled(NamedTuple):
+    root: nn.Module
+    names: dict[nn.Module, str]  # each module's name in the file
+
+
+def assemble(architecture: nn.Module, entries: Entries) -> Assembled:
     root: Any = architecture
     while isinstance(root, PARALLEL_WRAPPERS) or COMPILED_MODULE in children_of(root):
         root = children_of(root).get(COMPILED_MODULE, children_of(root).get("module"))
     assembler = _Assembler(entries)
     assembler.visit(root, (), "")
     assembler.check()
-    return in_float32(assembler.build())
+    return assembler.build()
 
 
 class _Assembler:
@@ -58,6 +63,7 @@ class _Assembler:
         self.values: dict[Path, dict[str, Any]] = {}
         self.rewrites: set[Path] = set()
         self.folded: list[ModuleInfo] = []
+        self.fused_in_float: list[Path] = []  # layers that were fused with a ReLU, but not quantized
         self.biased: Counter[int] = Counter()  # layers that a batch norm may be folded into, by channel count
         self._first_names: dict[tuple[int, str], str] = {}
 
@@ -111,7 +117,8 @@ class _Assembler:
         entries, module, name = self.entries, info.whole, info.name
         is_weighted = info.kind.startswith(("Conv", "Linear")) and module is info.module
         if info.kind and module is info.module and entries.holds(name, "0.weight"):
-            name = join(name, "0")  # the layer was fused with a ReLU, but not quantized
+            name = join(name, "0")
+            self.fused_in_float.append(path)
         values = self.values[path] = {}
         match_weight_norm(module, name, entries)
         for key, own in (parameters_of(module) | buffers_of(module)).items():
@@ -153,9 +160,9 @@ class _Assembler:
                 if info.kind == "QuantStub":
                     self.entries.miss(info.name)
         self.entries.check()
-        ambiguities.choose_dtypes(stubs, made)
+        ambiguities.choose_dtypes(stubs, made, self.infos[()].whole)
 
-    def build(self) -> nn.Module:
+    def build(self) -> Assembled:
         modules: dict[Path, Any] = self._copy({path: self.infos[path].whole for path in {(), *self.rewrites}})
         for path in sorted((self.infos.keys() | self.replacements.keys()) - {()}, key=len):
             children = children_of(modules[path[:-1]])
@@ -176,7 +183,10 @@ class _Assembler:
         root = modules[()].requires_grad_(False)
         unscaled = {module: info.name for module, info in first_infos.items() if _lacks_scale(module, info)}
         check_scales_by_dry_run(root, unscaled)
-        return root
+        relus = {module: info.name for module, info in first_infos.items() if info.kind == "ReLU"}
+        ambiguities.watch_relus(root, relus, [modules[path] for path in self.fused_in_float])
+        names = {module: first_infos[module].name for module in root.modules() if module in first_infos}
+        return Assembled(in_float32(root), names)
 
     def _copy(self, roots: dict[Path, nn.Module]) -> dict[Path, nn.Module]:
         """A `deepcopy` whose memo already holds the replacements, so that the user's weights are never copied."""
@@ -222,15 +232,12 @@ def _prepare_module(module: Any, info: ModuleInfo) -> None:
     if isinstance(module, torch.jit.ScriptModule):  # which does not support hooks
         return
     vars(module).pop("qconfig", None)  # no longer needed, and not always picklable
-    if info.name:
-        module.register_forward_pre_hook(EnterModule(info.name), prepend=True)
-        module.register_forward_hook(leave_module)
-    if info.kind == "ReLU":
-        module.register_forward_pre_hook(ambiguities.watch_relu)
     if _lacks_scale(module, info):
-        module.register_forward_pre_hook(quantized_modules.refuse_quantized)
+        module.register_forward_pre_hook(partial(quantized_modules.refuse_quantized, info.name))
     if isinstance(module, nn.DataParallel):
         module.device_ids = []
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0  # this turns off its fused kernel, which reads float weights
     is_encoder = isinstance(module, nn.TransformerEncoder)
     if is_encoder and any(isinstance(each, QuantizedModule) for each in module.modules()):
         module.use_nested_tensor = False  # the nested-tensor fast path reads float weights

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, Unsupported
-from qconvert.frontends.eager.scope import CURRENT
-from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, apply
+from qconvert.frontends.eager.tensor_subclass import apply
 from qconvert.model import Embedding
 from qconvert.runtime.operators.conversion import quantize
 from qconvert.runtime.registry import OPERATORS
@@ -22,8 +21,6 @@ KEEP_THE_SCALES = "Give the quantized model as TorchScript, or saved whole with 
 class QuantizedModule(nn.Module):
     """Keeps the plain attributes of `original`, such as `in_features`, since a `forward` may read them."""
 
-    is_graph_node = False  # whether it stands for a function call of an FX graph, and so for no module of the user's
-
     def __init__(self, original: nn.Module, name: str, output: Output | None = None) -> None:
         super().__init__()
         for key, value in vars(original).items():
@@ -33,6 +30,9 @@ class QuantizedModule(nn.Module):
         self.saved_name, self.original_name, self.has_output = name, type(original).__name__, bool(output)
         if output:
             self.scale, self.zero_point = output
+
+    def extra_repr(self) -> str:
+        return self.original_name + (f", scale={self.scale}, zero_point={self.zero_point}" if self.has_output else "")
 
     @property
     def output(self) -> Output | None:
@@ -89,7 +89,7 @@ class Weighted(Packed):
             raise BadInput("it is a dynamic layer, and is given a quantized tensor", "Put a DeQuantStub before it.")
         slope = [self.negative_slope] if self.fused == "_leaky_relu" else []
         result = apply(self.operator + self.fused, input, *addend, self.layer, *self.output, *slope)
-        result.is_fusable = True
+        result.fusable_layer = self.saved_name
         return result
 
     def _dynamic(self, x: Tensor) -> Tensor:
@@ -137,26 +137,17 @@ class Functional(QuantizedModule):
         return self._binary("cat", torch.cat, x, dim)
 
     def add_scalar(self, x: Tensor, y: float) -> Tensor:
-        return self._apply_in_scope("quantized::add_scalar", x, y) if is_quantized(x) else torch.add(x, y)
+        return apply("quantized::add_scalar", x, y) if is_quantized(x) else torch.add(x, y)
 
     def mul_scalar(self, x: Tensor, y: float) -> Tensor:
-        return self._apply_in_scope("quantized::mul_scalar", x, y) if is_quantized(x) else torch.mul(x, y)
+        return apply("quantized::mul_scalar", x, y) if is_quantized(x) else torch.mul(x, y)
 
     def _binary(self, name: str, float_op: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
         if not any(map(is_quantized, x if isinstance(x, list | tuple) else (x, y))):
             return float_op(x, y)
         if self.output is None:
             raise missing_scale_error(self.saved_name)
-        return self._apply_in_scope(f"quantized::{name}", x, y, *self.output)
-
-    def _apply_in_scope(self, operator: str, *args: Any) -> Tensor:
-        """Puts this module's name on the scope's path. The usual hooks do that only around `forward`."""
-        scope = CURRENT.get()
-        path = scope.path if scope else []
-        path.append(self.saved_name)
-        result = apply(operator, *args)
-        path.pop()
-        return result
+        return apply(f"quantized::{name}", x, y, *self.output)
 
 
 def _passing_attributes(operator: str, names: str) -> Callable[..., Tensor]:
@@ -194,7 +185,8 @@ class Rescaling(QuantizedModule):
         if not is_quantized(input):
             raise BadInput("it was quantized, and is given floats", "Give the architecture with its QuantStub.")
         result = RESCALING[self.kind](self, input)
-        result.is_fusable = self.kind.startswith("BatchNorm")  # type: ignore[attr-defined]
+        if self.kind.startswith("BatchNorm"):
+            result.fusable_layer = self.saved_name  # type: ignore[attr-defined]
         return result.relu_() if self.has_relu else result
 
 
@@ -207,7 +199,7 @@ def missing_scale_error(name: str) -> Unsupported:
     )
 
 
-def refuse_quantized(module: nn.Module, args: Any) -> None:
+def refuse_quantized(name: str, module: nn.Module, args: Any) -> None:
     """A pre-hook that rejects quantized input to a module whose output scale is not in the file."""
-    if (scope := CURRENT.get()) and any(isinstance(x, QTensorSubclass) for x in args):
-        raise missing_scale_error(scope.path[-1])
+    if any(map(is_quantized, args)):
+        raise missing_scale_error(name)

@@ -225,7 +225,10 @@ def _rescaling(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
         if isinstance(saved, QuantizedArray):
             made.weight_qparams, value = value.qparams, value.data
         vars(made).pop(key, None)
-        made.register_buffer(key, value)
+        if key.startswith("running"):
+            made.register_buffer(key, value)
+        else:
+            made.register_parameter(key, None if value is None else nn.Parameter(value, requires_grad=False))
     return made
 
 

@@ -6,34 +6,58 @@ from typing import Any
 import torch
 from torch import nn
 
+from qconvert.errors import Unsupported
 from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE
 from qconvert.frontends.eager.assembly import OBSERVERS
 from qconvert.frontends.eager.entries import Entries
-from qconvert.frontends.eager.purity import Constant
 from qconvert.frontends.eager.quantized_modules import QuantizedModule
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.model import Layer
-from qconvert.runtime.state_dict import QuantizedWeight, set_versions, torch_entries
+from qconvert.runtime.state_dict import QuantizedWeight, are_equal, cannot_load, set_versions, torch_entries
 from qconvert.runtime.submodules import parents
+from qconvert.torch_compat import buffers_of, parameters_of
 
 
-class SavedEntries(Constant):
-    """A state dict hook, with one module's entries and versions as the file has them."""
+class SavedEntries:
+    """One module's entries and versions as the file has them, with the hooks that save and load them."""
 
     def __init__(self, attributes: dict[str, Any], versions: dict[str, int]) -> None:
         self.attributes, self.versions = attributes, versions
 
-    def __call__(self, module: nn.Module, destination: Any, prefix: str, metadata: Any) -> None:
-        if scope := CURRENT.get():
-            scope.has_read_state_dict = True
+    def register_on(self, module: nn.Module) -> None:
+        module.register_state_dict_post_hook(self)
+        module.register_load_state_dict_pre_hook(self.load)
+
+    def _entries(self, module: nn.Module) -> dict[str, Any]:
         entries = torch_entries(self.attributes)
         for key, number in zip(("scale", "zero_point"), getattr(module, "output", None) or (), strict=False):
             if isinstance(saved := entries.get(key), torch.Tensor) and saved.item() != number:  # it was assigned
                 entries[key] = torch.full_like(saved, number, dtype=torch.float64 if key == "scale" else None)
-        for key, value in entries.items():
+        return entries
+
+    def __call__(self, module: nn.Module, destination: Any, prefix: str, metadata: Any) -> None:
+        if scope := CURRENT.get():
+            scope.has_read_state_dict = True
+        for key, value in self._entries(module).items():
             if prefix + key not in destination or isinstance(value, QuantizedWeight):  # a buffer may have changed
                 destination[prefix + key] = value
         set_versions(destination, prefix, self.versions)
+
+    def load(
+        self, module: nn.Module, given: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any
+    ) -> None:
+        """Takes only the values that it already has. Torch loads the float parameters and buffers."""
+        held = parameters_of(module) | buffers_of(module)
+        for name, value in self._entries(module).items():
+            key = prefix + name
+            if held.get(name) is not None and not isinstance(value, QuantizedWeight):
+                continue
+            if key not in given:
+                missing.append(key)
+            elif not are_equal(given.pop(key), value):
+                raise Unsupported(*cannot_load(key))
+            if held.get(name) is not None:  # the integers of a PReLU's weight
+                given[key] = held[name]
 
 
 def keep_entries(root: nn.Module, entries: Entries) -> None:
@@ -48,7 +72,7 @@ def keep_entries(root: nn.Module, entries: Entries) -> None:
             own = {key: value for key, value in vars(module).items() if isinstance(value, Layer)}
         if own:
             own_versions = versions[module.saved_name] if isinstance(module, QuantizedModule) else {}
-            module.register_state_dict_post_hook(SavedEntries(own, own_versions))
+            SavedEntries(own, own_versions).register_on(module)
 
 
 def _is_worth_saving(key: str, value: Any) -> bool:

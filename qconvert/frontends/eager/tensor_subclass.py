@@ -24,7 +24,7 @@ class QTensorSubclass(Tensor):
     value: QTensor
     scope: Scope  # used if the tensor outlives its call, as when a hook stores it
     is_quantized = True
-    is_fusable = False  # whether it comes straight from a layer that a ReLU can be fused into
+    fusable_layer: str | None = None  # the name of the layer that it comes from, if a ReLU can be fused into that
 
     def __new__(cls, value: QTensor, scope: Scope) -> Self:
         made = wrapper_tensor(cls)
@@ -80,7 +80,7 @@ def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
     args, kwargs = map_leaves(for_runtime, (args, kwargs))
     adapter = partial(ops.call, operator) if isinstance(operator, str) else partial(operator, ops)
-    ops.layer, scope.is_in_runtime = scope.path[-1], True
+    ops.layer, scope.is_in_runtime = scope.layer, True
     try:
         return map_leaves(for_user, adapter(*args, **kwargs))
     except Exception as error:
@@ -161,7 +161,7 @@ def _same(value: Any) -> Any:
 
 def _relu(name: str, x: QTensorSubclass) -> QTensorSubclass:
     """Skips a ReLU that was fused into the layer before it, whose output cannot be negative."""
-    return x if x.is_fusable and x.is_never_negative else apply(f"aten::{name}", x)
+    return x if x.fusable_layer is not None and x.is_never_negative else apply(f"aten::{name}", x)
 
 
 def _select(name: str, *args: Any, **kwargs: Any) -> Any:

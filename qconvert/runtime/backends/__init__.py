@@ -16,7 +16,7 @@ from qconvert.runtime.backends.native import Native
 from qconvert.runtime.backends.stock_engines import is_x86, stock_engines
 from qconvert.torch_compat import onednn_ops
 
-__all__ = ["BACKENDS", "Backend", "Kernel", "available_backends", "choose_backend", "choose_device"]
+__all__ = ["BACKENDS", "Backend", "Kernel", "available_backends", "choose_backend", "choose_device", "device_after"]
 
 
 def _has_onednn() -> bool:
@@ -51,16 +51,22 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def device_after(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> torch.device:
+    """Where the function that `Module.to`, `cuda` or `half` applies would put a tensor. A cast is refused."""
+    probe = convert(torch.empty(0, dtype=torch.float32, device=device))
+    if probe.dtype != torch.float32:
+        raise Unsupported(f"a quantized model cannot be cast to {probe.dtype}", "Cast its outputs instead.")
+    return choose_device(probe.device)
+
+
 def _default_backend(available: list[str], device: torch.device) -> str:
     isas = [isa.name for isa in available_isas()]
     if "fast" in available and isas == ["plain"]:  # as Microsoft's compiler builds it, tens of times slower than oneDNN
         _warn_once("the native kernels have no vector instructions on this machine, so this falls back to fast.")
         return "fast"
-    if "native" in available or device.type != "cpu":
-        return available[0]
-    # On x86 the old kernels saturate, so `legacy` is the fallback only on other CPUs, where it uses qnnpack.
-    name = "legacy" if "legacy" in available and not is_x86() else available[0]
-    _warn_once(f"the native kernels are not built, so this falls back to {name}. Install qconvert with a C compiler.")
+    name = available[0]  # never `legacy`, whose kernels saturate on x86, and on ARM round as qnnpack for any engine
+    if name != "native" and device.type == "cpu":
+        _warn_once(f"the native kernels are not built, so this falls back to {name}. Install with a C compiler.")
     return name
 
 

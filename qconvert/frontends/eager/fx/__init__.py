@@ -7,16 +7,16 @@ mapping that may have been used, without torch.ao, and one is taken only if it h
 import re
 from typing import Any
 
-import torch
 from torch import nn
 
-from qconvert.frontends.eager.assembly import PARALLEL_WRAPPERS, assemble
+from qconvert.frontends.eager.ambiguities import choose_dtypes
+from qconvert.frontends.eager.assembly import PARALLEL_WRAPPERS, Assembled, assemble
 from qconvert.frontends.eager.entries import MOST_LISTED, Entries, Mismatch
 from qconvert.frontends.eager.fx.candidate import Candidate, GraphOperator
 from qconvert.frontends.eager.fx.module import ConvertedGraph
 from qconvert.frontends.eager.fx.recipes import recipes
 from qconvert.frontends.eager.fx.tracing import for_evaluation, fuse, traced
-from qconvert.frontends.eager.quantized_modules import Quantize, Weighted, is_static
+from qconvert.frontends.eager.quantized_modules import Quantize, QuantizedModule, Weighted
 from qconvert.frontends.eager.saved_entries import SavedEntries
 from qconvert.model.tree import join
 from qconvert.runtime.failures import warn
@@ -27,9 +27,10 @@ REMEDY = (
     "Give the class that was quantized, built with the same arguments. If this is it, give the result of convert_fx as "
     "the model, or the model saved whole or as TorchScript as the file."
 )
+SETTLED_BY_GRAPH = "Give the result of convert_fx as the model, or set the float model's qconfig attribute."
 
 
-def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> nn.Module:
+def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled:
     """As `assemble`, with a graph in place of the model, or of each of its parts that was converted by itself."""
     root: Any = architecture
     while isinstance(root, PARALLEL_WRAPPERS) or COMPILED_MODULE in children_of(root):
@@ -47,7 +48,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> nn.Module
             root.set_submodule(owner, converted)
         else:
             root = converted
-    root = assemble(root, entries)
+    root, names = assemble(root, entries)
     for module in root.modules():
         if isinstance(module, GraphOperator) and module.packed:
             module.layer = entries.values[module.packed]  # only now, since `assemble` makes copies
@@ -56,9 +57,15 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> nn.Module
                 layer.fused = "_relu"
     for owner, keys in graph_keys.items():
         saved = {key: entries.values[join(owner, key)] for key in sorted(keys)}
-        root.get_submodule(owner).register_state_dict_post_hook(SavedEntries(saved, {}))
-    _choose_dtype(root)
-    return root
+        SavedEntries(saved, {}).register_on(root.get_submodule(owner))
+    graphs = [module for module in root.modules() if isinstance(module, ConvertedGraph)]
+    functions = {function for graph in graphs for function in graph.functions()}
+    quantized = [module for module in names if isinstance(module, QuantizedModule)]
+    stubs = [(module, module) for module in quantized if isinstance(module, Quantize) and module in functions]
+    choose_dtypes(stubs, quantized, architecture, SETTLED_BY_GRAPH)
+    for graph in graphs:
+        graph.show_only_the_users_modules(names)
+    return Assembled(root, names)
 
 
 def _chosen(module: nn.Module, owner: str, keys: set[str], entries: Entries) -> Candidate:
@@ -85,11 +92,3 @@ def _chosen(module: nn.Module, owner: str, keys: set[str], entries: Entries) -> 
             "It runs as with the default qconfig mapping. To settle it, give the result of convert_fx as the model.",
         )
     return best
-
-
-def _choose_dtype(root: nn.Module) -> None:
-    """Activations are quint8, unless a backend config of qnnpack or ExecuTorch made them qint8."""
-    if any(module.zero_point < 0 for module in root.modules() if is_static(module)):  # type: ignore[operator]
-        for module in root.modules():
-            if isinstance(module, Quantize):
-                module.integers = torch.int8

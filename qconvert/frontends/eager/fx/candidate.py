@@ -72,10 +72,10 @@ class Candidate:
             name = node.name
             while hasattr(self.module, name) or self.entries.holds(join(self.owner, name)):
                 name += "_"
-            self.module.add_module(name, made := self._module_for(step, join(self.owner, name)))
-            made.is_graph_node = True
+            self.module.add_module(name, self._module_for(step, join(self.owner, name)))
             node.op, node.target = "call_module", name
-        return ConvertedGraph(GraphModule(self.module, self.graph), self.module)  # which keeps only what it uses
+        traced = GraphModule(self.module, self.graph)  # which keeps only what it uses
+        return ConvertedGraph(traced, self.module, [str(node.target) for node in self.steps])
 
     def _module_for(self, step: Step, name: str) -> QuantizedModule:
         output = self._output(step.output) if isinstance(step.output, Observer) else step.output

@@ -1,14 +1,15 @@
-"""A module that runs a traced graph. Unlike a GraphModule it holds only plain values, so its calls can be captured."""
+"""A module that runs a traced graph. Unlike a GraphModule it generates no code, and is pickled without tracing."""
 
 import ast
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 from torch.fx import GraphModule, Node
 
 from qconvert.frontends.eager.architecture import parameters_of
+from qconvert.runtime.hooks import inlined_by_fx
 from qconvert.runtime.inputs import Parameters
 from qconvert.script.values import map_leaves
 from qconvert.torch_compat import children_of
@@ -37,8 +38,10 @@ class Instruction(NamedTuple):
 
 
 class ConvertedGraph(nn.Module):
-    def __init__(self, traced: GraphModule, original: nn.Module) -> None:
+    def __init__(self, traced: GraphModule, original: nn.Module, functions: list[str]) -> None:
+        """`functions` names the submodules that stand for function calls, and so for no module of the user's."""
         super().__init__()
+        self._functions = functions
         for name, child in children_of(traced).items():
             self.add_module(name, child)
         for name, parameter in traced.named_parameters(recurse=False, remove_duplicate=False):
@@ -54,6 +57,16 @@ class ConvertedGraph(nn.Module):
 
     def declared_parameters(self) -> Parameters:
         return {name: ast.parse(kind, mode="eval").body if kind else None for name, kind in self._annotations.items()}
+
+    def functions(self) -> list[nn.Module]:
+        return [getattr(self, name) for name in self._functions]
+
+    def show_only_the_users_modules(self, names: dict[nn.Module, str]) -> None:
+        vars(self).update({name: children_of(self).pop(name) for name in self._functions})
+        for module in self.modules():
+            if type(module) is nn.Module:
+                refusal = partial(_refuse_hook, names[module])
+                vars(module).update(register_forward_hook=refusal, register_forward_pre_hook=refusal)
 
     def layers_with_relu(self) -> list[nn.Module]:
         return list(map(self.get_submodule, self._with_relu))
@@ -83,6 +96,10 @@ class ConvertedGraph(nn.Module):
                 held = reduce(getattr, target.split("."), self)
                 values[name] = held(*args, **kwargs) if op == "call_module" else held
         return args[0]
+
+
+def _refuse_hook(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise inlined_by_fx(name)
 
 
 def _plain(leaf: Any) -> Any:

@@ -1,9 +1,9 @@
-"""What `qconvert.load` returns."""
+"""What `qconvert.load` returns for a file that holds its own program."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,13 +11,15 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from qconvert.errors import Unsupported, about
+from qconvert.frontends.torchscript import ScriptSource
+from qconvert.frontends.torchscript_members import TABLES, Members, added_members, added_names, with_additions
 from qconvert.runtime import tracers
+from qconvert.runtime.backends import device_after
 from qconvert.runtime.hooks import Hook
-from qconvert.runtime.members import Members, added_members, added_names, with_additions
 from qconvert.runtime.model import CompiledModel
-from qconvert.runtime.source import TABLES
-from qconvert.runtime.state_dict import are_equal, set_versions
+from qconvert.runtime.state_dict import are_equal, cannot_load, set_versions
 from qconvert.runtime.tensors import map_tree
+from qconvert.script.values import Instance
 from qconvert.torch_compat import (
     children_of,
     load_own_tensors,
@@ -26,10 +28,6 @@ from qconvert.torch_compat import (
     run_state_dict_pre_hooks,
 )
 
-NO_FULL_GRAPH = (
-    "A model from qconvert.load runs outside the graphs of torch.compile. Leave out fullgraph=True, "
-    "or write the model with `qconvert export -o model.pt2` and compile that."
-)
 NOT_SAVED = "Keep the file that it came from, convert that with `qconvert pack` or `migrate`, or save its state_dict()."
 # What only a ScriptModule of torch has, with what to do instead.
 SCRIPT_ONLY = {
@@ -53,9 +51,9 @@ class LoadedModule(nn.Module):
         # It comes first, so that a copy has it whole before a hook's reference back to a submodule is followed.
         vars(self)["_compiled"] = model
         super().__init__()
-        inner, wrappers = model.source.root if inner is None else inner, _Wrappers() if wrappers is None else wrappers
+        inner, wrappers = _source(model).root if inner is None else inner, _Wrappers() if wrappers is None else wrappers
         wrapped, assign = partial(_wrapped, model, wrappers), partial(_assign, model, inner)
-        vars(self).update({f"_{table}": Members(model.source, inner, table, wrapped, assign) for table in TABLES})
+        vars(self).update({f"_{table}": Members(_source(model), inner, table, wrapped, assign) for table in TABLES})
         vars(self).update(_instance=inner, _wrappers=wrappers, training=False)
         wrappers.by_id[id(inner)] = self
 
@@ -75,17 +73,18 @@ class LoadedModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call("forward", args, kwargs)
 
-    @outside_dynamo(NO_FULL_GRAPH)
+    @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
-        if tracers.may_be_traced(args, kwargs):
-            return tracers.traced_call(self._compiled, method, args, kwargs, self._instance)
+        with about(file=self._compiled.path):
+            if tracers.is_followed_by_make_fx(args, kwargs):
+                return tracers.call_for_make_fx(self._compiled, method, args, kwargs, self._instance)
         return self._compiled.call(method, args, kwargs, self._instance)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        self._refuse("a loaded model cannot be scripted, frozen or optimized by torch.jit", tracers.USE_EXPORT)
+        self._refuse(*tracers.NOT_SCRIPTED)
 
     def _replicate_for_data_parallel(self) -> NoReturn:
-        self._refuse("DataParallel cannot copy a loaded model to several GPUs", "Load it once for each device.")
+        self._refuse(*tracers.NOT_REPLICATED)
 
     # Attributes
 
@@ -94,9 +93,9 @@ class LoadedModule(nn.Module):
             return super().__getattr__(name)
         return self._attribute(name)
 
-    @outside_dynamo(NO_FULL_GRAPH)
+    @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _attribute(self, name: str) -> Any:
-        source = self._compiled.source
+        source = _source(self._compiled)
         if name in ("keys", "values", "items") and source.container_type(self._instance) is nn.ModuleDict:
             return getattr(self._container(), name)
         if name in children_of(self):
@@ -124,37 +123,33 @@ class LoadedModule(nn.Module):
             super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        model, name = self._compiled, self._compiled.source.class_name(self._instance)
-        if self._instance is not self._compiled.source.root:
+        model, name = self._compiled, _source(self._compiled).class_name(self._instance)
+        if self._instance is not _source(self._compiled).root:
             return name
         return f"{name}, engine={model.engine.name}, backend={model.backend.name}, device={model.device}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Called by `to`, `cuda` and `half`. Applying `fn` to an empty tensor shows the wanted device and dtype."""
-        probe = fn(torch.empty(0, dtype=torch.float32, device=self._compiled.device))
-        if probe.dtype != torch.float32:
-            raise Unsupported(f"a quantized model cannot be cast to {probe.dtype}", "Cast its outputs instead.")
-        if probe.device != self._compiled.device:
-            self._compiled.move_to(probe.device)
+        """Called by `to`, `cuda` and `half`."""
+        if (device := device_after(fn, self._compiled.device)) != self._compiled.device:
+            self._compiled.move_to(device)
         return self
 
     # Sequential, ModuleList and ModuleDict
 
-    @outside_dynamo(NO_FULL_GRAPH)
+    @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _container(self) -> Any:
-        """One of torch's containers with this module's children, or else whatever the source indexes."""
-        if (kind := self._compiled.source.container_type(self._instance)) is None:
-            return self._compiled.source.indexable(self._instance)
+        """One of torch's containers, with this module's children."""
+        source = _source(self._compiled)
+        if (kind := source.container_type(self._instance)) is None:
+            raise TypeError(f"{source.class_name(self._instance)} cannot be indexed or iterated; use named_children()")
         children_of(container := kind()).update(children_of(self).items())
         return container
 
     def __getitem__(self, key: Any) -> Any:
-        container = self._container()
-        return self._wrapped(container[key]) if container is self._instance else container[key]
+        return self._container()[key]
 
     def __iter__(self) -> Iterator[Any]:
-        container = self._container()
-        return map(self._wrapped, container) if container is self._instance else iter(container)
+        return iter(self._container())
 
     def __len__(self) -> int:
         return len(self._container())
@@ -165,20 +160,20 @@ class LoadedModule(nn.Module):
     # Hooks
 
     def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:
-        if self._instance is self._compiled.source.root:
+        if self._instance is _source(self._compiled).root:
             return super().register_forward_hook(hook, **options)
         return self._add_hook(nn.Module.register_forward_hook, hook, options)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:
-        if self._instance is self._compiled.source.root:
+        if self._instance is _source(self._compiled).root:
             return super().register_forward_pre_hook(hook, **options)
         return self._add_hook(nn.Module.register_forward_pre_hook, hook, options)
 
     def _add_hook(self, register: Callable[..., Any], hook: Callable[..., Any], options: dict[str, Any]) -> Any:
         """A parent calls its submodule directly, so a hook on this wrapper of the submodule would never fire."""
         with about(file=self._compiled.path):
-            target = self._compiled.source.hook_target(self._instance)
-        handle = register(target, Hook(hook, self, self._compiled.source), **options)
+            target = _source(self._compiled).hook_target(self._instance)
+        handle = register(target, Hook(hook, self), **options)
         self._compiled.watch_hooks(target)
         return handle
 
@@ -192,7 +187,7 @@ class LoadedModule(nn.Module):
             set_versions(destination, "", {}, create=True)
         run_state_dict_pre_hooks(self, prefix, keep_vars)
         with about(file=self._compiled.path):
-            self._compiled.source.state_dict(self._instance, destination, prefix)
+            _source(self._compiled).state_dict(self._instance, destination, prefix)
         for start, module in with_additions(self, prefix):
             added_members(module).state_dict(destination=destination, prefix=start, keep_vars=keep_vars)
         run_state_dict_post_hooks(self, destination, prefix)
@@ -212,12 +207,14 @@ class LoadedModule(nn.Module):
         if here := tuple(f"{prefix}{name}." for name in added_names(self)):
             entries = {key: value for key, value in given.items() if f"{key}.".startswith(here)}
             load_own_tensors(added_members(self), entries, prefix, metadata, strict, missing, *rest)
-        if not offered:  # nothing could change anyway, and earlier releases left it out of a checkpoint
+        # Torch goes on to each submodule, with the same list. Their entries have been taken by then.
+        earlier, start = self._wrappers.latest_load
+        if earlier is missing and prefix.startswith(start):
             return
+        self._wrappers.latest_load = missing, prefix
         own, unexpected = self.state_dict(prefix=prefix), rest[0]
         if changed := [key for key in offered if key in own and not are_equal(offered[key], own[key])]:
-            remedy = "Open the new weights with qconvert.load(path, model=...)."
-            self._refuse(f"load_state_dict cannot change a loaded model, and {changed[0]} differs", remedy)
+            self._refuse(*cannot_load(changed[0]))
         missing += [key for key in own if key not in offered and is_the_models(key)]
         unexpected += [key for key in offered if key not in own]
 
@@ -230,19 +227,24 @@ class _Wrappers:
 
     def __init__(self) -> None:
         self.by_id: WeakValueDictionary[int, LoadedModule] = WeakValueDictionary()
+        self.latest_load: tuple[list[str] | None, str] = None, ""  # its missing keys, and its outermost prefix
 
     def __reduce__(self) -> Any:
         return _Wrappers, ()  # in a copy, each module enters itself
 
 
+def _source(model: CompiledModel) -> ScriptSource:
+    return cast(ScriptSource, model.source)
+
+
 def _wrapped(model: CompiledModel, wrappers: _Wrappers, value: Any) -> Any:
-    if not model.source.is_module(value):
+    if not isinstance(value, Instance):
         return value
     return wrappers.by_id.get(id(value)) or LoadedModule(model, value, wrappers)
 
 
 def _assign(model: CompiledModel, module: Any, name: str, value: Any) -> bool:
     with about(file=model.path):
-        return model.source.set_attribute(
+        return _source(model).set_attribute(
             module, name, vars(value)["_instance"] if isinstance(value, LoadedModule) else value
         )

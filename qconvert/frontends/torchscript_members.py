@@ -7,15 +7,17 @@ from typing import Any
 from torch import nn
 
 from qconvert.errors import Unsupported
-from qconvert.runtime.source import TABLES, Source
+from qconvert.frontends.torchscript import ScriptSource
 from qconvert.torch_compat import children_of, unsaved_buffers_of
+
+TABLES = ("parameters", "buffers", "modules")
 
 
 @dataclass(eq=False, repr=False)
 class Members(MutableMapping[str, Any]):
     """Stands in for one of the dicts that `named_modules`, `parameters` and their like read."""
 
-    source: Source
+    source: ScriptSource
     module: Any
     table: str
     wrapped: Callable[[Any], Any]
