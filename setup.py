@@ -1,6 +1,7 @@
 """Builds the native kernels. They are optional: without a C compiler, qconvert installs and runs without them."""
 
 import os
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -10,6 +11,8 @@ from setuptools.command.build_ext import build_ext
 GCC_FLAGS = ["-std=c11", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
 MSVC_FLAGS = ["/std:c11", "/experimental:c11atomics", "/O2", "/fp:precise"]
 EXTRA_FLAGS = os.environ.get("QCONVERT_CFLAGS", "").split()  # unlike CFLAGS, these override the above
+# Free-threaded Python has no limited API, so a build for it serves only that release.
+IS_LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 class BuildKernels(build_ext):
@@ -27,11 +30,11 @@ setup(
             "qconvert.native._kernels",
             sources=sorted(glob("qconvert/native/csrc/*.c")),
             depends=sorted(glob("qconvert/native/csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            py_limited_api=True,
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_LIMITED else [],
+            py_limited_api=IS_LIMITED,
             optional=True,
         )
     ],
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if IS_LIMITED else {},
 )

@@ -1,12 +1,15 @@
 """The package as users install it, away from the checkout."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import numpy as np
 import pytest
+import setuptools
 from cases import ROOT, arrays
 
 pytest.importorskip("pip")
@@ -57,3 +60,14 @@ def test_it_does_the_main_job(source, has_compiler, tmp_path, monkeypatch):
     assert ("backend native" in run.stderr) == has_compiler
     assert run.stderr.count("falls back to") == (not has_compiler)
     assert np.mean(arrays(tmp_path / "y.npz")[0].argmax(1) == np.load(digits / "labels.npy")) > 0.97
+
+
+@pytest.mark.parametrize("is_free_threaded", [False, True])
+def test_free_threaded_python_is_not_asked_for_the_limited_api(is_free_threaded, monkeypatch):
+    given = {}
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", int(is_free_threaded))
+    monkeypatch.setattr(setuptools, "setup", given.update)
+    runpy.run_path(ROOT / "setup.py")
+    (extension,) = given["ext_modules"]
+    asks = extension.py_limited_api, bool(extension.define_macros), "bdist_wheel" in given["options"]
+    assert asks == (not is_free_threaded,) * 3
