@@ -49,10 +49,22 @@ runs:
         TORCH_BACKEND: ${{ inputs.torch-backend }}
       # On Linux, pip alone would install the CUDA build of torch, which is gigabytes larger.
       run: |
+        # The caller's settings are for its own project. Only those that say how to reach a package index stay.
+        for name in "${!UV_@}"; do
+          case "$name" in
+            UV_DEFAULT_INDEX | UV_INDEX_URL | UV_INDEX_*_USERNAME | UV_INDEX_*_PASSWORD | UV_KEYRING_PROVIDER) ;;
+            UV_NATIVE_TLS | UV_SYSTEM_CERTS | UV_TLS_* | UV_INSECURE_HOST | UV_HTTP_* | UV_CACHE_DIR) ;;
+            *) unset "$name" ;;
+          esac
+        done
+        # Leave the caller's folder, whose .python-version would choose the interpreter behind a shim.
+        case "$PYTHON" in [!/]*/*) PYTHON="$PWD/$PYTHON" ;; esac
+        cd "$RUNNER_TEMP"
         "$PYTHON" -m venv "$RUNNER_TEMP/qconvert"
         python="$RUNNER_TEMP/qconvert/bin/python"
         "$python" -m pip install --quiet uv
-        "$python" -m uv pip install --quiet --python "$python" --torch-backend "$TORCH_BACKEND" "${GITHUB_ACTION_PATH}[plot]"
+        "$python" -m uv pip install --quiet --no-config --python "$python" --torch-backend "$TORCH_BACKEND" \
+          "${GITHUB_ACTION_PATH}[plot]"
         echo "command=$RUNNER_TEMP/qconvert/bin/qconvert" >> "$GITHUB_OUTPUT"
 
     - name: Verify

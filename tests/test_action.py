@@ -25,8 +25,9 @@ def run_action(folder, **given):
     values = {f"inputs.{name}": str(given.get(name, each.get("default"))) for name, each in ACTION["inputs"].items()}
     values["steps.install.outputs.command"] = ""
     summary, outputs, log = folder / "summary.md", folder / "outputs", ""
+    (folder / "runner").mkdir()
     github = {
-        "RUNNER_TEMP": folder,
+        "RUNNER_TEMP": folder / "runner",
         "GITHUB_ACTION_PATH": ROOT,
         "GITHUB_STEP_SUMMARY": summary,
         "GITHUB_OUTPUT": outputs,
@@ -53,7 +54,9 @@ def fake_python(folder):
     path.write_text(
         f"""#!/bin/sh
         if [ "$2" = venv ]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; exit; fi
-        echo "$@" >> installer-arguments
+        echo "$@" >> '{folder}/installer-arguments'
+        env | grep ^UV_ | sort > '{folder}/installer-variables'
+        pwd > '{folder}/installer-folder'
         ln -sf '{TOOLS}/qconvert' "$(dirname "$0")/qconvert"
         """
     )
@@ -75,12 +78,24 @@ def test_the_action_installs_verifies_and_writes_its_reports(tmp_path):
     assert status == 0, log
     assert (tmp_path / "installer-arguments").read_text().splitlines() == [
         "-m pip install --quiet uv",
-        f"-m uv pip install --quiet --python {tmp_path}/qconvert/bin/python --torch-backend auto {ROOT}[plot]",
+        f"-m uv pip install --quiet --no-config --python {tmp_path}/runner/qconvert/bin/python "
+        f"--torch-backend auto {ROOT}[plot]",
     ]
     assert "1 of 1 passed" in summary and "backend exact" in summary and "top-1" in summary
     assert ElementTree.parse(tmp_path / "the report.xml").getroot().get("failures") == "0"
     assert re.fullmatch(r"::stop-commands::(\w{32})\n.*\n::\1::\n", log, re.DOTALL)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_callers_uv_settings_choose_only_the_mirror(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("UV_")]:
+        monkeypatch.delenv(name)
+    for name in "CONSTRAINT OVERRIDE EXCLUDE_NEWER RESOLUTION CONFIG_FILE PYTHON INDEX DEFAULT_INDEX".split():
+        monkeypatch.setenv(f"UV_{name}", "theirs")
+    status, log, _ = run_action(tmp_path, python=f"./{fake_python(tmp_path).name}", files="", options="--help")
+    assert status == 0, log
+    assert (tmp_path / "installer-variables").read_text() == "UV_DEFAULT_INDEX=theirs\n"
+    assert (tmp_path / "installer-folder").read_text() == f"{tmp_path / 'runner'}\n"
 
 
 def test_a_failed_check_fails_the_step_and_still_writes_the_summary(tmp_path):
