@@ -38,9 +38,8 @@ def folded_program(model: Model) -> Model:
         listing = inline(model)
     except NotStraight as reason:
         if simulates or is_reference:
-            message = (
-                f"{model.path}: its layers cannot be found, since {reason}. They run as floats, and are not checked."
-            )
+            outcome = "A call that needs them is refused" if runs_only_folded else "They run as floats, as in torch"
+            message = f"{model.path}: its layers cannot be found, since {reason}. {outcome}."
             warnings.warn(printable(message), QconvertWarning, stacklevel=1)
         return model
     if not (count := fold(listing)) and not runs_only_folded:

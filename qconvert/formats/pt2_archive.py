@@ -11,6 +11,7 @@ from qconvert import limits
 from qconvert.errors import Unsupported
 from qconvert.formats.files import reading
 from qconvert.formats.pt2_container import DTYPES, IN_TORCH, LAYOUTS, Pt2Container, named, parsed
+from qconvert.formats.pt2_higher_order import in_todays_form
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import checked, entry
 from qconvert.script.values import Device, leaves
@@ -171,7 +172,7 @@ def _graph(saved: dict[str, Any], depth: limits.Budget, is_main: bool = False) -
     inputs, outputs = (list(map(_argument, entry(saved, key, list))) for key in ("inputs", "outputs"))
     is_named = [isinstance(each, Variable) for each in inputs]
     require(all(is_named) or is_main, "it is damaged: an input of a graph has no name")
-    nodes = [_node(each, depth) for each in entry(saved, "nodes", list[dict])]  # type: ignore[type-arg]
+    nodes = [_node(in_todays_form(each), depth) for each in entry(saved, "nodes", list[dict])]  # type: ignore[type-arg]
     defined = set(variables_in(inputs))
     for used, made in [*(((node.args, node.kwargs), node.outputs) for node in nodes), (outputs, [])]:
         require(defined.issuperset(variables_in(used)), "it is damaged: it uses a value that nothing has made")

@@ -62,7 +62,10 @@ class Calls:
                 result, outputs = checked_call(WITH_EXTRA_RESULTS[name], [self, *args], kwargs, name), outputs[:1]
             else:
                 result = self._result(name, args, kwargs)
-            self._bind(outputs if len(outputs) != 1 or name in WRAPPERS else outputs[0], result, values)
+            if name in WRAPPERS:
+                _bind_subgraph_results(outputs, result, values)
+            else:
+                self._bind(outputs[0] if len(outputs) == 1 else outputs, result, values)
         return map_leaves(operand, graph.outputs)
 
     def _result(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -94,6 +97,17 @@ class Calls:
         paths = [self.listing.path_of(each) for each in leaves(args) if isinstance(each, np.ndarray)]
         owners = [found[1] for path in paths if (found := re.fullmatch(r"(.+?)[._](weight_)?bias", path))]
         return next((each for each in owners if not node.module or each.startswith(f"{node.module}.")), node.module)
+
+
+def _bind_subgraph_results(outputs: Any, results: Any, values: dict[Any, Any]) -> None:
+    """They must be nested alike. Otherwise a tensor's rows could be taken for the items of a tuple."""
+    if isinstance(outputs, list) or isinstance(results, list):
+        fits = isinstance(outputs, list) and isinstance(results, list) and len(outputs) == len(results)
+        require(fits, "it is damaged: a node's outputs are not those of its subgraph")
+        for output, result in zip(outputs, results, strict=True):
+            _bind_subgraph_results(output, result, values)
+    elif isinstance(outputs, pt2_archive.Variable):
+        values[outputs] = results
 
 
 def _name(target: str) -> str:

@@ -1,11 +1,10 @@
 """Opens a .pt2 as a model: its graph becomes a listing, whose quantization is folded."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qconvert.errors import BadFile, QconvertError, QconvertWarning, printable
+from qconvert.errors import BadFile, QconvertError
 from qconvert.folding import folded_listing
 from qconvert.folding.listing import GET_ITEM, Listing, Method, Parameter, Variable
 from qconvert.formats.containers import extra_files
@@ -71,9 +70,6 @@ def read_model(container: Pt2Container, path: Path) -> Model:
     sizes = SizeChecks(calls, program.ranges, map_leaves(values.__getitem__, nesting))
     _check_arguments(sizes, program, values, places)
     sizes.finish(checked(container.program.get("guards_code", []), list[str], "its guards"))
-    if sizes.skipped:
-        message = f"{path}: its graph holds only if {sizes.skipped[0][:200]}, which qconvert does not check."
-        warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     outputs = calls.add_graph(program.graph, [values[each.name] for each in program.graph.inputs])
     for index, target in program.written.items():
         calls.emit("copy_", values[target.name], outputs[index])

@@ -8,22 +8,25 @@ from functools import reduce
 from typing import Any
 
 from qconvert import limits
+from qconvert.errors import Unsupported
 from qconvert.folding.listing import Variable
 from qconvert.formats.pt2_calls import REWRITES, Calls
+from qconvert.script.values import NamedValues, leaves
 
 SMALLEST_TRACED = 2  # torch records this lower bound for sizes that may well be 0 or 1, and does not enforce it
 LONGEST_FORMULA = 10_000
 ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv"}
 COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 LOGIC = {ast.And: "__and__", ast.Or: "__or__", ast.Not: "__not__"}
-OPERATORS: dict[Any, str] = {**ARITHMETIC, **COMPARISONS, **LOGIC, ast.Mod: "remainder", ast.USub: "neg"}
+BITS = {ast.BitAnd: "__and__", ast.BitOr: "__or__", ast.BitXor: "__xor__"}
+OPERATORS: dict[Any, str] = {**ARITHMETIC, **COMPARISONS, **LOGIC, **BITS, ast.Mod: "remainder", ast.USub: "neg"}
 # SymPy's, and Python's.
 OF_SEVERAL = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "Mod": "remainder", "PythonMod": "remainder"} | {
     name: f"prim::{name[-3:].lower()}" for name in ("Max", "Min", "max", "min", "torch.sym_max", "torch.sym_min")
 }
 OF_ONE = {
-    "math.floor": "floor",
-    "math.ceil": "ceil",
+    **{f"math.{name}": name for name in "floor ceil sqrt sin cos tan sinh cosh tanh asin acos atan".split()},
+    "torch._sym_sqrt": "sqrt",
     "math.trunc": "Int",
     "int": "Int",
     "abs": "prim::abs",
@@ -35,10 +38,10 @@ class NotUnderstood(Exception):
 
 
 class SizeChecks:
-    """`scope` has the parameters under the name `L`, as guards do. `skipped` collects what cannot be checked."""
+    """`scope` has the parameters under the name `L`, as guards do."""
 
     def __init__(self, calls: Calls, ranges: dict[str, tuple[int | None, int | None]], scope: dict[str, Any]) -> None:
-        self.calls, self.ranges, self.scope, self.skipped = calls, ranges, scope, list[str]()
+        self.calls, self.ranges, self.scope = calls, ranges, scope
         self._symbols: dict[str, tuple[Any, str]] = {}  # the value of each, and where it was found
         self._formulas: list[tuple[Any, str, str]] = []
 
@@ -57,12 +60,12 @@ class SizeChecks:
             try:
                 self._check_formula(size, _parsed(formula), place)
             except NotUnderstood:
-                self.skipped.append(f"{place} is {formula}")
+                raise _unchecked(f"{place} is {formula}") from None
         for guard in guards:
             try:
                 self.calls.check(self._value(_parsed(guard)), f"it holds only if {guard}")
             except NotUnderstood:
-                self.skipped.append(guard)
+                raise _unchecked(guard) from None
 
     def _require(self, comparison: str, size: Any, wanted: Any, message: str) -> None:
         self.calls.check(self.calls.emit(comparison, size, wanted), message)
@@ -106,9 +109,9 @@ class SizeChecks:
                 return number
             case ast.Call(ast.Name("Integer"), [number]):
                 return self._value(number)
-            case ast.Subscript(ast.Call(ast.Attribute(x, "size"), []), ast.Constant(int(axis))):
-                return self.calls.emit("size", self._value(x), axis)
-            case ast.Subscript() if isinstance(found := self._held(node), Variable | int | float):
+            case ast.Subscript(ast.Call(ast.Attribute(x, "size" | "stride" as method), []), ast.Constant(int(axis))):
+                return self.calls.emit(method, self._value(x), axis)
+            case ast.Subscript() | ast.Attribute() if isinstance(found := self._held(node), Variable | int | float):
                 return found
             case ast.BinOp(base, ast.Pow(), exponent):
                 return REWRITES["_operator.pow"](self.calls, self._value(base), self._value(exponent))
@@ -121,6 +124,10 @@ class SizeChecks:
                 return self._applied(OPERATORS[type(connective)], operands)
             case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
                 return self.calls.emit(OPERATORS[type(sign)], self._value(operand))
+            case ast.IfExp(test, if_true, if_false):
+                return REWRITES["torch.sym_ite"](self.calls, *map(self._value, (test, if_true, if_false)))
+            case ast.Call(ast.Name("round"), [operand]):  # TorchScript's gives a float
+                return self.calls.emit("Int", self.calls.emit("round", self._value(operand)))
             case ast.Call(function, [operand]) if ast.unparse(function) in OF_ONE:
                 return self.calls.emit(OF_ONE[ast.unparse(function)], self._value(operand))
             case ast.Call(function, [_, _, *_] as operands) if ast.unparse(function) in OF_SEVERAL:
@@ -134,11 +141,27 @@ class SizeChecks:
         match node:
             case ast.Name("L"):
                 return self.scope
+            case ast.Subscript(ast.Subscript(ast.Name("L"), ast.Constant(name)), ast.Constant(key)) if (
+                name not in self.scope
+            ):
+                if name == "flat_args":  # as a strict export names every input
+                    return dict(enumerate(leaves(self.scope))).get(key)
+                # Each item of *args or **kwargs is a parameter of its own.
+                return self.scope.get(key if isinstance(key, str) else f"{name}_{key!r}")
             case ast.Subscript(holder, ast.Constant(key)) if isinstance(
                 held := self._held(holder), dict | list | tuple
             ):
                 return (held if isinstance(held, dict) else dict(enumerate(held))).get(key)
+            case ast.Attribute(holder, field) if isinstance(held := self._held(holder), NamedValues):
+                return dict(zip(held._fields, held, strict=True)).get(field)
+            case ast.Attribute(holder, field) if isinstance(held := self._held(holder), dict):  # a dataclass
+                return held.get(field)
         return None
+
+
+def _unchecked(condition: str) -> Unsupported:
+    cause = f"its graph holds only if {condition[:200]}, which qconvert cannot check"
+    return Unsupported(cause, "Export the model again with fixed sizes, or run it in torch.")
 
 
 def _parsed(text: str) -> ast.expr:

@@ -89,8 +89,24 @@ def test_guards_are_checked_and_never_evaluated(tmp_path):
     assert_static(model, NEW)
     with pytest.raises(BadInput, match="holds only if max"):
         model(torch.zeros(2, 3, 8, 6), {"shift": torch.zeros(2, 6)})
-    with pytest.warns(qconvert.QconvertWarning, match="does not check"):
+    with pytest.raises(Unsupported, match="cannot check"):
         qconvert.read(guarded("exit(1)"))
+
+
+class Branching(torch.nn.Module):
+    def forward(self, first, *rest):
+        return rest[0] * (2 if round(rest[0].size(0) / 2) % 3 else 1) + first
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_guard_is_checked_however_torch_names_its_input(strict, tmp_path):
+    sizes = None, ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(Branching(), (torch.ones(1), torch.ones(4)), dynamic_shapes=sizes, strict=strict)
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    model = qconvert.load(path)
+    assert model(torch.ones(1), torch.ones(8)).tolist() == [3] * 8
+    with pytest.raises(BadInput, match="holds only if"):
+        model(torch.ones(1), torch.ones(6))
 
 
 def test_an_export_keeps_a_free_batch(tmp_path, cli):
@@ -146,7 +162,6 @@ def places(holder):
             yield from places(holder[key])
 
 
-@pytest.mark.filterwarnings("ignore::qconvert.QconvertWarning")
 def test_no_wrong_value_in_the_json_causes_an_internal_error(tmp_path, count=40):
     files, refused = [members(path) for path in sorted(OLD.parent.glob("*/*.pt2"))], count
     odd = [None, True, -1, 0, 10**30, 0.5, "x", "[1]", [], [[]], {}, {"as_int": 1}, {"as_none": True}, {"as_ints": []}]
