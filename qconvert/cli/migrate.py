@@ -76,7 +76,8 @@ def show_report(report: "Report", with_losses: bool = True) -> None:
 
 
 def _as_json(file: Path, output: Path | None, report: "Report") -> dict[str, Any]:
-    return {"file": str(file), "output": output and str(output), "stale": report.is_stale} | vars(report)
+    described = {name: value for name, value in vars(report).items() if name != "lost"}
+    return {"file": str(file), "output": output and str(output), "stale": report.is_stale} | described
 
 
 def _headline(file: Path, output: Path | None, report: "Report") -> str:

@@ -1,6 +1,8 @@
 """Writes files for stock torch in its current serialization formats, without importing torch."""
 
 from collections import Counter
+from dataclasses import replace
+from io import BufferedReader
 from pathlib import Path
 
 from qconvert.engines import ENGINES
@@ -15,6 +17,7 @@ from qconvert.formats.pt2_container import Pt2Container, is_pt2
 from qconvert.formats.reader import collector_paused
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
 from qconvert.formats.zip_writer import ZipContents, write_zip
+from qconvert.migrate import leftovers
 from qconvert.migrate.archive import migrate_archive, new_archive
 from qconvert.migrate.checkpoint import migrate_checkpoint
 from qconvert.migrate.flatten import flatten_program
@@ -27,37 +30,51 @@ __all__ = ["Report", "migrate", "write_state_dict", "write_torchscript"]
 
 
 def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
-    """Rewrite a file in the current version of its format. Without an `output`, only report what would change."""
+    """Rewrite a file in the current version of its format. Without an `output`, only report what would change.
+
+    In place, a file that is not stale is left as it is, and one is refused if something would be lost with it.
+    """
+    is_in_place = output is not None and is_same_file(path, output)
     with reading(path) as file, collector_paused():
         if is_safetensors(file):
-            file.close()  # Windows cannot replace an open file
             model = artifact.read(path)
-            if output:
+            if output and not is_in_place:
                 artifact.write(model, ENGINES[str(model.engine)], output)
             return Report()
-        if is_package(file):
+        contents, report = _migrated(file, conv_version)
+        if is_in_place and not report.is_stale:
+            return replace(report, not_kept=[], lost=[])
+        if is_in_place and report.lost:
             raise Unsupported(
-                "it is a torch.package, which qconvert does not rewrite",
-                "Take a model out of it with `qconvert pack`, and then `qconvert unpack` or `export` that.",
+                f"migrating it in place would lose {'; and '.join(report.lost)}",
+                "Write to another file with -o, and keep this one if you need that.",
             )
-        container = Pt2Container(file) if is_pt2(file) else open_container(file)
-        if isinstance(container, Pt2Container):
-            contents, report = migrate_pt2(container)
-        elif isinstance(container, ZipContainer) and container.is_archive:
-            contents, report = migrate_archive(container, conv_version)
-        else:
-            contents, report = migrate_checkpoint(container, conv_version)
-        report.changes = Counter(dict(sorted((+report.changes).items())))
-        if output and container.kind == "mobile archive" and is_same_file(path, output):
-            if report.is_stale:
-                raise Unsupported(
-                    "migrating it in place would remove the bytecode that the lite interpreter runs",
-                    "Write to another file, load that with torch.jit.load, and save it for mobile again.",
-                )
-            report.not_kept.clear()  # the file is left as it is
-        elif output:
+        if output:
             write_zip(output, contents, source=file)
     return report
+
+
+def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, Report]:
+    if is_package(file):
+        raise Unsupported(
+            "it is a torch.package, which qconvert does not rewrite",
+            "Take a model out of it with `qconvert pack`, and then `qconvert unpack` or `export` that.",
+        )
+    container = Pt2Container(file) if is_pt2(file) else open_container(file)
+    if isinstance(container, Pt2Container):
+        contents, report = migrate_pt2(container)
+    elif isinstance(container, ZipContainer) and container.is_archive:
+        contents, report = migrate_archive(container, conv_version)
+    else:
+        contents, report = migrate_checkpoint(container, conv_version)
+    if isinstance(container, ZipContainer):
+        leftovers.copy_other_members(container, contents, report)
+    if isinstance(container, ZipContainer | Pt2Container):
+        leftovers.check_top_folder(file, container, report)
+    else:
+        leftovers.check_stream(file, report)
+    report.changes = Counter(dict(sorted((+report.changes).items())))
+    return contents, report
 
 
 def write_torchscript(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:

@@ -26,12 +26,6 @@ from qconvert.script.program import Program
 from qconvert.script.source import printed
 from qconvert.script.values import Device, EnumMember, Instance
 
-# Zip members that are not copied, by the end of their name, and how the report describes the loss.
-DROPPED_MEMBERS = {
-    "bytecode.pkl": "the mobile bytecode: for the lite interpreter, load the result and save it for mobile again",
-    ".debug_pkl": "the debug records, which show lines of the original Python in error messages",
-    "traced_inputs.pkl": "the example inputs of the trace",
-}
 NO_LOADER = "torch 2.16 loads no TorchScript, migrated or not. For it, use qconvert.load or qconvert export."
 LIST_BUILDERS = {"int": "intlist", "float": "doublelist", "bool": "boollist", "Tensor": "tensorlist"}
 PLAIN_TYPES = {bool: "bool", int: "int", float: "float", complex: "complex", str: "str", Device: "Device"}
@@ -48,8 +42,6 @@ def migrate_archive(container: ZipContainer, conv_version: int) -> tuple[ZipCont
         for record, value in decoder.decoded.items()
         if record.name == "torch._utils._rebuild_qtensor"
     )
-    own = [name for name in container.members if not name.startswith("extra/")]
-    report.not_kept[:0] = [what for end, what in DROPPED_MEMBERS.items() if any(name.endswith(end) for name in own)]
     return contents, report
 
 

@@ -36,7 +36,7 @@ def module_states(model: Model, report: Report) -> dict[Instance, Any]:
         if not round_trips:
             _drop_state_methods(declared)
             methods = " and ".join(STATE_METHODS)
-            report.not_kept.append(f"{methods} of {declared.name}; its attributes are saved instead")
+            report.leave_out(f"{methods} of {declared.name}; its attributes are saved instead")
     restorable = {name for name, declared in program.classes.items() if "__setstate__" in declared.methods}
     return {instance: state for instance, state in states.items() if instance.class_name in restorable}
 

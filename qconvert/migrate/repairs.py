@@ -71,10 +71,10 @@ class Usage:
 def repair(model: Model) -> Counter[str]:
     assert model.program
     applied = repair_folded(model)
+    check_recurrent_weights(model)
     usages = _usages(model, model.program)
     changed = set()
     for usage in usages:
-        _check_recurrent_weights(usage)
         for description, rule in CLASS_RULES.items():
             if count := rule(usage):
                 applied[description] += count
@@ -144,8 +144,15 @@ CLASS_RULES = {
 }
 
 
+def check_recurrent_weights(model: Model) -> None:
+    """Reject an LSTM traced by torch 1.3. Its constants hold pointers in place of weights, so nothing can run it."""
+    assert model.program
+    if any(PAIRED in source.text for source in model.program.sources.values()):
+        for usage in _usages(model, model.program):
+            _check_recurrent_weights(usage)
+
+
 def _check_recurrent_weights(usage: Usage) -> None:
-    """Reject an LSTM traced by torch 1.3. Its constants hold pointers in place of weights, so torch cannot load it."""
     for method in usage.declared.methods.values() if PAIRED in usage.declared.source.text else ():
         nodes = list(ast.walk(method))
         variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}

@@ -15,15 +15,27 @@ class Report:
     not_kept: list[str] = field(default_factory=list)
     convolution_states: int = 0  # packed convolution objects written; only these are affected by --conv-version
     notes: list[str] = field(default_factory=list)  # caveats that migrating cannot remove
+    lost: list[str] = field(default_factory=list)  # those of `not_kept` that make the original worth keeping
 
     @property
     def is_stale(self) -> bool:
         return any(self.changes.values())
 
+    def leave_out(self, what: str) -> None:
+        """For what belongs to an old form, and has no meaning without it."""
+        if what not in self.not_kept:
+            self.not_kept.append(what)
+
+    def lose(self, what: str) -> None:
+        """For what only the original will hold, so that it is not migrated in place."""
+        self.leave_out(what)
+        if what not in self.lost:
+            self.lost.append(what)
+
     def note_devices(self, storages: Iterable[Storage]) -> None:
         """Report tensors that move to the CPU. All are saved for the CPU, so that any machine can load the file."""
         if devices := sorted({storage.location for storage in storages} - {"cpu"}):
-            self.not_kept.append(f"the device of the tensors on {', '.join(devices[:8])}: they now load on the CPU")
+            self.lose(f"the device of the tensors on {', '.join(devices[:8])}: they now load on the CPU")
 
     def count_convolutions(self, decoder: Decoder, wanted_version: int) -> None:
         """Recount old convolution states: the reader compared versions with the default, not with `wanted_version`."""

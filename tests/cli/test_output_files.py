@@ -111,8 +111,8 @@ def test_an_output_path_that_cannot_exist_is_refused(cli, tmp_path, command, nam
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("command", "source"),
-    [("migrate", OLD), ("migrate", STATE_DICT), ("migrate", None), ("pack", None)],
-    ids=["TorchScript", "checkpoint", "migrate artifact", "pack artifact"],
+    [("migrate", OLD), ("migrate", CASES / "torch-1.4/convnet/state_dict.pt"), ("pack", None)],
+    ids=["TorchScript", "checkpoint", "pack artifact"],
 )
 def test_a_file_is_neither_open_nor_mapped_when_it_is_replaced(cli, monkeypatch, tmp_path, command, source):
     """Windows would refuse to replace it."""
