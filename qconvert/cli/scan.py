@@ -26,7 +26,8 @@ def scan(paths: tuple[Path, ...], check: bool, as_json: bool, markdown: Path | N
     """List the models that the newest torch no longer loads, and the command that saves each.
 
     Models are found by their content. One is stranded if torch 2.16 cannot load it by a public call with safe
-    defaults. Nothing in a file is executed, and no weights are read. The exit status is 3 if a file is unreadable.
+    defaults, or if it is an artifact that qconvert cannot run. Nothing in a file is executed. The exit status is 3 if
+    a file is unreadable: damaged, cut off, or without a file that it needs beside it.
 
     \b
     Examples:

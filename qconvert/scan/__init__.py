@@ -1,4 +1,4 @@
-"""Says which files the newest torch no longer loads, and what saves each. It imports no torch and reads no weights."""
+"""Says which files the newest torch no longer loads, and what saves each. It imports no torch."""
 
 import os
 from pathlib import Path

@@ -1,12 +1,15 @@
 """Examines a .pt2, by its JSON alone."""
 
 import re
+from typing import Any
 
 from qconvert import limits
+from qconvert.errors import Unsupported
 from qconvert.formats.pt2_archive import NEWEST_SCHEMA, OLDEST_SCHEMA
-from qconvert.formats.pt2_container import FOLDERS, PROGRAM, Pt2Container
+from qconvert.formats.pt2_container import DTYPES, FOLDERS, PROGRAM, Pt2Container
+from qconvert.formats.pt2_higher_order import old_nodes
 from qconvert.formats.pt2_model import is_own_export
-from qconvert.model.arrays import require
+from qconvert.model.arrays import named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.scan.commands import MIGRATE_PT2, PACK
 from qconvert.scan.findings import NEWEST_TORCH, Finding
@@ -30,8 +33,15 @@ def examine_pt2(container: Pt2Container, zip_fault: str | None) -> Finding:
         return Finding(KIND, "stranded", "torch.export.load unpickles some of its weights with weights_only=False")
     needs_import = f"torch.export.load lacks its {', '.join(foreign[:5])} operators until their library is imported"
     command = MIGRATE_PT2 if not foreign else PACK if foreign == [PT2E] else None
+    try:
+        has_old_nodes = b"higher_order" in used and old_nodes(container.program)
+    except Unsupported as error:
+        return Finding(KIND, "stranded", f"{error.cause}. {error.remedy}")
     if schema < NEWEST_SCHEMA or zip_fault:
         reason = zip_fault or f"{NEWEST_TORCH} does not read its schema {schema}"
+        return Finding(KIND, "stranded", reason, command)
+    if has_old_nodes:
+        reason = f"{NEWEST_TORCH} does not read a no_grad, cond or other higher-order node as torch 2.6 wrote it"
         return Finding(KIND, "stranded", reason, command)
     if not foreign:
         return Finding(KIND, "fine", "torch.export.load reads it")
@@ -41,13 +51,30 @@ def examine_pt2(container: Pt2Container, zip_fault: str | None) -> Finding:
 
 
 def _has_pickled_tensor(container: Pt2Container) -> bool:
-    """Also checks that every tensor's member is there."""
+    """Also checks that every tensor's member is there, and is long enough."""
     is_pickled = False
     for folder in FOLDERS:
-        if container.is_flat or container.is_pickled(folder):  # one checkpoint, which torch tries safely first
+        if container.is_pickled(folder):  # one checkpoint, which torch tries safely first
             continue
+        require(not container.is_flat, f"the member with its {folder} is missing")
         for described in container.entries(folder).values():
             member = f"data/{folder}/{entry(checked(described, dict, 'a tensor'), 'path_name', str)}"
             require(member in container.members, f"its member {member} is missing")
-            is_pickled |= entry(described, "use_pickle", bool)
+            if entry(described, "use_pickle", bool):
+                is_pickled = True
+            else:
+                needed = _stored_bytes(entry(described, "tensor_meta", dict))
+                require(container.members[member].file_size >= needed, f"its member {member} is cut short")
     return is_pickled
+
+
+def _stored_bytes(meta: dict[str, Any]) -> int:
+    """The least that the tensor's storage holds. A value of an uncommon dtype is taken for one byte."""
+    if entry(entry(meta, "device", dict), "type", str) == "meta":
+        return 0
+    sizes, strides = (
+        [entry(each, "as_int", int) for each in entry(meta, key, list[dict[str, Any]])] for key in ("sizes", "strides")
+    )
+    offset, dtype = entry(entry(meta, "storage_offset", dict), "as_int", int), entry(meta, "dtype", int)
+    last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
+    return 0 if 0 in sizes else (last + 1) * named_dtype(DTYPES.get(dtype, "uint8")).itemsize

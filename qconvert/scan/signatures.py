@@ -1,25 +1,25 @@
 """Recognizes the files that are neither zip files nor pickle streams, by their first bytes."""
 
 import bz2
-import io
 import lzma
 import re
 import zlib
 from io import BufferedReader
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
-from qconvert.errors import BadFile, QconvertError, summary
-from qconvert.formats import artifact, wrong_format
+from qconvert.formats import wrong_format
 from qconvert.formats.files import head
 from qconvert.scan import commands
 from qconvert.scan.archives import ONNX, SAFETENSORS, TAR, compressed, examine_tar
+from qconvert.scan.artifacts import examine_safetensors
 from qconvert.scan.commands import Command
-from qconvert.scan.findings import NEWEST_TORCH, Examiner, Finding, NoModel, is_named_as_model, unread, unreadable
+from qconvert.scan.exports import mapped
+from qconvert.scan.findings import Examiner, Finding, NoModel, is_named_as_model, unread, unreadable
+from qconvert.scan.gguf_files import GGUF_MODEL, examine_gguf
+from qconvert.scan.mobile_files import EXECUTORCH, LITERT, MOBILE, examine_executorch, examine_litert, examine_mobile
+from qconvert.scan.onnx_files import ONNX_MODEL, examine_onnx
 
 PICKLE_PEEK_BYTES = 1 << 16
-ONNX_GRAPH_FIELD, ONNX_OPSET_FIELD, MOST_ONNX_FIELDS = 7, 8, 100_000
 
 
 def examine_by_signature(file: BufferedReader, path: Path) -> Finding | NoModel:
@@ -28,14 +28,6 @@ def examine_by_signature(file: BufferedReader, path: Path) -> Finding | NoModel:
         if re.match(signature, start, re.DOTALL):
             return examiner(file, path)
     return NoModel.OTHER
-
-
-def _always(finding: Finding) -> Examiner:
-    return lambda file, path: finding
-
-
-def _export(kind: str) -> Examiner:
-    return _always(Finding(kind, "fine", "it is an export, which needs no torch"))
 
 
 def _in_place_of_model(kind: str, command: Command | None = None) -> Examiner:
@@ -48,50 +40,6 @@ def _in_place_of_model(kind: str, command: Command | None = None) -> Examiner:
     return examine
 
 
-def _safetensors(file: BufferedReader, path: Path) -> Finding:
-    try:
-        with safe_open(path, "numpy") as opened:
-            metadata = opened.metadata() or {}
-        if artifact.METADATA_KEY not in metadata:
-            return Finding("safetensors", "fine", "safetensors reads it")
-        artifact.parsed_header(metadata)
-    except (SafetensorError, RecursionError) as error:
-        return unreadable(BadFile(f"it is truncated or damaged ({summary(error)})"), "safetensors")
-    except QconvertError as error:
-        return unreadable(error, "artifact")
-    return Finding("artifact", "fine", "qconvert.load reads it, on any torch")
-
-
-def _onnx(file: BufferedReader, path: Path) -> Finding | NoModel:
-    """Steps over the fields of the outermost protobuf message. Other formats begin with the same bytes."""
-    size, fields = file.seek(0, io.SEEK_END), set()
-    position = 0
-    for _ in range(MOST_ONNX_FIELDS):
-        if position >= size:
-            break
-        file.seek(position)
-        (number, wire_type), value = divmod(_varint(file), 8), _varint(file)
-        if wire_type not in (0, 2):  # a number, or a length with that many bytes
-            break
-        fields.add(number)
-        position = file.tell() + (value if wire_type else 0)
-    if position == size and {ONNX_GRAPH_FIELD, ONNX_OPSET_FIELD} <= fields:
-        return _export("ONNX model")(file, path)
-    if (ONNX_GRAPH_FIELD in fields and position >= size) or is_named_as_model(path.name):
-        return unreadable(BadFile("it is truncated or damaged"), "ONNX model")
-    return NoModel.OTHER
-
-
-def _varint(file: BufferedReader) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = int.from_bytes(file.read(1))
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return value
-
-
 def _pickle(file: BufferedReader, path: Path) -> Finding | NoModel:
     """A tensor pickles itself as a call of this function."""
     if b"_load_from_bytes" in head(file, PICKLE_PEEK_BYTES):
@@ -100,14 +48,13 @@ def _pickle(file: BufferedReader, path: Path) -> Finding | NoModel:
     return NoModel.OTHER
 
 
-FLATBUFFER = unread("mobile flatbuffer", f"{NEWEST_TORCH} loads no TorchScript", "an older torch's torch.jit.load")
 EXAMINERS: list[tuple[bytes, Examiner]] = [
-    (SAFETENSORS, _safetensors),
-    (rb"....PTMF", _always(FLATBUFFER)),
-    (rb"....ET\d\d", _export("ExecuTorch program")),
-    (rb"....TFL3", _export("LiteRT model")),
-    (rb"GGUF", _export("GGUF model")),
-    (ONNX, _onnx),
+    (SAFETENSORS, examine_safetensors),
+    (rb"....PTMF", mapped(MOBILE, examine_mobile)),
+    (rb"....ET\d\d", mapped(EXECUTORCH, examine_executorch)),
+    (rb"....TFL3", mapped(LITERT, examine_litert)),
+    (rb"GGUF", mapped(GGUF_MODEL, examine_gguf)),
+    (ONNX, mapped(ONNX_MODEL, examine_onnx)),
     (TAR, examine_tar),
     (rb"\x1f\x8b", compressed("gzip", lambda: zlib.decompressobj(wbits=31))),
     (rb"BZh\d", compressed("bzip2", bz2.BZ2Decompressor)),

@@ -10,6 +10,7 @@ from qconvert.formats.containers import ZipContainer, is_ignored_member, zip_err
 from qconvert.formats.files import head
 from qconvert.formats.package import MARKER, Package
 from qconvert.formats.pt2_container import FLAT_PROGRAM, FORMAT, Pt2Container
+from qconvert.migrate.leftovers import VERSIONS, zip_fault
 from qconvert.scan.archives import ZIP_OF_TORCH, examine_ordinary_zip
 from qconvert.scan.checkpoints import examine_checkpoint, examine_package
 from qconvert.scan.commands import PACK
@@ -17,7 +18,6 @@ from qconvert.scan.findings import NEWEST_TORCH, Finding, NoModel, is_named_as_m
 from qconvert.scan.programs import examine_pt2
 
 OLD_SCRIPT = "model.json"
-VERSIONS = ("version", ".data/version")
 # The member that marks each format, and others of which one must lie beside it. The names alone are too common.
 MARKS = {
     MARKER: (MARKER,),
@@ -61,15 +61,8 @@ def _examine_marked(file: BufferedReader, mark: str, names: list[str], top: str)
     if mark == FORMAT:
         if any(name.startswith(f"{top}data/aotinductor/") for name in names):
             return Finding("AOTInductor package", "fine", "it is an export, compiled for one torch and one platform")
-        return examine_pt2(Pt2Container(file), _zip_fault(names, top))
+        return examine_pt2(Pt2Container(file), zip_fault(names, top))
     container = ZipContainer(file)
     if container.is_archive:
         return Finding(container.kind, "stranded", f"{NEWEST_TORCH} loads no TorchScript", PACK)
-    return examine_checkpoint(container, _zip_fault(names, top))
-
-
-def _zip_fault(names: list[str], top: str) -> str | None:
-    """Why torch's zip reader refuses the file. This happens to one that was extracted and zipped again."""
-    if top.count("/") != 1 or not all(name.startswith(top) for name in names):
-        return "torch opens a zip file only if all of it lies in one top folder"
-    return None if any(top + name in names for name in VERSIONS) else "it lacks the version record that torch requires"
+    return examine_checkpoint(container, zip_fault(names, top))

@@ -35,6 +35,7 @@ FIXTURES = ROOT / "fixtures"
 SCRIPT, STATE, STREAM = CONVNET / "scripted.pt", CONVNET / "state_dict.pt", CASES / "torch-1.4/convnet/state_dict.pt"
 PT2, OLD_PT2 = FIXTURES / "pt2e/torch-2.14/static.pt2", FIXTURES / "pt2e/torch-2.5/static.pt2"
 ARTIFACT = FIXTURES / "artifacts/v1/torch-2.13--convnet--scripted.pt--x86.safetensors"
+OF_OTHER_RUNTIMES = (".onnx", ".pte", ".tflite", ".ff")
 NET = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
 WEIGHTS, LFS = NET.state_dict(), b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 OPTIMIZER = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"lr": 0.1}]}
@@ -107,6 +108,7 @@ STRANDED = {
     "until torchao is imported": (FIXTURES / "torchao_weights/0.18-dynamic.pt").read_bytes,
     "quantized_decomposed operators": PT2.read_bytes,
     "schema 7": OLD_PT2.read_bytes,
+    "as torch 2.6 wrote it": (FIXTURES / "pt2e/torch-2.6/branches.pt2").read_bytes,
     "read its schema 7": lambda: with_operators(OLD_PT2, b"aten"),
 }
 STRANDED_FOR_GOOD = {
@@ -126,8 +128,9 @@ LOADED = {
 }
 EXPORTS = {
     "ONNX model": onnx_model,
-    "ExecuTorch program": lambda: b"\x20\0\0\0ET12",
-    "LiteRT model": lambda: b"\x20\0\0\0TFL3",
+    "ExecuTorch program": (FIXTURES / "other_runtimes/sum.pte").read_bytes,
+    "LiteRT model": lambda: (FIXTURES / "other_runtimes/sum.tflite").read_bytes().replace(b"qconvert", b"somebody"),
+    "mobile flatbuffer": (FIXTURES / "other_runtimes/linear.ff").read_bytes,
     "AOTInductor package": lambda: zipped({"m/archive_format": b"pt2", "m/version": b"", "m/data/aotinductor/a": b""}),
 }
 UNREADABLE = {
@@ -295,10 +298,10 @@ def test_a_damaged_archive_or_export_raises_nothing():
 
 
 def test_no_command_runs_code_from_the_file(scan):
-    written(b"\x20\0\0\0PTMF", "flat"), written(tarred(dict.fromkeys(["storages", "tensors", "pickle"], b"a")), "tar")
+    written(tarred(dict.fromkeys(["storages", "tensors", "pickle"], b"a")), "tar")
     written(pickle.dumps(WEIGHTS), "pickled")
     found = [(row["status"], row["next"], "Only if you trust it" in row["reason"]) for row in scan(".").values()]
-    assert found == [("stranded", None, True)] * 3
+    assert found == [("stranded", None, True)] * 2
 
 
 def test_other_files_are_counted_and_not_listed(cli):
@@ -388,7 +391,9 @@ def fixtures():
 def recorded_status(path):
     """What torch 2.16 did with the fixtures. The next test checks the same on that release."""
     if path.suffix not in (".pt", ".ptl", ".pt2"):
-        return "fine" if path.suffix == ".safetensors" else None
+        return "fine" if path.suffix in (".safetensors", *OF_OTHER_RUNTIMES) else None
+    if path.suffix == ".pt2":
+        return "fine" if path.parent.name in ("torch-2.7", "torch-2.8") else "stranded"
     is_state_dict = path.stem in "state_dict no_metadata checkpoint converted never_converted other_entries".split()
     is_stream = not zipfile.is_zipfile(path)
     return "fine" if is_state_dict and not is_stream and b"ScriptObject" not in path.read_bytes() else "stranded"
@@ -402,7 +407,11 @@ def test_every_fixture_has_its_recorded_status(fixtures):
 @on_newest_torch
 def test_torch_loads_exactly_the_fine_files(fixtures):
     made = {written(content(), name) for name, content in (STRANDED | STRANDED_FOR_GOOD | LOADED).items()}
-    found = {path: each for path, each in fixtures.items() if isinstance(each, Finding)}
+    found = {
+        path: each
+        for path, each in fixtures.items()
+        if isinstance(each, Finding) and path.suffix not in OF_OTHER_RUNTIMES
+    }
     # Whether torch has PT2E's operators depends on what other tests have imported.
     found = {
         path: each
