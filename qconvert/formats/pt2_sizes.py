@@ -141,10 +141,10 @@ class SizeChecks:
         match node:
             case ast.Name("L"):
                 return self.scope
-            case ast.Subscript(ast.Subscript(ast.Name("L"), ast.Constant(name)), ast.Constant(key)) if (
+            case ast.Subscript(ast.Subscript(ast.Name("L"), ast.Constant(str(name))), ast.Constant(key)) if (
                 name not in self.scope
             ):
-                if name == "flat_args":  # as a strict export names every input
+                if name == "flat_args" and isinstance(key, int):  # as a strict export names every input
                     return dict(enumerate(leaves(self.scope))).get(key)
                 # Each item of *args or **kwargs is a parameter of its own.
                 return self.scope.get(key if isinstance(key, str) else f"{name}_{key!r}")

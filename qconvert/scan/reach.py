@@ -48,8 +48,8 @@ class _Search:
     def call_method(self, owner: Any, name: str) -> None:
         """If the owner is not known, it may be of any class that has such a method."""
         if not isinstance(owner, Instance):
-            for declared in self.program.classes.values():
-                self._call(declared.methods.get(name), None)
+            for any_class in self.program.classes.values():
+                self._call(any_class.methods.get(name), None)
         elif declared := self.program.classes.get(owner.class_name):
             hooks = [hook for listed in HOOK_LISTS for hook in declared.listed(listed) if name == "forward"]
             for each in (name, *hooks):
