@@ -38,12 +38,15 @@ from qconvert.formats import artifact, read
 from qconvert.formats.containers import Storage, ZipContainer, open_container
 from qconvert.formats.description import describe
 from qconvert.formats.files import write_safetensors
+from qconvert.formats.flat_entries import flat_other_entries
 from qconvert.formats.float_checkpoint import read_tensors
 from qconvert.formats.pickler import dumps
-from qconvert.formats.plain import plain_tensors
+from qconvert.formats.plain import plain_tensors, with_entries
+from qconvert.formats.prepared import outline
 from qconvert.formats.records import Global, Record
 from qconvert.formats.tensor_files import read_values
-from qconvert.migrate import migrate, write_state_dict, write_torchscript
+from qconvert.migrate import migrate, write_torchscript
+from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.scan import examine
 from qconvert.scan.findings import Finding
 
@@ -74,6 +77,7 @@ CATCHING_CHECKS = {
     "archive.py": {"_source_text"},
     "artifact.py": {"read", "parsed_header", "_tensor"},
     "manifest.py": {"_number"},
+    "other_entries.py": {"_parsed"},
     "checks.py": {"checked_call"},
     "source.py": {"_parse_python", "printed"},
     "interpreter.py": {"_builtin"},
@@ -247,8 +251,8 @@ def mutated_json(data, rng):
 def mutate_artifact(source, target, rng):
     shutil.copyfile(source, target)
     with contextlib.suppress(QconvertError):
-        model = read(source)
-        artifact.write(model, choose_engine(model, rng.choice(list(ENGINES))), target)
+        model = read(source, whole=True)
+        artifact.write(model, choose_engine(outline(model), rng.choice(list(ENGINES))), target)
         with safe_open(target, "numpy") as file:
             header = json.loads(file.metadata()[artifact.METADATA_KEY])
         tensors, manifest, choice = safetensors.numpy.load_file(target), header["manifest"], rng.random()
@@ -310,20 +314,23 @@ def use(path, output, rng):
             show(description)
 
     def pack():
-        model = read(path, key=key)
-        artifact.write(model, choose_engine(model, rng.choice(list(ENGINES))), output)
+        model = read(path, key=key, whole=True)
+        artifact.write(model, choose_engine(outline(model), rng.choice(list(ENGINES))), output)
 
     def migrated():
         migrate(path, output, rng.choice([1, 2, 3]))
 
+    def write_flat(tensors, flat):
+        write_safetensors(with_entries(tensors, flat, dequantize=False), output, flat.metadata)
+
     def unpack():
-        model = read(path, key=key)
-        write_safetensors(plain_tensors(model, dequantize=rng.random() < 0.5), output)
-        succeeds(lambda: write_state_dict(model, output))
+        model = read(path, key=key, whole=True)
+        write_flat(plain_tensors(model, dequantize=rng.random() < 0.5), flat_other_entries(model))
+        succeeds(lambda: write_checkpoint(model, output))
         write_torchscript(model, output)
 
     succeeds(lambda: read_values(path))
-    succeeds(lambda: plain_tensors(read_tensors(path), dequantize=False))
+    succeeds(lambda: write_flat({}, read_tensors(path)))
     is_read, found = succeeds(inspect), examine(path)  # a scan refuses nothing
     if isinstance(found, Finding):
         scan_output.rows({path: found})

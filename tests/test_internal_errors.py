@@ -30,7 +30,7 @@ INTERNAL_ERROR = 70
 STAGES = {
     "formats.containers.is_ignored_member": STATE,
     "formats.containers.storage_fields": STREAM,
-    "formats.records._check_keys": STATE,
+    "formats.records.check_keys": STATE,
     "formats.records._pop": STREAM,
     "formats.decoder._checked_layout": STATE,
     "formats.states.pack_convolution": FROZEN,

@@ -19,10 +19,11 @@ from qconvert.formats.files import head, is_safetensors, reading
 class Destination:
     path: Path
     is_another_input: bool = False
+    is_in_folder: bool = False  # the user named only the folder
 
     def check(self) -> None:
         """Refuse to overwrite another input of the batch, or a safetensors file that is not a qconvert artifact."""
-        if _is_other_safetensors(self.path):
+        if _safetensors_start(self.path) and not is_artifact(self.path):
             cause = f"the result would replace {self.path}, a safetensors file that is not an artifact of qconvert"
         elif self.is_another_input:
             cause = f"the result would replace {self.path}, which is one of the inputs"
@@ -55,7 +56,7 @@ def in_folder(files: dict[Path, Path], output: Path, suffix: str = "") -> dict[P
             place.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise click.UsageError(f"{output} cannot be made a folder ({error.strerror}).") from error
-    return {file: Destination(place, _real_path(place) in taken) for file, place in places.items()}
+    return {file: Destination(place, _real_path(place) in taken, True) for file, place in places.items()}
 
 
 def _with_suffix(places: dict[Path, Path], suffix: str) -> dict[Path, Path]:
@@ -86,9 +87,15 @@ def _real_path(path: Path) -> str:
     return real.casefold() if sys.platform in ("darwin", "win32") else real
 
 
-def _is_other_safetensors(path: Path) -> bool:
-    """Whether another program wrote this safetensors file. Reads only the start, so a damaged artifact gives False."""
+def is_artifact(path: Path) -> bool:
+    """Reads only the start, so a damaged artifact counts."""
+    start = _safetensors_start(path)
+    return f'"__metadata__":{{"{METADATA_KEY}":'.encode() in start
+
+
+def _safetensors_start(path: Path) -> bytes:
+    """Empty for any other file."""
     if not os.path.isfile(path):
-        return False
+        return b""
     with reading(path) as file:
-        return is_safetensors(file) and f'"__metadata__":{{"{METADATA_KEY}":'.encode() not in head(file)
+        return head(file) if is_safetensors(file) else b""

@@ -78,6 +78,7 @@ def show(description: dict[str, Any]) -> None:
         "key": description["key"],
         "archive version": description["archive_version"],
         "old forms": "; ".join(f"{rule} ({count})" for rule, count in description["old_forms"].items()),
+        "lacks": description["lacks"] and f"{description['lacks']}, which --model gives",
         "methods": ", ".join(description["methods"]),
         "engines": ", ".join(name for name, refused in description["engines"].items() if not refused),
         **{f"not {name}": _reasons(refused) for name, refused in description["engines"].items()},

@@ -1,17 +1,19 @@
-from contextlib import suppress
+import os
 from functools import partial
 from pathlib import Path
 
 import click
 
 from qconvert.cli import batch, options, terminal
-from qconvert.cli.destinations import Destination, destinations
+from qconvert.cli.destinations import Destination, destinations, is_artifact
 from qconvert.engines import choose_engine
-from qconvert.errors import QconvertError
+from qconvert.errors import BadFile, QconvertError, about
 from qconvert.formats import artifact, read
 from qconvert.formats.files import is_same_file
+from qconvert.formats.prepared import outline
 from qconvert.formats.reader import collector_paused
 from qconvert.model import Model
+from qconvert.model.tree import FOLDED
 
 
 @click.command()
@@ -31,7 +33,8 @@ def pack(
 ) -> int:
     """Write a model as one safetensors file, in an engine's layout.
 
-    Only a state dict that was never converted needs --model, and only if its batch norms' eps is not 1e-5.
+    A checkpoint's other entries are kept, unless --key asks for the model alone. A state dict that was never
+    converted is kept as it was trained. If it has fused batch norms, only --model adds its quantized layers.
 
     \b
     Example:
@@ -41,33 +44,85 @@ def pack(
     work = partial(pack_file, engine=engine, key=key, architecture=architecture)
     outcomes = batch.work_on(work, list(places.items()), "Packing", jobs)
     for outcome in outcomes:
-        if outcome.result:
-            terminal.say(outcome.result)
+        for line in outcome.result or ():
+            terminal.say(line)
     return batch.finish(outcomes, "packed")
 
 
 @collector_paused()  # until the model is freed, so that the collector never scans it
 def pack_file(
     file: Path, destination: Destination, engine: str | None, key: str | None, architecture: str | None = None
-) -> str:
-    model, output = read(file, key=key), destination.path
+) -> list[str]:
+    model, output = read_converted(file, key, architecture), destination.path
+    if key is not None and not model.lacks:
+        model.trained = {}
+    if is_same_file(output, file):
+        _check_in_place(model, output)
+    else:
+        _check_destination(destination, model)
+    layout = outline(model)
+    chosen = choose_engine(layout, engine)
+    artifact.write(model, chosen, output)
+    layers = terminal.counted(len(layout.layers), "layer")
+    done = f"{layers} kept as trained, to be converted with --model" if model.lacks else f"{layers} packed"
+    kept = ", with the file's other entries" * bool(model.others)
+    return [f"{output}: {done} for {chosen.name}{kept}", *(f"  not kept: {what}" for what in _not_kept(model, key))]
+
+
+def read_converted(file: Path, key: str | None, architecture: str | None) -> Model:
+    """The whole file. `architecture` is the PKG:NAME of --model, for a state dict that was never converted."""
+    model = read(file, key=key, whole=True)
     if architecture:
         from qconvert.frontends.eager.architecture import import_architecture  # only now, since it imports torch
-        from qconvert.frontends.eager.fitting import converted_for
+        from qconvert.frontends.eager.fitting import convert_for
 
-        model = converted_for(model, import_architecture(architecture))
-    if not model.engine and is_same_file(output, file):  # repacking an artifact in place is lossless
+        with about(file=file):
+            convert_for(model, import_architecture(architecture))
+    return model
+
+
+def _check_in_place(model: Model, path: Path) -> None:
+    """Only an artifact is packed in place, and only if it loses nothing."""
+    if not model.engine:
         raise QconvertError("the artifact would replace the file that it is made from", "Choose another output.")
-    if not (destination.is_another_input and _was_packed_from(output, model)):
-        destination.check()
-    chosen = choose_engine(model, engine)
-    artifact.write(model, chosen, output)
-    return f"{output}: {terminal.counted(len(model.layers), 'layer')} packed for {chosen.name}"
+    if _holds_more(read(path, whole=True), model):
+        cause = "with --key, packing it in place would lose its other entries"
+        raise QconvertError(cause, "Choose another output, or leave out --key.")
 
 
-def _was_packed_from(path: Path, model: Model) -> bool:
-    """Whether the file is an earlier artifact of the same source, as when a folder is packed into itself again."""
-    with suppress(QconvertError):
-        earlier = read(path)
-        return bool(earlier.engine) and earlier.origin.sha256 == model.origin.sha256
-    return False
+def _check_destination(destination: Destination, model: Model) -> None:
+    """A name that qconvert chose replaces no file but an earlier artifact of the same model."""
+    is_taken = destination.is_in_folder and os.path.exists(destination.path)
+    if is_taken and _may_replace(destination.path, model):
+        return
+    destination.check()
+    if is_taken:
+        cause = f"the artifact would replace {destination.path}, which holds something else"
+        raise QconvertError(cause, "Move that file away, or replace it by naming it: -o FILE.")
+
+
+def _may_replace(path: Path, model: Model) -> bool:
+    """Whether the file is an artifact of the same model that holds no more than the new one, or a damaged artifact."""
+    try:
+        earlier = read(path, whole=True)
+    except QconvertError as error:
+        return isinstance(error, BadFile) and is_artifact(path)
+    is_same = (earlier.origin.sha256, earlier.origin.key) == (model.origin.sha256, model.origin.key)
+    return bool(earlier.engine) and is_same and not _holds_more(earlier, model)
+
+
+def _holds_more(earlier: Model, model: Model) -> bool:
+    return bool((earlier.others and not model.others) or (earlier.trained and not model.trained))
+
+
+def _not_kept(model: Model, key: str | None) -> list[str]:
+    """What the source had, and no way of running the model needs."""
+    losses = {
+        "all of the file but the model that --key names": key is not None,
+        "the float weights and the modules of a graph that only simulated quantization": FOLDED
+        in model.origin.upgrades,
+        "the bytecode for the lite interpreter, which torch makes again from --to torchscript": (
+            model.origin.container == "mobile archive"
+        ),
+    }
+    return [what for what, is_lost in losses.items() if is_lost and not model.engine]

@@ -5,12 +5,18 @@ import click
 
 from qconvert.cli import options, terminal
 from qconvert.cli.migrate import conv_version_option, show_report
+from qconvert.cli.pack import read_converted
+from qconvert.errors import about
 from qconvert.formats import read
 from qconvert.formats.files import write_safetensors
+from qconvert.formats.flat_entries import FlatEntries, flat_other_entries
 from qconvert.formats.float_checkpoint import read_tensors
 from qconvert.formats.folded_norms import has_folded_norms
-from qconvert.formats.plain import plain_tensors
+from qconvert.formats.plain import plain_tensors, with_entries
+from qconvert.migrate import Report, write_torchscript
+from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model import Model
+from qconvert.model.arrays import Array
 
 
 @click.command()
@@ -22,7 +28,7 @@ from qconvert.model import Model
     type=click.Choice(["torchscript", "state-dict", "plain", "float", "tensors"]),
     required=True,
     help="torchscript and state-dict are for stock torch. plain (integers, scales and zero points) and float "
-    "(dequantized) are safetensors. So is tensors, which takes a float checkpoint that torch no longer loads.",
+    "(dequantized) are safetensors. So is tensors, which gives all that any checkpoint or its artifact holds.",
 )
 @conv_version_option
 @options.key
@@ -30,8 +36,8 @@ from qconvert.model import Model
     "--model",
     "architecture",
     metavar="PKG:NAME",
-    help="With --to float: the float class that is to load the weights, or a function that makes the module. "
-    "It is imported and called, and checked against the quantized model.",
+    help="The float class, or a function that makes the module. It is imported and called. With --to float, the "
+    "weights are made to fit it, and checked. A never-converted state dict takes its batch norms' eps from it.",
 )
 @options.inputs
 @options.shape
@@ -49,37 +55,55 @@ def unpack(
 ) -> None:
     """Write a model for stock torch, or its weights as plain safetensors.
 
+    A checkpoint's other entries are written too, unless --key asks for the model alone.
+
     \b
     Examples:
       qconvert unpack model.safetensors --to torchscript -o model.pt
       qconvert unpack model.safetensors --to float -o weights.safetensors
       qconvert unpack old.pt --to float --model nets:MyNet --input x.npz -o weights.safetensors
     """
-    from qconvert.migrate import Report, write_state_dict, write_torchscript
-
-    if architecture is not None and target != "float":
-        raise click.UsageError("--model is for --to float.")
-    if architecture is None and any(value not in (None, []) for value in check.values()):
+    is_for_class = target == "float" and architecture is not None
+    if architecture is not None and target in ("torchscript", "tensors"):
+        raise click.UsageError("--model is for --to float, plain or state-dict.")
+    if not is_for_class and any(value not in (None, []) for value in check.values()):
         raise click.UsageError("--input, --shape, --mean-error and --worst-error are for --to float with --model.")
     options.protect(output, file, check["input_path"])
-    model = read_tensors(file, key) if target == "tensors" else read(file, key=key)
-    if architecture is not None:
-        return _for_float_class(model, output, architecture, **check)
-    if target in ("plain", "float", "tensors"):
-        tensors = plain_tensors(model, dequantize=target == "float")
-        write_safetensors(tensors, output)
-        report, written = Report(), terminal.counted(len(tensors), "tensor")
+    if target == "tensors":
+        return _write_tensors({}, read_tensors(file, key), output)
+    if architecture is not None and is_for_class:
+        return _for_float_class(read(file, key=key), output, architecture, **check)
+    model = read_converted(file, key, architecture)
+    if target in ("plain", "float"):
+        with about(file=file):
+            tensors, others = plain_tensors(model, dequantize=target == "float"), flat_other_entries(model)
+        _write_tensors(tensors, others, output, dequantize=target == "float")
     else:
-        write, loader = (write_torchscript, "jit.load") if target == "torchscript" else (write_state_dict, "load")
-        report = write(model, output, conv_version)
-        written = f"{terminal.counted(len(model.layers), 'layer')}, for torch.{loader}"
-    terminal.say(f"{output}: {written}")
-    show_report(report)
+        _for_stock_torch(model, output, target, conv_version)
     if target == "float" and has_folded_norms(model):
         terminal.show_warning(
             f"{file}: its batch norms were folded, so its float class computes wrongly with these weights. "
             "Add --model PKG:NAME for weights that fit the class."
         )
+
+
+def _write_tensors(tensors: dict[str, Array], others: FlatEntries, output: Path, dequantize: bool = False) -> None:
+    tensors = with_entries(tensors, others, dequantize=dequantize)
+    write_safetensors(tensors, output, others.metadata)
+    values = f", and {terminal.counted(len(others.values), 'plain value')} in its metadata" * bool(others.values)
+    terminal.say(f"{output}: {terminal.counted(len(tensors), 'tensor')}{values}")
+    show_report(Report())
+
+
+def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int) -> None:
+    write, loader = (write_torchscript, "jit.load") if target == "torchscript" else (write_checkpoint, "load")
+    report = write(model, output, conv_version)
+    if target == "torchscript" and model.others:
+        report.not_kept.append("the file's other entries, which --to tensors gives")
+    elif model.others and model.origin.key:
+        report.notes.append(f"it is the whole checkpoint. For the state dict alone, add --key {model.origin.key!r}.")
+    terminal.say(f"{output}: {terminal.counted(len(model.layers), 'layer')}, for torch.{loader}")
+    show_report(report)
 
 
 def _for_float_class(

@@ -21,13 +21,15 @@ from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.model.own_operators import has_own_operators
 
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 # Use a single key: safetensors writes several keys in an order that changes from run to run.
 METADATA_KEY = "qconvert"
 
 
 def format_version(model: Model) -> int:
     """The lowest version that holds the model, so that older releases read all that they can run, and no more."""
+    if model.others or model.trained:
+        return 3
     return 2 if has_own_operators(model) or any(isinstance(each, TorchaoLinear) for _, each in model.walk()) else 1
 
 
@@ -47,7 +49,9 @@ def read(whole: Path | bytes) -> Model:
         raise limits.NESTING.error() from error
     if not is_intact:
         raise BadFile("the artifact is damaged: its checksum does not match", "Copy it again, or repack the model.")
-    return manifest.restore(header["manifest"], tensors)
+    model = manifest.restore(header["manifest"], tensors)
+    model.format_version = header["format_version"]
+    return model
 
 
 def checksum(described: dict[str, Any], tensors: dict[str, Array]) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
-from qconvert.errors import QconvertWarning, Unsupported, printable
+from qconvert.errors import QconvertError, QconvertWarning, Unsupported, printable
 from qconvert.formats import torchao, wrong_format
 from qconvert.formats.containers import Container
 from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
+from qconvert.formats.other_entries import Checkpoint, described, label
 from qconvert.formats.pickled_graph import with_own_program
 from qconvert.formats.pickled_module import (
     PICKLED_MODULE,
@@ -17,47 +18,69 @@ from qconvert.formats.pickled_module import (
     is_quantizing_graph,
     module_records,
     module_state,
+    other_attributes,
     packed_objects,
 )
 from qconvert.formats.prepared import converted
-from qconvert.formats.records import ORDERED_DICT, Record, mapping
+from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping
 from qconvert.formats.state_dict import common_prefix, named_entries, read_state_dict, saved_metadata
 from qconvert.model import Model, Origin
-from qconvert.model.tree import join, unused_name
-from qconvert.script.values import Instance
+from qconvert.model.tree import OtherEntries, join, unused_name
+from qconvert.script.values import Instance, leaves
+
+MOST_NAMED = 5
 
 
-def read_checkpoint(container: Container, key: str | None) -> Model:
-    key, saved = _choose(container.unpickle(), key)
+def read_checkpoint(container: Container, key: str | None, whole: bool = False) -> Model:
+    """With `whole`, the model also gets the checkpoint's other entries."""
+    everything = container.unpickle()
+    key, saved = _choose(everything, key)
     decoder, is_module = Decoder(), module_state(saved) is not None
     origin = Origin(container.kind, PICKLED_MODULE if is_module else "checkpoint" if key else "state dict")
     origin.is_before_2_1 = container.is_before_2_1
+    checkpoint = Checkpoint(everything, saved)
     if is_module:
         attributes, versions, origin.unsaved = flatten_module(saved, decoder)
+        checkpoint.attributes = other_attributes(saved, attributes) if whole else {}
     else:
-        attributes, versions, origin.prefix = read_state_dict(saved, decoder)
+        attributes, versions, origin.prefix, checkpoint.among_weights = read_state_dict(saved, decoder)
     origin.key, origin.upgrades = key or None, dict(sorted((+decoder.upgrades).items()))
-    if not is_quantized(saved):
-        return _converted(saved, attributes, Model(Instance("", {}), origin, versions=versions))
-    model = Model(Instance("", torchao.with_biases(attributes)), origin, versions=versions)
-    return with_own_program(model, saved, decoder)
-
-
-def _converted(saved: Any, trained: dict[str, Any], empty: Model) -> Model:
-    records = module_records(saved) if module_state(saved) is not None else ()
-    settings = {path: (mapping(module_state(record)) or {}) | {"__class__": record.name} for path, record in records}
-    model = converted(empty, trained, settings)
-    # An observer without state, as an embedding table has, shows only among the modules' names.
-    observed = [name.rpartition(".")[0] for name in empty.versions | settings if name.endswith("_post_process")]
-    kept = model.root.attributes
-    floats = [name for name in observed if f"{name}.weight" in kept and f"{name}.scale" not in kept]
-    assumptions = model.assumptions + [f"{', '.join(floats[:20])} can stay float"] * bool(floats)
-    if assumptions:
-        message = (
-            f"it was never converted, and is read as convert would leave it, assuming that {'; '.join(assumptions)}"
-        )
-        warnings.warn(printable(message), QconvertWarning, stacklevel=1)
+    if is_quantized(saved):
+        model = Model(Instance("", torchao.with_biases(attributes)), origin, versions=versions)
+        model = with_own_program(model, saved, decoder)
+    else:
+        records = module_records(saved) if is_module else ()
+        settings = {path: (mapping(module_state(each)) or {}) | {"__class__": each.name} for path, each in records}
+        model = converted(Model(Instance("", {}), origin, versions=versions, trained=attributes), settings)
+    if whole:
+        checkpoint.among_weights |= {} if is_module else _with_dtypes(saved, checkpoint.among_weights)
+        model.others = kept_entries(checkpoint, key)
+    elif checkpoint.among_weights:
+        _warn_of_ignored(checkpoint.among_weights)
     return model
+
+
+def kept_entries(checkpoint: Checkpoint, key: str) -> OtherEntries | None:
+    try:
+        return described(checkpoint)
+    except QconvertError as error:
+        error.cause = f"its other entries cannot be kept: {error.cause}"
+        error.remedy += f" Or take the model alone with --key {key!r}, and keep this file."
+        raise
+
+
+def _with_dtypes(saved: Any, foreign: dict[Any, Any]) -> dict[str, Any]:
+    """The settings among the weights that hold a dtype, which a `Model` has only as TorchScript's number for it."""
+    entries = {key: value for key, value in named_entries(saved).items() if key not in foreign}
+    settings = {key: value for key, value in entries.items() if not key.endswith("_packed_params.dtype")}
+    return {key: value for key, value in settings.items() if Global in map(type, leaves(value))}
+
+
+def _warn_of_ignored(entries: dict[Any, Any]) -> None:
+    names = list(map(label, entries))
+    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    message = f"these entries among its weights are no weights, and are ignored: {', '.join(names[:MOST_NAMED])}{more}"
+    warnings.warn(printable(message), QconvertWarning, stacklevel=1)
 
 
 def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:

@@ -29,6 +29,13 @@ ALLOWED_COMPRESSION_RATIO = 32
 # What zipfile raises for a damaged file.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
+# The members that torch itself writes.
+TORCHS_MEMBER = re.compile(
+    r"(data|constants|bytecode|traced_inputs)(\.pkl|/.*)|(code|extra|\.data)/.*|\w*debug\w*\.pkl"
+    r"|version|byteorder|\.format_version|\.storage_alignment",
+    re.DOTALL,
+)
+
 STORAGE_TYPES = {
     "DoubleStorage": "float64",
     "FloatStorage": "float32",
@@ -129,6 +136,12 @@ class ZipContainer(Container):
             limit.check(self.members[name].file_size)
         return read_member(self._zip, self.members[name])
 
+    def added_files(self) -> dict[str, bytes]:
+        """What someone put into the zip file afterwards, within the model's folder or outside it."""
+        torchs = {member.filename for name, member in self.members.items() if TORCHS_MEMBER.fullmatch(name)}
+        added = [name for name in sorted(self._zip.namelist()) if name not in torchs and not is_ignored_member(name)]
+        return {name: read_member(self._zip, self._zip.getinfo(name)) for name in added}
+
     def unpickle(self, name: str = "data") -> Any:
         big_endian = "byteorder" in self.members and self.read("byteorder") == b"big"
         storages: dict[tuple[str, str], Storage] = {}
@@ -149,6 +162,7 @@ class StreamContainer(Container):
     """The format of `torch.save` before 1.6: five pickles, then each storage's element count and bytes."""
 
     kind = "pickle stream"
+    unread_bytes = 0  # after the saved object, as from a second torch.save to the same file
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._size = file, file.seek(0, io.SEEK_END)
@@ -192,6 +206,7 @@ class StreamContainer(Container):
             starts[key], position = position, position + 8 + storages[key].count * storages[key].dtype.itemsize
             if position > self._size:
                 raise BadFile(f"it is truncated or damaged: it ends within the storage {key}")
+        self.unread_bytes = self._size - position
         return saved
 
 

@@ -4,23 +4,24 @@ from dataclasses import asdict
 from typing import Any
 
 from qconvert.engines import ENGINES, unsupported_layers
-from qconvert.formats.artifact import format_version
 from qconvert.formats.manifest import described_input
+from qconvert.formats.prepared import outline
 from qconvert.model import Convolution, HalfLinear, Layer, Model, TorchaoLinear
 from qconvert.model.catalog import unsupported_operators
 
 
 def describe(model: Model) -> dict[str, Any]:
-    layers, origin = model.layers, model.origin
+    layers, origin = outline(model).layers, model.origin
     return {
         "file": model.path,
-        "artifact": model.engine and {"format_version": format_version(model), "engine": model.engine},
+        "artifact": model.engine and {"format_version": model.format_version, "engine": model.engine},
         "container": origin.container,
         "form": origin.form,
         "sha256": origin.sha256,
         "key": origin.key,
         "archive_version": model.program and model.program.version,
         "old_forms": origin.upgrades,
+        "lacks": model.lacks or None,
         "methods": model.methods,
         "layers": [_layer(name, layer) for name, layer in layers.items()],
         "engines": {name: unsupported_layers(engine, layers) for name, engine in ENGINES.items()},

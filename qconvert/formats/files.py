@@ -1,5 +1,6 @@
 """Opens input files, and writes output files atomically."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from qconvert.errors import BadFile, QconvertError, about, summary
+from qconvert.errors import BadFile, QconvertError, Unsupported, about, summary
 from qconvert.model.arrays import Array
 from qconvert.model.tree import unused_name
 
@@ -23,6 +24,7 @@ SAFETENSORS_DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
 }
+LARGEST_METADATA = 90_000_000  # safetensors reads a header of up to 100 MB, which also lists the tensors
 
 
 @contextmanager
@@ -117,6 +119,11 @@ def tensor_name(name: str, taken: dict[str, Array]) -> str:
 
 
 def write_safetensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str] | None = None) -> None:
+    if (size := len(json.dumps(metadata))) > LARGEST_METADATA:
+        cause = (
+            f"its plain values and its program take {size:,} bytes, which the header of a safetensors file cannot hold"
+        )
+        raise Unsupported(cause, "Take a checkpoint's model alone with --key, and keep the checkpoint.")
     # safetensors writes an array's raw memory and ignores its strides.
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     with replacing(path) as draft:

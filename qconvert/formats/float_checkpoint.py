@@ -1,48 +1,70 @@
-"""Takes the tensors out of a float checkpoint that torch loads only by running code from it, if at all."""
+"""Takes the tensors out of a checkpoint that torch loads only by running code from it, or out of its artifact."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qconvert import limits
 from qconvert.errors import Unsupported
-from qconvert.formats.checkpoint import is_saved_weight, models_by_key, named_children
+from qconvert.formats import artifact
+from qconvert.formats.checkpoint import models_by_key
 from qconvert.formats.containers import open_container
-from qconvert.formats.decoder import Decoder
 from qconvert.formats.files import is_safetensors, reading
+from qconvert.formats.flat_entries import FlatEntries, flat_entries, flat_other_entries
+from qconvert.formats.other_entries import restored
 from qconvert.formats.package import Package, is_package
-from qconvert.formats.pickled_module import flatten_module, module_state
+from qconvert.formats.pickled_module import module_state
 from qconvert.formats.pt2_container import is_pt2
-from qconvert.formats.records import Record
+from qconvert.formats.records import ORDERED_DICT
 from qconvert.formats.state_dict import named_entries
-from qconvert.model import Model, Origin
-from qconvert.model.tree import join, unused_name
-from qconvert.script.values import Instance
+from qconvert.model import Model
+from qconvert.model.tree import join
 
+NO_CHECKPOINT = "--to tensors is for a file that torch.save wrote, or its artifact, and this is neither"
 PARAMETER_KEY = re.compile(r"(^|\.)(weight|bias)")
 OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+(\.|$)")
 
 
-def read_tensors(path: Path, key: str | None = None) -> Model:
+def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
     """The tensors of the model under `key`, named as in its state dict. Without a key, all that the file holds."""
     with reading(path) as file:
-        is_other = is_safetensors(file) or is_pt2(file)
-        container = None if is_other else Package(file) if is_package(file) else open_container(file)
-        if not container or container.is_archive or (isinstance(container, Package) and container.scripted_models()):
-            raise Unsupported("--to tensors is for a file that torch.save wrote, and this is none", "Use --to plain.")
-        saved = container.unpickle()
-        if key:
-            if key not in (models := models_by_key(saved)):
-                keys = ", ".join(map(repr, list(models)[:20]))
-                raise Unsupported(f"it has no model under the key {key!r}", f"Leave out --key, or choose from: {keys}.")
-            saved = models[key]
-        tensors: dict[str, Any] = {}
-        for name, tensor in _named_tensors(saved):
-            tensors[unused_name(name or "tensor", tensors)] = tensor
-        if not tensors:
+        if is_safetensors(file):
+            flat = _from_artifact(artifact.read(path), key)
+        else:
+            container = None if is_pt2(file) else Package(file) if is_package(file) else open_container(file)
+            if (
+                not container
+                or container.is_archive
+                or (isinstance(container, Package) and container.scripted_models())
+            ):
+                raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
+            flat = _from_records(container.unpickle(), key)
+        if not flat.tensors:
             raise Unsupported("it holds no tensor", "Give the file that holds the model.")
-        return Model(Instance("", tensors), Origin(container.kind, "checkpoint"), path=str(path))
+        return flat
+
+
+def _from_records(saved: Any, key: str | None) -> FlatEntries:
+    if key is None:
+        return flat_entries(saved)
+    if key not in (models := models_by_key(saved)):
+        keys = ", ".join(map(repr, list(models)[:20]))
+        raise Unsupported(f"it has no model under the key {key!r}", f"Leave out --key, or choose from: {keys}.")
+    return flat_entries(models[key], with_attributes=False)
+
+
+def _from_artifact(model: Model, key: str | None) -> FlatEntries:
+    """A model that was never converted gives the float tensors that it was saved with."""
+    if model.program and not model.others:
+        raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
+    own_key, own = model.origin.key or "", model.trained or model.root.attributes
+    if key == own_key:
+        return FlatEntries(dict(own))
+    if key is not None:
+        return _from_records(restored(model.others, ORDERED_DICT()).saved, key)
+    flat = flat_other_entries(model)
+    for name, value in own.items():
+        flat.add_tensor(join(own_key, model.origin.prefix + name), value)
+    return flat
 
 
 def is_model(key: str, saved: Any) -> bool:
@@ -50,23 +72,3 @@ def is_model(key: str, saved: Any) -> bool:
     if module_state(saved) is not None or any(map(PARAMETER_KEY.search, named_entries(saved))):
         return True
     return bool(key) and not OPTIMIZER_STATE.search(key)
-
-
-def _named_tensors(saved: Any) -> Iterator[tuple[str, Any]]:
-    decoder, pending, seen = Decoder(), [("", saved, 0)], set()
-    max_depth = limits.NESTING.value
-    while pending:
-        path, value, depth = pending.pop()
-        if depth > max_depth:
-            raise limits.NESTING.error()
-        if isinstance(value, Record) and is_saved_weight(value):  # a tied weight is given under each of its names
-            yield path, decoder.decode(value, path)
-        elif isinstance(value, dict | list | tuple | Record) and id(value) not in seen:
-            seen.add(id(value))
-            if not isinstance(value, Record) or module_state(value) is None:
-                children = named_children(value)
-                pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(children)]
-            else:
-                attributes, _, unsaved = flatten_module(value, decoder)
-                left_out = set(unsaved)
-                yield from ((join(path, name), each) for name, each in attributes.items() if name not in left_out)

@@ -13,14 +13,18 @@ from qconvert.engines.base import LayerSpec, stored_weight
 from qconvert.errors import BadFile, Unsupported, about
 from qconvert.formats.containers import FLOAT8_DTYPES
 from qconvert.formats.files import tensor_name
+from qconvert.formats.other_entries import restored
+from qconvert.formats.prepared import converted
+from qconvert.formats.records import ORDERED_DICT
 from qconvert.model import Geometry, InputQuantizer, Model, Origin, QuantizedArray, TorchaoLinear
 from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, checked_call, entry
 from qconvert.model.layers import Convolution, Embedding, HalfLinear, Layer, Linear, RecurrentCell, SparseLinear
-from qconvert.model.tree import join, layer_name
+from qconvert.model.tree import OtherEntries, join, layer_name
 from qconvert.script.program import Program
 from qconvert.script.values import Device, EnumMember, Instance, NamedValues
 
+TRAINED = "trained"  # the path of `Model.trained`
 SPARSE_TENSORS = ("row_starts", "columns", "blocks")
 # safetensors cannot load these dtypes into NumPy, so they are stored as uint8 with an extra last axis.
 BYTEWISE_DTYPES = ("complex128", *FLOAT8_DTYPES)
@@ -28,6 +32,7 @@ BYTEWISE_DTYPES = ("complex128", *FLOAT8_DTYPES)
 
 def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Array]]:
     writer = _Writer(engine)
+    writer.tensors |= model.others.tensors if model.others else {}  # first, since their names are fixed
     described = {
         "engine": engine.name,
         "origin": asdict(model.origin),
@@ -41,6 +46,10 @@ def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Ar
         "versions": model.versions,
         "program": model.program and {"version": model.program.version, "sources": model.program.texts},
     }
+    if model.others:
+        described["checkpoint"] = model.others.described | {"tensors": list(model.others.tensors)}
+    if model.trained:
+        described["trained"] = writer.value(model.trained, TRAINED)
     return described, writer.tensors
 
 
@@ -53,7 +62,7 @@ def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
     root, program = reader.value(entry(described, "root")), entry(described, "program", dict | None)
     require(isinstance(root, Instance), "the artifact holds no module")
     extra_files = entry(described, "extra_files", dict[str, str])
-    return Model(
+    model = Model(
         root,
         checked_call(Origin, (), entry(described, "origin", dict), "its origin"),
         None if program is None else Program(entry(program, "sources", dict[str, str]), entry(program, "version", int)),
@@ -62,6 +71,18 @@ def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
         {name: reader.take_tensor(tensor).tobytes() for name, tensor in extra_files.items()},
         engine,
     )
+    if "checkpoint" in described:
+        model.others = _other_entries(entry(described, "checkpoint", dict), tensors)
+    if "trained" in described:
+        model.trained = checked(reader.value(described["trained"]), dict[str, Any], "its trained entries")
+    return converted(model, {}) if model.trained and not root.attributes else model
+
+
+def _other_entries(described: dict[str, Any], tensors: dict[str, Array]) -> OtherEntries:
+    own = {name: entry(tensors, name) for name in entry(described, "tensors", list[str])}
+    others = OtherEntries({key: part for key, part in described.items() if key != "tensors"}, own)
+    restored(others, ORDERED_DICT())  # raises if invalid
+    return others
 
 
 class _Writer:

@@ -1,4 +1,4 @@
-"""Finds the models in a `torch.package`. Its Python source is never read."""
+"""Finds the models in a `torch.package`. Its Python source is never run."""
 
 import io
 import re
@@ -26,6 +26,7 @@ class Package(ZipContainer):
     """A checkpoint whose keys are the package's pickles, or after `choose`, the archive of one scripted model."""
 
     kind = "torch.package"
+    chosen: Record
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._zip = open_zip(file)
@@ -38,11 +39,16 @@ class Package(ZipContainer):
         limits.PICKLE_BYTES.check(sum(self.members[name].file_size for name in pickles))
         self._resources = {name: self._unpickled(name) for name in pickles}
 
-    def scripted_models(self) -> dict[str, str]:
-        """The folder of each scripted model, by its key."""
-        models: dict[str, str] = {}
-        for path, number in _scripted(self._resources):
-            models[unused_name(path, models)] = number
+    def files(self) -> dict[str, bytes]:
+        """The Python source, and what `save_text` and `save_binary` added."""
+        names = (name for name in sorted(self.members) if name not in self._resources and name != "byteorder")
+        return {name: self.read(name) for name in names if not name.startswith(".data/")}
+
+    def scripted_models(self) -> dict[str, Record]:
+        """Each scripted model by its key. The one argument of its record is its folder."""
+        models: dict[str, Record] = {}
+        for path, record in _scripted(self._resources):
+            models[unused_name(path, models)] = record
         return models
 
     def choose(self, key: str | None) -> str | None:
@@ -53,9 +59,10 @@ class Package(ZipContainer):
             cause = "it holds several models" if key is None else f"it has no scripted model under the key {key!r}"
             raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, list(models)[:20]))}.")
         key = key or next(iter(models))
+        self.chosen = models[key]
         self.members = {name: each for name, each in self.members.items() if name.startswith((".data/", "byteorder"))}
         for name in ("data.pkl", "constants.pkl"):
-            if member := self.members.get(f"{SCRIPTS}{models[key]}/{name}"):
+            if member := self.members.get(f"{SCRIPTS}{self.chosen.args[0]}/{name}"):
                 self.members[name] = member
         self.is_archive = True
         self._add_sources()
@@ -108,8 +115,8 @@ def drop_others_constants(model: Model) -> None:
     model.constants = [value if str(index) in used else 0 for index, value in enumerate(model.constants)]
 
 
-def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The key and the folder of each scripted module, also within containers and other objects."""
+def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, Record]]:
+    """The key and the record of each scripted module, also within containers and other objects."""
     pending, seen = [(name, value, 0) for name, value in reversed(resources.items())], set()
     while pending:
         path, value, depth = pending.pop()
@@ -120,7 +127,7 @@ def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if isinstance(value, Record) and value.name == SCRIPT_MODULE:
             if len(value.args) != 1 or not isinstance(value.args[0], str):
                 raise BadFile("it is damaged: a scripted module has no number")
-            yield path, value.args[0]
+            yield path, value
             continue
         entries = dict(enumerate(value)) if isinstance(value, list | tuple) else mapping(value)
         entries = entries or mapping(getattr(value, "state", None)) or {}

@@ -1,5 +1,6 @@
 """Flattens a pickled module to state dict keys. Unlike a state dict, it has convolution strides and every scale."""
 
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -26,6 +27,10 @@ CLASSES_WITHOUT_STATE = ("ELU", "PReLU", "Softmax")
 CONVOLUTION_FIELDS = """in_channels out_channels kernel_size stride padding dilation transposed output_padding groups
 padding_mode weight bias scale zero_point training""".split()
 CONVOLUTION_STATE_LENGTH = len(CONVOLUTION_FIELDS)
+# The attributes that torch itself gives to any module.
+BOOKKEEPING = re.compile(
+    r"training|qconfig|meta|_(parameters|buffers|modules|backend|non_persistent_buffers_set)|_\w*hook\w*|__\w+__"
+)
 
 
 def module_state(value: Any) -> Entries | tuple[Any, ...] | None:
@@ -97,6 +102,25 @@ def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, i
             is_dynamic = ".dynamic." in record.name and reduces_range(state)
             versions[path] = REDUCE_RANGE_VERSION if is_dynamic else LINEAR_VERSION
     return attributes, current_versions(attributes, versions), unsaved
+
+
+def other_attributes(root: Record, flat: Entries) -> Entries:
+    """The attributes that a user gave to the modules, by path, and that are not among the `flat` ones.
+
+    The public attributes of torch's own layers only repeat the arguments with which they were made.
+    """
+    found: Entries = {}
+    for path, record in module_records(root):
+        state = module_state(record)
+        if not isinstance(state, dict):
+            continue
+        is_torchs, is_top = record.name.startswith("torch."), record is root and bool(mapping(state["_modules"]))
+        for name, value in state.items():
+            if isinstance(name, str) and not BOOKKEEPING.fullmatch(name) and join(path, name) not in flat:
+                is_tensor = isinstance(value, Record) and value.name.startswith(("torch._utils._rebuild", "numpy."))
+                if is_tensor or not is_torchs or (is_top and not name.startswith("_")):
+                    found[join(path, name)] = value
+    return found
 
 
 def output_array(name: str, value: Any) -> Array:

@@ -5,17 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.formats.activation_scales import with_activation_scales
 from qconvert.formats.files import tensor_name
+from qconvert.formats.flat_entries import FlatEntries
 from qconvert.formats.pickled_module import OUTPUT_TYPES
-from qconvert.model import Model, QuantizedArray
+from qconvert.model import Model, Origin, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join
+from qconvert.script.values import Instance
 
 
 def plain_tensors(model: Model, *, dequantize: bool) -> dict[str, Array]:
-    """Each quantized tensor as integers with `NAME_scale` and `NAME_zero_point`, or as floats if `dequantize`."""
-    tensors: dict[str, Array] = {}
-    for name, value in _named_values(model):
+    """Each quantized tensor as integers with `NAME_scale` and `NAME_zero_point`, or as floats if `dequantize`.
+
+    Integers come with the scales of the activations too, wherever the model has them.
+    """
+    tensors = _stored(_named_values(model), dequantize, {})
+    return tensors if dequantize else with_activation_scales(tensors, model)
+
+
+def with_entries(tensors: dict[str, Array], flat: FlatEntries, *, dequantize: bool) -> dict[str, Array]:
+    """Adds a checkpoint's tensors. Where a name is taken, it is theirs that changes."""
+    return _stored(_named_values(Model(Instance("", flat.tensors), Origin("", ""))), dequantize, dict(tensors))
+
+
+def _stored(named: Iterator[tuple[str, Any]], dequantize: bool, tensors: dict[str, Array]) -> dict[str, Array]:
+    for name, value in named:
         if isinstance(value, np.ndarray):
             parts = {"": _storable(value, widen=dequantize)}
         elif dequantize:

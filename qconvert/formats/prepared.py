@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from qconvert.errors import Unsupported, about
 from qconvert.folding.fake_quantizers import CONVERT_IT, FakeQuantizer, Scheme, chosen_scheme
 from qconvert.folding.observers import quantized
+from qconvert.formats.pickled_module import PICKLED_MODULE
 from qconvert.formats.saved_quantizers import Settings, floats, read_quantizers
 from qconvert.formats.state_dict import PACKED_LINEAR, Entries, current_versions
 from qconvert.model import Convolution, Geometry, Linear, Model, QuantizedArray
@@ -21,24 +22,30 @@ from qconvert.script.values import Instance
 CONVERTED = "fake quantization, never converted"  # in `Origin.upgrades`
 # Two entries that torch's own state dict lacks: the eps that was folded in, and the dtype of an observed output.
 FOLDED_EPS, OUTPUT_DTYPE = "bn.eps", "activation_post_process.dtype"
-USUAL_EPS = 1e-5
+STAND_IN_EPS = 1e-5
+FEWEST_STEPS = 126  # from -63 to 63
 # A fused batch norm's tensors, and their names up to torch 1.5.
 NORM_KEYS = {"running_mean": "running_mean", "running_var": "running_var", "weight": "gamma", "bias": "beta"}
 TRAINING_MODULE = re.compile(r"(^|\.)(activation_post_process|weight_fake_quant|observer)(\.|$)")
 
 
-@dataclass(eq=False)
-class ConvertedModel(Model):
-    """Keeps what it was `trained` as, so that it can be converted again once the architecture is known."""
+def converted(model: Model, settings: Settings) -> Model:
+    """`model` with the conversion of its `trained` entries. `settings` has what is known of the modules' attributes.
 
-    trained: Entries = field(default_factory=dict)
-    assumptions: list[str] = field(default_factory=list)
+    If a number would rest on a setting that is not known, the result has no layers, and says what it `lacks`.
+    """
+    made, lacks = _converted(model, settings)
+    return replace(made, root=Instance("", {}), lacks=lacks) if lacks else made
 
 
-def converted(model: Model, trained: Entries, settings: Settings) -> ConvertedModel:
-    """`model` with the conversion of the entries `trained`. `settings` has what is known of the modules' attributes."""
+def outline(model: Model) -> Model:
+    """For the names, shapes and kinds of the layers. Where the model `lacks` a setting, the numbers are stand-ins."""
+    return _converted(model, {})[0] if model.lacks else model
+
+
+def _converted(model: Model, settings: Settings) -> tuple[Model, str]:
     with np.errstate(all="ignore"):  # a result that is not finite is refused by the layer that gets it
-        converter = _Converter(trained, settings, model.origin.form == "pickled module")
+        converter = _Converter(model.trained, settings, model.origin.form == PICKLED_MODULE)
         attributes = converter.convert()
     added = [key for key in attributes if f".{key}".endswith((f".{FOLDED_EPS}", f".{OUTPUT_DTYPE}"))]
     unsaved = list(dict.fromkeys(model.origin.unsaved + added))
@@ -48,20 +55,14 @@ def converted(model: Model, trained: Entries, settings: Settings) -> ConvertedMo
         for name, version in model.versions.items()
         if not TRAINING_MODULE.search(name) and name.rpartition(".")[0] not in converter.outputs
     }
-    return ConvertedModel(
-        Instance("", attributes),
-        origin,
-        versions=current_versions(attributes, versions),
-        path=model.path,
-        trained=trained,
-        assumptions=list(converter.assumptions),
-    )
+    versions = current_versions(attributes, versions)
+    return replace(model, root=Instance("", attributes), origin=origin, versions=versions, lacks=""), converter.lacks
 
 
 class _Converter:
     def __init__(self, trained: Entries, settings: Settings, is_whole: bool) -> None:
         self.settings, self.is_whole, self.count = settings, is_whole, 0
-        self.assumptions: dict[str, None] = {}
+        self.lacks = ""
         self.weights, self.outputs = read_quantizers(trained, settings)
         for name in self.weights.keys() - self.outputs.keys():
             raise Unsupported("it was never converted, and its output has no observer", CONVERT_IT, layer=name)
@@ -123,11 +124,7 @@ class _Converter:
         }
 
     def _scheme(self, quantizer: FakeQuantizer) -> Scheme:
-        settled = self.settled[quantizer.is_weight]
-        scheme = chosen_scheme(self.candidates[quantizer], settled, quantizer.is_weight)
-        if scheme not in settled:
-            self.assumptions["weights are symmetric" if quantizer.is_weight else "activations are affine"] = None
-        return scheme
+        return chosen_scheme(self.candidates[quantizer], self.settled[quantizer.is_weight], quantizer.is_weight)
 
     def _layer(self, name: str, own: Entries, settings: Entries) -> Entries:
         weight, bias = floats(own.pop("weight", None), "weight"), own.pop("bias", None)
@@ -136,34 +133,36 @@ class _Converter:
         if "bn.running_var" in own or "gamma" in own:
             eps = checked(self.settings.get(join(name, "bn"), {}).get("eps"), float | int | None, "a batch norm's eps")
             if eps is None:
-                self.assumptions[f"batch norms have an eps of {USUAL_EPS}, unless --model gives another"] = None
-            eps = USUAL_EPS if eps is None else float(eps)
+                self.lacks = self.lacks or f"the eps of the batch norm that is fused into {name}"
+            eps = STAND_IN_EPS if eps is None else float(eps)
             weight, bias = _with_norm(weight, bias, own, eps)
             own |= {} if self.is_whole else {FOLDED_EPS: eps}
         require(np.isfinite(weight).all(), "its weight is not finite")
         if (quantizer := self.weights.get(name)) is None:
             # Without a quantizer, only a Conv1d is not transposed. No engine takes a transposed one per channel.
             integers = self._like_the_others(weight, weight.ndim == 3 and settings.get("transposed") is not True)
+            if integers.axis is not None and "transposed" not in settings:
+                self.lacks = self.lacks or f"whether the convolution {name} is transposed"
         else:
             axis = 0 if quantizer.smallest.ndim else None
             require(quantizer.smallest.shape in ((), (0,), weight.shape[:1]), "its observer does not fit its weight")
-            if quantizer.is_observing and not self.is_whole:
-                self.assumptions[f"observers have an averaging_constant of {quantizer.averaging_constant}"] = None
             integers = quantizer.weight(weight, self._scheme(quantizer), axis)
         if weight.ndim == 2:
             return {PACKED_LINEAR: Linear(integers, bias)} | own
         return {"_packed_params": Convolution(integers, bias, _geometry(settings))} | own
 
     def _like_the_others(self, weight: Array, may_be_per_channel: bool) -> QuantizedArray:
-        """Quantizes a weight for which `convert` makes a new observer, from a qconfig that is not saved."""
+        """Quantizes a weight for which `convert` makes a new observer, from a qconfig that is not saved.
+
+        It was trained in float, so any scheme of 7 or 8 bits gives it to within rounding. A narrower one does not.
+        """
         kinds = {
             (self._scheme(each), each.eps, may_be_per_channel and each.smallest.ndim > 0)
             for each in self.weights.values()
         }
-        if len(kinds) != 1:
+        if len(kinds) != 1 or any(high - low < FEWEST_STEPS for ((low, high), _), _, _ in kinds):
             cause = "it was never converted, and neither it nor the other layers show how to quantize its weight"
             raise Unsupported(cause, CONVERT_IT)
-        self.assumptions["weights without an observer are quantized like the others"] = None
         (scheme, eps, is_per_channel), empty = kinds.pop(), np.zeros(0, np.float32)
         fresh = FakeQuantizer(empty, empty, empty, empty, is_weight=True, eps=eps)
         return fresh.weight(weight, scheme, 0 if is_per_channel else None)

@@ -15,9 +15,10 @@ from qconvert.errors import Unsupported, about
 from qconvert.folding import folded_program
 from qconvert.formats import artifact
 from qconvert.formats.archive import read_archive
-from qconvert.formats.checkpoint import read_checkpoint
-from qconvert.formats.containers import Container, ZipContainer, open_container
+from qconvert.formats.checkpoint import kept_entries, read_checkpoint
+from qconvert.formats.containers import Container, StreamContainer, ZipContainer, extra_files, open_container
 from qconvert.formats.files import is_safetensors, name_of, reading, remaining_bytes
+from qconvert.formats.other_entries import Checkpoint
 from qconvert.formats.package import Package, drop_others_constants, is_package
 from qconvert.formats.pt2_container import Pt2Container, is_pt2
 from qconvert.formats.pt2_model import read_model
@@ -27,23 +28,34 @@ from qconvert.model import Model
 HASH_CHUNK_BYTES = 8 << 20
 
 
-def read(path: str | os.PathLike[str] | IO[bytes], *, key: str | None = None) -> Model:
-    """Read a quantized PyTorch file or an artifact. `key` chooses among the models of a checkpoint or a package."""
+def read(path: str | os.PathLike[str] | IO[bytes], *, key: str | None = None, whole: bool = False) -> Model:
+    """Read a quantized PyTorch file or an artifact. `key` chooses among the models of a checkpoint or a package.
+
+    With `whole` and without a key, the result also has the file's other entries.
+    """
     name = str(path) if isinstance(path, str | os.PathLike) else name_of(path)
-    with _opened(path, name) as (file, whole), collector_paused():
+    whole = whole and key is None
+    with _opened(path, name) as (file, source), collector_paused():
         if is_safetensors(file):
-            model = artifact.read(whole)
+            model = artifact.read(source)
+            _check_key(model, key)
+            model.others = model.others if whole else None
         else:
             container = (
                 Pt2Container(file) if is_pt2(file) else Package(file) if is_package(file) else open_container(file)
             )
-            with _hashing(whole) as sha256:
-                model = _read_container(container, Path(name), key)
+            with _hashing(source) as sha256:
+                model = _read_container(container, Path(name), key, whole)
                 model.origin.sha256 = sha256.result()
-        if key and key != model.origin.key:
-            raise Unsupported(f"it holds one model, and none under the key {key!r}", "Leave out --key.")
+            _check_key(model, key)
     model.path = name
     return model
+
+
+def _check_key(model: Model, key: str | None) -> None:
+    if key and key != model.origin.key:
+        remedy = "`unpack --to state-dict` gives its whole checkpoint back." if model.others else ""
+        raise Unsupported(f"it holds one model, and none under the key {key!r}", f"Leave out --key. {remedy}")
 
 
 @contextmanager
@@ -58,17 +70,40 @@ def _opened(path: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[tup
             yield BufferedReader(BytesIO(content)), content
 
 
-def _read_container(container: Container | Pt2Container, path: Path, key: str | None) -> Model:
+def _read_container(container: Container | Pt2Container, path: Path, key: str | None, whole: bool) -> Model:
     if isinstance(container, Pt2Container):
         return read_model(container, path)
-    scripted_key = container.choose(key) if isinstance(container, Package) else None
-    if not (isinstance(container, ZipContainer) and container.is_archive):
-        return read_checkpoint(container, key)
-    model, _ = read_archive(container)
-    model.path, model.origin.key = str(path), scripted_key
     if isinstance(container, Package):
+        return _read_package(container, path, key, whole)
+    if isinstance(container, ZipContainer) and container.is_archive:
+        model, _ = read_archive(container)
+        model.path = str(path)
+        model = folded_program(model)
+    else:
+        model = read_checkpoint(container, key, whole)
+    if whole and isinstance(container, ZipContainer):
+        model.extra_files = container.added_files() | extra_files(container)
+    if whole and isinstance(container, StreamContainer) and container.unread_bytes:
+        raise Unsupported(
+            f"{container.unread_bytes:,} more bytes follow the saved object, as from a second torch.save to the file",
+            f"Save each object to a file of its own. Or take this model alone with --key {model.origin.key or ''!r}.",
+        )
+    return model
+
+
+def _read_package(package: Package, path: Path, key: str | None, whole: bool) -> Model:
+    pickles, files = package.unpickle(), package.files() if whole else {}
+    if (scripted_key := package.choose(key)) is None:
+        model = read_checkpoint(package, key, whole)
+    else:
+        model, _ = read_archive(package)
+        model.path, model.origin.key = str(path), scripted_key
         drop_others_constants(model)
-    return folded_program(model)
+        model = folded_program(model)
+        if whole and list(pickles) != [scripted_key]:
+            model.others = kept_entries(Checkpoint(pickles, package.chosen), scripted_key)
+    model.extra_files = files
+    return model
 
 
 @contextmanager

@@ -79,6 +79,18 @@ def mapping(value: Any) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def as_bytes(value: Any) -> bytes | None:
+    """The content of bytes, which protocol 2 pickles as a call. None for all else."""
+    match value:
+        case bytes() | bytearray() | memoryview():
+            return bytes(value)
+        case Record(name="_codecs.encode", args=(str(text), "latin1")):
+            return text.encode("latin-1", "replace")
+        case Record(name="builtins.bytes" | "__builtin__.bytes", args=()):
+            return b""
+    return None
+
+
 def unpickle(stream: io.BytesIO, storage: Callable[[Any], Any], vocabulary: Vocabulary | None = None) -> Any:
     """Read one pickle, and add to `vocabulary`. `storage` is its `persistent_load`: it turns an id into a value."""
     unpickler = _InertUnpickler(stream, vocabulary or Vocabulary())
@@ -104,7 +116,7 @@ def _pop_mark(self: Any) -> list[Any]:
     return self.pop_mark()
 
 
-def _check_keys(keys: Iterable[Any]) -> None:
+def check_keys(keys: Iterable[Any]) -> None:
     """Hashing nested tuples can overflow the C stack, or take time exponential in the pickle's size."""
     for key in keys:
         if isinstance(key, tuple):
@@ -138,7 +150,7 @@ def _reduce(self: Any) -> None:
         _require(fits(record.args, tuple[list[tuple[Any, Any]]]), "an OrderedDict is not made of pairs")
         (pairs,), record.args = record.args, ()
         self.steps.spend(len(pairs))
-        _check_keys(key for key, _ in pairs)
+        check_keys(key for key, _ in pairs)
         try:
             record.entries = dict(pairs)
         except (TypeError, ValueError) as error:
@@ -210,7 +222,7 @@ class _InertUnpickler(pickle._Unpickler):
                 raise pickle.UnpicklingError(f"{code!r} is not an instruction" if code else "it ends too early")
             note(code)
             if code in HASHED:
-                _check_keys(self.stack[HASHED[code]])
+                check_keys(self.stack[HASHED[code]])
             try:
                 HANDLERS[code](self)
             except OPCODE_ERRORS as error:

@@ -31,33 +31,31 @@ PACKED_LINEAR = "_packed_params._packed_params"
 # A dynamic linear layer quantizes its input with reduce_range from this module version on.
 REDUCE_RANGE_VERSION = 4
 LINEAR_VERSION, RECURRENT_VERSION, BATCH_NORM_VERSION = 3, 2, 2
-MOST_CAUSES = 5
 # In the state dict of a loaded model, this key marks a layer that came from torchao.
 INPUT_QUANTIZER = "input_quantizer"
 
 Entries = dict[str, Any]
 
 
-def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, int], str]:
-    """The flat attributes of a `Model`, its module versions, and the prefix that was taken off the keys."""
+def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, int], str, dict[Any, Any]]:
+    """The flat attributes of a `Model`, its module versions, and the prefix that was taken off the keys.
+
+    Last, the entries that a `Model` cannot hold, as they were saved: objects, and those whose key is not a string.
+    """
     records = named_entries(saved)
     prefix = common_prefix(records)
     entries: Entries = {}
-    foreign = ["some of its keys are not strings"] * (len(records) < len(mapping(saved) or {}))
+    foreign = {key: record for key, record in (mapping(saved) or {}).items() if key not in records}
     for key, record in records.items():
         name = _strip_wrappers(key, prefix)
         require(name not in entries, f"two of its keys are both {name} once wrapper prefixes are removed")
         try:
             entries[name] = decoder.decode(record, name)
-        except ForeignObject as error:
-            foreign.append(error.cause)
-    if foreign:
-        causes = [*foreign[:MOST_CAUSES], *[f"and {len(foreign) - MOST_CAUSES} more"] * (len(foreign) > MOST_CAUSES)]
-        outcome = "it is left out" if len(foreign) == 1 else "they are left out"
-        warnings.warn(printable("; ".join([*causes, outcome])), QconvertWarning, stacklevel=1)
+        except ForeignObject:
+            foreign[key] = record
     versions = module_versions(saved_metadata(saved))
     inside = {_strip_wrappers(key, prefix): number for key, number in versions.items() if f"{key}.".startswith(prefix)}
-    return *gather_layers(entries, inside, decoder), prefix
+    return *gather_layers(entries, inside, decoder), prefix, foreign
 
 
 def named_entries(saved: Any) -> Entries:

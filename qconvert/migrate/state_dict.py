@@ -1,11 +1,16 @@
 """Writes state dicts with current torch's keys, and the `_metadata` versions that tell torch which keys to expect."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from qconvert.errors import Unsupported
+from qconvert.errors import Unsupported, about
 from qconvert.formats.decoder import Decoder, ForeignObject
 from qconvert.formats.encoder import Encoder
+from qconvert.formats.other_entries import restored
+from qconvert.formats.pickled_graph import without_own_program
+from qconvert.formats.pickler import dumps
 from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping
 from qconvert.formats.state_dict import (
     PACKED_LINEAR,
@@ -15,12 +20,46 @@ from qconvert.formats.state_dict import (
     named_entries,
     saved_metadata,
 )
+from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
+from qconvert.formats.zip_writer import ZipContents, write_zip
+from qconvert.migrate.flatten import flatten_program
 from qconvert.migrate.report import Report
 from qconvert.model import Convolution, Embedding, HalfLinear, Linear, Model, Origin, SparseLinear, TorchaoLinear
 from qconvert.model.tree import join, layer_name
+from qconvert.script.source import operator_name
 from qconvert.script.values import Instance
 
+BAG_LOOKUP = re.compile(r"quantized::embedding_bag_(byte|4bit)")  # its ninth argument is include_last_offset
 TABLE_DTYPES = {8: "quint8", 4: "quint4x2", 2: "quint2x4"}
+
+
+def write_checkpoint(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
+    """Write a state dict for `torch.load` and `load_state_dict`, within the model's checkpoint if it has one."""
+    model.require_converted()
+    with about(file=model.path):
+        weights = without_own_program(model)
+        state_dict, report = new_state_dict(flatten_program(weights) if weights.program else weights, conv_version)
+        checkpoint = restored(model.others, state_dict)
+        state_dict.entries |= checkpoint.among_weights
+        if checkpoint.attributes:
+            report.not_kept.append("the pickled module's other attributes, which --to tensors gives")
+        if model.trained:
+            report.not_kept.append("the float weights and the observers of training, which --to tensors gives")
+        members = {f"extra/{name}": data for name, data in model.extra_files.items()}
+        has_byteorder = not (model.origin.is_before_2_1 or _ignores_last_offset(model))
+        write_zip(output, ZipContents({"data": dumps(checkpoint.saved)}, members, has_byteorder=has_byteorder))
+    return report
+
+
+def _ignores_last_offset(model: Model) -> bool:
+    """Whether a program has an EmbeddingBag, and none with `include_last_offset`, which old releases dropped."""
+    calls = (call for source in (model.program.sources.values() if model.program else ()) for call in source.calls)
+    lookups = [call for call in calls if BAG_LOOKUP.fullmatch(operator_name(call) or "")]
+    if not lookups:
+        return False
+    traced = [getattr(argument, "value", None) for call in lookups for argument in call.args[8:]]
+    scripted = [value for path, value in model.walk() if path.rpartition(".")[2] == "include_last_offset"]
+    return not any(flag is True for flag in traced + scripted)
 
 
 def new_state_dict(model: Model, conv_version: int) -> tuple[Record, Report]:

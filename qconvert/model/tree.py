@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from qconvert import limits
-from qconvert.errors import about
-from qconvert.model.arrays import QuantizedArray, check_scale, require
+from qconvert.errors import Unsupported, about
+from qconvert.model.arrays import Array, QuantizedArray, check_scale, require
 from qconvert.model.layers import Layer, RecurrentCell
 from qconvert.script.program import Program
 from qconvert.script.values import Device, EnumMember, Instance
@@ -16,6 +16,7 @@ from qconvert.script.values import Device, EnumMember, Instance
 # Attributes that only wrap a layer's packed params. They are left out of the layer's name.
 WRAPPERS = ("._packed_params", "._packed_weight", ".param")
 FOLDED = "dequantize, float layer, quantize"  # in `Origin.upgrades`
+GIVE_ARCHITECTURE = "Give its float architecture with --model, or with model= in qconvert.load."
 PLAIN_VALUES = bool | int | float | complex | str | Device | EnumMember | np.ndarray | QuantizedArray | None
 
 
@@ -31,6 +32,14 @@ class Origin:
     upgrades: dict[str, int] = field(default_factory=dict)  # how often each legacy format was upgraded on reading
     unsaved: list[str] = field(default_factory=list)  # a pickled module's attributes that state_dict() omits
     is_before_2_1: bool = False  # a zip checkpoint without the `byteorder` record that torch 2.1 added
+
+
+@dataclass(eq=False)
+class OtherEntries:
+    """What a checkpoint holds beside its model, in the form in which an artifact stores it."""
+
+    described: dict[str, Any]
+    tensors: dict[str, Array]
 
 
 @dataclass(eq=False)
@@ -50,10 +59,15 @@ class Model:
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
     path: str | None = None  # of the file that was read, for messages
     obstacle: str = ""  # why a pickled GraphModule has no `program`
+    format_version: int | None = None  # of the artifact that was read
+    others: OtherEntries | None = None  # only if the file was read `whole`
+    trained: dict[str, Any] = field(default_factory=dict)  # the float entries of a model that was never converted
+    # What converting those takes and only the architecture has. `root` is empty meanwhile, and `walk` refuses.
+    lacks: str = ""
 
     def __post_init__(self) -> None:
         require(all(isinstance(name, str) for name in self.versions), "a module's name is not a string")
-        for name, value in self.walk():
+        for name, value in () if self.lacks else self.walk():
             known = isinstance(value, PLAIN_VALUES | Layer | Instance | RecurrentCell | list | tuple | dict)
             require(known, f"{name} holds a {type(value).__name__}, which qconvert cannot store")
             require(not isinstance(value, np.ndarray) or value.dtype.kind not in "OSU", f"{name} is not numeric")
@@ -62,8 +76,14 @@ class Model:
                 require(all(isinstance(key, str) for key in value.attributes), "an attribute's name is not a string")
                 _check_output_scales(name, value.attributes)
 
+    def require_converted(self) -> None:
+        if self.lacks:
+            with about(file=self.path):
+                raise Unsupported(f"it was never converted, and does not hold {self.lacks}", GIVE_ARCHITECTURE)
+
     def walk(self) -> Iterator[tuple[str, Any]]:
         """Yield every value with its dotted path, parents first. A shared value is yielded once for each path."""
+        self.require_converted()
         budget, max_depth = limits.Budget(limits.VALUES), limits.NESTING.value
         constants = [(f"CONSTANTS.c{index}", value, 1) for index, value in enumerate(self.constants)]
         pending: list[tuple[str, Any, int]] = [*reversed(constants), ("", self.root, 0)]

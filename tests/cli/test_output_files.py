@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from cases import CASES, CONVNET
 
 import qconvert
@@ -212,6 +213,27 @@ def test_pack_spares_an_input_that_is_the_artifact_of_another_model(cli, tmp_pat
     cli("pack", STATE_DICT, "-o", tmp_path / "a.safetensors")
     assert "one of the inputs" in cli("pack", tmp_path, "-o", tmp_path, "--jobs", 1, status=3).err
     assert forms(tmp_path) == {"a.safetensors": "state dict", "b.safetensors": "TorchScript"}
+
+
+@pytest.mark.parametrize(
+    "earlier", ["another model", "another key", "more entries", "a PyTorch file", "a later format"]
+)
+@pytest.mark.parametrize("source", ["models", "models/net.pt"])
+def test_pack_into_a_folder_replaces_only_an_artifact_of_the_same_model(cli, monkeypatch, tmp_path, source, earlier):
+    monkeypatch.chdir(copies(tmp_path, {"out/net.safetensors": OLD, "models/net.pt": OLD}))
+    saved = {"a": torch.load(STATE_DICT), "b": torch.load(STATE_DICT)}
+    torch.save(saved | ({"b": 1} if earlier == "more entries" else {}), "models/net.pt")
+    words = {"another model": [OLD], "another key": ["models/net.pt", "--key", "b"], "more entries": ["models/net.pt"]}
+    path = Path("out/net.safetensors")
+    if earlier != "a PyTorch file":
+        cli("pack", *words.get(earlier, ["models/net.pt", "--key", "a"]), "-o", path)
+    if earlier == "a later format":
+        path.write_bytes(path.read_bytes().replace(b'format_version\\":1', b'format_version\\":7'))
+    before = path.read_bytes()
+    assert "-o FILE" in cli("pack", source, "--key", "a", "-o", "out", status=3).err
+    assert path.read_bytes() == before
+    cli("pack", "models/net.pt", "--key", "a", "-o", path)
+    cli("pack", source, "--key", "a", "-o", "out", "--engine", "qnnpack")
 
 
 @pytest.mark.parametrize("through_link", [False, True])

@@ -210,6 +210,6 @@ def test_without_the_class_a_folded_batch_norm_gives_a_warning(file, is_folded, 
     assert ("Add --model" in done.err) == is_folded
 
 
-@pytest.mark.parametrize("options", [("--to", "plain", "--model", "a:B"), ("--to", "float", "--shape", "1x3")])
+@pytest.mark.parametrize("options", [("--to", "torchscript", "--model", "a:B"), ("--to", "float", "--shape", "1x3")])
 def test_the_options_of_the_check_need_each_other(options, cli, tmp_path):
     cli("unpack", CONVNET / "traced.pt", *options, "-o", tmp_path / "out", status=2)

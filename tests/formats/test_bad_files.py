@@ -123,7 +123,10 @@ def test_a_pickle_calls_nothing(cli, tmp_path):
     marker = tmp_path / "marker"
     call = b"Vextra\ncio\nopen\nV%s\nVw\n\x86Rs." % bytes(marker)
     (path := tmp_path / "model.pt").write_bytes(edited(STATE, "data.pkl", lambda data: data[:-1] + call))
-    assert "extra holds io.open" in cli("pack", path, "-o", tmp_path / "packed").err
+    assert "are ignored: extra" in cli("inspect", path).err
+    cli("pack", path, "-o", tmp_path / "packed")
+    for target in ("state-dict", "tensors"):
+        cli("unpack", tmp_path / "packed", "--to", target, "-o", tmp_path / "unpacked")
     cli("migrate", path, "-o", tmp_path / "migrated")
     assert not marker.exists()
 

@@ -7,14 +7,18 @@ import pytest
 
 from qconvert import read
 from qconvert.formats.plain import plain_tensors
+from qconvert.formats.prepared import converted
 
-FOLDER = Path(__file__).parents[2] / "fixtures" / "checkpoints"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
-@pytest.mark.filterwarnings("ignore:it was never converted")
-@pytest.mark.parametrize("name", ["never_converted.pt", "never_converted_module.pt"])
-def test_it_reads_as_the_converted_state_dict(name):
-    got, want = (plain_tensors(read(FOLDER / each), dequantize=False) for each in (name, "converted.pt"))
+@pytest.mark.parametrize("name", ["never_converted", "never_converted_module"])
+@pytest.mark.parametrize("path", ["checkpoints/{}.pt", "artifacts/v3/{}.safetensors"])
+def test_it_reads_as_the_converted_state_dict(path, name):
+    model = read(FIXTURES / path.format(name))
+    assert bool(model.lacks) == (name == "never_converted")  # a pickled module has its batch norm's eps
+    model = converted(model, {"1.bn": {"eps": 1e-5}}) if model.lacks else model
+    got, want = (plain_tensors(each, dequantize=False) for each in (model, read(FIXTURES / "checkpoints/converted.pt")))
     assert list(got) == list(want)
     for key, tensor in want.items():
         assert np.array_equal(got[key].ravel(), tensor.ravel()), key

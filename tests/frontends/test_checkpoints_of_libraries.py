@@ -78,7 +78,7 @@ def test_settings_among_the_weights_are_named_and_migrated(cli):
     with pytest.warns(QconvertWarning) as said:
         assert_runs_as(model, mlp())
     on_reading, on_loading = (str(each.message) for each in said if each.category is QconvertWarning)
-    assert "keys are not strings; best_configure.op holds" in on_reading
+    assert on_reading.endswith("are ignored: 2.Linear, best_configure")
     assert on_loading.endswith(": epoch, args")
     cli("migrate", "saved.pt", "-o", "migrated.pt")
     assert {key: torch.load("migrated.pt")[key] for key in settings} == settings

@@ -1,10 +1,12 @@
 """Models that were trained with fake quantization and never converted, against what stock `convert` makes of them."""
 
 import copy
+import json
 import warnings
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -119,8 +121,13 @@ def custom(activation, weight, kind=tq.FusedMovingAvgObsFakeQuantize):
     ids=["symmetric activations", "four bits", "histogram"],
 )
 def test_other_settings_are_inferred(qconfig, tmp_path):
-    model = trained(qconfig)
-    assert_as_converted(saved(model.state_dict(), tmp_path), model, Net(), tmp_path, outputs=False)
+    model = trained(qconfig, Strided, ["a first"])
+    assert_as_converted(saved(model.state_dict(), tmp_path), model, Strided(), tmp_path, outputs=False)
+
+
+def test_a_weight_without_a_quantizer_does_not_get_four_bits_on_a_guess(tmp_path):
+    with pytest.raises(QconvertError, match=r"layer line.0: .* how to quantize its weight.*convert on it"):
+        qconvert.load(saved(trained(custom({}, {})).state_dict(), tmp_path), model=Net())
 
 
 def test_signed_activations_are_known_from_the_observer(tmp_path):
@@ -137,8 +144,7 @@ def upsampler():
 def test_layers_without_a_weight_quantizer(tmp_path):
     torch.backends.quantized.engine = "fbgemm"
     model = trained(tq.default_qat_qconfig, upsampler, fused=())
-    with pytest.warns(QconvertWarning, match="assuming that weights without an observer are quantized like the others"):
-        assert_as_converted(saved(model.state_dict(), tmp_path), model, upsampler(), tmp_path)
+    assert_as_converted(saved(model.state_dict(), tmp_path), model, upsampler(), tmp_path)
 
 
 def test_pickled_module_states_its_settings(tmp_path):
@@ -178,16 +184,88 @@ def mlp():
     return nn.Sequential(tq.QuantStub(), *layers, tq.DeQuantStub())
 
 
-def test_artifact_keeps_the_eps_that_it_was_folded_with(cli, tmp_path):
-    model, packed = trained(tq.get_default_qat_qconfig("x86")), tmp_path / "packed.safetensors"
-    path = saved({"epoch": 3, "state_dict": nn.ModuleDict({"net": model}).state_dict()}, tmp_path)
-    with pytest.warns(QconvertWarning, match="batch norms have an eps of 1e-05, unless --model gives another"):
-        qconvert.read(path)
-    cli("pack", path, "-o", packed)
-    with pytest.raises(QconvertError, match=r"net.stem.0: .* eps of 1e-05, but the architecture's has 0.001.* --model"):
-        qconvert.load(packed, model=Net())
-    cli("pack", path, "-o", packed, "--model", f"{__name__}:Net")
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A model whose batch norms have three different eps, and its file."""
+    model = trained(tq.get_default_qat_qconfig("x86"))
+    return model, saved({"epoch": 3, "state_dict": nn.ModuleDict({"net": model}).state_dict()}, tmp_path)
+
+
+def test_no_number_comes_out_without_the_architecture(cli, checkpoint, tmp_path):
+    (_, path), packed, output = checkpoint, tmp_path / "packed.safetensors", tmp_path / "output"
+    assert "kept as trained" in cli("pack", path, "-o", packed).out
+    for source in (path, packed):
+        with pytest.raises(QconvertError, match=r"eps of the batch norm that is fused into net\.stem\.0.*--model"):
+            qconvert.read(source).layers  # noqa: B018
+        for target in ("state-dict", "plain", "float"):
+            assert "--model" in cli("unpack", source, "--to", target, "-o", output, status=3).err
+        assert "--model" in cli("verify", source, status=3).err and not output.exists()
+        described = json.loads(cli("inspect", source, "--json").out)
+        assert "eps" in described["lacks"] and described["layers"][0]["shape"] == [8, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["--model", f"{__name__}:Net"], ["--model", f"{__name__}:other_eps"]], ids=["none", "right", "wrong"]
+)
+def test_an_artifact_keeps_what_was_trained_and_runs_with_the_architectures_eps(cli, checkpoint, tmp_path, words):
+    (model, path), packed = checkpoint, tmp_path / "packed.safetensors"
+    cli("pack", path, "-o", packed, *words)
+    cli("unpack", packed, "--to", "tensors", "-o", tmp_path / "tensors")
+    want = {f"state_dict.net.{key}": value for key, value in model.state_dict().items()}
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "tensors"), want, rtol=0, atol=0)
     assert_as_converted(packed, model, Net(), tmp_path)
+
+
+def other_eps():
+    return Net(eps=(1e-5, 1e-5))
+
+
+def test_an_artifact_of_the_layers_alone_is_refused_with_another_eps(cli, checkpoint, tmp_path):
+    (_, path), packed = checkpoint, tmp_path / "packed.safetensors"
+    cli("pack", path, "-o", packed, "--key", "state_dict", "--model", f"{__name__}:other_eps")
+    with pytest.raises(QconvertError, match=r"net.stem.0: .* eps of 1e-05, but the architecture's has 0.001"):
+        qconvert.load(packed, model=Net())
+
+
+def test_unpack_takes_the_eps_from_the_architecture(cli, tmp_path):
+    model, output = trained(tq.get_default_qat_qconfig("fbgemm"), Strided, ["a first"]), tmp_path / "output"
+    path, converted = saved(model.state_dict(), tmp_path), tq.convert(model)
+    cli("unpack", path, "--to", "state-dict", "--model", f"{__name__}:Strided", "-o", output)
+    for key in ("a.weight", "a.bias"):
+        torch.testing.assert_close(torch.load(output)[key], converted.state_dict()[key], rtol=0, atol=0)
+    cli("unpack", path, "--to", "plain", "--model", f"{__name__}:Strided", "-o", output)
+    assert torch.equal(safetensors.torch.load_file(output)["a.weight"], converted.a.weight().int_repr())
+    np.savez(tmp_path / "x.npz", X.numpy())
+    cli("verify", path, "--model", f"{__name__}:Strided", "--input", tmp_path / "x.npz")
+
+
+def line():
+    return nn.Sequential(tq.QuantStub(), nn.Linear(8, 8), nn.Flatten(2), nn.Conv1d(3, 3, 3), tq.DeQuantStub())
+
+
+def test_whether_a_convolution_is_transposed_is_not_guessed(tmp_path):
+    model = trained(tq.get_default_qat_qconfig("fbgemm"), line, fused=())
+    path = saved(model.state_dict(), tmp_path)
+    assert qconvert.read(path).lacks == "whether the convolution 3 is transposed"
+    assert_as_converted(path, model, line(), tmp_path, outputs=False)
+
+
+@pytest.mark.parametrize("constant", [0.001, 0.1, 1])
+def test_another_averaging_constant_moves_a_weight_by_about_one_step(constant, tmp_path):
+    """The constant is not saved. It sets how far `convert` moves a range that is still being observed."""
+    torch.manual_seed(0)
+    weight = {"quant_min": -128, "quant_max": 127, "averaging_constant": constant}
+    model = mlp()
+    model.qconfig = custom({}, weight)
+    optimizer = torch.optim.SGD(tq.prepare_qat(model, inplace=True).parameters(), 0.001)
+    with torch.enable_grad():
+        for _ in range(30):
+            optimizer.zero_grad(), model(X).square().mean().backward(), optimizer.step()
+    layers = qconvert.read(saved(model.state_dict(), tmp_path)).layers
+    for name, layer in layers.items():
+        want = tq.convert(model.eval()).get_submodule(name).weight()
+        assert np.abs(layer.weight.dequantize() - want.dequantize().numpy()).max() < 1.5 * want.q_scale()
+    assert list(layers) == ["2", "4"]
 
 
 class Crossed(nn.Module):

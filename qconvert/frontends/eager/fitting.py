@@ -1,13 +1,13 @@
 """Fits a model to its architecture before assembling: the keys' prefix, and what `convert` would ask the modules."""
 
 import re
-from dataclasses import fields
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
-from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE, ConvertedModel, converted
+from qconvert.formats.pickled_module import PICKLED_MODULE
+from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE, converted, outline
 from qconvert.formats.saved_quantizers import Settings
 from qconvert.frontends.eager.entries import Mismatch
 from qconvert.frontends.eager.prefixes import find_prefix, named_modules, owners, unwrapped, without_prefix
@@ -24,11 +24,10 @@ LSTM_GATE = re.compile(r"\.cell\.(input|forget|cell|output)_gate$")
 
 
 def fitted(model: Model, architecture: nn.Module) -> Model:
+    convert_for(model, architecture)
     modules = list(named_modules(architecture))
     prefix = find_prefix(model, modules)
-    observed = _observed(model, modules, prefix)
-    model = _converted_for(model, observed, modules, prefix)
-    if observed:
+    if observed := _observed(model, modules, prefix):
         unscaled = [name for name, info in observed.items() if info.kind not in RULES or info.kind in UNCONVERTED_KINDS]
         unscaled += filter(LSTM_GATE.search, _observed_names(model))
         outputs = {join(name, key) for name in unscaled for key in ("scale", "zero_point", OUTPUT_DTYPE)}
@@ -36,11 +35,26 @@ def fitted(model: Model, architecture: nn.Module) -> Model:
     return without_prefix(model, prefix) if prefix else model
 
 
-def converted_for(model: Model, architecture: nn.Module) -> Model:
-    """A model that was never converted, with the settings of this architecture. Any other is returned as it is."""
-    modules = list(named_modules(architecture))
-    prefix = find_prefix(model, modules)
-    return _converted_for(model, _observed(model, modules, prefix), modules, prefix)
+def convert_for(model: Model, architecture: nn.Module) -> None:
+    """Gives a state dict that was never converted the layers that `convert` makes in this architecture, in place."""
+    layout = outline(model)
+    if model.origin.form == PICKLED_MODULE or not _observed_names(layout):
+        return
+    settings = _settings(layout, list(named_modules(architecture)))
+    if model.trained:
+        made = converted(model, settings)
+        if made.lacks:
+            raise Mismatch(f"it was never converted, and neither it nor the architecture shows {made.lacks}")
+        model.root, model.lacks = made.root, ""
+        return
+    for name in _observed_names(model):  # an artifact of the converted layers alone
+        used, eps = model.root.attributes.get(join(name, FOLDED_EPS)), settings.get(join(name, "bn"), {}).get("eps")
+        if eps is not None and eps != used:
+            raise Mismatch(
+                f"its batch norm was folded with an eps of {used}, but the architecture's has {eps}",
+                "Pack the original file again.",
+                layer=name,
+            )
 
 
 def _observed(model: Model, modules: list[ModuleInfo], prefix: str) -> dict[str, ModuleInfo]:
@@ -53,29 +67,22 @@ def _observed_names(model: Model) -> list[str]:
     return [key.removesuffix(f".{OUTPUT_DTYPE}") for key in model.root.attributes if key.endswith(f".{OUTPUT_DTYPE}")]
 
 
-def _converted_for(model: Model, observed: dict[str, ModuleInfo], modules: list[ModuleInfo], prefix: str) -> Model:
-    if not observed or model.origin.form == "pickled module":
-        return model
-    saved, attributes = set(map(unwrapped, owners(model))), model.root.attributes
+def _settings(model: Model, modules: list[ModuleInfo]) -> Settings:
+    """What `convert` would ask the modules, and a state dict does not hold."""
+    prefix = find_prefix(model, modules)
+    saved = set(map(unwrapped, owners(model)))
     absent = [info for info in modules if _is_norm(info.whole) and join(unwrapped(prefix), info.name) not in saved]
     parents = {info.name: info.whole for info in modules}
     settings: Settings = {}
-    for name, info in observed.items():
-        if info.kind == "ConvTranspose1d":
-            settings[name] = {"transposed": True}
+    for name, info in _observed(model, modules, prefix).items():
+        if info.kind.startswith("Conv"):
+            settings[name] = {"transposed": info.kind.startswith("ConvTranspose")}
         elif info.kind == "PReLU":
             settings[name] = {"num_parameters": info.module.num_parameters}
-        elif join(name, FOLDED_EPS) in attributes and info.kind.startswith(("Conv", "Linear")):
+        if join(name, FOLDED_EPS) in model.root.attributes and info.kind.startswith(("Conv", "Linear")):
             eps = _folded_eps(name, info, parents.get(info.name.rpartition(".")[0]), absent)
-            if eps != (used := attributes[join(name, FOLDED_EPS)]):
-                if not isinstance(model, ConvertedModel):
-                    raise Mismatch(
-                        f"its batch norm was folded with an eps of {used}, but the architecture's has {eps}",
-                        "Pack the original file again, with --model.",
-                        layer=name,
-                    )
-                settings[join(name, "bn")] = {"eps": eps}
-    return converted(model, model.trained, settings) if settings and isinstance(model, ConvertedModel) else model
+            settings[join(name, "bn")] = {"eps": eps}
+    return settings
 
 
 def _folded_eps(name: str, layer: ModuleInfo, parent: nn.Module | None, absent: list[ModuleInfo]) -> float:
@@ -106,7 +113,6 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _without(model: Model, keys: set[str]) -> Model:
-    """A plain `Model`, which lets go of the float weights."""
+    """It also lets go of the float weights."""
     kept = {key: value for key, value in model.root.attributes.items() if key not in keys}
-    others: dict[str, Any] = {each.name: getattr(model, each.name) for each in fields(Model) if each.name != "root"}
-    return Model(Instance("", kept), **others)
+    return replace(model, root=Instance("", kept), trained={})
