@@ -278,6 +278,10 @@ def symbols_in(values: Any) -> set[Any]:
     return set(free_symbols([leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, kinds)]))
 
 
+def assertion_operator() -> Any:
+    return torch.ops.aten._assert_async.msg
+
+
 def is_assertion(target: Any) -> bool:
     aten = torch.ops.aten
     kinds = aten._assert_scalar.default, aten.sym_constrain_range_for_size.default

@@ -1,5 +1,6 @@
 """The contenders that run an exported file, on as many threads as torch has."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,9 @@ import torch
 from qconvert.export import export
 from qconvert.export.runtimes.calls import FileCall, call_in_order, flat_inputs
 from qconvert.runtime import CompiledModel
+from qconvert.runtime.agreement import Tolerance
+
+ANY_ERROR = Tolerance(math.inf, math.inf)  # the file is only timed, and the table shows its error
 
 
 @dataclass
@@ -30,7 +34,7 @@ class ExportedModel:
         compiled, path = self.open(), self.folder / "model.onnx"
         inputs = flat_inputs(compiled, self.method, self.args, self.kwargs)
         with warnings.catch_warnings(action="ignore"):
-            export(compiled, path, self.args, self.kwargs, method=self.method, weights="int8")
+            export(compiled, path, self.args, self.kwargs, method=self.method, tolerance=ANY_ERROR)
         return call_in_order(path, inputs)
 
 

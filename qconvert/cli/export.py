@@ -49,15 +49,15 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
 @click.option(
     "--weights",
     type=click.Choice(["int8", "uint8", "float"]),
-    help="float leaves no quantized operator. uint8, for ONNX, is exact on x86 CPUs without VNNI too. "
-    "Default: int8, unless it saturates on this machine.",
+    help="float leaves no quantized operator. Default: int8, which an ONNX file turns into uint8 on a CPU where it "
+    "would saturate. With int8 or uint8, it has that type on every CPU.",
 )
 @click.option("--output-names", metavar="A,B", callback=_parse_names, help="Names for the model's outputs, in order.")
 @click.option(
     "--mean-error",
     metavar="SHARE",
     callback=options.parse_share,
-    help="Allowed mean error / output range. With this or --worst-error, the outputs alone decide. Default: 4%.",
+    help="Allowed mean error / output range. Default: 4%.",
 )
 @click.option(
     "--worst-error", metavar="SHARE", callback=options.parse_share, help="The same for any one value. Default: 20%."

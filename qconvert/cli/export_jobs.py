@@ -1,7 +1,6 @@
 """Exports one file, or each of many into a folder."""
 
 import gc
-import mmap
 import os
 import warnings
 from collections.abc import Sequence
@@ -17,7 +16,6 @@ from qconvert.cli.destinations import Destination, in_folder
 from qconvert.errors import BadInput, QconvertError, QconvertWarning
 from qconvert.formats import read
 from qconvert.formats.files import is_same_file, reading
-from qconvert.formats.pt2_model import holds_model
 
 if TYPE_CHECKING:
     from qconvert.export import Exported
@@ -59,7 +57,6 @@ def export_file(
     """Returns the lines to print. `others` are more inputs that must not be replaced."""
     from qconvert.cli.opening import compiled_model, required_call
     from qconvert.export import export
-    from qconvert.export.side_files import clear_stale_side_files
     from qconvert.runtime.agreement import Tolerance
 
     model = read(file, key=request.key)
@@ -69,7 +66,6 @@ def export_file(
     args, kwargs = required_call(compiled, request.method, request.input_path, request.shapes)
     shares = {"mean": request.mean_error, "worst": request.worst_error}
     limits = {name: share for name, share in shares.items() if share is not None}
-    sources, was_there = [path for path in (file, request.input_path, *others) if path], os.path.isfile(output)
     done = export(
         compiled,
         output,
@@ -81,9 +77,8 @@ def export_file(
         weights=request.weights,
         output_names=request.output_names,
         tolerance=Tolerance(**limits) if limits else None,
-        sources=sources,
+        sources=[path for path in (file, request.input_path, *others) if path],
     )
-    clear_stale_side_files(output, done.files, sources, was_there)
     return _described(done, output, compiled.engine.name)
 
 
@@ -118,10 +113,12 @@ def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: Reque
 
 
 def _export_one_of_many(file: Path, place: Destination, request: Request, inputs: list[Path]) -> list[str]:
+    from qconvert.export.side_files import is_ours
+
     if os.path.exists(place.path) and any(is_same_file(place.path, each) for each in inputs):
         cause = f"the result would replace {place.path}, which is one of the inputs"
         raise QconvertError(cause, MOVE_IT)
-    if _is_foreign_export(place.path):
+    if os.path.isfile(place.path) and not is_ours(place.path):
         raise QconvertError(f"the result would replace {place.path}, which qconvert did not write", MOVE_IT)
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -136,19 +133,6 @@ def _export_one_of_many(file: Path, place: Destination, request: Request, inputs
         gc.collect()  # a trace is full of cycles, which hold the weights
     example = request.input_path or ("--shape" if request.shapes else "none")
     return [first, *(f"  {line}" for line in (f"example: {example}", *rest))]
-
-
-def _is_foreign_export(path: Path) -> bool:
-    """Such as the float model's own ONNX file. A .pte does not say which program wrote it."""
-    from qconvert.scan import examine
-    from qconvert.scan.findings import Finding
-
-    if not os.path.isfile(path):
-        return False
-    if not (isinstance(found := examine(path), Finding) and found.kind in ("ONNX model", "LiteRT model")):
-        return holds_model(path)
-    with reading(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b"qconvert") < 0  # which `export` writes as the producer or the description
 
 
 def _described(done: "Exported", output: Path, engine: str) -> list[str]:

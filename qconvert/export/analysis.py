@@ -1,24 +1,19 @@
-"""Runs the example on real tensors before tracing, to find its outputs, batch axes and saturating layers."""
+"""Runs the example on real tensors before tracing, to find its outputs and batch axes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from qconvert.errors import Unsupported
 from qconvert.export.signature import Axis, Example
 from qconvert.export.state.search import are_equal, attributes_read, run
-from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import ANOTHER_PART, FROM_SIZES, MoreState, UnfitState
 from qconvert.ir import Node
-from qconvert.model import Convolution, HalfLinear
 from qconvert.model.arrays import Array
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
 
-INT16_MAX = 2**15 - 1
 NOT_EXPORTED = {"nms": "torchvision::nms", "roi_align": "torchvision::roi_align"}
 
 
@@ -27,7 +22,7 @@ def outputs_of(example: Example, inputs: Sequence[Tensor], interpreter: GraphInt
 
     Raises if these inputs reveal more state than the example has.
     """
-    snapshot = Snapshot(example.model)
+    snapshot = example.snapshot()
     try:
         with snapshot:
             outputs = run(example, inputs, interpreter)
@@ -44,7 +39,6 @@ def outputs_of(example: Example, inputs: Sequence[Tensor], interpreter: GraphInt
 class Analysis:
     outputs: list[Array] = field(default_factory=list)
     batch_axes: set[Axis] = field(default_factory=set)
-    saturating: list[str] = field(default_factory=list)  # the layers whose int8 products can overflow 16 bits
 
 
 def analyze(example: Example) -> Analysis:
@@ -57,8 +51,6 @@ def analyze(example: Example) -> Analysis:
                 raise Unsupported(f"it calls {NOT_EXPORTED[node.op]}, which cannot be exported", ANOTHER_PART)
             if node.op == "rnn_layer":
                 recurrent_batches.add(node.args["state"][0].type.shape[0])
-            if _can_saturate(self.backend, node.op, args) and node.layer not in found.saturating:
-                found.saturating.append(node.layer)
             return super().run_node(node, args)
 
     found.outputs = outputs_of(example, inputs, Analyzer(example.model.backend))
@@ -77,26 +69,3 @@ def analyze(example: Example) -> Analysis:
         matching = [index for index, size in enumerate(tensor.shape[:2]) if size in recurrent_batches]
         found.batch_axes |= {(name, index) for index in matching or range(min(tensor.ndim, 1))}
     return found
-
-
-def _can_saturate(backend: Backend, op: str, args: dict[str, Any]) -> bool:
-    """Whether the sum of two neighbouring weights, times the layer's largest input, overflows int16."""
-    layer: Any = args.get("layer") or args.get("hidden_layer")
-    if op in ("conv", "linear", "conv_to_float", "linear_to_float"):
-        largest = int(args["x"].data.max()) - args["x"].qparams.bounds[0] if args["x"].data.numel() else 0
-    elif op in ("linear_dynamic", "rnn_layer"):
-        largest = 127 if backend.reduces(args["reduce_range"]) else 255
-    elif op == "linear_torchao_dynamic":
-        largest = 128 + layer.quantizer.high
-    else:
-        return False
-    if isinstance(layer, HalfLinear) or largest * 2 * 128 <= INT16_MAX:
-        return False
-    # onnxruntime runs transposed and dynamic convolutions in float, and depthwise ones in wider integers.
-    if isinstance(layer, Convolution):
-        is_depthwise = layer.groups > 1 and layer.groups == layer.in_channels == layer.out_channels
-        if layer.transposed or is_depthwise:
-            return False
-    values = layer.weight.values
-    rows = np.moveaxis(values, 1, -1).reshape(len(values), -1).astype(np.int16)
-    return int(np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0)) * largest > INT16_MAX

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,16 +15,17 @@ import torch
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
 from qconvert.export.analysis import Analysis, analyze
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
-from qconvert.export.checks.self_check import SelfCheck, Verdict
+from qconvert.export.checks.self_check import SelfCheck
+from qconvert.export.runtimes.base import ExportedFile
+from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.dynamic import DynamicSizes, free_axes
 from qconvert.export.state.search import with_state
-from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.targets.base import Request, Target
 from qconvert.export.tracing import Trace, trace
-from qconvert.formats.files import is_same_file, replacing
+from qconvert.formats.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Agreement, Tolerance
@@ -34,10 +36,7 @@ FIXED_BY_MODEL = "the model hard-codes that size, or loops over that axis"
 ANOTHER_TRY = (
     "Nothing was written. Try a real input or another format, or set limits with --mean-error and --worst-error."
 )
-DRIFTS = (
-    "each layer agrees with the model, but on this input their rounding adds up to more than the usual limits. "
-    "Check the file on real data, with verify --against."
-)
+WRONG_LAYER = "Nothing was written. Try another format, or export the other parts with --module."
 WeightDtype = Literal["int8", "uint8", "float"]
 
 
@@ -69,8 +68,8 @@ def export(
     """Write the model to `path`, in the format of its suffix, provided that file and model agree on these arguments.
 
     The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
-    `weights` is the type of the file's weights. By default it is int8, unless that saturates on this machine.
-    With a `tolerance` the outputs alone decide. `sources` are files besides the model's own that must not be replaced.
+    `weights` is the type of the file's weights. By default it is int8, and in ONNX uint8 where that would saturate.
+    `tolerance` limits the outputs' errors. `sources` are files besides the model's own that must not be replaced.
     """
     with about(file=model.path):
         chosen = TARGETS.get((path.suffix, "float" if weights == "float" else target))
@@ -81,25 +80,20 @@ def export(
         required = {example.axis(*axis) for axis in dynamic}
         if required and not chosen.has_dynamic_axes:
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
+    inputs = [*sources, *([Path(model.path)] if model.path else [])]
     with replacing(path) as draft, about(file=model.path):
         job = _Job(chosen, path, draft, required, weights, output_names, tolerance)
         exported = job.finish(example)
+        earlier = own_side_files(path, inputs)
         for name in exported.files.keys() - {path.name}:
-            _check_second_file(path, name, [*sources, *([Path(model.path)] if model.path else [])])
+            check_side_file(path, draft.with_name(name), earlier, inputs)
+    for side in earlier:
+        if side.name not in exported.files:
+            with contextlib.suppress(OSError):  # nothing uses it any more
+                side.unlink()
     for message in job.warnings:
         warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     return exported
-
-
-def _check_second_file(path: Path, name: str, sources: list[Path]) -> None:
-    second = path.with_name(name)
-    if not is_same_file(path.resolve().parent, path.parent):
-        raise Unsupported(
-            f"it needs the second file {name}, which would not be found through the link {path}",
-            "Give -o the path that the link points to.",
-        )
-    if any(is_same_file(second, source) for source in sources):
-        raise Unsupported(f"the export would be written over {second}, which is an input", "Choose another output.")
 
 
 class _ResizedState(Exception):
@@ -122,7 +116,7 @@ class _Job:
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
-        initial, known = Snapshot(example.model), set[str]()
+        initial, known = example.snapshot(), set[str]()
         while True:
             try:
                 with torch.no_grad():
@@ -182,14 +176,23 @@ class _Job:
         if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
             names = axis_names(sorted(fixed & required or fixed))
             raise NotDynamic(fixed, f"{names} cannot vary: {FIXED_BY_MODEL}")
-        written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.weights, analysis.saturating))
+        written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.weights))
         check = SelfCheck(example, analysis.outputs, target, written.file, self.tolerance)
         verdict = check.on_example()
-        has_more_to_try = verdict.ok and (example.state_inputs or traced.paths > 1)
+        constant = check.constant_outputs()
+        has_more_to_try = verdict.ok and (example.state_inputs or traced.paths > 1 or constant)
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
-            raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", ANOTHER_TRY)
-        try_other_sizes(check, traced_example, sizes, trace_on, traced.paths - traced.dropped_checks > 1)
-        self.warnings = [each for each in (written.warning, *self._doubts(traced, verdict)) if each]
+            remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
+            raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
+        with contextlib.ExitStack() as folders:
+
+            def write_aside(each: Example, its_trace: Trace) -> ExportedFile:
+                folder = folders.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+                request = Request(its_trace, Path(folder, self.path.name), flat_arrays(each.inputs), self.weights)
+                return target.write(request).file
+
+            try_other_sizes(check, traced_example, traced, sizes, trace_on, write_aside)
+        self.warnings = [each for each in (written.warning, *self._remarks(traced, constant)) if each]
         if example.state_inputs:
             first_values = dict(zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True))
             write_named_arrays(first_values, self.draft.with_name(self.path.with_suffix(".state.npz").name))
@@ -212,15 +215,15 @@ class _Job:
         if repeated := [name for name in names if every.count(name) > 1]:
             raise BadInput(f"{repeated[0]} names two of the inputs and outputs", "Choose other --output-names.")
 
-    def _doubts(self, traced: Trace, verdict: Verdict) -> Iterator[str]:
-        if verdict.first_difference:
-            yield f"the outputs are within the tolerance that was given, but {verdict.describe()}."
-        if not verdict.agreement.ok:
-            yield DRIFTS
+    def _remarks(self, traced: Trace, constant: dict[int, bool]) -> Iterator[str]:
+        for place, can_move in constant.items():
+            others = "It agrees on scaled inputs that move it" if can_move else "No scaled input moves it either"
+            yield (
+                f"{traced.outputs[place]} is constant on the example, so comparing it there shows nothing. "
+                f"{others}. A real input makes the better check."
+            )
         if traced.left_out:
             yield f"the model's {traced.left_out[0]} is left out: an export returns only tensors."
-        if traced.dropped_checks:
-            yield "the model raises an error for some values of its inputs, and the export does not."
         if self.output_names and not self.target.has_output_names:
             yield f"a {self.path.suffix} keeps no names for its outputs, only their order."
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
+from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import State
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.backends import Backend
@@ -65,6 +66,9 @@ class Example:
     @property
     def state_inputs(self) -> list[str]:
         return list(self.inputs)[len(self.own_inputs) :]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model, self.call.method)
 
     def run(
         self,

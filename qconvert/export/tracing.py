@@ -24,7 +24,7 @@ from qconvert.export.signature import Axis, Example, identifier, unique_name
 from qconvert.export.sizes.shared_axes import assume_shared
 from qconvert.export.sizes.symbolic import SymbolicSizes
 from qconvert.export.state.search import attributes_read
-from qconvert.export.state.snapshot import Attribute, Snapshot, TracedWrites
+from qconvert.export.state.snapshot import Attribute, TracedWrites
 from qconvert.export.state.values import FROM_SIZES, MoreState, UnfitState
 from qconvert.ir import Node
 from qconvert.runtime.executor import GraphInterpreter, with_tensors
@@ -52,7 +52,7 @@ class Trace:
     labels: dict[str, tuple[str, str]]  # the layer and role of each buffer
     left_out: list[str]  # the results that no tensor can hold, such as strings
     paths: int  # through its branches on values
-    dropped_checks: int  # of those paths, how many end in an error that the model raises
+    raising_paths: int  # of those paths, how many end in an error that the model raises
     resized_state: set[tuple[int, int]]  # as `State.growing`, for fixed axes to which some path gives another size
 
 
@@ -86,7 +86,7 @@ def trace(
                 storage_of(program.state_dict[name]) for name in program.graph_signature.buffers_to_mutate.values()
             }
             # Another path may read what this one only writes, unless it is the first call's or ends in an error.
-            has_others = paths.count - paths.dropped_checks > 1 + (example.state.before_first_call is not None)
+            has_others = paths.count - paths.raising > 1 + (example.state.before_first_call is not None)
             if names := {*(tracer.written if has_others else ()), *tracer.snapshot.holding(changed)}:
                 raise MoreState(names)
             program = with_conds(program)
@@ -101,7 +101,7 @@ def trace(
         labels,
         tracer.left_out,
         paths.count,
-        paths.dropped_checks,
+        paths.raising,
         tracer.resized_state,
     )
 
@@ -127,7 +127,7 @@ class _Tracer(GraphInterpreter):
     def __init__(self, example: Example, lowering: Lowering, may_branch: bool) -> None:
         super().__init__(lowering)
         self.example, self.lowering, self.constants = example, lowering, GraphInterpreter(example.model.backend)
-        self.sizes, self.snapshot = SymbolicSizes(self.constants.evaluate), Snapshot(example.model)
+        self.sizes, self.snapshot = SymbolicSizes(self.constants.evaluate), example.snapshot()
         self.packings, self.layer_names = PackingMode(), LayerNames()
         self.paths = Paths(self._one_path, self._deciding_layer, may_branch)
         self.outputs: list[str] = []

@@ -11,9 +11,8 @@ from cases import CASES, ROOT, arrays, assert_recorded_outputs
 
 from qconvert import export
 from qconvert.cli import batch, export_jobs, workers
-from qconvert.errors import QconvertWarning, Unsupported
+from qconvert.errors import Unsupported
 from qconvert.export.runtimes import base
-from qconvert.export.side_files import clear_stale_side_files
 from qconvert.export.state.values import UnfitState
 
 MLP = CASES / "torch-2.13/mlp_fp16"
@@ -35,9 +34,9 @@ def names_in(folder):
     return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
 
 
-def test_the_tree_is_kept_stale_side_files_go_and_bad_files_stop_nothing(cli):
+def test_the_tree_is_kept_and_bad_files_stop_nothing(cli):
     put("traced.pt", "zoo/old/a.pth", "zoo/no_example.pt")
-    put("inputs.npz", "zoo/old/a.npz", "out/old/a.pth.onnx", "out/old/a.pth.onnx.data", "out/old/a.pth.state.npz")
+    put("inputs.npz", "zoo/old/a.npz")
     Path("zoo/old/a.pt").write_text("not a model")
     done = cli("export", "zoo", *TO_ONNX, "-o", "out", status=3)
     assert names_in("out") == ["old/a.pth.onnx"]
@@ -50,7 +49,8 @@ def test_the_tree_is_kept_stale_side_files_go_and_bad_files_stop_nothing(cli):
 
 def test_an_example_beside_the_model_comes_before_the_given_one(cli, monkeypatch):
     monkeypatch.setattr(export_jobs, "export_file", lambda file, output, *_, **__: [f"{file.name} to {output.name}"])
-    put("traced.pt", "zoo/a.pt", "zoo/b.pth.tar", "zoo/x.pt", "zoo/a.onnx")
+    put("traced.pt", "zoo/a.pt", "zoo/b.pth.tar", "zoo/x.pt")
+    onnx.save(onnx.helper.make_model(onnx.GraphProto(), producer_name="qconvert"), "zoo/a.onnx")
     put("inputs.npz", "zoo/b.npz")
     assert cli("export", "zoo", *TO_ONNX, "--input", "zoo/x.pt", "-o", "zoo").out.splitlines() == [
         "a.pt to a.onnx",
@@ -70,26 +70,12 @@ def test_only_an_export_of_our_own_is_replaced(cli, monkeypatch):
     monkeypatch.setattr(export_jobs, "export_file", lambda file, output, *_, **__: [output.name])
     put("traced.pt", "zoo/ours.pt", "zoo/theirs.pt")
     for name, producer in (("ours", "qconvert"), ("theirs", "pytorch")):
-        graph = onnx.helper.make_graph([], "model", [], [])
+        graph = onnx.helper.make_graph([], "model", [], [], doc_string="/home/me/qconvert/net.py")
         onnx.save(onnx.helper.make_model(graph, producer_name=producer), f"zoo/{name}.onnx")
     done = cli("export", "zoo", *TO_ONNX, "-o", "zoo", status=3)
     assert done.out.splitlines()[0::2] == ["ours.onnx"] and "theirs.onnx, which qconvert did not write" in done.err
     shutil.copy(ROOT / "fixtures/pt2e/torch-2.14/static.pt2", "ours.pt2")
     assert "did not write" in cli("export", "zoo/ours.pt", "--to", "pt2", "-o", ".", status=3).err
-
-
-@pytest.mark.parametrize(("neighbour", "was_there"), [("a.pt2", True), ("unrelated", False)])
-def test_a_side_file_that_another_export_may_use_is_kept(neighbour, was_there):
-    put("inputs.npz", "a.state.npz", neighbour)
-    with pytest.warns(QconvertWarning, match="does not belong to the new a.onnx"):
-        clear_stale_side_files(Path("a.onnx"), ["a.onnx"], [], was_there)
-    assert Path("a.state.npz").exists()
-
-
-def test_a_side_file_that_is_an_input_or_was_just_written_is_kept():
-    put("inputs.npz", "a.state.npz", "a.onnx.data")
-    clear_stale_side_files(Path("a.onnx"), ["a.onnx", "a.onnx.data"], [Path("a.state.npz")], was_there=True)
-    assert names_in(".") == ["a.onnx.data", "a.state.npz"]
 
 
 def test_a_missing_extra_is_said_once(cli, monkeypatch):

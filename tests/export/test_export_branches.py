@@ -6,9 +6,10 @@ import torch
 from small_models import Base, X, opened, runner
 from torch import nn
 
-from qconvert.errors import CheckFailed, QconvertWarning, Unsupported
+from qconvert.errors import BadInput, CheckFailed, Unsupported
 from qconvert.export import TARGETS, export
 from qconvert.export.lowerings.base import Lowering
+from qconvert.export.runtimes.calls import open_exported
 
 pytestmark = [
     pytest.mark.old_kernels,
@@ -71,16 +72,40 @@ def test_every_path_is_right_at_another_batch(architecture, source, suffix, tmp_
 
 class Checked(Base):
     def forward(self, x):
-        assert not x.isnan().any()
+        assert not x.isnan().any(), "it has a NaN"
         return self.fc(x)
 
 
-@pytest.mark.parametrize("source", ["script", "state dict"])
-def test_a_check_of_the_input_is_left_out_with_a_warning(source, tmp_path):
-    compiled, model = opened(Checked, source, tmp_path)
-    with pytest.warns(QconvertWarning, match="raises an error for some values"):
-        export(compiled, path := tmp_path / "model.pt2", [X])
-    torch.testing.assert_close(runner(path)(X)[0], model(X))
+class CheckedInASide(Base):
+    def forward(self, x):
+        if x.min() < -5:
+            if x.max() > 1000:
+                raise ValueError("it is not normalized")
+            return -self.fc(x)
+        return self.fc(x)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "refused", "message", "source", "name", "target"),
+    [
+        (Checked, X * torch.nan, "it has a NaN", "script", "model.pt2", "pt2e"),
+        (Checked, X * torch.nan, "it has a NaN", "state dict", "model.onnx", None),
+        (CheckedInASide, X * 5000, "not normalized", "state dict", "model.pt2", None),
+        (CheckedInASide, X * 5000, "not normalized", "script", "model.onnx", None),
+    ],
+)
+def test_a_check_of_the_input_is_kept(architecture, refused, message, source, name, target, tmp_path):
+    compiled, model = opened(architecture, source, tmp_path)
+    path, noise = tmp_path / name, torch.randn(3, 4)
+    assert export(compiled, path, [X], target=target).inputs == {"x": (None, 4)}
+    run, own_runtime = runner(path), open_exported(path)
+    for x in noise, noise * 20, noise + 5000:
+        torch.testing.assert_close(run(x)[0], model(x), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.tensor(own_runtime.run([x.numpy()])[0]), run(x)[0])
+    with pytest.raises(Exception, match=message):
+        run(refused)
+    with pytest.raises(BadInput, match=message):
+        own_runtime.run([refused.numpy()])
 
 
 class Loop(Base):

@@ -71,6 +71,7 @@ def test_a_static_model_is_standard_qdq_that_onnxruntime_fuses(export):
     output, finished = export(source, ".onnx", "--shape", "1x3x18x18")
     assert "input x: any x 3 x 18 x 18" in finished.out
     graph = onnx.load(output).graph
+    assert onnx.load(output).ir_version == 9  # which came with opset 20
     assert {node.domain for node in graph.node} == {""}
     layers = ["stem", "depthwise", "grouped", "fc"]
     assert [node.name for node in graph.node if node.op_type in ("Conv", "Gemm")] == layers
@@ -130,20 +131,6 @@ def test_a_table_of_four_bits_stays_packed(export):
     assert sorted(tuple(each.dims) for each in stored) == sorted(packed)
     assert {each.data_type for each in stored} == {TensorProto.UINT8}
     assert_recorded_outputs(source, run_file(output, inputs_of(source)), tolerance=1e-4)
-
-
-@pytest.mark.slow
-def test_full_range_weights_are_warned_of_and_exact_as_uint8(export):
-    source, options = NEWEST / "convnet_qnnpack/traced.pt", ("--engine", "qnnpack")
-    output, finished = export(source, ".onnx", *options, "--weights", "int8")
-    assert "without VNNI" in finished.err and set(weight_types(output).values()) == {TensorProto.INT8}
-    output, finished = export(source, ".onnx", *options, "--weights", "uint8")
-    assert not finished.err and set(weight_types(output).values()) == {TensorProto.UINT8}
-    assert nodes_after_optimizing(output)["QLinearConv"] == 3
-    assert_recorded_outputs(source, run_file(output, inputs_of(source)))
-    output, finished = export(source, ".onnx", *options)  # right on this CPU, whichever kind it is
-    assert "VNNI" in finished.err
-    assert_recorded_outputs(source, run_file(output, inputs_of(source)))
 
 
 def test_a_large_model_keeps_its_weights_in_a_second_file(export, monkeypatch, tmp_path):

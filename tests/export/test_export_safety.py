@@ -1,5 +1,8 @@
 """Where an export could be silently wrong: branches on sizes, products with vectors, and its files."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import qconvert
-from qconvert.errors import Unsupported
+from qconvert.errors import QconvertWarning, Unsupported
 from qconvert.export import export
 from qconvert.export.lowerings.base import Lowering
 from qconvert.export.targets import onnx_file
@@ -57,6 +60,32 @@ def test_a_branch_on_a_distant_size_is_found(architecture, message, source, tmp_
     with pytest.raises(Unsupported) as refusal:
         export(compiled, tmp_path / "model.onnx", [X], dynamic=[("x", 0)])
     assert message in str(refusal.value)
+
+
+class Slight(Base):
+    def forward(self, x):
+        return self.fc(x) * 1.001 if x.size(0) > 8 else self.fc(x)
+
+
+class SlightForOne(Base):
+    def forward(self, x):
+        return self.fc(x) + 0.001 if x.size(0) == 1 else self.fc(x)
+
+
+class RarelyClipped(Base):
+    def forward(self, x):
+        return self.fc(x).clamp(max=1e6) if x.size(0) > 8 else self.fc(x)
+
+
+@pytest.mark.old_kernels
+@pytest.mark.parametrize(
+    ("architecture", "size", "source", "suffix"),
+    [(Slight, 9, "script", ".onnx"), (SlightForOne, 1, "state dict", ".pt2"), (RarelyClipped, 9, "script", ".onnx")],
+)
+def test_a_branch_on_a_size_fixes_it_however_little_it_changes(architecture, size, source, suffix, tmp_path):
+    compiled, _ = opened(architecture, source, tmp_path)
+    with pytest.warns(QconvertWarning, match=rf"another branch for input of shape \({size}, 4\)"):
+        assert export(compiled, tmp_path / f"model{suffix}", [X]).inputs == {"x": (2, 4)}
 
 
 class SameEitherWay(Base):
@@ -128,6 +157,18 @@ def test_external_data_is_not_left_where_a_link_cannot_find_it(cli, monkeypatch,
     (link := tmp_path / "model.onnx").symlink_to("store/blob")
     assert "through the link" in cli("export", MLP, "--shape", "2x24", "-o", link, status=3).err
     assert not list((tmp_path / "store").iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a limit on a file's size stands in for the full disk")
+def test_a_full_disk_is_an_error_and_no_abort(tmp_path):
+    script = """
+import resource, sys
+from qconvert.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+main(sys.argv[1:])"""
+    command = [sys.executable, "-B", "-c", script, "export", MLP, "--shape", "2x24", "-o", tmp_path / "model.pt2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 3 and "cannot be written" in done.stderr and not list(tmp_path.iterdir())
 
 
 def test_a_bug_in_the_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""The self-check passes a right file whose rounding adds up, and fails a wrong one that end to end looks right."""
+"""The self-check fails a file that is over its limits, and a wrong one that end to end looks right."""
 
 import numpy as np
 import onnx
@@ -32,14 +32,31 @@ class Amplified(nn.Module):
 
 @pytest.mark.old_kernels
 @pytest.mark.slow
-def test_rounding_that_adds_up_passes_with_a_warning_unless_a_limit_is_given(cli, tmp_path):
+def test_rounding_that_adds_up_is_refused_unless_the_limits_allow_it(cli, tmp_path):
     torch.jit.script(Amplified()).save(source := tmp_path / "model.pt")
     np.save(tmp_path / "x.npy", np.array([[2, 6, 4, 2], [6, 2, 0, 2]], np.float32))
     arguments = "export", source, "--input", tmp_path / "x.npy", "-o", tmp_path / "model.onnx"
-    assert "disagrees" in cli(*arguments, "--mean-error", "4%", status=1).err
+    assert "all 3 layers agree and only their rounding adds up" in cli(*arguments, status=1).err
     assert not (tmp_path / "model.onnx").exists()
-    finished = cli(*arguments)
-    assert "their rounding adds up" in finished.err and "3 layers compared" in finished.out
+    finished = cli(*arguments, "--mean-error", "100%", "--worst-error", "100%")
+    assert "3 layers compared" in finished.out and not finished.err
+
+
+class Dead(nn.Module):
+    """Only a large input gets through the ReLU."""
+
+    def forward(self, x):
+        return (x - 20).relu() * 2
+
+
+@pytest.mark.old_kernels
+def test_a_constant_output_is_named_and_checked_on_an_input_that_moves_it(cli, monkeypatch, tmp_path):
+    torch.jit.script(Dead()).save(source := tmp_path / "model.pt")
+    arguments = "export", source, "--shape", "2x8", "-o", tmp_path / "model.pt2"
+    warning = cli(*arguments).err
+    assert "output is constant on the example" in warning and "inputs that move it" in warning
+    monkeypatch.setattr(Lowering, "rules", {"aten::relu": lambda lowering, x: x.relu() * 3})
+    assert "disagrees" in cli(*arguments, status=1).err
 
 
 @pytest.fixture
@@ -62,7 +79,7 @@ def test_a_wrong_layer_is_named_though_the_outputs_agree(cli, shifted_layer, tmp
     output = tmp_path / f"model{suffix}"
     refusal = cli(*ARGUMENTS, "-o", output, status=1).err
     assert "the first layer that differs is stem (conv" in refusal and not output.exists()
-    assert "the first layer that differs" in cli(*ARGUMENTS, "-o", output, "--worst-error", "20%").err
+    assert "the first layer that differs" in cli(*ARGUMENTS, "-o", output, "--worst-error", "20%", status=1).err
 
 
 def test_outputs_take_names(cli, tmp_path):

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qconvert.errors import BadInput, Unsupported
+from qconvert.errors import BadInput, Unsupported, summary
+from qconvert.export.branches.input_checks import checked
 from qconvert.export.state.values import ANOTHER_PART
 from qconvert.torch_compat import deciding_unknowns, is_fake, is_known_equal
 
 MOST_PATHS, MOST_BRANCHES_ON_A_PATH = 64, 16
 NOT_THE_MODEL = ("torch", "sympy", "qconvert")
+Outputs = dict[str, Tensor]
 
 _library = torch.library.Library("qconvert", "FRAGMENT")
 _library.define("select(Tensor condition, Tensor[] if_true, Tensor[] if_false) -> Tensor[]")
@@ -43,7 +45,7 @@ class Paths(TorchFunctionMode):
         super().__init__()
         self._run, self._layer, self._may_branch = run, layer, may_branch
         self.count = 0
-        self.dropped_checks = 0  # branches with a side on which the model raises an error
+        self.raising = 0  # how many of the paths end in an error that the model raises
         self._planned: list[bool] = []
         self._taken: dict[Any, tuple[Tensor, bool, str]] = {}  # for each condition on this path: it, its value, a layer
 
@@ -55,27 +57,28 @@ class Paths(TorchFunctionMode):
     def trace(self) -> dict[str, Tensor]:
         with self, deciding_unknowns(self._decide):
             outputs = self._all_from([])
-        if outputs is None:
+        if isinstance(outputs, str):
             raise Unsupported("it raises an error on every path through its branches", ANOTHER_PART)
         return outputs
 
-    def _all_from(self, start: list[bool]) -> dict[str, Tensor] | None:
-        """The joined outputs of the paths that start with these decisions. None if the model raises on them all."""
+    def _all_from(self, start: list[bool]) -> Outputs | str:
+        """The joined outputs of the paths that start with these decisions, or the model's error if all end in one."""
         self.count += 1
         if self.count > MOST_PATHS:
             raise self._refusal(f"has more than {MOST_PATHS} paths through its branches on the values in a tensor")
-        self._planned, self._taken, outputs = start, {}, None
+        self._planned, self._taken = start, {}
+        outputs: Outputs | str
         try:
             outputs = self._run()
         except BadInput as error:
             if not (self._taken and _is_raised_by_model(error)):
                 raise
-            self.dropped_checks += 1
+            self.raising, outputs = self.raising + 1, _message_of(error)
         taken = list(self._taken.values())
         for depth in reversed(range(len(start), len(taken))):
             condition, _, layer = taken[depth]
             others = self._all_from([*(value for _, value, _ in taken[:depth]), False])
-            outputs = outputs or others if None in (outputs, others) else _joined(condition, outputs, others, layer)
+            outputs = _joined(condition, outputs, others, layer)
         return outputs
 
     def _decide(self, condition: Any, formula: Any) -> bool:
@@ -102,12 +105,22 @@ class Paths(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _joined(condition: Tensor, if_true: Any, if_false: Any, layer: str) -> dict[str, Tensor]:
+def _joined(condition: Tensor, if_true: Outputs | str, if_false: Outputs | str, layer: str) -> Outputs | str:
+    if isinstance(if_false, str):
+        return if_true if isinstance(if_true, str) else checked(if_true, condition, if_false)
+    if isinstance(if_true, str):
+        return checked(if_false, condition.logical_not(), if_true)
     kinds = [[(name, x.dtype, x.ndim) for name, x in side.items()] for side in (if_true, if_false)]
     if kinds[0] != kinds[1]:
         cause = "it branches on the values in a tensor, and the two sides give outputs of another number, type or rank"
         raise Unsupported(cause, ANOTHER_PART, layer=layer or None)
     return dict(zip(if_true, SELECT(condition, list(if_true.values()), list(if_false.values())), strict=True))
+
+
+def _message_of(error: BadInput) -> str:
+    if error.__cause__ is None or isinstance(error.__cause__, BadInput):
+        return error.cause
+    return f"the model's own check of its input failed: {summary(error.__cause__)}"
 
 
 def _is_raised_by_model(error: BaseException) -> bool:

@@ -16,7 +16,6 @@ from qconvert.export.layer_outputs import LayerNames, with_first_tensor
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Example
 from qconvert.export.state.search import run
-from qconvert.export.state.snapshot import Snapshot
 from qconvert.ir import Node
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance, compare
@@ -46,7 +45,7 @@ def check_layers(
     """None if the file shows none of the model's layers. By default its values tell whether it rounds as the model."""
     if (shown := file.run_layers(inputs)) is None:
         return None
-    checker, snapshot = _Checker(example.model.backend, shown[1], keeps_rounding, file), Snapshot(example.model)
+    checker, snapshot = _Checker(example.model.backend, shown[1], keeps_rounding, file), example.snapshot()
     try:
         with snapshot:
             outputs = run(example, [torch.tensor(each) for each in inputs[: len(example.inputs)]], checker)

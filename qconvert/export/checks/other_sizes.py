@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from qconvert.errors import BadInput, Unsupported
 from qconvert.export.analysis import outputs_of
 from qconvert.export.checks.self_check import SelfCheck
+from qconvert.export.checks.size_branches import compute_the_same, thresholds_in
+from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.dynamic import DynamicSizes
 from qconvert.export.tracing import Trace, causes
@@ -20,17 +22,23 @@ class NotDynamic(Unsupported):
 
 
 def try_other_sizes(
-    check: SelfCheck, example: Example, sizes: DynamicSizes, retrace: Callable[[Example], Trace], has_branches: bool
+    check: SelfCheck,
+    example: Example,
+    traced: Trace,
+    sizes: DynamicSizes,
+    retrace: Callable[[Example], Trace],
+    rewrite: Callable[[Example, Trace], ExportedFile],
 ) -> None:
-    """Compare file and model at each trial size. A size that takes a new branch is traced, to get more trials.
+    """Compare file and model at each trial size. A size that takes a new branch is exported too, and gives more trials.
 
-    With `has_branches` on values, a trial runs one side only, and says nothing of a branch on sizes in another.
+    With branches on values, a trial runs one side only, and says nothing of a branch on sizes in another.
     """
-    paths, tried = [sizes], []
-    for trial in (trial for path in paths for trial in path.trials()):  # the loop appends to `paths`
-        if (trial.shapes, trial.takes_other_branch) in tried:
+    has_branches, thresholds = traced.paths - traced.raising_paths > 1, thresholds_in(traced)
+    paths, tried = [(sizes, check.file)], []
+    for trial in (trial for path, _ in paths for trial in path.trials()):  # the loop appends to `paths`
+        if trial.shapes in tried:
             continue
-        tried.append((trial.shapes, trial.takes_other_branch))
+        tried.append(trial.shapes)
         dynamic = f"with {axis_names(trial.axes)} dynamic"
         shapes = f"input of shape {' and '.join(map(str, trial.shapes.values()))}"
         other = trial.resized(example)
@@ -51,10 +59,17 @@ def try_other_sizes(
             raise NotDynamic(trial.axes, f"{dynamic}, the export is wrong for {shapes} ({verdict.describe()})")
         if not _can_take_back(other, expected):
             raise NotDynamic(trial.axes, f"{dynamic}, the size of its state would change for {shapes}")
-        if trial.takes_other_branch and not any(path.covers(trial) for path in paths):
+        if sizes.covers(trial):
+            continue
+        if (file := next((file for path, file in paths if path.covers(trial)), None)) is None:
             if len(paths) == MOST_TRACES:
                 raise NotDynamic(trial.axes, f"{dynamic}, it has too many branches on sizes to check")
-            paths.append(DynamicSizes(other, retrace(other).program))
+            retraced = retrace(other)
+            if retraced.paths != traced.paths or thresholds_in(retraced) != thresholds:
+                raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}")
+            paths.append((DynamicSizes(other, retraced.program), file := rewrite(other, retraced)))
+        if not compute_the_same(check.file, file, inputs):
+            raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, with other results")
 
 
 def _is_rejected(example: Example, retrace: Callable[[Example], Trace]) -> bool:

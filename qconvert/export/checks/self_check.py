@@ -1,7 +1,9 @@
 """Decides whether a written file computes what the model does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,17 +28,19 @@ class Verdict:
     outputs: Sequence[Array] = ()  # the file's
     layers: int = 0  # how many were compared on their own
     first_difference: tuple[str, str] | None = None
+    is_drift: bool = False  # the outputs differ, though each layer is right and so is all after the last one
 
     def describe(self) -> str:
-        if not self.first_difference:
-            return self.agreement.describe()
+        if self.first_difference is None:
+            agree = f", though all {self.layers} layers agree and only their rounding adds up" if self.is_drift else ""
+            return self.agreement.describe() + agree
         layer, detail = self.first_difference
         return f"the first layer that differs is {layer or 'the model itself'} ({detail}); {self.agreement.describe()}"
 
 
 @dataclass
 class SelfCheck:
-    """With a `tolerance`, the outputs alone decide. Without one, the layers decide wherever the runtime shows them."""
+    """The outputs must be within the tolerance, and each layer must be right wherever the runtime shows them."""
 
     example: Example
     example_outputs: list[Array]
@@ -49,6 +53,22 @@ class SelfCheck:
         return self.on(
             inputs, self.example_outputs, with_layers=self.target.shows_layers and self.target.keeps_rounding
         )
+
+    def constant_outputs(self) -> dict[int, bool]:
+        """The places of the outputs that show nothing on the example, each with whether another input moves it."""
+        own = self.example_outputs[: len(self.example_outputs) - len(self.example.state_inputs)]
+        has_floats = any(each.dtype.kind == "f" for each in own)  # beside those, integers are sizes or answers
+        flat = [
+            place
+            for place, each in enumerate(own)
+            if (each.dtype.kind == "f" or not has_floats) and (each == each.flat[:1]).all()
+        ]
+        moved, state = set[int](), list(self.example.inputs.values())[len(self.example.own_inputs) :]
+        for inputs in variations(self.example.own_inputs) if flat else ():
+            with suppress(BadInput):
+                outputs = outputs_of(self.example, [*inputs, *state])
+                moved |= {place for place in flat if not np.array_equal(outputs[place], own[place])}
+        return {place: place in moved for place in flat if own[place].size != 1 or place not in moved}
 
     def on_other_values(self) -> Verdict | None:
         """The first failure, over calls in a row. Model and file both take the state that the file last returned."""
@@ -78,15 +98,30 @@ class SelfCheck:
         if layers is None:
             return Verdict(agreement.ok, agreement, outputs)
         # The run that shows the layers is optimized otherwise, so it must agree with the ordinary one too.
-        is_only_drift = all(self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs))
-        ok = agreement.ok if self.tolerance else not layers.first_difference and (agreement.ok or is_only_drift)
-        return Verdict(ok, agreement, outputs, layers.count, layers.first_difference)
+        is_drift = not (agreement.ok or layers.first_difference) and all(
+            self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs)
+        )
+        # The limits are for real inputs. A made-up one is to find a wrong branch or size, which the layers would show.
+        is_excused = is_drift and expected is not self.example_outputs and not self.tolerance
+        ok = not layers.first_difference and (agreement.ok or is_excused)
+        return Verdict(ok, agreement, outputs, layers.count, layers.first_difference, is_drift)
 
     def _compare(self, outputs: list[Array], expected: list[Array]) -> Agreement:
-        """Error is relative to an output's range, which a small trial underestimates, so add the example's extremes."""
-        tolerance, shapes = self.tolerance or DEFAULT_TOLERANCE, [each.shape for each in expected]
-        is_trial = expected is not self.example_outputs and len(expected) == len(self.example_outputs)
-        if not is_trial or [each.shape for each in outputs] != shapes:
-            return compare(outputs, expected, tolerance)
-        extremes = [(each.min(), each.max()) if each.size else () for each in self.example_outputs]
-        return compare(list(map(np.append, outputs, extremes)), list(map(np.append, expected, extremes)), tolerance)
+        """Error is relative to an output's range, which a small trial underestimates. So it may use the example's."""
+        found = compare(outputs, expected, tolerance := self.tolerance or DEFAULT_TOLERANCE)
+        if found.ok or found.mismatch or expected is self.example_outputs or len(expected) != len(self.example_outputs):
+            return found
+        if all(map(partial(_agrees_beside, tolerance), outputs, expected, self.example_outputs)):
+            return Agreement(tolerance)
+        return found
+
+
+def _agrees_beside(tolerance: Tolerance, got: Array, wanted: Array, example: Array) -> bool:
+    """With the example's output joined to both, along the axis whose size differs. It must not dilute the mean."""
+    if not wanted.size or compare([got], [wanted], tolerance).ok:
+        return True
+    got, wanted, example = np.atleast_1d(got, wanted, example)
+    axes = [axis for axis, (a, b) in enumerate(zip(wanted.shape, example.shape, strict=False)) if a != b] or [0]
+    axis = axes[0] if len(axes) == 1 and wanted.ndim == example.ndim else None
+    limits = replace(tolerance, mean=tolerance.mean * wanted.size / (wanted.size + example.size))
+    return compare([np.append(got, example, axis)], [np.append(wanted, example, axis)], limits).ok

@@ -111,8 +111,11 @@ class Lowering(Backend):
             weight = weight.float() - zero_point.view(along_axis)
         return weight * (scale.view(along_axis) if scale.ndim else scale)
 
-    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights) -> Tensor:
-        """Quantize `x` and multiply it by the integer weight. Core ATen has no int8 matmul, so this one is in float."""
+    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights, highest: int) -> Tensor:
+        """Quantize `x`, whose codes reach `highest`, and multiply it by the integer weight.
+
+        Core ATen has no int8 matmul, so this one is in float.
+        """
         weight = weights.weight.float()
         weight = weight if weights.weight_zero_point is None else weight - weights.weight_zero_point
         return _centered_integers(x, scale, zero_point) @ weight
@@ -161,7 +164,8 @@ class Lowering(Backend):
             result = x @ weights.weight.float()
         else:
             scale, zero_point = self._dynamic_qparams(x, reduce_range)
-            result = self.integer_product(x, scale, zero_point, weights) * (scale * weights.weight_scale)
+            sums = self.integer_product(x, scale, zero_point, weights, self._highest_code(reduce_range))
+            result = sums * (scale * weights.weight_scale)
         return result if weights.bias is None else result + weights.bias
 
     def fake_quantize_dynamic(self, values: Tensor, x: Tensor, reduce_range: bool) -> Tensor:
@@ -169,11 +173,14 @@ class Lowering(Backend):
         scale, zero_point = self._dynamic_qparams(x, reduce_range)
         return _centered_integers(values, scale, zero_point) * scale
 
+    def _highest_code(self, reduce_range: bool) -> int:
+        return 127 if self.reduces(reduce_range) else 255
+
     def _dynamic_qparams(self, x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
         """As `rounding.dynamic_qparams`, but in float32, since not every runtime has float64."""
         axes = list(range(x.ndim))
         low, high = x.amin(axes).clamp(max=0.0), x.amax(axes).clamp(min=0.0)
-        scale = (high - low) / (127.0 if self.reduces(reduce_range) else 255.0)
+        scale = (high - low) / float(self._highest_code(reduce_range))
         zero_point = (-low / scale.clamp(min=torch.finfo(torch.float32).tiny)).round()
         return scale.clamp(min=rounding.SMALLEST_DYNAMIC_SCALE).masked_fill(scale == 0, 0.1), zero_point
 

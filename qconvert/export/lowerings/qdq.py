@@ -22,6 +22,7 @@ from qconvert.runtime.tensors import QParams, QTensor
 
 OPSET = 20
 LARGEST_BIAS = 2**30  # in units of the int32 accumulator, leaving room for the products
+HIGHEST_INPUT = "highest_input"  # the key under which a MatMulInteger's metadata holds the highest code of its input
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 _library = torch.library.Library("qconvert", "DEF")
@@ -69,12 +70,14 @@ def _dequantize_weight(weight: Any, scale: Any, zero_point: Any, axis: int) -> A
 
 
 @_primitive(
-    "integer_product(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_zero_point) -> Tensor",
-    lambda x, scale, zero_point, weight, weight_zero_point: x.new_empty(*x.shape[:-1], weight.shape[1]),
+    "integer_product(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_zero_point, int highest)"
+    " -> Tensor",
+    lambda x, scale, zero_point, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[1]),
 )
-def _integer_product(x: Any, scale: Any, zero_point: Any, weight: Any, weight_zero_point: Any) -> Any:
+def _integer_product(x: Any, scale: Any, zero_point: Any, weight: Any, weight_zero_point: Any, highest: int) -> Any:
     zero_point = op.Cast(zero_point, to=ir.DataType.UINT8)
     sums: Any = op.MatMulInteger(op.QuantizeLinear(x, scale, zero_point), weight, zero_point, weight_zero_point)
+    sums.producer().metadata_props[HIGHEST_INPUT] = str(highest)
     return op.Cast(sums, to=ir.DataType.FLOAT)
 
 
@@ -82,7 +85,7 @@ def _torchao_dynamic(lowering: Lowering, x: Tensor, layer: TorchaoLinear) -> Ten
     """MatMulInteger takes one scale and zero point, so those of the rows are applied around it."""
     assert layer.quantizer is not None
     rows = quantize_rows(x, layer.quantizer)
-    sums = lowering.integer_product(rows.integers, x.new_ones(()), x.new_full((), 128), lowering.matrix(layer))
+    sums = lowering.integer_product(rows.integers, x.new_ones(()), x.new_full((), 128), lowering.matrix(layer), 255)
     return rescaled(sums, rows, lowering.cached(channels_of, layer, lowering.device))
 
 
@@ -114,8 +117,8 @@ class Qdq(Lowering):
     def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
         return _dequantize_weight(*weights[:3], axis)
 
-    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights) -> Tensor:
-        return _integer_product(x, scale, zero_point, weights.weight, weights.weight_zero_point)
+    def integer_product(self, x: Tensor, scale: Tensor, zero_point: Tensor, weights: Weights, highest: int) -> Tensor:
+        return _integer_product(x, scale, zero_point, weights.weight, weights.weight_zero_point, highest)
 
     def on_int_repr(self, function: Kernel, x: QTensor) -> QTensor:
         return self.in_float(function, x.qparams, x)

@@ -100,7 +100,7 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
     """`given` is by position. If it covers only the model's own inputs, the state's first values follow them."""
     ports, state = file.inputs, list[Array]()
     if len(given) < len(ports) and state_path(path).exists():
-        state = _first_state(state_path(path), ports)
+        state = first_state(state_path(path), ports)
     own = len(ports) - len(state)
     if sorted(given) != list(range(own)):
         names = [port.name for port in ports]
@@ -118,7 +118,8 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
     return FileCall(path, file, inputs, len(state))
 
 
-def _first_state(path: Path, ports: list[Port]) -> list[Array]:
+def first_state(path: Path, ports: list[Port]) -> list[Array]:
+    """Raises unless the file at `path` has values for the last of these inputs."""
     state = read_values(path)
     last = [port.name for port in ports[max(len(ports) - len(state), 0) :]]
     if not _has_names(ports) and len(state) == len(last):
@@ -129,6 +130,8 @@ def _first_state(path: Path, ports: list[Port]) -> list[Array]:
                 f"it holds {', '.join(state)}, which are not the last inputs of the export beside it",
                 "Export the model again, or give every input.",
             )
+    for port, name in zip(ports[len(ports) - len(last) :], last, strict=True):
+        _check_shape(port, state[name])
     return [state[name] for name in last]
 
 

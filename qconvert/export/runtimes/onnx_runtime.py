@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto, helper
 
 from qconvert.errors import BadFile, BadInput, summary
-from qconvert.export.layer_outputs import LAYER_OUTPUT, is_layer_output
+from qconvert.export.layer_outputs import is_layer_output
 from qconvert.export.runtimes.base import ExportedFile, Port
 from qconvert.model.arrays import Array
 
@@ -36,9 +36,8 @@ class OnnxFile(ExportedFile):
     def run_layers(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[str, Array]] | None:
         """Runs a copy of the file in which each layer's output is an output of the graph too."""
         model = ir.load(self.path, format="protobuf")
-        names = {
-            value: value.metadata_props.get(LAYER_OUTPUT, value.name) for node in model.graph for value in node.outputs
-        }
+        # A layer's output that is one of the graph's has the layer's name as its doc string.
+        names = {value: value.doc_string or value.name for node in model.graph for value in node.outputs}
         marked = {value: name for value, name in names.items() if name and is_layer_output(name)}
         if not marked:
             return None

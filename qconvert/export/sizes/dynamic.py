@@ -33,7 +33,6 @@ class Trial:
 
     axes: list[Axis]  # those that differ from the traced example's
     shapes: dict[str, tuple[int, ...]]
-    takes_other_branch: bool = False  # in the model's code; that branch may have guards of its own
     is_too_large: bool = False
 
     def resized(self, example: Example) -> Example:
@@ -107,11 +106,8 @@ class DynamicSizes:
                     guard, symbol, traced_size, distinct - {guard} if guard in branches else None, largest
                 )
             for size in sorted(sizes - {traced_size}):
-                is_branch = any(_fails(guard, symbol, size) for guard in branches)
                 is_too_large = size > max(largest, traced_size + 1)
-                # If this is the only dynamic size, the trial at 1 covers that branch fully, so it needs no trace.
-                is_new = is_branch and (size > 1 or bool(others))
-                yield Trial(axes, self._shapes(others | {symbol: size}), is_new, is_too_large)
+                yield Trial(axes, self._shapes(others | {symbol: size}), is_too_large)
         if len(self._traced_sizes) > 1:  # sizes that must be equal need not share a symbol
             yield Trial(
                 list(self.formulas), self._shapes({each: size + 1 for each, size in self._traced_sizes.items()})

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.errors import BadInput
+from qconvert.errors import BadInput, Unsupported
 from qconvert.export.checks.variations import first_inputs
 from qconvert.export.signature import Example
+from qconvert.export.state.outside import Bound
 from qconvert.export.state.snapshot import Attribute, Snapshot
 from qconvert.export.state.values import State, UnfitState, as_tensors, can_be_state, copied, layout_of
 from qconvert.model.arrays import Array
@@ -55,22 +56,24 @@ def with_state(example: Example, initial: Snapshot, known: Collection[str]) -> E
     beginnings.append(_begin(example, initial, inputs))
     warm_up = [*beginnings[0].inputs, inputs]
 
-    with initial, Snapshot(example.model) as later:
+    with initial, example.snapshot() as later:
         run(example, warm_up[0])
         run(example, inputs)
     changing = _depending_on_inputs(beginnings) | {each.name for each in later.written()}
     written = changing.union(*(found for each in beginnings for found in each.written))
-    attributes = Snapshot(example.model).attributes()
+    attributes = example.snapshot().attributes()
     read = attributes_read(example, [each for name, each in attributes.items() if name in written])
     needed = [each for name, each in attributes.items() if (each in read and name in changing) or name in known]
+    _check_inside(needed)
     _check_fit(example, needed)
 
     # What stops changing after two calls, as a count of warm-up calls does, is state only if nothing less will do.
-    settled = [each for each in read if each not in needed and can_be_state(each.value)]
+    settled = [each for each in read if each not in needed and can_be_state(each.value) and not each.is_outside]
     for held in needed, [*needed, *settled]:
         for state in _states(example, initial, [each.name for each in held], warm_up):
             if all(_begins_alike(example.with_state(state), each) for each in beginnings):
                 return example.with_state(state)
+    _check_inside(read)
     raise UnfitState([each.name for each in held] or sorted(written), "and gives other outputs when that is passed in")
 
 
@@ -123,7 +126,7 @@ def _depending_on_inputs(beginnings: list[_Beginning]) -> set[str]:
 def _states(example: Example, initial: Snapshot, names: list[str], warm_up: list[list[Tensor]]) -> tuple[State, State]:
     """These attributes as state, without and with a flag for the first call. The model is left after `warm_up`."""
     _from_the_start(example, initial, warm_up)
-    attributes, replaced = Snapshot(example.model).attributes(), initial.written()
+    attributes, replaced = example.snapshot().attributes(), initial.written()
     state = State({name: copied(attributes[name].value) for name in names})
     initial.restore()
     before = [(each, copied(each.value)) for each in replaced]
@@ -134,13 +137,22 @@ def _states(example: Example, initial: Snapshot, names: list[str], warm_up: list
     return state, replace(state, first_values=[*state.first_values, torch.tensor(False)], before_first_call=before)
 
 
+def _check_inside(held: list[Attribute]) -> None:
+    """Other code may read and write what is outside the model, so an export cannot take it over."""
+    if outside := [each.name for each in held if each.is_outside]:
+        raise Unsupported(
+            f"it keeps state between calls outside the model, in {' and '.join(outside[:3])}",
+            "Keep that in an attribute of a module, and it becomes an input and an output of the export.",
+        )
+
+
 def _check_fit(example: Example, held: list[Attribute]) -> None:
     if not held:
         return
     if unfit := [each.name for each in held if not can_be_state(each.value)]:
         raise UnfitState(unfit, "which is not made of plain tensors and numbers")
     holders = Counter(storage for each in held for storage in each.storages())
-    with (snapshot := Snapshot(example.model)):
+    with (snapshot := example.snapshot()):
         run(example, list(example.inputs.values()))
     reassigned = [each.name for each in held if snapshot.has_new_data(each)]
     shared = {storage for storage, count in holders.items() if count > 1 and snapshot.is_overwritten(storage)}
@@ -184,12 +196,12 @@ def _first_values(state: State, saved: dict[str, Any]) -> list[Tensor]:
 
 def _begins_alike(example: Example, real: _Beginning) -> bool:
     """Whether two calls from the first values give the same outputs and state as from the model's own start."""
-    state, snapshot = example.state.first_values, Snapshot(example.model)
+    state, snapshot = example.state.first_values, example.snapshot()
     for inputs, wanted in zip(real.inputs, real.outputs, strict=True):
         try:
             with snapshot:
                 outputs = run(example, [*inputs, *state])
-            attributes = Snapshot(example.model).attributes()
+            attributes = example.snapshot().attributes()
             left = {name: attributes[name].contents() for name in example.state.templates}
         except BadInput:
             return False
@@ -224,7 +236,9 @@ class WriteOnlyDispatcher(Dispatcher):
 
 
 def _reads(example: Example, attributes: Sequence[Attribute], inputs: Sequence[Tensor]) -> bool:
-    snapshot = Snapshot(example.model)
+    if any(isinstance(each.holder, Bound) for each in attributes):
+        return True  # it cannot be replaced, to find out
+    snapshot = example.snapshot()
     try:
         with snapshot:
             expected = run(example, inputs)

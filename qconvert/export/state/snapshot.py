@@ -1,11 +1,11 @@
 """Finds the attributes of a model that a call has written, and puts their old values back."""
 
 import re
-import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qconvert.export.state.outside import Outside, Variables, is_the_users, slots_of
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
@@ -23,7 +24,8 @@ from qconvert.torch_compat import DispatchMode, buffers_of, children_of, is_fake
 MISSING = object()
 REAL = (Tensor, nn.Parameter)
 IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__")
-PLAIN_VALUES = (bool, int, float, str)
+PLAIN_VALUES = bool | int | float | str
+KEYED = (dict, Variables)
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Attribute:
     name: str  # such as decoder.cache[0]
     holder: Any = field(compare=False)
     key: Any = field(compare=False)
+    is_outside: bool = False  # of the model, as a global is
 
     @property
     def value(self) -> Any:
@@ -54,15 +57,24 @@ class Attribute:
 
 
 class Snapshot(DispatchMode):
-    """A model's attributes at one moment. As a context manager, it also tracks in-place writes to their tensors."""
+    """A model's attributes at one moment. As a context manager, it also tracks in-place writes to their tensors.
 
-    def __init__(self, model: CompiledModel) -> None:
+    With a `method`, it holds the variables outside the model that this method's code can reach, too.
+    """
+
+    def __init__(self, model: CompiledModel, method: str | None = None) -> None:
         super().__init__()
-        self._holders: list[tuple[Any, Callable[[Any], str]]] = []  # each list and dict, and how its items are named
+        # Each list and dict, how its items are named, and whether it is outside the model.
+        self._holders: list[tuple[Any, Callable[[Any], str], bool]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}  # each list, dict, set and NumPy array, with a copy
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and its `.data`, which may be reassigned
         self._overwritten: dict[int, tuple[Any, Any]] = {}  # each storage that was written, with a copy from before
+        self._objects: dict[int, Any] = {}  # all others that were visited
+        self._outside, self._is_outside = Outside(method) if method else None, False
         self._visit("", model.source.root)
+        self._is_outside = True
+        while self._outside and self._outside.found:
+            self._visit_attributes(*self._outside.found.popleft())
         self._storages = {storage_of(data) for _, data in self._tensors.values()}
 
     def _visit(self, name: str, value: Any) -> None:
@@ -75,14 +87,21 @@ class Snapshot(DispatchMode):
             self._copies[id(value)] = value, value.copy()
         elif isinstance(value, list | dict | deque):
             self._visit_items(lambda key: f"{name}[{key!r}]", value)
-        else:
-            for holder in _attribute_dicts(value):
-                self._visit_items(lambda key: f"{name}.{key}".removeprefix("."), holder)
+        elif not isinstance(value, PLAIN_VALUES | None) and id(value) not in self._objects:
+            self._objects[id(value)] = value
+            if self._outside:
+                self._outside.follow(value)
+            is_searched = self._outside.covers if self._outside and self._is_outside else is_the_users
+            for holder in _attribute_dicts(value, is_searched):
+                self._visit_attributes(name, holder)
+
+    def _visit_attributes(self, owner: str, holder: Any) -> None:
+        self._visit_items(lambda key: f"{owner}.{key}".removeprefix("."), holder)
 
     def _visit_items(self, name_of: Callable[[Any], str], holder: Any) -> None:
         if id(holder) not in self._copies:
-            self._copies[id(holder)] = holder, dict(holder) if isinstance(holder, dict) else list(holder)
-            self._holders.append((holder, name_of))
+            self._copies[id(holder)] = holder, dict(_items(holder)) if isinstance(holder, KEYED) else list(holder)
+            self._holders.append((holder, name_of, self._is_outside))
             for key, item in _items(holder).items():
                 self._visit(name_of(key), item)
 
@@ -103,7 +122,11 @@ class Snapshot(DispatchMode):
 
     def attributes(self) -> dict[str, Attribute]:
         """All that the model had at the snapshot, by name."""
-        found = (Attribute(name_of(key), holder, key) for holder, name_of in self._holders for key in _items(holder))
+        found = (
+            Attribute(name_of(key), holder, key, is_outside)
+            for holder, name_of, is_outside in self._holders
+            for key in _items(holder)
+        )
         return {each.name: each for each in found}
 
     def holding(self, storages: Container[int]) -> list[str]:
@@ -124,14 +147,14 @@ class Snapshot(DispatchMode):
     def written(self) -> list[Attribute]:
         """The attributes that were assigned to or changed in place since the snapshot."""
         found = []
-        for holder, name_of in self._holders:
+        for holder, name_of, is_outside in self._holders:
             old, new = _items(self._copies[id(holder)][1]), _items(holder)
-            if isinstance(holder, dict) or len(old) == len(new):  # a resized list is reported as one attribute
-                is_shifted = not isinstance(holder, dict) and _has_moved_items(old, new)
+            if isinstance(holder, KEYED) or len(old) == len(new):  # a resized list is reported as one attribute
+                is_shifted = not isinstance(holder, KEYED) and _has_moved_items(old, new)
                 for key in old | new:
                     was, now = old.get(key, MISSING), new.get(key, MISSING)
                     if is_shifted or not _is_alias(was, now) or self._is_modified(was):
-                        found.append(Attribute(name_of(key), holder, key))
+                        found.append(Attribute(name_of(key), holder, key, is_outside))
         return found
 
     def _is_modified(self, value: Any) -> bool:
@@ -156,7 +179,9 @@ class Snapshot(DispatchMode):
         for tensor, data in self._tensors.values():
             tensor.data = data
         for holder, before in self._copies.values():
-            if not isinstance(holder, np.ndarray):
+            if isinstance(holder, Variables):
+                holder.restore(before)
+            elif not isinstance(holder, np.ndarray):
                 holder.clear()
                 (holder.update if isinstance(holder, dict | set) else holder.extend)(before)
             elif holder.flags.writeable:
@@ -189,18 +214,22 @@ def _has_moved_items(old: dict[int, Any], new: dict[int, Any]) -> bool:
 
 
 def _items(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, Variables):
+        return holder.read()
     return holder if isinstance(holder, dict) else dict(enumerate(holder))
 
 
-def _attribute_dicts(value: Any) -> list[dict[str, Any]]:
+def _attribute_dicts(value: Any, is_searched: Callable[[str], bool]) -> list[dict[str, Any] | Variables]:
     """The dicts that hold an object's attributes. Library objects, such as loggers and packed layers, are skipped."""
     if isinstance(value, Instance):
         return [value.attributes]
     if isinstance(value, nn.Module):
         return [buffers_of(value), parameters_of(value), children_of(value), vars(value)]
-    package = type(value).__module__.partition(".")[0]
-    is_the_users = package not in (*sys.stdlib_module_names, "qconvert", "torch") or type(value) is SimpleNamespace
-    return [vars(value)] if is_the_users and hasattr(value, "__dict__") and not isinstance(value, type) else []
+    if isinstance(value, type | ModuleType):
+        return []
+    if not (is_searched(type(value).__module__) or isinstance(value, SimpleNamespace | threading.local)):
+        return []
+    return [vars(value)] if hasattr(value, "__dict__") else [slots_of(value)]
 
 
 def _plain_tensor(value: Any) -> Tensor | None:

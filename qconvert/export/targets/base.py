@@ -15,7 +15,6 @@ class Request(NamedTuple):
     path: Path
     inputs: list[Array]  # the example inputs
     weights: str | None  # the dtype that the user chose
-    saturating: list[str]  # the layers whose int8 products can overflow 16 bits
 
 
 class Written(NamedTuple):

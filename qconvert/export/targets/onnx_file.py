@@ -14,56 +14,49 @@ import torch
 from onnx_ir.passes import common
 from onnxscript import opset20 as op
 
-from qconvert.errors import BadFile, BadInput, CheckFailed, Unsupported, summary
+from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
+from qconvert.export.branches import input_checks
 from qconvert.export.layer_outputs import LAYER_OUTPUT, MARK
 from qconvert.export.lowerings.qdq import OPSET, TRANSLATIONS, Qdq
 from qconvert.export.runtimes.onnx_runtime import OnnxFile
 from qconvert.export.signature import unique_name
 from qconvert.export.targets.base import Request, Target, Written
+from qconvert.export.targets.onnx_saturation import (
+    WEIGHT_AND_ZERO_POINT,
+    choose_weights_by_cpu,
+    has_int8_weight,
+    keep_float_layers_float,
+    saturating_nodes,
+)
 from qconvert.export.tracing import OTHER_PARTS, Trace, causes, reraise_own_bug
-from qconvert.runtime.agreement import Tolerance, compare
 
 LARGEST_WEIGHTS = 2**31 - 2**26  # a protobuf is limited to 2 GiB, including the graph
 COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)
-WEIGHT_AND_ZERO_POINT = {"DequantizeLinear": (0, 2), "MatMulInteger": (1, 3)}
 LAYER_NODES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "Gather")
-FLOAT_NOISE = Tolerance(mean=1e-4, worst=1e-3)
-SWITCHED_TO_UINT8 = (
-    "this CPU has no VNNI, and onnxruntime's int8 products saturate on it in this model. The weights are "
-    "written as uint8, which is exact everywhere. For other CPUs, --weights int8 may be faster."
-)
 SATURATES = (
-    "on an x86 CPU without VNNI, onnxruntime's int8 products can saturate in {}. "
-    "Export with --weights uint8 to be exact there."
+    "on an x86 CPU without VNNI, onnxruntime's int8 products can saturate in this file. "
+    "Leave out --weights int8 for one that is right there too."
 )
 
 
 def write(request: Request) -> Written:
-    """If int8 weights saturate on this CPU, check a copy with uint8 weights, and write it unless int8 was asked for."""
     model = convert(request.trace)
+    keep_float_layers_float(model.graph)
     if request.weights == "uint8":
         store_weights(model, unsigned=True)
+    if request.weights is None:
+        choose_weights_by_cpu(model)
+    can_saturate = request.weights == "int8" and bool(saturating_nodes(model.graph))
     save(model, request.path)
     file = load(request.path)
-    if request.weights == "uint8":
+    if not can_saturate:
         return Written(file)
-    store_weights(model, unsigned=True)
+    # The self-check gets a copy that cannot saturate, or its verdict would depend on this CPU.
+    choose_weights_by_cpu(model)
     folder = tempfile.TemporaryDirectory()
     save(model, copy := Path(folder.name, request.path.name))
-    unsigned = load(copy)
-    weakref.finalize(unsigned, folder.cleanup)
-    try:
-        is_exact = compare(file.run(request.inputs), unsigned.run(request.inputs), FLOAT_NOISE).ok
-    except BadInput:
-        return Written(file)  # the self-check reports the error
-    if request.weights is None and not is_exact:
-        save(model, request.path)
-        return Written(unsigned, SWITCHED_TO_UINT8)
-    if not request.saturating:
-        return Written(file)
-    layers, rest = ", ".join(name or "the model" for name in request.saturating[:3]), len(request.saturating) - 3
-    warning = SATURATES.format(f"{layers} and {rest} more layers" if rest > 0 else layers)
-    return Written(file if is_exact else unsigned, warning)
+    weakref.finalize(file := load(copy), folder.cleanup)
+    return Written(file, SATURATES)
 
 
 def convert(trace: Trace) -> ir.Model:
@@ -73,7 +66,7 @@ def convert(trace: Trace) -> ir.Model:
             input_names=trace.inputs,
             output_names=trace.outputs,
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS | {MARK: _mark},
+            custom_translation_table=TRANSLATIONS | {MARK: _mark, input_checks.CHECKED: input_checks.to_onnx},
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -91,9 +84,8 @@ def convert(trace: Trace) -> ir.Model:
     store_weights(model, unsigned=False)
     _name_layers(model.graph, owners)
     _name_axes(model.graph)
-    _strip_metadata(model)
     for place, name in last_layers.items():
-        model.graph.outputs[place].metadata_props[LAYER_OUTPUT] = name
+        model.graph.outputs[place].doc_string = name
     return model
 
 
@@ -104,9 +96,9 @@ def store_weights(model: ir.Model, unsigned: bool) -> None:
     """
     made: dict[tuple[ir.Value, str], ir.Value] = {}
     for node in model.graph.all_nodes():
-        places = WEIGHT_AND_ZERO_POINT.get(node.op_type, ())
-        operands: list[Any] = [node.inputs[place] for place in places]
-        if operands and all(each and each.is_initializer() and each.dtype == ir.DataType.INT8 for each in operands):
+        if has_int8_weight(node):
+            places = WEIGHT_AND_ZERO_POINT[node.op_type]
+            operands: list[Any] = [node.inputs[place] for place in places]
             for place, operand, suffix in zip(places, operands, ("", "_zero_point"), strict=True):
                 key = operand, f"{operands[0].name}{suffix}"
                 if key not in made:
@@ -121,6 +113,9 @@ def store_weights(model: ir.Model, unsigned: bool) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
+    _strip_metadata(model)
+    # A runtime refuses a newer IR version than it knows, whatever the file uses of it.
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > LARGEST_WEIGHTS else None)
 

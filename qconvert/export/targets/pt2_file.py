@@ -1,5 +1,6 @@
 """Converts a trace to a .pt2 file of core ATen operators, and loads that file in torch."""
 
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from qconvert.errors import BadInput, CheckFailed, Unsupported, summary
+from qconvert.export.branches.input_checks import to_assertions
 from qconvert.export.layer_outputs import LAYER_OUTPUT, remove_marks
 from qconvert.export.lowerings.base import Lowering
 from qconvert.export.runtimes.base import ExportedFile
@@ -41,8 +43,8 @@ def save(program: ExportedProgram, path: Path) -> Written:
         node.meta["custom"] = {LAYER_OUTPUT: name}
     _tidy(program)
     program.example_inputs = None  # keep the user's data out of the file
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    torch.export.save(program, content := io.BytesIO())  # its writer aborts the process if a write fails
+    path.write_bytes(content.getbuffer())
     return Written(_LoadedByTorch(path))
 
 
@@ -86,6 +88,7 @@ def _tidy(program: ExportedProgram) -> None:
     for module in program.graph_module.modules():
         assert isinstance(module, torch.fx.GraphModule)
         rewrite_for_pt2(module.graph)
+        to_assertions(module.graph)
         for node in list(module.graph.nodes):
             if is_metadata_assertion(node.target):  # it is not a core operator
                 module.graph.erase_node(node)

@@ -1,0 +1,46 @@
+"""Keeps a model's own check of its input's values, such as `assert not x.isnan().any()`, in the export.
+
+It travels through torch's passes as an operator of our own on one of the outputs, so it stays on its path.
+"""
+
+import re
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor
+
+from qconvert.torch_compat import assertion_operator
+
+_library = torch.library.Library("qconvert", "FRAGMENT")
+_library.define("checked(Tensor x, Tensor condition, str message) -> Tensor")
+torch.library.register_fake("qconvert::checked", lambda x, condition, message: torch.empty_like(x), lib=_library)
+CHECKED = torch.ops.qconvert.checked.default
+
+
+def checked(outputs: dict[str, Tensor], condition: Tensor, message: str) -> dict[str, Tensor]:
+    """The same outputs, but computing them fails unless the condition holds."""
+    name, first = next(iter(outputs.items()))
+    plain = re.sub(r"[^\w .,:'-]", " ", message, flags=re.ASCII)  # torch puts it into Python source
+    return outputs | {name: CHECKED(first, condition, plain)}
+
+
+def to_assertions(graph: torch.fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=CHECKED):
+        x, condition, message = node.args
+        with graph.inserting_before(node):
+            graph.call_function(assertion_operator(), (condition, message)).meta["val"] = None
+        node.target, node.args = torch.ops.aten.clone.default, (x,)
+
+
+def to_onnx(x: Any, condition: Any, message: str) -> Any:
+    """ONNX has no assertion, so this reads out of bounds, in a node whose name is the message.
+
+    A runtime that gives 0 for such a read still passes `x` on.
+    """
+    zeros: Any = op.Constant(value_ints=[0])
+    index: Any = op.Cast(op.Not(condition), to=ir.DataType.INT64)
+    zero: Any = op.Gather(zeros, index)
+    zero.producer().name = message
+    return op.Gather(op.Unsqueeze(x, zeros), zero)
