@@ -10,6 +10,7 @@ import torch
 from cases import CASES, assert_recorded_outputs, inputs_of
 from torch import nn
 from torch.ao.nn import quantized as nnq
+from torch.ao.nn.quantized import dynamic as nnqd
 from torch.nn import functional
 
 from qconvert.errors import BadFile, BadInput
@@ -35,14 +36,14 @@ def run_file(path, inputs):
 def export(cli, tmp_path):
     """Takes a recorded case, or a module and its input."""
 
-    def run(source, x=None, status=0):
+    def run(source, x=None, *options, status=0):
         output, example = tmp_path / "model.pte", tmp_path / "inputs.npz"
         if x is None:
             example = source.parent / "inputs.npz"
         else:
             torch.jit.trace(source, x, check_trace=False).save(source := tmp_path / "source.pt")
             np.savez(example, x.numpy())
-        finished = cli("export", source, "--input", example, "-o", output, status=status)
+        finished = cli("export", source, "--input", example, "-o", output, *options, status=status)
         assert output.exists() == (status == 0)
         return output, finished
 
@@ -50,9 +51,9 @@ def export(cli, tmp_path):
     return run
 
 
-def layer(kind, *args, weight_scale=0.004, weight_zero_point=0, scale=STEP, **options):
+def layer(kind, *args, weight_scale=0.004, weight_zero_point=0, scale=STEP, spread=35, **options):
     made = kind(*args, **options)
-    weight = torch.randn(made.weight().shape) * 35 * weight_scale
+    weight = torch.randn(made.weight().shape) * spread * weight_scale
     weight = torch.quantize_per_tensor(weight, weight_scale, weight_zero_point, torch.qint8)
     made.set_weight_bias(weight, torch.randn(args[1]) / 3)
     made.scale, made.zero_point = scale, 110
@@ -72,6 +73,7 @@ class Awkward(nn.Module):
         self.asymmetric = layer(nnq.Conv2d, 4, 4, 1, weight_zero_point=9)
         self.steep = layer(nnq.Linear, 10, 3, scale=1e-7)
         self.faint = layer(nnq.Conv2d, 4, 4, 1, weight_scale=1e-10)
+        self.clipped = layer(nnq.Conv2d, 4, 4, 3, groups=4, spread=150)
 
     def forward(self, x):
         y = quantize(x)
@@ -83,6 +85,7 @@ class Awkward(nn.Module):
             "weight with a zero point": self.asymmetric(y),
             "ratio of scales over 256": self.steep(y),
             "bias beyond int32": self.faint(y),
+            "many weights of -128": self.clipped(y),
             "add of unlike scales": OLD.add(y, quantize(x, STEP / 1e4), STEP, 100),
             "cat of unlike scales": OLD.cat([pooled, y], 3, 0.05, 100),
             "slice from before the start": pooled[:, :, -100:-2],
@@ -120,8 +123,31 @@ def test_an_lstm_is_one_delegate_that_stores_each_weight_once(export):
     model, x = torch.ao.quantization.quantize_dynamic(Last(nn.LSTM(128, 128))), torch.randn(3, 2, 128)
     output, finished = export(model, x)
     assert "1 XNNPACK delegate\n" in finished.out and "weights outside" not in finished.out
-    assert 1 < output.stat().st_size / (2 * 512 * 128) < 1.2
-    torch.testing.assert_close(run_file(output, [x])[0], model(x), atol=0.02, rtol=0)
+    assert 1 < output.stat().st_size / (2 * 512 * 128) < 1.4  # either weight again would add 0.5
+    torch.testing.assert_close(run_file(output, [x])[0], model(x))
+
+
+class Dynamic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, self.asymmetric = layer(nnqd.Linear, 32, 12), layer(nnqd.Linear, 32, 12, weight_zero_point=-7)
+        self.clipped, self.narrow = layer(nnqd.Linear, 32, 12, spread=150), layer(nnqd.Linear, 1, 3)
+
+    def forward(self, x):
+        return self.plain(x), self.asymmetric(x), self.clipped(x), self.plain(x[0, :1]), self.narrow(x[..., :1])
+
+
+@needs_executorch
+@pytest.mark.old_kernels
+@pytest.mark.parametrize("engine", ["fbgemm", pytest.param("qnnpack", marks=pytest.mark.slow)])
+def test_a_dynamic_layer_quantizes_its_input_as_its_source_does(export, monkeypatch, engine):
+    monkeypatch.setattr(torch.backends.quantized, "engine", engine)  # qnnpack ignores reduce_range
+    model, x = Dynamic(), torch.randn(2, 5, 32)
+    output, finished = export(model, x, "--engine", engine)
+    assert "1 XNNPACK delegate, with nothing outside" in finished.out
+    with_outlier = x.index_put([torch.tensor(1)] * 3, torch.tensor(60.0))
+    for each in with_outlier, x.abs(), -x.abs(), x * 0, x * 1e-4:
+        torch.testing.assert_close(run_file(output, [each]), list(model(each)), atol=1e-4, rtol=0)
 
 
 @needs_executorch

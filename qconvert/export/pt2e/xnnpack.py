@@ -6,20 +6,24 @@ wrongly. So each such layer is traced as plain arithmetic, which stays outside t
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qconvert.engines.base import Dense, bias_in_accumulator_steps
 from qconvert.errors import Unsupported
-from qconvert.export.lowerings.base import Lowering, Weights
+from qconvert.export.lowerings.base import Lowering
+from qconvert.export.lowerings.lowest_weights import Split, split_lowest_weights
 from qconvert.export.lowerings.packed import Packing
 from qconvert.export.lowerings.qdq import LARGEST_BIAS, with_room_for_bias
+from qconvert.export.pt2e.dynamic_input import quantize_dynamic
 from qconvert.export.pt2e.lowering import Pt2e
 from qconvert.export.pt2e.portable import Resampling, as_2d
-from qconvert.model import Convolution, Geometry, HalfLinear
+from qconvert.model import Convolution, Geometry, HalfLinear, Linear
+from qconvert.model.layers import per_output_channel
 from qconvert.runtime.backends import Kernel
 from qconvert.runtime.backends.exact import Weighted
 from qconvert.runtime.operators import recurrent
@@ -62,11 +66,6 @@ class Xnnpack(Pt2e):
     def tracing(self) -> Resampling:
         return Resampling()
 
-    def weights(self, layer: Dense, transpose: bool = False) -> Weights:
-        """XNNPACK expects weights from -127 up, so that two products fit 16 bits. A single -128 in a channel does."""
-        weights, counts = super().weights(layer), (layer.grouped() == -128).reshape(layer.out_channels, -1).sum(1)
-        return weights._replace(weight=weights.weight.clamp(min=-127)) if counts.max() > 1 else weights
-
     def fit_bias(self, layer: Dense, input_scale: float) -> Dense:
         return self.cached(_for_one_input_scale, layer, input_scale)
 
@@ -75,7 +74,9 @@ class Xnnpack(Pt2e):
         if isinstance(dense, Convolution) and dense.rank != 2:
             return lambda x: self._in_2d(dense, x, target, relu)
         if target and _is_static_int8(self.fit_bias(dense, x.scale), x.scale, target.scale):
-            return super().weighted(dense, x, target, relu)
+            split = self.cached(split_lowest_weights, self.fit_bias(dense, x.scale))
+            product = super().weighted(split.layer, x, target, relu)
+            return lambda x: product(split.widen_quantized(self, x))
 
         def kernel(x: QTensor) -> Any:
             values = self._plain._apply(dense, self.dequantize(x))  # noqa: SLF001  # of our own base class
@@ -84,9 +85,16 @@ class Xnnpack(Pt2e):
         return kernel
 
     def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
-        if isinstance(layer, Convolution | HalfLinear) or self._dense(layer, 0).weight.zero_point.any():
+        if isinstance(layer, Convolution | HalfLinear) or not x.numel():
             return self._plain.dynamic(layer, x, reduce_range)
-        return super().dynamic(layer, x, reduce_range)
+        dense = self._dense(layer, 0)
+
+        def kernel(x: Tensor) -> Tensor:
+            rows = x if x.ndim == 2 else x.reshape(-1, dense.in_channels)
+            result = self._dynamic_rows(dense, rows, reduce_range)
+            return result if x.ndim == 2 else result.reshape(*x.shape[:-1], dense.out_channels)
+
+        return kernel
 
     def weight_only(self, layer: Weighted, x: Tensor) -> Kernel:
         return self._plain.weight_only(layer, x)
@@ -98,6 +106,22 @@ class Xnnpack(Pt2e):
         plain.layer, plain.names = self.layer, self.names
         return plain
 
+    def _dynamic_rows(self, layer: Dense, x: Tensor, reduce_range: bool) -> Tensor:
+        """Torch quantizes the whole input with one scale. XNNPACK takes floats, and quantizes each row over its range.
+
+        So it is given torch's integers, and two more columns that hold the lowest and the highest integer and have
+        weights of zero. It then chooses a scale of 1 for every row, and its product is torch's.
+        """
+        split, terms = self.cached(_split_dynamic, layer), self.cached(_float_terms, layer)
+        integers, scale, zero_point = quantize_dynamic(x, self.reduces(reduce_range))
+        ends = self.cached(_uint8_ends, len(x)) - zero_point
+        widened = torch.cat([split.widen(integers), ends], 1)
+        sums = self.dynamic_linear(widened, self.cached(self.weights, split.layer), reduce_range=False)
+        if terms.weight_offset is not None:
+            row_sums = functional.linear(integers, self.cached(torch.ones, 1, x.shape[1]))  # the delegate has no `sum`
+            sums = sums - row_sums * terms.weight_offset
+        return sums * scale if terms.bias is None else sums * scale + terms.bias
+
     def _in_2d(self, layer: Convolution, x: QTensor, target: QParams | None, relu: bool) -> Any:
         def convolve(data: Tensor) -> Tensor:
             images = x.with_data(data)
@@ -106,6 +130,31 @@ class Xnnpack(Pt2e):
 
         result = as_2d(convolve, x.data, layer.kernel, layer.geometry or Geometry.plain(layer.rank), x.zero_point)
         return QTensor.of(target, result) if target else result
+
+
+class _FloatTerms(NamedTuple):
+    """What a dynamic layer adds to its integer product."""
+
+    weight_offset: Tensor | None  # each channel's scale times its zero point
+    bias: Tensor | None
+
+
+def _float_terms(layer: Dense) -> _FloatTerms:
+    scale, zero_point = per_output_channel(layer)
+    offset = torch.tensor(scale * zero_point, dtype=torch.float32) if zero_point.any() else None
+    return _FloatTerms(offset, None if layer.bias is None else torch.tensor(layer.bias))
+
+
+def _split_dynamic(layer: Dense) -> Split:
+    """The integer product alone, with two more columns of zeros."""
+    weight = replace(layer.weight, zero_point=np.zeros_like(layer.weight.zero_point))
+    split = split_lowest_weights(Linear(weight, None))
+    values = np.pad(split.layer.weight.values, [(0, 0), (0, 2)])
+    return split._replace(layer=Linear(replace(weight, values=values), None))
+
+
+def _uint8_ends(rows: int) -> Tensor:
+    return torch.tensor([0.0, 255.0]).repeat(rows, 1)
 
 
 def _folded(layer: Convolution) -> Convolution:

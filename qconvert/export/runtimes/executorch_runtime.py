@@ -60,7 +60,6 @@ def quietly() -> Iterator[io.StringIO]:
 
 class PteFile(ExportedFile):
     runtime = "executorch"
-    has_own_dynamic_scales = True  # XNNPACK takes one for each row
 
     def __init__(self, path: Path, example: Sequence[Array] | None = None) -> None:
         """ExecuTorch ends its process on some faults, so a child first tries the file on `example`, or on zeros."""
