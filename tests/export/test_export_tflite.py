@@ -11,12 +11,14 @@ from torch import nn
 from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import dynamic as nnqd
 from torch.nn import functional
+from wide_integers import INT64_OPERATORS, LARGE_INTEGERS
 
 from qconvert.errors import BadFile, BadInput
 from qconvert.export.runtimes.litert_runtime import LiteRtFile
 from qconvert.script.values import leaves
 
 litert = pytest.importorskip("ai_edge_litert.interpreter")
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:torch", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
 )
@@ -67,6 +69,22 @@ def input_types(path, *codes):
     ]
 
 
+def versions(path):
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+    codes = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0).operatorCodes
+    return {names[each.builtinCode]: each.version for each in codes}
+
+
+def most_lowest_weights(path):
+    """How many times a channel of an int8 weight holds -128, at most."""
+    model, counts = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0), []
+    for tensor in model.subgraphs[0].tensors:
+        if tensor.buffer and tensor.type == schema.TensorType.INT8 and len(tensor.shape) > 1:
+            values = model.buffers[tensor.buffer].data.view(np.int8).reshape(tensor.shape)
+            counts += [np.sum(each == -128) for each in np.moveaxis(values, tensor.quantization.quantizedDimension, 0)]
+    return max(counts)
+
+
 class Each(nn.Module):
     """Applies each function or layer of a table to the input."""
 
@@ -93,9 +111,9 @@ def quantize(x, dtype=torch.quint8):
     return torch.quantize_per_tensor(x, STEP, 120 if dtype == torch.quint8 else 3, dtype)
 
 
-def with_weights(layer, per_channel=True, zero_point=0, scale=0.002, bias=1.0):
+def with_weights(layer, per_channel=True, zero_point=0, scale=0.002, bias=1.0, drawn=(-128, 128)):
     shape, channels = layer.weight().shape, getattr(layer, "out_channels", None) or layer.out_features
-    integers = torch.randint(-128, 128, shape, dtype=torch.int8)
+    integers = torch.randint(*drawn, shape).clamp(-128, 127).char()
     if per_channel:
         scales, zero_points = scale * (0.5 + torch.rand(channels).double()), torch.full([channels], zero_point)
         weight = torch._make_per_channel_quantized_tensor(integers, scales, zero_points, 0)
@@ -123,6 +141,7 @@ def test_a_convolution_network_is_int8_in_one_delegate_and_shows_its_layers(expo
     (delegate,) = (each for each in opened(path)._get_ops_details() if each["op_name"] == "DELEGATE")
     assert delegate["outputs"].tolist() == [opened(path).get_output_details()[0]["index"]] and 0 in delegate["inputs"]
     assert len(input_types(path, "TRANSPOSE")) == 2
+    assert versions(path).items() >= {"QUANTIZE": 1, "DEQUANTIZE": 2, "MAX_POOL_2D": 2, "FULLY_CONNECTED": 4}.items()
 
     file = LiteRtFile(path)
     outputs, layers = file.run_layers([inputs[0].numpy()])
@@ -175,6 +194,40 @@ def test_each_static_layer_is_int8_and_within_a_step_of_torch(export):
     types = input_types(path, "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
     assert types == [np.int8] * (len(layers) - 1) + [np.float32]
     assert "in float, since the weight has a zero point: asymmetric\n" in finished.out
+    assert (
+        versions(path).items() >= {"CONV_2D": 6, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 3, "DEQUANTIZE": 5}.items()
+    )
+
+
+@pytest.mark.old_kernels
+def test_no_channel_holds_minus_128_twice_and_no_result_changes(export, monkeypatch):
+    """On ARM, LiteRT adds two products in 16 bits."""
+    monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")  # x86 gets this transposed layer wrong
+
+    def clipped(layer, drawn=(-300, 128), **options):
+        return with_weights(layer, per_channel=False, drawn=drawn, bias=0.1, **options)
+
+    layers = {
+        "dense": clipped(nnq.Conv2d(4, 6, 3, 2, 1)),
+        "groups": clipped(nnq.Conv2d(4, 6, 3, groups=2)),
+        "depthwise": clipped(nnq.Conv2d(4, 8, 3, 2, 1, groups=4)),
+        "dilated": clipped(nnq.Conv2d(4, 4, 3, dilation=2, groups=4)),
+        "line": Reshaped(clipped(nnq.Conv1d(4, 4, 5, 1, 2, groups=4)), 2, 4, 90),
+        "volume": Reshaped(clipped(nnq.Conv3d(4, 4, 2, groups=4)), 2, 4, 5, 3, 6),
+        "transposed": clipped(nnq.ConvTranspose2d(4, 3, 3, 2)),
+        "transposed_groups": clipped(nnq.ConvTranspose2d(4, 6, 3, 2, groups=2)),
+        "linear": clipped(nnq.Linear(10, 5)),
+        "lowest_once_centered": clipped(nnq.Conv2d(4, 4, 3), drawn=(-119, -115), zero_point=9),
+    }
+    for each in (each for layer in layers.values() for each in layer.modules() if hasattr(each, "scale")):
+        each.scale, each.zero_point = 0.004, 128  # so fine that -127 in place of -128 would show
+    model = Each(layers, lambda x: quantize(x.clamp(-0.2, 0.2)))
+    path, finished = export(model, [torch.randn(2, 4, 9, 10)], "--engine", "fbgemm")
+    assert most_lowest_weights(path) == 1 and "in float" not in finished.out
+    assert len(input_types(path, "DEPTHWISE_CONV_2D")) == 2
+    model.assert_agrees(path, x := torch.randn(2, 4, 9, 10))
+    for name, got, want in zip(layers, call(path, [x]), model(x), strict=True):
+        assert (got != want.dequantize()).float().mean() < 0.03, name
 
 
 POOLS = {
@@ -246,21 +299,29 @@ def test_dynamic_layers_give_torchs_products_and_store_a_weight_once(export):
     layers = {
         "plain": with_weights(nnqd.Linear(32, 12), per_channel=False),
         "asymmetric": with_weights(nnqd.Linear(32, 12), zero_point=-7),
+        "clipped": with_weights(nnqd.Linear(32, 12), drawn=(-200, 140)),
     }
     assert (layers["plain"].weight().int_repr() == -128).any()  # which LiteRT's own kernel gets wrong
     path, _ = export(model := Each(layers), [torch.randn(3, 2, 32)])
     model.assert_agrees(path, torch.randn(3, 2, 32) * torch.tensor([[0.1], [3]]))
-
-    layer, x = nnqd.Linear(32, 32), torch.randn(3, 32)
-    lowest = torch.quantize_per_tensor(torch.eye(32) * -1.28, 0.01, 0, torch.qint8)
-    layer.set_weight_bias(lowest, None)
-    path, finished = export(Each({"many": layer}), [x])
-    assert "weights of -128 became -127, the lowest that LiteRT takes: many.weight" in finished.out
-    torch.testing.assert_close(call(path, [x], RESOLVERS[1])[0], layer(x) * 127 / 128)
+    assert most_lowest_weights(path) == 0 and versions(path)["FULLY_CONNECTED"] == 12
 
     path, _ = export(model := Recurrent(), [x := torch.randn(40, 1, 64)])
     torch.testing.assert_close(call(path, [x]), list(leaves(model(x))), atol=2e-3, rtol=0)
     assert path.stat().st_size < 2 * (4 * 256 * 64)  # twice the bytes of the four weights
+    assert versions(path)["FULLY_CONNECTED"] == 9
+
+
+@pytest.mark.old_kernels
+def test_int64_and_float64_keep_every_bit(export):
+    table = INT64_OPERATORS | {"through float64": lambda x: x.double().t().float(), "qint32": through_qint32}
+    path, _ = export(model := Each(table), [torch.arange(1, LARGE_INTEGERS.numel() + 1).view_as(LARGE_INTEGERS)])
+    model.assert_agrees(path, LARGE_INTEGERS, float_error=0)
+    assert versions(path).items() >= {"ADD": 4, "SUB": 4, "MUL": 5}.items()
+
+
+def through_qint32(x):
+    return torch.quantize_per_tensor((x % 10**6).float(), 2**-10, 5, torch.qint32).dequantize()
 
 
 @pytest.mark.old_kernels
@@ -268,6 +329,9 @@ def test_dynamic_layers_give_torchs_products_and_store_a_weight_once(export):
     ("function", "message"),
     [
         (lambda x: x.lgamma(), "aten::lgamma"),
+        (lambda x: (x.double() - 1.7e12).float(), "aten::sub in float64"),
+        (lambda x: x.long().double() > 2**24, "aten::gt in float64"),
+        (lambda x: x.long().double(), "would round a float64 output"),
         (lambda x: x.nonzero(), "aten::nonzero"),
         (lambda x: functional.max_pool2d(x, 2, return_indices=True)[1], "when its indices are used"),
     ],

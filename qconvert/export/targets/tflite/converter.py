@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from qconvert.errors import Unsupported
 from qconvert.export.layer_outputs import MARK
-from qconvert.export.targets.tflite import elementwise, int8, loops, movement, pooling, reductions, weighted
+from qconvert.export.targets.tflite import elementwise, float64, int8, loops, movement, pooling, reductions, weighted
 from qconvert.export.targets.tflite.decompositions import name_of
 from qconvert.export.targets.tflite.elementwise import cast, dequantized, quantized
 from qconvert.export.targets.tflite.graph import BYTES, FLOAT, Element, Graph, Value, constant
@@ -57,6 +57,8 @@ class Converter:
         results = [self._values[each] if isinstance(each, Node) else each for each in output.args[0]]
         if any(isinstance(each, Complex) for each in results):
             raise Unsupported("a .tflite cannot return complex numbers", TRY_ANOTHER_FORMAT)
+        if any(float64.is_rounded(each, self._values) for each in output.all_input_nodes):
+            raise Unsupported("a .tflite would round a float64 output to float32", TRY_ANOTHER_FORMAT)
         return self._as_values(results)
 
     def _convert(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -79,12 +81,11 @@ class Converter:
             return node.target(*args, **kwargs)  # type: ignore[operator]
         if name not in RULES.keys() | reductions.COMPLEX_RULES or result is None:
             raise NoOperator("")
+        float64.check_operator(node, self._values)
         if any(isinstance(self._values[each], Complex) for each in node.all_input_nodes):
             return self._on_complex(name, result, args, kwargs)
         if name not in RULES or (result.dtype.is_complex and name != "_fft_r2c"):
             raise NoOperator("on complex numbers")
-        if result.dtype == torch.float64:
-            self.graph.notes["in float32, since LiteRT has no float64"].append(name)
         if fused := self._in_int8(node, result):
             return fused
         return RULES[name](self.graph, result, *self._as_values(args), **self._as_values(kwargs))

@@ -11,6 +11,7 @@ from qconvert.export.targets.tflite.graph import BOOL, BYTES, FLOAT, INT32, Elem
 from qconvert.export.targets.tflite.rules import NoOperator, Result, element_of
 
 ACTIVATIONS = {(0.0, math.inf): "RELU", (0.0, 6.0): "RELU6", (-1.0, 1.0): "RELU_N1_TO_1"}
+JUST_BELOW_ONE = 1 - 2**-21  # keeps a float32 quotient below the true one, whose product cannot overflow
 
 
 def broadcast(graph: Graph, code: str, operands: Sequence[Any], element: Element | None = None) -> Value:
@@ -118,29 +119,35 @@ def _divide(graph: Graph, result: Result, a: Any, b: Any, rounding_mode: str | N
     if rounding_mode is None:
         return _arithmetic("DIV", graph, result, a, b)
     a, b = (cast(graph, each, for_arithmetic(result.dtype)) for each in (a, b))
-    if rounding_mode == "floor":
-        quotient = _floor_divide(graph, a, b)
-    else:
-        size = _floor_divide(graph, *(_absolute(graph, each) for each in (a, b)))
-        signs = [broadcast(graph, "LESS", [each, 0], BOOL) for each in (a, b)]
-        is_negative = broadcast(graph, "NOT_EQUAL", signs)
-        quotient = broadcast(graph, "SELECT_V2", [is_negative, graph.like(size, "NEG"), size], size.element)
+    quotient = _floor_divide(graph, a, b)
+    if rounding_mode == "trunc":
+        is_inexact = broadcast(graph, "NOT_EQUAL", [broadcast(graph, "FLOOR_MOD", [a, b]), 0], BOOL)
+        is_low = broadcast(graph, "LOGICAL_AND", [is_inexact, broadcast(graph, "LESS", [quotient, 0], BOOL)])
+        quotient = broadcast(graph, "ADD", [quotient, cast(graph, is_low, quotient.element)])
     return cast(graph, quotient, element_of(result.dtype))
 
 
 def _floor_divide(graph: Graph, a: Value, b: Value) -> Value:
     if a.element.dtype != torch.int64:
         return broadcast(graph, "FLOOR_DIV", [a, b])
-    graph.notes["int64 is narrowed to int32"].append("division")
-    return cast(graph, broadcast(graph, "FLOOR_DIV", [cast(graph, a, INT32), cast(graph, b, INT32)]), a.element)
-
-
-def _absolute(graph: Graph, x: Value) -> Value:
-    return graph.like(x, "ABS") if x.element == FLOAT else broadcast(graph, "MAXIMUM", [x, graph.like(x, "NEG")])
+    # LiteRT has no division of int64. This is a long division, whose digits of 20 bits are estimated in float32.
+    divisor, rest, digits = cast(graph, b, FLOAT), a, []
+    for _ in range(3):
+        estimate = broadcast(graph, "DIV", [cast(graph, rest, FLOAT), divisor])
+        digits.append(cast(graph, broadcast(graph, "MUL", [estimate, JUST_BELOW_ONE]), a.element))
+        rest = broadcast(graph, "SUB", [rest, broadcast(graph, "MUL", [digits[-1], b])])
+    remainder = broadcast(graph, "FLOOR_MOD", [rest, b])
+    multiple = broadcast(graph, "SUB", [cast(graph, each, FLOAT) for each in (rest, remainder)])
+    quotient = cast(graph, graph.like(broadcast(graph, "DIV", [multiple, divisor]), "ROUND"), a.element)
+    for digit in digits:
+        quotient = broadcast(graph, "ADD", [quotient, digit])
+    return quotient
 
 
 def _abs(graph: Graph, result: Result, x: Value) -> Value:
-    return cast(graph, _absolute(graph, cast(graph, x, for_arithmetic(result.dtype))), element_of(result.dtype))
+    x = cast(graph, x, for_arithmetic(result.dtype))
+    size = graph.like(x, "ABS") if x.element == FLOAT else broadcast(graph, "MAXIMUM", [x, graph.like(x, "NEG")])
+    return cast(graph, size, element_of(result.dtype))
 
 
 def arctangent(graph: Graph, y: Value, x: Value) -> Value:

@@ -12,10 +12,10 @@ from qconvert.errors import Unsupported
 from qconvert.export.runtimes.litert_runtime import LAYER_OUTPUTS, serialized
 from qconvert.export.targets.tflite.graph import BYTES, Graph, Operator, Tensor
 from qconvert.export.targets.tflite.passes import subgraphs, tensors_of
+from qconvert.export.targets.tflite.versions import version_of
 
 SIGNATURE = "serving_default"
 SCHEMA_VERSION, LARGEST_WEIGHTS = 3, 2**31 - 2**26  # a flatbuffer holds 2 GB
-VERSIONS = {"BROADCAST_TO": 2}  # of the operators whose first version LiteRT no longer has
 # The tables of options that are not named after their operator.
 OPTIONS = {
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "Reducer"),
@@ -48,7 +48,7 @@ def flatbuffer(graph: Graph, inputs: list[str], outputs: list[str]) -> bytes:
         signatureDefs=[schema.SignatureDefT(inputs=ports[0], outputs=ports[1], signatureKey=SIGNATURE)],
         metadata=[schema.MetadataT(name=LAYER_OUTPUTS, buffer=writer.buffer(json.dumps(layers).encode()))],
     )
-    model.buffers, model.operatorCodes = writer.buffers, [_operator_code(code) for code in writer.codes]
+    model.buffers, model.operatorCodes = writer.buffers, [writer.operator_code(code) for code in writer.codes]
     if sum(len(each.data) for each in writer.buffers[1:]) > LARGEST_WEIGHTS:
         raise Unsupported("its weights exceed the 2 GB of a .tflite", "Export it as .onnx, or its parts with --module.")
     return serialized(model)
@@ -57,7 +57,8 @@ def flatbuffer(graph: Graph, inputs: list[str], outputs: list[str]) -> bytes:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graphs = list(subgraphs(graph))
-        self.codes = sorted({operator.code for each in self.graphs for operator in each.operators})
+        self.operators = [operator for each in self.graphs for operator in each.operators]
+        self.codes = sorted({operator.code for operator in self.operators})
         self.buffers = [schema.BufferT()]  # the first is that of every tensor without data
         self._buffers: dict[bytes, int] = {}
 
@@ -67,6 +68,12 @@ class _Writer:
         if index == len(self.buffers):
             self.buffers.append(schema.BufferT(data=np.frombuffer(data, np.uint8)))
         return index
+
+    def operator_code(self, code: str) -> Any:
+        number = getattr(schema.BuiltinOperator, code)
+        small = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+        version = max(version_of(operator) for operator in self.operators if operator.code == code)
+        return schema.OperatorCodeT(deprecatedBuiltinCode=small, builtinCode=number, version=version)
 
     def subgraph(self, graph: Graph) -> Any:
         places: dict[Tensor | None, int] = {tensor: index for index, tensor in enumerate(tensors_of(graph))}
@@ -111,9 +118,3 @@ class _Writer:
         if isinstance(value, Graph):
             return self.graphs.index(value)
         return getattr(ENUMS[name], value) if name in ENUMS else value
-
-
-def _operator_code(code: str) -> Any:
-    number = getattr(schema.BuiltinOperator, code)
-    small = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return schema.OperatorCodeT(deprecatedBuiltinCode=small, builtinCode=number, version=VERSIONS.get(code, 1))

@@ -1,21 +1,25 @@
 """The lowering for LiteRT. Each primitive is traced as a custom operator, which the converter then translates."""
 
 import re
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from qconvert.engines.base import Dense
 from qconvert.export.lowerings.base import Lowering, Weights
+from qconvert.export.lowerings.lowest_weights import split_lowest_weights
 from qconvert.export.lowerings.qdq import with_room_for_bias
 from qconvert.model import HalfLinear
-from qconvert.runtime.backends import Kernel
+from qconvert.runtime.backends import Kernel, rounding
 from qconvert.runtime.backends.exact import Weighted
 from qconvert.runtime.tensors import QParams, QTensor
 
 NAMESPACE = "qconvert_litert"
+FEW_COLUMNS = 16  # repeating so many of a dynamic layer costs less than a zero point does
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
@@ -53,7 +57,7 @@ def _sum_bags(lowering: Lowering, rows: Tensor, offsets: Tensor | None, include_
 
 
 class LiteRtLowering(Lowering):
-    """A dynamic layer is a plain product. qint32 tensors keep the base class's arithmetic."""
+    """A dynamic layer is a plain product. qint32 tensors take plain arithmetic, without the base class's float64."""
 
     rules: ClassVar[dict[str, Any]] = {
         "embedding_bag_sum": _sum_bags,
@@ -62,14 +66,17 @@ class LiteRtLowering(Lowering):
 
     def quantize(self, values: Tensor, qparams: QParams, is_result: bool = True) -> QTensor:
         if qparams.dtype == torch.int32:
-            return super().quantize(values, qparams)
+            steps = (values.float() * rounding.inverse(qparams.scale)).round().clamp(-(2.0**32), 2.0**32)
+            return QTensor.of(qparams, (steps.long() + qparams.zero_point).clamp(*qparams.bounds).int())
         layer = re.sub(r"[^\w.]", "_", self.layer or "model", flags=re.ASCII)  # torch puts it into Python source
         scale, zero_point, dtype = qparams
         return QTensor.of(qparams, QUANTIZE(values.float(), scale, int(zero_point), dtype, layer if is_result else ""))
 
     def dequantize(self, x: QTensor) -> Tensor:
-        if x.axis is not None or x.data.dtype == torch.int32:
+        if x.axis is not None:
             return super().dequantize(x)
+        if x.data.dtype == torch.int32:
+            return (x.data.long() - x.zero_point).float() * x.scale
         return DEQUANTIZE(x.data, x.scale, x.zero_point)
 
     def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
@@ -92,6 +99,28 @@ class Int8Lowering(LiteRtLowering):
     def fit_bias(self, layer: Dense, input_scale: float) -> Dense:
         return self.cached(with_room_for_bias, layer, input_scale)
 
+    def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
+        dense = self.cached(_centered, self.fit_bias(self._dense(layer, x.data.ndim - 2), x.scale))
+        if target is None or dense.weight.zero_point.any():  # it runs in float
+            return super().weighted(dense, x, target, relu)
+        split = self.cached(split_lowest_weights, dense)
+        product = super().weighted(split.layer, x, target, relu)
+        return lambda x: product(split.widen_quantized(self, x))
+
+    def matrix(self, layer: Weighted | HalfLinear) -> Weights:
+        if isinstance(layer, HalfLinear):
+            return super().matrix(layer)
+        return self.cached(self._raised_weights, self._dense(layer, 0))
+
+    def _raised_weights(self, layer: Dense) -> Weights:
+        """The hybrid product repeats each column that holds -128. If many do, each channel that can moves up by 1."""
+        weights = self.weights(layer)
+        if (weights.weight == -128).any(0).sum() <= FEW_COLUMNS:
+            return weights
+        shift = (weights.weight.amax(1) < 127).char()
+        zero_point = torch.tensor(layer.weight.zero_point) + shift.long()
+        return weights._replace(weight=weights.weight + shift[:, None], weight_zero_point=zero_point)
+
     def dynamic_linear(self, x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
         if weights.weight_scale is None:
             return super().dynamic_linear(x, weights, reduce_range)
@@ -101,6 +130,17 @@ class Int8Lowering(LiteRtLowering):
         if weights.weight_zero_point is not None:
             sums = sums - integers.sum(-1, keepdim=True) * (weights.weight_zero_point * weights.weight_scale)
         return sums * scale if weights.bias is None else sums * scale + weights.bias
+
+
+def _centered(layer: Dense) -> Dense:
+    """The layer with a zero point of 0, which LiteRT's int8 kernels need, if its weight then still fits int8."""
+    weight = layer.weight
+    along_axis = [-1 if axis == weight.axis else 1 for axis in range(weight.values.ndim)]
+    values = weight.values - weight.zero_point.astype(np.int16).reshape(along_axis)
+    if not weight.zero_point.any() or values.min() < -128 or values.max() > 127:
+        return layer
+    centered = replace(weight, values=values.astype(np.int8), zero_point=np.zeros_like(weight.zero_point))
+    return replace(layer, weight=centered)
 
 
 def _half_weights(layer: HalfLinear) -> Weights:

@@ -36,5 +36,5 @@ class NoInt8(Exception):
 
 
 def element_of(dtype: torch.dtype) -> Element:
-    """LiteRT computes only in float32."""
+    """LiteRT computes only in float32. See `float64.py`."""
     return FLOAT if dtype.is_floating_point or dtype.is_complex else Element(dtype)

@@ -10,13 +10,12 @@ import torch
 
 from qconvert.export.targets.tflite.elementwise import broadcast
 from qconvert.export.targets.tflite.graph import FLOAT, INT32, Element, Graph, Tensor, Value, constant, last
-from qconvert.export.targets.tflite.movement import concatenate, flip, gather, narrow, pad
+from qconvert.export.targets.tflite.movement import concatenate, flip, gather, pad
 from qconvert.export.targets.tflite.rules import NoInt8, NoOperator, Result, Weight
 
 NHWC = (0, 2, 3, 1)
 LARGEST_BIAS = 1.5 * 2**30  # in steps of the int32 accumulator
 LARGEST_MULTIPLIER = 255  # XNNPACK refuses a whole model for a step of the accumulator of 256 steps of the output
-MOST_REPEATED_COLUMNS = 16
 Sizes = Sequence[int]
 
 
@@ -55,11 +54,9 @@ def _hybrid_product(graph: Graph, result: Result, x: Value, zero_point: Value, w
     values, name, axis = weight.values.constant, weight.values.tensor.name, x.rank - 1
     assert values is not None
     columns = (values == -128).any(0).nonzero().flatten().tolist()
-    if len(columns) > MOST_REPEATED_COLUMNS:
-        graph.notes["weights of -128 became -127, the lowest that LiteRT takes"].append(name)
-        columns = []
+    repeats = [gather(graph, x, axis, columns)] if columns else []
     ends = broadcast(graph, "SUB", [constant(torch.tensor([0, 255]).expand(x.resized(axis, 2)), FLOAT), zero_point])
-    x = concatenate(graph, [x, *(narrow(graph, x, axis, column, 1) for column in columns), ends], axis)
+    x = concatenate(graph, [x, *repeats, ends], axis)
     parts = [values.clamp(min=-127), -(values[:, columns] == -128).char(), values.new_zeros(len(values), 2)]
     widened = constant(torch.cat(parts, 1), Element(torch.int8, weight.scale), name)
     return _fully_connected(graph, FLOAT, x, widened.tensor, None, asymmetricQuantizeInputs=True)
@@ -204,10 +201,8 @@ def _parameters(
 
 
 def _int8_parameters(target: Element, x: Value, weight: Tensor, bias: Value, element: Element) -> list[Tensor]:
-    assert weight.data is not None and bias.constant is not None
-    along_channels = [-1 if axis == element.axis else 1 for axis in range(len(weight.shape))]
-    centered = weight.data.short() - torch.tensor(element.zero_point).view(along_channels)
-    if centered.min() < -128 or centered.max() > 127:
+    assert bias.constant is not None
+    if element.zero_point.any():
         raise NoInt8("the weight has a zero point")
     step = element.scale.astype(np.float32) * np.float32(x.element.scale)
     if step.min() < np.finfo(np.float32).tiny or step.max() / target.scale > LARGEST_MULTIPLIER:
@@ -215,8 +210,7 @@ def _int8_parameters(target: Element, x: Value, weight: Tensor, bias: Value, ele
     steps = (bias.constant.double() / torch.tensor(step)).round()
     if steps.abs().max() > LARGEST_BIAS:
         raise NoInt8("the bias does not fit int32")
-    weight = replace(weight, data=centered.char(), element=element._replace(zero_point=0))
-    return [weight, constant(steps, Element(torch.int32, step), bias.tensor.name).tensor]
+    return [replace(weight, element=element), constant(steps, Element(torch.int32, step), bias.tensor.name).tensor]
 
 
 def _as_weight(weight: Weight | Value) -> Weight:
