@@ -12,6 +12,7 @@ from torch import nn
 from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import dynamic as nnqd
 from torch.nn import functional
+from wide_integers import INT64_OPERATORS, LARGE_INTEGERS
 
 from qconvert.errors import BadFile, BadInput
 from qconvert.export.pt2e.xnnpack import Xnnpack
@@ -148,6 +149,19 @@ def test_a_dynamic_layer_quantizes_its_input_as_its_source_does(export, monkeypa
     with_outlier = x.index_put([torch.tensor(1)] * 3, torch.tensor(60.0))
     for each in with_outlier, x.abs(), -x.abs(), x * 0, x * 1e-4:
         torch.testing.assert_close(run_file(output, [each]), list(model(each)), atol=1e-4, rtol=0)
+
+
+class Wide(nn.Module):
+    def forward(self, x):
+        doubles = (x % 10**15).double()
+        return *(each(x) for each in INT64_OPERATORS.values()), x**3, doubles[:, :4].sum(1), doubles % -7.1
+
+
+@needs_executorch
+@pytest.mark.old_kernels
+def test_int64_and_float64_keep_every_bit(export):
+    output, _ = export(Wide(), torch.arange(1, LARGE_INTEGERS.numel() + 1).view_as(LARGE_INTEGERS))
+    torch.testing.assert_close(run_file(output, [LARGE_INTEGERS]), list(Wide()(LARGE_INTEGERS)), atol=0, rtol=0)
 
 
 @needs_executorch

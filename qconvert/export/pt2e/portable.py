@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from qconvert.export.pt2e import wide_types
 from qconvert.model import Geometry
 from qconvert.script.values import leaves
 from qconvert.torch_compat import quantized_decomposed
@@ -153,7 +154,7 @@ def for_delegate() -> Any:
     table = torch.export.default_decompositions()
     for operator in KEPT:
         table.pop(operator, None)
-    table.update(DECOMPOSITIONS)
+    table.update(DECOMPOSITIONS | wide_types.DECOMPOSITIONS)
     return table
 
 
