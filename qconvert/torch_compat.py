@@ -278,6 +278,19 @@ def symbols_in(values: Any) -> set[Any]:
     return set(free_symbols([leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, kinds)]))
 
 
+def is_tensor_assertion(func: Any) -> bool:
+    """As a function mode sees it. It takes a tensor, and perhaps a message."""
+    return func in (torch._assert, torch._assert_async, assertion_operator())
+
+
+def evaluated(formula: Any, sizes: dict[Any, torch.SymInt]) -> Any:
+    """A sympy expression, with these sizes for its symbols. Nothing is assumed of the result."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, sizes, formula)
+
+
 def assertion_operator() -> Any:
     return torch.ops.aten._assert_async.msg
 

@@ -14,6 +14,7 @@ import torch
 
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
 from qconvert.export.analysis import Analysis, analyze
+from qconvert.export.branches.input_checks import SizeCheck
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
 from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.runtimes.base import ExportedFile
@@ -159,14 +160,21 @@ class _Job:
             self.warnings.append(f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}.")
         return exported
 
-    def _attempt(self, example: Example, analysis: Analysis, required: set[Axis], optional: set[Axis]) -> Exported:
+    def _attempt(
+        self,
+        example: Example,
+        analysis: Analysis,
+        required: set[Axis],
+        optional: set[Axis],
+        size_checks: Sequence[SizeCheck] = (),
+    ) -> Exported:
         inputs, target = example.inputs, self.target
         traced_example, axes, shared = free_axes(example, required | optional)
 
-        def trace_on(each: Example) -> Trace:
-            return trace(each, target.lowering(example.model.engine), axes, target.has_branches, shared)
+        def trace_on(each: Example, checks: Sequence[SizeCheck] = ()) -> Trace:
+            return trace(each, target.lowering(example.model.engine), axes, target.has_branches, shared, checks)
 
-        traced = trace_on(traced_example)
+        traced = trace_on(traced_example, size_checks)
         if traced.resized_state:
             raise _ResizedState(traced.resized_state)
         self._rename_outputs(traced, len(example.state_inputs))
@@ -191,7 +199,9 @@ class _Job:
                 request = Request(its_trace, Path(folder, self.path.name), flat_arrays(each.inputs), self.weights)
                 return target.write(request).file
 
-            try_other_sizes(check, traced_example, traced, sizes, trace_on, write_aside)
+            needed_checks = try_other_sizes(check, traced_example, traced, sizes, trace_on, write_aside)
+        if needed_checks and not size_checks:
+            return self._attempt(example, analysis, required, optional, needed_checks)
         self.warnings = [each for each in (written.warning, *self._remarks(traced, constant)) if each]
         if example.state_inputs:
             first_values = dict(zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True))

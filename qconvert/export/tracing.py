@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind
 
 from qconvert.errors import QconvertError, Unsupported, summary
 from qconvert.export.branches.conds import with_conds
+from qconvert.export.branches.input_checks import FAILED, SizeCheck, checked
 from qconvert.export.branches.paths import Paths
 from qconvert.export.layer_outputs import LayerNames, marked, with_first_tensor
 from qconvert.export.lowerings.base import Lowering
@@ -62,14 +63,15 @@ def trace(
     axes: Collection[Axis],
     may_branch: bool = True,
     shared: Sequence[set[Axis]] = (),
+    size_checks: Sequence[SizeCheck] = (),
 ) -> Trace:
     """Each of `axes` stays symbolic unless the model fixes it."""
     tracer = _Tracer(example, lowering, may_branch)
 
     class Exported(torch.nn.Module):
         def forward(self, *inputs: Tensor) -> Any:
-            assume_shared(shared, dict(zip(example.inputs, inputs, strict=True)))
-            return tracer.forward(inputs)
+            assume_shared(shared, named := dict(zip(example.inputs, inputs, strict=True)))
+            return tracer.forward(inputs, [each.condition(named) for each in size_checks])
 
     # Torch names a program's inputs after the parameters of `forward`.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -139,9 +141,11 @@ class _Tracer(GraphInterpreter):
         self._inputs: tuple[Tensor, ...] = ()
         self._last_item_layer: str | None = None  # the last layer to call `item()` on input-dependent data
 
-    def forward(self, inputs: tuple[Tensor, ...]) -> Any:
+    def forward(self, inputs: tuple[Tensor, ...], size_conditions: list[Tensor]) -> Any:
         self._inputs = inputs
         outputs = self.paths.trace()
+        for condition in size_conditions:
+            outputs = checked(outputs, condition, f"{FAILED}: it does not take these sizes")
         self.outputs = list(outputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else tuple(outputs.values())
 

@@ -76,6 +76,12 @@ class Checked(Base):
         return self.fc(x)
 
 
+class CheckedByTorch(Base):
+    def forward(self, x):
+        torch._assert_async(x.max() < 9000, "it is too large")
+        return self.fc(x)
+
+
 class CheckedInASide(Base):
     def forward(self, x):
         if x.min() < -5:
@@ -90,6 +96,7 @@ class CheckedInASide(Base):
     [
         (Checked, X * torch.nan, "it has a NaN", "script", "model.pt2", "pt2e"),
         (Checked, X * torch.nan, "it has a NaN", "state dict", "model.onnx", None),
+        (CheckedByTorch, X + 9000, "too large", "state dict", "model.onnx", None),
         (CheckedInASide, X * 5000, "not normalized", "state dict", "model.pt2", None),
         (CheckedInASide, X * 5000, "not normalized", "script", "model.onnx", None),
     ],
@@ -106,6 +113,23 @@ def test_a_check_of_the_input_is_kept(architecture, refused, message, source, na
         run(refused)
     with pytest.raises(BadInput, match=message):
         own_runtime.run([refused.numpy()])
+
+
+class EvenBatch(Base):
+    def forward(self, x):
+        assert x.size(0) % 2 == 0 and x.size(0) <= 8
+        return self.fc(x)
+
+
+@pytest.mark.parametrize(("source", "suffix"), [("script", ".onnx"), ("state dict", ".pt2")])
+def test_a_check_of_a_dynamic_size_is_kept(source, suffix, tmp_path):
+    compiled, model = opened(EvenBatch, source, tmp_path)
+    export(compiled, path := tmp_path / f"model{suffix}", [X])
+    run, x = runner(path), torch.randn(10, 4)
+    torch.testing.assert_close(run(x[:8])[0], model(x[:8]))
+    for size in 1, 5, 10:
+        with pytest.raises(Exception, match=r"does not take these sizes|to be <= 8"):
+            run(x[:size])
 
 
 class Loop(Base):

@@ -1,22 +1,38 @@
-"""Keeps a model's own check of its input's values, such as `assert not x.isnan().any()`, in the export.
+"""Keeps a model's own check of its input, such as `assert not x.isnan().any()`, in the export.
 
 It travels through torch's passes as an operator of our own on one of the outputs, so it stays on its path.
 """
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
-from qconvert.torch_compat import assertion_operator
+from qconvert.export.signature import Axis
+from qconvert.torch_compat import assertion_operator, evaluated
+
+FAILED = "the model's own check of its input failed"
 
 _library = torch.library.Library("qconvert", "FRAGMENT")
 _library.define("checked(Tensor x, Tensor condition, str message) -> Tensor")
 torch.library.register_fake("qconvert::checked", lambda x, condition, message: torch.empty_like(x), lib=_library)
 CHECKED = torch.ops.qconvert.checked.default
+
+
+class SizeCheck(NamedTuple):
+    """A condition on sizes without which the model raises an error."""
+
+    guard: Any  # a sympy expression
+    axes: dict[Any, Axis]  # for each of its symbols
+
+    def condition(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Call it before the model runs, which makes torch take the guard for granted."""
+        sizes: dict[Any, Any] = {symbol: inputs[name].shape[index] for symbol, (name, index) in self.axes.items()}
+        return torch.scalar_tensor(evaluated(self.guard, sizes), dtype=torch.bool)
 
 
 def checked(outputs: dict[str, Tensor], condition: Tensor, message: str) -> dict[str, Tensor]:

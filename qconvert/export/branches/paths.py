@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import BadInput, Unsupported, summary
-from qconvert.export.branches.input_checks import checked
+from qconvert.export.branches.input_checks import FAILED, checked
 from qconvert.export.state.values import ANOTHER_PART
-from qconvert.torch_compat import deciding_unknowns, is_fake, is_known_equal
+from qconvert.torch_compat import deciding_unknowns, is_fake, is_known_equal, is_tensor_assertion
 
 MOST_PATHS, MOST_BRANCHES_ON_A_PATH = 64, 16
 NOT_THE_MODEL = ("torch", "sympy", "qconvert")
@@ -36,6 +36,10 @@ def _select(condition: Tensor, if_true: list[Tensor], if_false: list[Tensor]) ->
 
 
 torch.library.register_fake("qconvert::select", _select, lib=_library)
+
+
+class _FailedAssertion(BadInput):
+    """Stands for the error of one of torch's assertions on a tensor."""
 
 
 class Paths(TorchFunctionMode):
@@ -102,6 +106,10 @@ class Paths(TorchFunctionMode):
         """`if tensor:` asks C++ for the value, which cannot be intercepted. So ask for it through `item`."""
         if func in (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero) and is_fake(args[0]):
             return bool(args[0].item())
+        if self._may_branch and is_tensor_assertion(func) and args and is_fake(args[0]):  # ONNX would drop it
+            if not args[0].item():
+                raise _FailedAssertion(": ".join([FAILED, *args[1:]]))
+            return None
         return func(*args, **kwargs or {})
 
 
@@ -120,13 +128,15 @@ def _joined(condition: Tensor, if_true: Outputs | str, if_false: Outputs | str, 
 def _message_of(error: BadInput) -> str:
     if error.__cause__ is None or isinstance(error.__cause__, BadInput):
         return error.cause
-    return f"the model's own check of its input failed: {summary(error.__cause__)}"
+    return f"{FAILED}: {summary(error.__cause__)}"
 
 
 def _is_raised_by_model(error: BaseException) -> bool:
     """By a `raise` or an `assert` in its own code, and not by an operator that tracing cannot handle."""
     while error.__cause__:
         error = error.__cause__
+    if isinstance(error, _FailedAssertion):
+        return True
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if frame.f_globals["__name__"] == "qconvert.script.builtins":
         return isinstance(error, BadInput)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 
 from qconvert.errors import BadInput, Unsupported
 from qconvert.export.analysis import outputs_of
+from qconvert.export.branches.input_checks import SizeCheck
 from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.checks.size_branches import compute_the_same, thresholds_in
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Axis, Example
-from qconvert.export.sizes.dynamic import DynamicSizes
+from qconvert.export.sizes.dynamic import DynamicSizes, Trial
 from qconvert.export.tracing import Trace, causes
 from qconvert.model.arrays import Array
 
@@ -28,29 +29,32 @@ def try_other_sizes(
     sizes: DynamicSizes,
     retrace: Callable[[Example], Trace],
     rewrite: Callable[[Example, Trace], ExportedFile],
-) -> None:
+) -> list[SizeCheck]:
     """Compare file and model at each trial size. A size that takes a new branch is exported too, and gives more trials.
 
     With branches on values, a trial runs one side only, and says nothing of a branch on sizes in another.
+    Returns the checks that the file needs, to refuse the sizes that the model refuses.
     """
     has_branches, thresholds = traced.paths - traced.raising_paths > 1, thresholds_in(traced)
-    paths, tried = [(sizes, check.file)], []
+    paths, tried, refused = [(sizes, check.file)], list[Trial](), list[Trial]()
     for trial in (trial for path, _ in paths for trial in path.trials()):  # the loop appends to `paths`
-        if trial.shapes in tried:
+        if any(trial.shapes == each.shapes for each in tried):
             continue
-        tried.append(trial.shapes)
+        tried.append(trial)
         dynamic = f"with {axis_names(trial.axes)} dynamic"
         shapes = f"input of shape {' and '.join(map(str, trial.shapes.values()))}"
         other = trial.resized(example)
         if trial.is_too_large:
             if _is_rejected(other, retrace):
+                refused.append(trial)
                 continue
             raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, too large to check")
         inputs = list(other.inputs.values())
         try:
             expected = outputs_of(example, inputs)
         except BadInput:
-            continue  # the model does not take this size either
+            refused.append(trial)
+            continue
         if has_branches and not sizes.covers(trial):
             raise NotDynamic(
                 trial.axes, f"{dynamic}, it branches on sizes as well as on values, which cannot be checked"
@@ -70,6 +74,7 @@ def try_other_sizes(
             paths.append((DynamicSizes(other, retraced.program), file := rewrite(other, retraced)))
         if not compute_the_same(check.file, file, inputs):
             raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, with other results")
+    return sizes.size_checks(refused, [each for each in tried if each not in refused])
 
 
 def _is_rejected(example: Example, retrace: Callable[[Example], Trace]) -> bool:

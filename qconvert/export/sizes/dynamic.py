@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 import qconvert
 from qconvert.errors import BadInput
 from qconvert.export.analysis import outputs_of
+from qconvert.export.branches.input_checks import SizeCheck
 from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.shared_axes import shared_axes, with_size
 from qconvert.torch_compat import formula_and_guards
@@ -120,6 +121,20 @@ class DynamicSizes:
         if any(trial.shapes[name][index] != self.inputs[name].shape[index] for name, index in fixed):
             return False
         return all(guard.subs(sizes) == True for guard, is_branch in self._guards.items() if is_branch)  # noqa: E712
+
+    def size_checks(self, refused: list[Trial], taken: list[Trial]) -> list[SizeCheck]:
+        """The guards of the model's code that fail at a size that it refuses, and at none that it takes."""
+        axes = {formula: axis for axis, formula in self.formulas.items() if formula.is_Symbol}
+
+        def fails(guard: Any, trial: Trial) -> bool:
+            return not guard.subs({symbol: trial.shapes[name][index] for symbol, (name, index) in axes.items()})
+
+        return [
+            SizeCheck(guard, axes)
+            for guard, is_branch in self._guards.items()
+            if is_branch and guard.free_symbols <= axes.keys()
+            if any(fails(guard, each) for each in refused) and not any(fails(guard, each) for each in taken)
+        ]
 
     def _shapes(self, sizes: dict[Any, int]) -> dict[str, tuple[int, ...]]:
         shapes = {name: list(tensor.shape) for name, tensor in self.inputs.items()}
