@@ -1,16 +1,19 @@
 """Reads the class of each sample."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from qconvert import limits
 from qconvert.errors import BadInput, about
 from qconvert.formats.data_files import DataFile, StreamedArray
 from qconvert.model.arrays import Array
 
 USUAL_NAMES = ("labels", "label", "targets", "target", "y")
+VALUES_AT_ONCE = 1 << 22  # one-hot rows are read in parts: those of ImageNet fill gigabytes
 REMEDY = "Save one class index for each sample, counted from 0, or one-hot rows."
 
 
@@ -38,7 +41,8 @@ class Labels:
 
 def read_labels(path: Path) -> Labels:
     with ExitStack() as closing, about(file=path):
-        values = DataFile(path, closing).values
+        file = DataFile(path, closing)
+        values = file.values
         if len(values) > 1 and all(isinstance(value, int) for value in values.values()):  # torch.save of a list
             values = {"arr_0": np.array(list(values.values()), float)}
         names = list(values) if len(values) == 1 else [name for name in values if name in USUAL_NAMES]
@@ -48,18 +52,30 @@ def read_labels(path: Path) -> Labels:
         array = values[names[0]]
         if not isinstance(array, np.ndarray | StreamedArray) or not array.shape or array.dtype.kind not in "biuf":
             raise BadInput("its labels are not an array of numbers", REMEDY)
-        return Labels(path, names[0], *_indices(array[:]))
+        is_one_hot = len(array.shape) == 2 and array.shape[1] > 1
+        if not is_one_hot and math.prod(array.shape[1:]) != 1:
+            raise BadInput(f"its labels have the shape {array.shape}", REMEDY)
+        if is_one_hot:
+            return Labels(path, names[0], _one_hot_indices(array, file), array.shape[1])
+        return Labels(path, names[0], _indices(array[:]), None)
 
 
-def _indices(array: Array) -> tuple[Array, int | None]:
-    if array.ndim == 2 and array.shape[1] > 1:
-        if not (np.all((array == 0) | (array == 1)) and np.all(array.sum(1) == 1)):
+def _one_hot_indices(array: Array | StreamedArray, file: DataFile) -> Array:
+    count, classes = array.shape
+    limits.INFLATED_BYTES.check(count * np.dtype(np.int64).itemsize)
+    indices, size = np.empty(count, np.int64), max(VALUES_AT_ONCE // classes, 1)
+    for start in range(0, count, size):
+        rows = array[start : start + size]
+        if not (np.all((rows == 0) | (rows == 1)) and np.all(rows.sum(1) == 1)):
             raise BadInput(f"its labels have the shape {array.shape}, and are not one-hot", REMEDY)
-        return array.argmax(1), array.shape[1]
-    if array.size != len(array):
-        raise BadInput(f"its labels have the shape {array.shape}", REMEDY)
+        indices[start : start + size] = rows.argmax(1)
+        file.release()
+    return indices
+
+
+def _indices(array: Array) -> Array:
     with np.errstate(invalid="ignore"):
         indices = array.astype(np.int64)
     if np.any(indices != array):
         raise BadInput(f"it holds the label {array[indices != array][0]}, which is no class index", REMEDY)
-    return indices.ravel(), None
+    return indices.ravel()

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 import struct
 import zipfile
 from contextlib import ExitStack
@@ -14,7 +15,15 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.formats import tensor_files
-from qconvert.formats.containers import ZipContainer, member_errors, open_member, open_zip, read_member
+from qconvert.formats.containers import (
+    ALLOWED_COMPRESSION_RATIO,
+    ZipContainer,
+    member_errors,
+    open_member,
+    open_zip,
+    read_member,
+    zip_errors,
+)
 from qconvert.formats.files import head, is_safetensors, reading
 from qconvert.formats.tensor_files import array_in, npy_header
 from qconvert.model.arrays import Array, require
@@ -26,13 +35,21 @@ LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member. It ends with the leng
 class StreamedArray:
     """A compressed array. Its rows are cheap to read only in order."""
 
-    def __init__(self, stream: IO[bytes], member: zipfile.ZipInfo, shape: tuple[int, ...], dtype: np.dtype[Any]):
+    def __init__(
+        self,
+        stream: IO[bytes],
+        member: zipfile.ZipInfo,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        file_bytes: int,
+    ) -> None:
         self._stream, self._member, self._start = stream, member, stream.tell()
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self._file_bytes = shape, dtype, file_bytes
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        _check_inflated((stop - start) * row_bytes, self._file_bytes)
         with member_errors(self._member):
             self._stream.seek(self._start + start * row_bytes)
             content = self._stream.read((stop - start) * row_bytes)
@@ -46,9 +63,11 @@ class DataFile:
     def __init__(self, path: Path, closing: ExitStack) -> None:
         self.path = path
         self._mapping: mmap.mmap | None = None
+        self._held_bytes = 0  # of the arrays in a .npz that are not streamed
         with reading(path):
             # Not the file that `reading` opens, since it would blame this file for any later OSError.
             self._file = closing.enter_context(path.open("rb"))
+            self._file_bytes = self._file.seek(0, os.SEEK_END)
             self.values = tensor_files.in_argument_order(self._values(self._file))
 
     def release(self) -> None:
@@ -81,16 +100,21 @@ class DataFile:
             return self._safetensors()
         if not start.startswith(b"PK"):
             return tensor_files.read_values(self.path)
-        archive = open_zip(file)
+        # Not `open_zip` yet: its limit counts what is streamed too, and one-hot labels shrink a thousandfold.
+        with zip_errors("the zip file is truncated or damaged"):
+            archive = zipfile.ZipFile(file)
+        limits.ZIP_MEMBERS.check(len(archive.infolist()))
         if all(name.endswith(".npy") for name in archive.namelist()):
             return {member.filename[:-4]: self._npy_member(archive, member) for member in archive.infolist()}
-        return tensor_files.saved_values(_MappedCheckpoint(file, self, archive))
+        return tensor_files.saved_values(_MappedCheckpoint(file, self, open_zip(file)))
 
     def _npy_member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array | StreamedArray:
         stream = open_member(archive, member)
         shape, fortran_order, dtype = npy_header(stream, member.file_size)
         if member.compress_type != zipfile.ZIP_STORED and shape and not fortran_order:
-            return StreamedArray(stream, member, shape, dtype)
+            return StreamedArray(stream, member, shape, dtype, self._file_bytes)
+        self._held_bytes += member.file_size
+        _check_inflated(self._held_bytes, self._file_bytes)
         with stream:
             return array_in(self.member(archive, member), stream.tell(), shape, fortran_order, dtype)
 
@@ -106,6 +130,10 @@ class DataFile:
                 dtype = (file.get_tensor(name) if is_small else file.get_slice(name)[(slice(1),) * len(shape)]).dtype
                 found[name] = array_in(content, offset, shape, False, dtype)
         return tensor_files.in_natural_order(found)
+
+
+def _check_inflated(held_bytes: int, file_bytes: int) -> None:
+    limits.INFLATED_BYTES.check(held_bytes - ALLOWED_COMPRESSION_RATIO * file_bytes)
 
 
 class _MappedCheckpoint(ZipContainer):
