@@ -194,6 +194,7 @@ def _accuracy(
 ) -> "Accuracy":
     from qconvert.evaluate.accuracy import ScoreChoice, measure
     from qconvert.evaluate.batches import Batches
+    from qconvert.evaluate.clipping import warn_if_clipped
 
     batches = Batches(runner, samples, request.batch_size or BATCH_SIZE, ScoreChoice(request.scores, request.threshold))
     if like and batches.shapes != [(like.classes,)]:
@@ -201,4 +202,7 @@ def _accuracy(
             cause = f"it has {batches.shapes[0][0]} classes, and {like.file} has {like.classes}"
             raise Unsupported(cause, "Compare two forms of one model.")
     with terminal.progress("Evaluating", len(batches)) as advance:
-        return measure(batches, labels, advance)
+        found = measure(batches, labels, advance)
+    if like is None:
+        warn_if_clipped(runner, batches.first_values())
+    return found

@@ -18,6 +18,7 @@ T = TypeVar("T")
 TRIAL_SIZE = 3  # the smallest batch in which two samples can occur in unequal numbers
 SEARCHED_SAMPLES = 16  # for two that differ
 FLOAT_ROUNDING = Tolerance(mean=1e-4, worst=1e-3)
+MIXES_ROWS = "its result for one row of the input depends on the other rows"
 IN_ONE_CALL = "If the first axis does not count samples, run all of them in one call, with --batch-size {}."
 
 
@@ -46,6 +47,9 @@ class Batches:
     def shapes(self) -> list[tuple[int, ...]]:
         """Of each output, for one sample."""
         return [array.shape[1:] for array in self._first]
+
+    def first_values(self) -> dict[str, Any]:
+        return self.samples.batch(_padded(self.samples.ranges(self.size)[0], self.size))
 
     def __iter__(self) -> Iterator[tuple[slice, list[Array]]]:
         for rows in self.samples.ranges(self.size):
@@ -92,13 +96,18 @@ class Batches:
             raise self._refusal("it answers the same input differently each time, so it keeps state or is random")
         if size == 1:
             return
+        # A row's place in the batch may change how its floats are rounded. Another row's values may not.
+        b_last = self._run([a] * (size - 1) + [b])
+        ends = [_by_output(_row(outputs, 0) + _row(outputs, -1)) for outputs in (a_first, b_last)]
+        if not _are_equal(*ends) and not compare(ends[0], ends[1], FLOAT_ROUNDING).ok:
+            raise self._refusal(MIXES_ROWS)
         at_start, at_end = _row(a_first, 0) + _row(b_first, 0), _row(b_first, -1) + _row(a_first, -1)
         if not _are_equal(at_start, at_end):
             got, wanted = (_by_output(rows) for rows in (at_start, at_end))
             if not compare(got, wanted).ok:
-                raise self._refusal("its result for one row of the input depends on the other rows")
+                raise self._refusal(MIXES_ROWS)
             if not compare(got, wanted, FLOAT_ROUNDING).ok:
-                self._warn("its results change a little with a sample's place in the batch. Is the batch on axis 0?")
+                self._warn("its results change a little with a sample's place in the batch, as float layers' may.")
         if not _are_equal(at_start, _row(only_a, 0) + _row(only_b, 0)):
             self._warn("its results depend on the batch, as with dynamic quantization, and so on --batch-size.")
 

@@ -1,5 +1,6 @@
 """Loads a file of float weights into the user's class, without executing anything in the file."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from qconvert.formats.files import is_safetensors, reading
 from qconvert.formats.pickled_module import flatten_module, module_state
 from qconvert.formats.state_dict import named_entries
 from qconvert.formats.tensor_files import read_values
-from qconvert.runtime.failures import warn
 from qconvert.runtime.tensors import storage_of, to_runtime
 from qconvert.script.values import map_leaves
 
 MOST_LISTED = 5
+NO_WEIGHT = re.compile(r"activation_post_process|fake_quant|num_batches_tracked")
 REMEDY = "Give the state dict of the float model that --model makes, from before it was fused or quantized."
 
 
@@ -42,8 +43,9 @@ def load_weights(module: nn.Module, path: Path) -> None:
     except RuntimeError as error:
         reason = summary(ValueError(str(error).partition("\n")[2] or error))  # the first line is a heading
         raise BadInput(f"it does not fit the float class ({reason})", REMEDY) from error
-    if unused:
-        warn("", f"{path}: the float class has no place for {_listed(unused)}. Is it the right class?")
+    if unused := [key for key in unused if not NO_WEIGHT.search(key)]:
+        remedy = "Give the class that these weights are for. If they play no part in the result, save the rest alone."
+        raise BadInput(f"the float class has no place for its {_listed(unused)}", remedy)
 
 
 def _state_dicts(path: Path) -> dict[str, dict[str, Any]]:

@@ -13,8 +13,9 @@ from cases import CASES, ROOT
 from safetensors.numpy import save_file
 
 import qconvert
-from qconvert.errors import QconvertWarning, Unsupported
+from qconvert.errors import OverLimit, QconvertWarning, Unsupported
 from qconvert.evaluate.batches import Batches
+from qconvert.evaluate.labels import read_labels
 from qconvert.evaluate.runners import Runner
 from qconvert.evaluate.samples import open_samples
 
@@ -171,8 +172,7 @@ def resident_bytes():
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's count of resident pages")
 @pytest.mark.parametrize("path", ["x.npy", "x.npz", "zipped.npz", "x.safetensors", "x.pt"])
-def test_memory_follows_the_batch(path, monkeypatch):
-    monkeypatch.setenv("QCONVERT_MAX_INFLATED_BYTES", str(2**30))
+def test_memory_follows_the_batch(path):
     SAVERS[path](path, x := np.zeros((64, 2**16), np.float32))
     before, most = resident_bytes(), 0
     with open_samples(Path(path)) as samples:
@@ -253,3 +253,30 @@ def test_a_trace_with_a_frozen_batch_runs_at_that_size(evaluate):
     )
     report = evaluate(X, X.argmax(1), model="m.pt")
     assert (report["top1"], report["batch_size"]) == (1, 8)
+
+
+def test_only_what_is_held_of_a_compressed_file_counts_against_the_limit(monkeypatch):
+    monkeypatch.setenv("QCONVERT_MAX_INFLATED_BYTES", str(2**20))
+    monkeypatch.setattr("qconvert.evaluate.labels.VALUES_AT_ONCE", 2**16)
+    labels = np.random.default_rng(0).integers(1000, size=1500)
+    np.savez_compressed("y.npz", np.eye(1000)[labels])
+    assert np.array_equal(read_labels(Path("y.npz")).indices, labels)
+    for held_whole in (np.zeros((1, 2**20)), np.zeros((2**10, 2**10), order="F")):
+        np.savez_compressed("y.npz", held_whole)
+        with pytest.raises(OverLimit):
+            read_labels(Path("y.npz"))
+
+
+@pytest.mark.parametrize("model", [DIGITS / "digits.pt", "digits.onnx"], ids=["model", "export"])
+def test_an_input_that_is_mostly_clipped_is_named(cli, evaluate, model):
+    images, labels = np.load(DIGITS / "images.npz")["images"][:8], np.load(DIGITS / "labels.npy")[:8]
+    if model == "digits.onnx":
+        cli("export", DIGITS / "digits.pt", "--input", DIGITS / "images.npz", "-o", model)
+    assert "clipped" not in evaluate(images, labels, model=model)["err"]
+    assert "clipped" in evaluate(images * 255, labels, model=model)["err"]
+
+
+def test_rows_that_are_mixed_only_a_little_are_refused(evaluate):
+    body = "axis = Constant<value_int = 0>() gain = Constant<value_float = 0.005>() sums = CumSum(x, axis)"
+    model = onnx_file(f"{body} little = Mul(sums, gain) y = Add(x, little)")
+    assert "depends on the other rows" in evaluate(X, np.arange(11) % 7, model=model, status=3)
