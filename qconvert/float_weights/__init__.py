@@ -15,13 +15,10 @@ from qconvert.frontends.eager.fx.tracing import for_evaluation
 from qconvert.frontends.eager.rules import ModuleInfo
 from qconvert.model import Model
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance
-from qconvert.runtime.failures import warn
+from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
 from qconvert.runtime.tensors import to_numpy
 
 __all__ = ["FloatWeights", "float_weights"]
-
-DISAGREES = "with these weights the float class disagrees with the quantized model"
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ def float_weights(
     is_seeded: bool = False,
     tolerance: Tolerance = DEFAULT_TOLERANCE,
 ) -> FloatWeights:
-    """Without an `example`, one is made up. A disagreement on that only warns, unless the weights rest on a guess."""
+    """Without an `example`, one is made up. Raises CheckFailed if the class disagrees with the model on it."""
     with about(file=model.path):
         _require_float(architecture)
         filled = for_evaluation(architecture)
@@ -53,12 +50,19 @@ def float_weights(
             else:
                 agreement, (shape, _) = comparison.on_made_up_inputs(probe.shapes)
                 where = f" on a seeded {'x'.join(map(str, shape))}"
+            if agreement.ok and agreement.is_constant:
+                raise NotCompared(f"the quantized model's output{where} is constant, which shows nothing")
         except NotCompared as reason:
             if saved.doubt:
                 cause = f"{saved.doubt}, so the weights need a check, but {reason}"
-                raise Unsupported(cause, "Give --input or --shape, or the model's state dict.") from reason
+                raise Unsupported(cause, "Give a real --input, or the model's state dict.") from reason
             return FloatWeights(tensors, identities, f"not checked: {reason}")
-        _judge(agreement, is_binding=bool(example or saved.doubt))
+        if not agreement.ok:
+            raise CheckFailed(
+                f"with these weights the float class disagrees with the quantized model{where}: {agreement.describe()}",
+                "Nothing was written. Check the class and try a real --input. If quantizing cost that much, "
+                "set limits with --mean-error and --worst-error.",
+            )
     return FloatWeights(tensors, identities, f"checked against the quantized model{where}: {agreement.describe()}")
 
 
@@ -67,18 +71,6 @@ def _require_float(architecture: nn.Module) -> None:
         info = ModuleInfo.of(name, module)
         if info.is_converted and info.kind not in ("", "FloatFunctional"):
             raise Mismatch("it is already quantized in the architecture", "Give the float class.", layer=name)
-
-
-def _judge(agreement: Agreement, is_binding: bool) -> None:
-    if agreement.ok:
-        return
-    if is_binding:
-        raise CheckFailed(
-            f"{DISAGREES}: {agreement.describe()}",
-            "Nothing was written. Check the class and try a real --input. If quantizing cost that much, "
-            "set limits with --mean-error and --worst-error.",
-        )
-    warn("", f"on a made-up input, {DISAGREES}. Check the class, and try a real --input.")
 
 
 def _storable(key: str, value: Any) -> Array:

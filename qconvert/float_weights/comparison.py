@@ -54,13 +54,13 @@ class Comparison:
         for shape in shapes:
             with suppress(BadInput):
                 found.append((self.on_example(seeded_inputs([shape]), is_seeded=True), shape))
-                if found[-1][0].ok:
+                if found[-1][0].ok and not found[-1][0].is_constant:
                     return found[-1]
             if len(found) == MOST_TRIES:
                 break
         if not found:
             raise NotCompared("no input was given, and none that was tried fits the model")
-        return min(found, key=lambda each: each[0].mean_error)
+        return min(found, key=lambda each: (each[0].ok, each[0].mean_error))  # what is ok here is constant
 
 
 def _does_not_run(error: QconvertError) -> NotCompared:

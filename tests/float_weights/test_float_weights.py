@@ -96,12 +96,27 @@ class Doubling(Net):
         return 2 * super().forward(x)
 
 
-def test_a_class_that_computes_something_else_fails_on_an_example_and_warns_without(unpack, monkeypatch):
+def test_a_class_that_computes_something_else_fails_with_or_without_an_example(unpack, monkeypatch):
     assert "disagrees" in unpack(CONVNET / "traced.pt", Doubling, "--shape", "2x3x18x18", status=1)
     monkeypatch.setitem(probe.SIZES, 2, (18,))
     assert "disagrees" in unpack(CONVNET / "frozen.pt", Doubling, status=1)
-    assert "disagrees" in unpack(CONVNET / "traced.pt", Doubling)[1].err
+    assert "disagrees" in unpack(CONVNET / "traced.pt", Doubling, status=1)
     unpack(CONVNET / "traced.pt", Doubling, "--shape", "2x3x18x18", "--mean-error", "1", "--worst-error", "1")
+
+
+class Silent(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 3), nn.ReLU())
+        self[0].bias.data.fill_(-100)
+
+
+@pytest.mark.old_kernels
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("options", [(), ("--shape", "2x4")])
+def test_a_check_on_a_constant_output_says_that_it_shows_nothing(unpack, tmp_path, options):
+    torch.jit.script(torch.ao.quantization.quantize_dynamic(Silent())).save(tmp_path / "m.pt")
+    said = unpack(tmp_path / "m.pt", Silent, *options)[1].out
+    assert "not checked" in said and "is constant" in said
 
 
 @pytest.mark.parametrize(
