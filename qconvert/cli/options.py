@@ -1,8 +1,10 @@
 """The arguments and options that several commands share."""
 
+import os
 import re
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -95,3 +97,12 @@ def protect(output: Path | None, *sources: Path | None) -> None:
     """Refuse an output path that is also one of the input files."""
     if output and any(source and is_same_file(output, source) for source in sources):
         raise click.UsageError(f"{output} is also an input, and would be lost. Choose another output.")
+
+
+def keep_apart(outputs: dict[str, Path | None]) -> None:
+    """Refuse two options that name one output file, whether or not it exists yet."""
+    given = [(option, path) for option, path in outputs.items() if path]
+    for (option, path), (other_option, other) in combinations(given, 2):
+        # On Windows and macOS, names that differ only in case are one file.
+        if os.path.realpath(path).casefold() == os.path.realpath(other).casefold() or is_same_file(path, other):
+            raise click.UsageError(f"{option} and {other_option} both name {path}. Give each a file of its own.")

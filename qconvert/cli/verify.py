@@ -61,7 +61,7 @@ class Request:
     "--mean-error",
     metavar="SHARE",
     callback=options.parse_share,
-    help="Allowed mean error / output range. Default: 4%.",
+    help="Allowed mean error, as a share of the range. Default: 4%.",
 )
 @click.option(
     "--worst-error", metavar="SHARE", callback=options.parse_share, help="The same for any one value. Default: 20%."
@@ -97,6 +97,7 @@ def verify(
     """
     request = Request(**settings)
     _check_usage(request, plot)
+    options.keep_apart({"--junit": junit, "--markdown": markdown, "--plot": plot})
     files = batch.model_files(paths)
     for output in (junit, markdown, plot):
         options.protect(output, *files, request.input_path, request.expect, request.other_file)

@@ -25,8 +25,6 @@ def show(report: Report, show_all: bool, is_brief: bool) -> None:
     terminal.say(f"{report.file}: {'passed' if report.passed else 'FAILED'}: {report.summary()}")
     for comparison in report.comparisons:
         terminal.say(f"  {'passed' if comparison.passed else 'FAILED'}: {comparison.describe()}")
-    for reason, layer in {step.reason: step.name for step in report.steps if step.verdict == "unchecked"}.items():
-        terminal.say(f"  layer {layer}: {reason}")
     for note in report.notes if has_table or not is_brief else ():
         terminal.say(f"  note: {note}")
     _show_hazards(report, show_all)

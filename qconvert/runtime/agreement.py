@@ -58,6 +58,8 @@ class Agreement:
         )
         if self.top1_total:
             text += f", {self.top1_agreed} of {self.top1_total} top-1 answers agree"
+        if self.is_constant and self.ok:
+            text += "; but the outputs are constant, so this shows nothing"
         return f"{text}; {self.other_answers}" if self.other_answers else text
 
 
@@ -118,7 +120,7 @@ def _is_constant(array: NDArray[Any]) -> bool:
 def _holds_answers(got: NDArray[Any], wanted: NDArray[Any]) -> bool:
     """Labels, tokens and flags. Narrow integers with a wide range are pixels, sound or quantized values instead."""
     integers = [each for each in (got, wanted) if each.dtype.kind in "biu"]
-    return bool(integers) and (integers[0].itemsize > 2 or np.ptp(_real(wanted)) < FEWEST_STEPS)
+    return bool(integers) and bool(integers[0].itemsize > 2 or np.ptp(_real(wanted)) < FEWEST_STEPS)
 
 
 def _compare_integers(got: NDArray[Any], wanted: NDArray[Any], tolerance: Tolerance, name: str) -> Agreement:

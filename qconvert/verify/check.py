@@ -1,6 +1,8 @@
 """Verifies one model: each quantized node, each weight's layout, and the outputs."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from qconvert.engines import choose_engine
 from qconvert.errors import QconvertError, QconvertWarning, about
 from qconvert.formats.tensor_files import read_values
 from qconvert.model import Convolution, Layer, Linear, Model
+from qconvert.model.catalog import unsupported_operators
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.backends import choose_backend, choose_device
@@ -22,11 +25,12 @@ from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.failures import explained
 from qconvert.runtime.submodules import is_within, layers_within
 from qconvert.script.values import map_leaves
-from qconvert.verify import end_to_end, hazards
+from qconvert.verify import calibration, end_to_end, hazards
+from qconvert.verify.layer_differences import Follower, StepResults
 from qconvert.verify.layouts import has_right_layout
 from qconvert.verify.oracles.weighted import Weighted
 from qconvert.verify.outputs import Output, named_outputs
-from qconvert.verify.report import Report
+from qconvert.verify.report import Comparison, Report
 from qconvert.verify.seeded import UNUSED_QPARAMS, SeededInputs
 from qconvert.verify.steps import CheckedDispatcher, Checker
 
@@ -42,7 +46,7 @@ class ModelCall:
 
     def outputs(self, interpreter: GraphInterpreter | None = None) -> list[Output]:
         """The outputs when the model is interpreted node by node."""
-        with warnings.catch_warnings(), about(file=self.compiled.path):
+        with warnings.catch_warnings(), self._calling():
             warnings.filterwarnings("ignore", ".*torch.cat is given", QconvertWarning)  # it becomes a hazard
             call = self.compiled.prepare(self.method, *deepcopy((self.args, self.kwargs)))
             dispatcher = CheckedDispatcher if isinstance(interpreter, Checker) else Dispatcher
@@ -50,8 +54,16 @@ class ModelCall:
 
     def plan_outputs(self) -> list[Output]:
         """The outputs of an ordinary call. The first one captures a graph, and later ones run its plan."""
-        with about(file=self.compiled.path):
+        with self._calling():
             return named_outputs(self.compiled.call(self.method, *deepcopy((self.args, self.kwargs))))
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Every call draws the same random numbers, so that those of a random model can be compared."""
+        device = self.compiled.device
+        with about(file=self.compiled.path), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(0)
+            yield
 
     def rolled(self) -> "ModelCall":
         """The call with each array rolled by one element: other values, with the same shapes and ranges."""
@@ -85,12 +97,11 @@ def verify(
         kernels = choose_backend(backend, choose_engine(model, engine), choose_device(device))
     report = Report(str(model.path), kernels.engine.name, kernels.name, str(kernels.device), max_steps, strict)
     checker = Checker(report, kernels)
+    _check_whole_model(model, checker, has_input=example is not None)
     if example:
         _check_example(example, checker, expect, against, tolerance)
     elif isinstance(against, Model):
         report.comparisons.append(end_to_end.same_weights(model, against, module))
-    if model.program and not example:
-        checker.warn(hazards.unsupported(model.program))
     if example:
         layers = {name: layer for name, layer in model.layers.items() if is_within(name, module)}
     else:
@@ -112,21 +123,31 @@ def verify(
     return report
 
 
+def _check_whole_model(model: Model, checker: Checker, has_input: bool) -> None:
+    if calibration.was_never_calibrated(model):
+        checker.add(layer="", operator="calibration", verdict="failed", reason=calibration.NEVER_CALIBRATED)
+    else:
+        checker.checks_calibration = calibration.has_quantizer(model)
+    if model.program and not has_input and (names := unsupported_operators(model.program)):
+        reason = (
+            f"qconvert cannot run a call that reaches {', '.join(names)}. "
+            "If yours does not, show that with --input or --shape"
+        )
+        checker.add(layer="", operator="unsupported operator", verdict="failed", reason=reason)
+
+
 def _check_example(
     example: ModelCall, checker: Checker, expect: Path | None, against: Any, tolerance: Tolerance
 ) -> None:
-    comparisons, results = checker.report.comparisons, end_to_end.StepResults(checker.backend)
+    comparisons, results = checker.report.comparisons, StepResults(checker.backend)
     expected = named_outputs(read_values(expect)) if expect else None
     # A call may change the model's state, so the plan and an export are each checked on a copy.
     copy = example.compiled.copy()
     uncalled = replace(example, compiled=example.compiled.copy()) if isinstance(against, Path) else None
-    random_state = _random_state(example.compiled.device)
     if isinstance(against, ModelCall):
         checker.on_step = results.keep
     outputs = example.outputs(checker)
-    if random_state != _random_state(example.compiled.device):
-        checker.report.notes.append("The model draws random numbers, so its execution plan was not checked.")
-    elif fault := _plan_fault(example, copy, outputs):
+    if example.compiled.source.can_be_replayed and (fault := _plan_fault(example, copy, outputs)):
         checker.add(layer="", operator="replay", verdict="failed", reason=fault)
     if expected is not None:
         comparisons.append(end_to_end.comparison("expect", str(expect), outputs, expected, tolerance))
@@ -136,15 +157,21 @@ def _check_example(
         call = uncalled.compiled, uncalled.method, uncalled.args, uncalled.kwargs
         comparisons.append(compare_with_export(against, *call, outputs, tolerance))
     elif isinstance(against, ModelCall):
-        other = end_to_end.StepResults(against.compiled.backend)
-        reference = f"{against.compiled.path} on {against.compiled.engine.name}"
-        comparisons.append(end_to_end.comparison("against", reference, outputs, against.outputs(other), tolerance))
-        comparisons[-1].first_difference = results.first_difference(other)
+        comparisons.append(_compare_with_model(against, outputs, results, tolerance))
 
 
-def _random_state(device: torch.device) -> list[bytes]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return [state.numpy().tobytes() for state in states]
+def _compare_with_model(
+    other: ModelCall, outputs: list[Output], steps: StepResults, tolerance: Tolerance
+) -> Comparison:
+    uncalled, other_steps = replace(other, compiled=other.compiled.copy()), StepResults(other.compiled.backend)
+    reference = f"{other.compiled.path} on {other.compiled.engine.name}"
+    found = end_to_end.comparison("against", reference, outputs, other.outputs(other_steps), tolerance)
+    found.first_difference = steps.first_difference(other_steps)
+    if found.passed and found.first_difference and steps.operators == other_steps.operators:
+        uncalled.outputs(follower := Follower(other.compiled.backend, steps, tolerance))
+        if follower.difference:
+            found.passed, found.first_difference = False, follower.difference
+    return found
 
 
 def _plan_fault(example: ModelCall, copy: CompiledModel, checked: list[Output]) -> str | None:

@@ -1,23 +1,16 @@
 """Compares a model's outputs with expected outputs or another model's."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from qconvert.ir import Node
 from qconvert.model import Convolution, HalfLinear, Layer, Model
-from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance, compare
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.submodules import layers_within
-from qconvert.runtime.tensors import flat_arrays, tensors_in
-from qconvert.verify.judge import FLOAT_STEP
+from qconvert.runtime.submodules import is_within, layers_within
 from qconvert.verify.oracles.weighted import FLOAT_NOISE
 from qconvert.verify.outputs import NameMismatch, Output, by_name, has_names, listed
 from qconvert.verify.report import Comparison, Difference, percent
-from qconvert.verify.steps import is_empty, is_step, label, layer_of
+from qconvert.verify.seeded import output_qparams
 
 
 def comparison(
@@ -61,55 +54,8 @@ def plan_difference(outputs: list[Output], checked: list[Output]) -> str | None:
     return None
 
 
-@dataclass
-class StepResult:
-    layer: str
-    operator: str
-    has_weights: bool
-    values: Array
-    step: float  # the unit of error: the scale, or a share of a float result's largest value
-
-
-class StepResults(GraphInterpreter):
-    """Keeps each quantized node's result, to find the first layer at which two models differ."""
-
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self.steps: list[StepResult] = []
-
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if is_step(node) and not is_empty(result):
-            self.keep(node, result)
-        return result
-
-    def keep(self, node: Node, result: Any) -> None:
-        for first in tensors_in(result)[:1]:
-            values = flat_arrays(first)[0].copy()  # a later step may overwrite it
-            scale = getattr(first, "scale", None)
-            step = scale if isinstance(scale, float) else FLOAT_STEP * (float(np.abs(values).max()) or 1.0)
-            self.steps.append(StepResult(node.layer, label(node), layer_of(node) is not None, values, step))
-
-    def first_difference(self, other: "StepResults") -> Difference | None:
-        """Pairs steps in order, since freezing drops names. If the operators differ, only steps with weights count."""
-        ours, theirs = self.steps, other.steps
-        if [each.operator for each in ours] != [each.operator for each in theirs]:
-            ours, theirs = ([each for each in steps if each.has_weights] for steps in (ours, theirs))
-        for one, two in zip(ours, theirs, strict=False):
-            if one.values.shape != two.values.shape:
-                return Difference(one.layer, f"{one.operator}: shape {one.values.shape} against {two.values.shape}")
-            with np.errstate(all="ignore"):
-                errors = np.abs(one.values - two.values) / one.step
-            if share := float(np.mean(errors > 0.5)):
-                detail = f"{percent(share)} of its values, worst step error {np.nanmax(errors):.3g}"
-                return Difference(one.layer, f"{one.operator}: {detail}")
-        if len(ours) != len(theirs):
-            return Difference(max(ours, theirs, key=len)[min(len(ours), len(theirs))].layer, "only one model calls it")
-        return None
-
-
 def same_weights(model: Model, other: Model, module: str = "") -> Comparison:
-    """Compares weights, biases and geometry. Layers are paired by name, or in order if the names differ."""
+    """Compares weights, biases, geometry and scales. Layers are paired by name, or in order if the names differ."""
     ours, theirs = layers_within(model, module), layers_within(other, module)
     partners = [theirs[name] for name in ours] if ours.keys() == theirs.keys() else list(theirs.values())
     reference = str(other.path)
@@ -121,7 +67,18 @@ def same_weights(model: Model, other: Model, module: str = "") -> Comparison:
         if (part := _unequal_part(layer, partner))
     ]
     text = f"{len(ours) - len(found)} of {len(ours)} layers hold the same weights"
+    found += _unequal_qparams(model, other, module)
     return Comparison("against", reference, not found, text, first_difference=found[0] if found else None)
+
+
+def _unequal_qparams(model: Model, other: Model, module: str) -> list[Difference]:
+    """Of the modules that keep theirs in both files. A trace or a frozen file has them in its code instead."""
+    ours, theirs = output_qparams(model), output_qparams(other)
+    return [
+        Difference(name, "its output scale or zero point differs")
+        for name, qparams in ours.items()
+        if is_within(name, module) and not np.allclose(qparams, theirs.get(name, qparams), rtol=1e-6, atol=0)
+    ]
 
 
 def _unequal_part(one: Layer, two: Layer) -> str | None:

@@ -8,7 +8,7 @@ from qconvert.export.checks.layers import check_layers
 from qconvert.export.runtimes.calls import call_in_order
 from qconvert.export.signature import Example
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Tolerance
+from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
 from qconvert.runtime.tensors import flat_arrays
 from qconvert.verify.end_to_end import comparison
 from qconvert.verify.outputs import Output, named_outputs
@@ -36,6 +36,12 @@ def compare_with_export(
     found = comparison("against", str(path), outputs, theirs, tolerance)
     with about(file=path):
         layers = check_layers(example, call.file, call.inputs)
-    if layers and layers.first_difference:
-        found.first_difference = Difference(*layers.first_difference)
+        if layers and layers.first_difference:
+            found.first_difference = Difference(*layers.first_difference)
+        # As in export, limits that were given are for the outputs alone.
+        if found.passed and found.first_difference and tolerance == DEFAULT_TOLERANCE:
+            # The file may be for another engine or for TensorRT, so only what no rounding explains fails it.
+            layers = check_layers(example, call.file, call.inputs, keeps_rounding=False)
+            if layers and layers.first_difference:
+                found.passed, found.first_difference = False, Difference(*layers.first_difference)
     return found

@@ -9,8 +9,6 @@ import numpy as np
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import bias_in_accumulator_steps
 from qconvert.model import Layer
-from qconvert.model.catalog import unsupported_operators
-from qconvert.script.program import Program
 from qconvert.verify.oracles.answer import Answer, Quantized
 from qconvert.verify.oracles.pooling import Sizes
 from qconvert.verify.oracles.weighted import Weighted
@@ -25,7 +23,6 @@ REMEDIES = {
     "bias overflow": "Raise the minimum scale (eps) of the weight observer, or prune the channel, and quantize again.",
     "unequal cat": "Concatenate with FloatFunctional.cat, and calibrate again.",
     "clipping": "Check the input's preprocessing, or calibrate on data like it.",
-    "unsupported operator": "Verify with --input to see whether a call reaches it. If so, take it out of the model.",
 }
 
 
@@ -87,13 +84,6 @@ def _on_qnnpack(kernel: Sizes, ceil_mode: bool) -> bool:
 
 
 QNNPACK_POOL_BUGS: dict[str, Callable[..., str | None]] = {"max_pool": _max_pool_bug, "avg_pool": _average_pool_bug}
-
-
-def unsupported(program: Program) -> Iterator[Hazard]:
-    """Without an input, it is not known whether a call would reach these operators."""
-    if names := unsupported_operators(program):
-        detail = f"qconvert cannot run a call that reaches {', '.join(names)}; only the layers were checked"
-        yield Hazard("unsupported operator", "", detail, REMEDIES["unsupported operator"])
 
 
 def bias_overflow(name: str, layer: Weighted, input_scale: float, which_scale: str) -> Iterator[Hazard]:

@@ -32,12 +32,13 @@ def measure(results: Sequence[Quantized | QuantizedArray | Array], answer: Answe
     found = [_of_output(*pair, max_steps) for pair in zip(results, answers, strict=True)]
     for index, each in enumerate(found):
         if each.fault:
-            return replace(each, fault=f"in its final state, {each.fault}") if index else each
+            return replace(each, fault=f"in its {answers[index].name}, {each.fault}") if index else each
     return max(found, key=lambda each: each.worst_error or 0)
 
 
 def _of_output(result: Quantized | QuantizedArray | Array, answer: Answer, max_steps: int) -> Measure:
     result = result.dequantize() if isinstance(result, QuantizedArray) else result
+    result = np.array([result]) if isinstance(result, int | float) else result
     values, qparams = (result.values, result.qparams) if isinstance(result, Quantized) else (result, None)
     if values.shape != answer.real.shape:
         return Measure(fault=f"its result has the shape {values.shape}, and {answer.oracle} gives {answer.real.shape}")
@@ -46,7 +47,7 @@ def _of_output(result: Quantized | QuantizedArray | Array, answer: Answer, max_s
         return Measure(
             fault=f"its result has the scale and zero point {qparams and qparams[:2]}, and should have {expected}"
         )
-    if values.dtype == np.int64:  # indices, which are right or wrong
+    if values.dtype == np.int64:  # indices and zero points, which are right or wrong
         share = float(np.mean(values != answer.real))
         fault = f"{percent(share)} of its indices differ from those of {answer.oracle}"
         return Measure(None, share, fault) if share else Measure(0.0, 0.0)

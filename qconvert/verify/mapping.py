@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qconvert.model import Convolution, Layer, catalog
 from qconvert.runtime.operators import QUANTIZED_ONLY, TORCHVISION
+from qconvert.runtime.operators.prim_ops import DROPOUTS
 from qconvert.runtime.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.script.values import leaves
 from qconvert.verify.oracles import NO_QUANTIZED_ARITHMETIC, ORACLES
@@ -330,7 +331,7 @@ EQUIVALENTS = {
     },
     **{name: "aten::clone" for name in catalog.FLOAT if "upsample_nearest" in name},  # if the size stays
 }
-MAY_RUN_NOTHING = {"aten::equal", "aten::type_as"}
+MAY_RUN_NOTHING = {"aten::equal", "aten::type_as", *DROPOUTS}
 
 
 def is_quantized(name: str, args: Any) -> bool:

@@ -89,7 +89,7 @@ class Report:
     @property
     def failures(self) -> list[str]:
         """One line for each reason why the verification failed."""
-        found = [f"layer {step.name}: {step.reason}" for step in self.steps if step.verdict == "failed"]
+        found = [f"layer {step.name}: {step.reason}" for step in self.steps if step.verdict != "passed"]
         found += ["no quantized step was checked"] * self.is_empty
         found += [comparison.describe() for comparison in self.comparisons if not comparison.passed]
         return found + [f"layer {each.name}: {each.kind}: {each.detail}" for each in self.hazards if self.strict]

@@ -9,16 +9,16 @@ import torch
 
 from qconvert.errors import summary
 from qconvert.ir import Node
-from qconvert.model import Convolution, Embedding, Layer
+from qconvert.model import Convolution, Layer
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.operators import reported_name
 from qconvert.runtime.tensors import QTensor, data_of, dtype_name, tensors_in, to_numpy
 from qconvert.script.values import leaves, map_leaves
-from qconvert.verify import hazards, mapping
+from qconvert.verify import calibration, hazards, mapping
 from qconvert.verify.judge import measure
-from qconvert.verify.oracles import NO_QUANTIZED_ARITHMETIC, ORACLES, WITHOUT_ORACLE
+from qconvert.verify.oracles import NO_QUANTIZED_ARITHMETIC, ORACLES
 from qconvert.verify.oracles.answer import Context, Quantized
 from qconvert.verify.oracles.ort import NoAnswer
 from qconvert.verify.report import Hazard, Report, Step
@@ -29,6 +29,7 @@ class Checker(GraphInterpreter):
         super().__init__(backend)
         self.report, self.engine = report, backend.engine
         self.is_seeded = False  # whether the inputs are made up
+        self.checks_calibration = False
         self.executed: list[mapping.ExecutedNode] | None = None  # the nodes of the torch operator that is running
         self.on_step: Callable[[Node, Any], None] = lambda node, result: None
         self._reached: set[Layer | str] = set()
@@ -72,17 +73,18 @@ class Checker(GraphInterpreter):
             self._reached |= {layer, node.layer}
         args, result = map_leaves(for_oracle, (tuple(named.values()), result))
         try:
-            if operator in WITHOUT_ORACLE:
-                raise NoAnswer("onnxruntime has no such operator")
             answer = ORACLES[operator](Context(self.engine.rounding(), result), *args)
         except NoAnswer as error:
-            is_essential = layer is not None and not isinstance(layer, Embedding)
-            self.add(**place, verdict="failed" if is_essential else "unchecked", reason=f"not checked: {error}")
+            self.add(**place, verdict="unchecked", reason=f"not checked: {error}. Give another --input")
             return
         found = measure(list(leaves(result)), answer, self.report.max_steps)
         self.warn(hazards.of_step(self.engine, node.layer, operator, args, answer, place["seeded"]))
         figures = {"worst_error": found.worst_error, "differing": found.differing, "reason": found.fault}
         self.add(**place, **figures, oracle=answer.oracle, verdict="failed" if found.fault else "passed")
+        if self.checks_calibration and not self.is_seeded and calibration.is_uncalibrated(operator, named, answer):
+            self.add(
+                layer=node.layer, operator="calibration", verdict="failed", reason=calibration.LAYER_NOT_CALIBRATED
+            )
 
     @contextmanager
     def _failing_on_error(self, **place: Any) -> Iterator[None]:

@@ -60,9 +60,8 @@ def spoilt(result):
 def test_the_oracles_pass_a_right_result_and_fail_one_wrong_value():
     for index, (name, args, expected) in enumerate(CALLS):
         if expected.numel():
-            has_oracle = "nms" not in name or data_of(args[0]).dtype != torch.float64
             verdicts = [step.verdict for spoil in (None, spoilt) for step in checked(name, *args, spoil=spoil).steps]
-            assert verdicts == (["passed", "failed"] if has_oracle else ["unchecked"] * 2), (index, name)
+            assert verdicts == ["passed", "failed"], (index, name)
 
 
 def test_the_oracle_notices_a_missing_box_and_a_neighbouring_index_among_thousands():

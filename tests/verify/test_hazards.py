@@ -216,25 +216,6 @@ def test_fbgemm_gets_just_those_convolutions_wrong(shape, stride, padding, dilat
     assert (error > 0.1) == is_wrong
 
 
-@pytest.mark.old_kernels
-@pytest.mark.filterwarnings("ignore")
-def test_a_model_that_cannot_run_is_a_hazard_without_an_input(cli, tmp_path):
-    # Defined for good: once an operator has been used and deleted, every ONNX export of torch 2.11 fails.
-    torch.library.define("verified::twice", "(Tensor x) -> Tensor")
-
-    class Custom(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.fc = torch.nn.Linear(4, 4)
-
-        def forward(self, x):
-            return torch.ops.verified.twice(self.fc(x))
-
-    torch.jit.script(torch.ao.quantization.quantize_dynamic(Custom())).save(path := tmp_path / "model.pt")
-    assert "verified::twice" in cli("verify", path, "--engine", "qnnpack").err
-    assert "FAILED: --strict allows no hazard" in cli("verify", path, "--engine", "qnnpack", "--strict", status=1).out
-
-
 @pytest.mark.parametrize(("bias", "kinds"), [(0.99, set()), (1.01, {"bias overflow"})])
 def test_a_bias_overflows_at_two_to_the_31st_steps(bias, kinds):
     layer = flat_linear(1, scale=255 / 2**31, bias=np.array([bias], np.float32))

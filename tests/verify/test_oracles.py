@@ -122,13 +122,29 @@ def test_one_wrong_value_fails(call):
 
 
 @pytest.mark.parametrize("bits", ["byte", "4bit", "2bit"])
-def test_a_table_that_is_quantized_as_the_model_runs_is_shown_as_unchecked_and_its_look_up_is_checked(bits):
-    name = f"quantized::embedding_bag_{bits}"
-    made = []
-    unchecked = checked(f"{name}_prepack", normal(9, 8), spoil=lambda result: made.append(result) or result)
-    assert [step.verdict for step in unchecked.steps] == ["unchecked"]
-    assert unchecked.failures == ["no quantized step was checked"]
+def test_a_table_that_is_quantized_as_the_model_runs_is_checked_and_so_is_its_look_up(bits):
+    name, made = f"quantized::embedding_bag_{bits}", []
+    values = torch.cat([normal(99, 8), torch.ones(1, 8)])
+    assert checked(f"{name}_prepack", values, spoil=lambda result: made.append(result) or result).passed
+    assert not checked(
+        f"{name}_prepack", values, spoil=lambda result: result ^ (torch.arange(result.shape[1]) == 0)
+    ).passed
     assert [step.verdict for step in checked(f"{name}_unpack", made[0]).steps] == ["passed"]
+
+
+@pytest.mark.parametrize("spoil", [lambda found: (found[0] * 1.01, found[1]), lambda found: (found[0], found[1] + 1)])
+def test_a_scale_and_zero_point_that_are_chosen_as_the_model_runs_are_checked(spoil):
+    call = "aten::_choose_qparams_per_tensor", normal(9, 8), True
+    assert checked(*call).passed and not checked(*call, spoil=spoil).passed
+
+
+@pytest.mark.parametrize(("zero_point", "dtype"), [(torch.tensor([99.5, 130.2]), 13), (torch.tensor([5, -3]), 14)])
+def test_channels_with_float_zero_points_or_int32_are_checked(zero_point, dtype):
+    call, made = ("aten::quantize_per_channel", normal(2, 50), torch.tensor([0.03, 0.05]), zero_point, 0, dtype), []
+    assert checked(*call, spoil=lambda result: made.append(result) or result).passed
+    assert not checked(*call, spoil=lambda result: QTensor(result.data + 1, result.scale, zero_point, 0)).passed
+    assert checked("aten::dequantize", made[0]).passed
+    assert not checked("aten::dequantize", made[0], spoil=lambda result: result + 0.03).passed
 
 
 def test_a_result_with_the_wrong_qparams_fails_although_its_integers_are_right():
@@ -138,7 +154,7 @@ def test_a_result_with_the_wrong_qparams_fails_although_its_integers_are_right()
 
 def test_a_linear_layer_that_cannot_be_checked_fails():
     report = checked("quantized::linear_dynamic", torch.full((2, 7), torch.inf), linear(5, 7))
-    assert report.steps[0].verdict == "failed" and "not checked" in report.steps[0].reason
+    assert report.steps[0].verdict == "unchecked" and "not checked" in report.failures[0]
 
 
 def test_the_oracle_does_not_saturate():
@@ -148,8 +164,8 @@ def test_the_oracle_does_not_saturate():
     assert answer.real.tolist() == [[64 * 255 * 127] * 2] and answer.integers.tolist() == [[127, 127]]
 
 
-def test_every_operator_of_the_runtime_has_an_oracle_or_is_known_to_lack_one():
-    assert OPERATORS.keys() - oracles.ORACLES.keys() - oracles.NO_QUANTIZED_ARITHMETIC == oracles.WITHOUT_ORACLE
+def test_every_operator_of_the_runtime_has_an_oracle():
+    assert not OPERATORS.keys() - oracles.ORACLES.keys() - oracles.NO_QUANTIZED_ARITHMETIC
     assert operators.activations.FUNCTIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
 
 

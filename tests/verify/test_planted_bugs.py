@@ -126,7 +126,7 @@ class Noisy(Counting):
 @pytest.mark.parametrize("net", [Counting, Noisy])
 def test_a_model_whose_calls_differ_is_not_mistaken_for_a_wrong_plan(cli, tmp_path, net):
     torch.jit.script(torch.ao.quantization.quantize_dynamic(net())).save(tmp_path / "model.pt")
-    assert ("random numbers" in cli("verify", tmp_path / "model.pt", "--shape", "2x4").out) == (net is Noisy)
+    assert "passed: 1 of 1 steps" in cli("verify", tmp_path / "model.pt", "--shape", "2x4").out
 
 
 @pytest.mark.parametrize(

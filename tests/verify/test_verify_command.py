@@ -137,15 +137,13 @@ def test_an_artifact_with_a_flipped_bit_is_refused(cli, tmp_path, place):
     assert str(path) in cli("verify", path, *INPUT, status=3).err
 
 
-def test_a_step_without_an_answer_is_shown_and_a_layer_without_one_fails(verify, monkeypatch):
+def test_a_step_without_an_answer_is_shown_and_fails(verify, monkeypatch):
     def no_answer(*_, **__):
         raise oracles.ort.NoAnswer("its result is not defined")
 
     monkeypatch.setitem(oracles.ORACLES, "add", no_answer)
-    assert [step["layer"] for step in verify(MODEL, *INPUT)["steps"] if step["verdict"] == "unchecked"] == ["skip"]
-    monkeypatch.setitem(oracles.ORACLES, "conv", no_answer)
-    monkeypatch.setitem(oracles.ORACLES, "linear", no_answer)
-    assert failed_layers(verify(MODEL, *INPUT, status=1)) == ["stem", "depthwise", "grouped", "fc"]
+    steps = verify(MODEL, *INPUT, status=1)["steps"]
+    assert [step["layer"] for step in steps if step["verdict"] == "unchecked"] == ["skip"]
 
 
 def test_a_layer_that_the_input_does_not_reach_gets_seeded_inputs(verify, tmp_path):

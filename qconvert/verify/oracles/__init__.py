@@ -1,7 +1,7 @@
 """An oracle for each of the runtime's operators: the same computation through onnxruntime.
 
 An oracle takes a `Context` and the operator's own arguments, as NumPy arrays. It imports neither torch nor the
-runtime, so the two share no arithmetic.
+runtime, so the two share no arithmetic. The few steps for which onnxruntime has no operator are written in NumPy.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,8 @@ ORACLES: dict[str, Callable[..., Answer]] = {
     "embedding_bag_sum": embedding.embedding_bag_sum,
     "embedding": embedding.look_up,
     "embedding_fused": embedding.embedding_fused,
+    "embedding_prepack": embedding.embedding_prepack,
+    "choose_qparams": arithmetic.choose_qparams,
     "quantize": arithmetic.quantize,
     "quantize_per_channel": arithmetic.quantize_per_channel,
     "dequantize": arithmetic.dequantize,
@@ -52,5 +54,3 @@ NO_QUANTIZED_ARITHMETIC = frozenset(
     """assemble assign cast int_repr make_quantized new_tensor packing part tolist item reinterpret to_device
     to_host""".split()
 )
-# onnxruntime has no equivalent of these, so they are reported as unchecked. Any other missing oracle is a failure.
-WITHOUT_ORACLE = frozenset({"choose_qparams", "embedding_prepack"})

@@ -68,7 +68,8 @@ class Answer:
     relu: bool = False
     operand: Quantized | None = None  # the quantized input of a convolution or linear layer
     time_steps: Sequence["Answer"] = ()  # a recurrent layer's hidden-state product at each time step
-    states: Sequence["Answer"] = ()  # the outputs after the first: a recurrent layer's hidden and cell states
+    states: Sequence["Answer"] = ()  # the outputs after the first, such as a recurrent layer's hidden and cell states
+    name: str = "final state"  # of such an output
 
     def rounded(self, real: Array | None = None) -> Array:
         """The expected integers or, if `real` is given, that array quantized in the same way."""

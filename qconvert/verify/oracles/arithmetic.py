@@ -8,7 +8,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array, QuantizedArray
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, is_tie
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, dynamic_qparams, in_float, is_tie
 
 
 def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: np.dtype[Any]) -> Answer:
@@ -18,25 +18,37 @@ def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: n
     return Answer("QuantizeLinear", x.astype(np.float32), qparams)
 
 
+def choose_qparams(context: Context, x: Array, reduce_range: bool) -> Answer:
+    scale, zero_point, _ = dynamic_qparams(x, context.reduces(reduce_range))
+    return Answer("NumPy", np.array([scale]), states=[Answer("NumPy", np.array([zero_point]), name="zero point")])
+
+
 def quantize_per_channel(
     context: Context, x: Array, scale: Array, zero_point: Array, axis: int, dtype: np.dtype[Any]
 ) -> Answer:
     """The result is compared dequantized."""
-    if dtype.itemsize > 1 or zero_point.dtype.kind == "f":
-        raise ort.NoAnswer("QuantizeLinear takes only bytes, with whole zero points")
+    step, shift = (_along(axis, each, x) for each in (scale, zero_point))
+    if dtype.itemsize > 1 or zero_point.dtype.kind == "f":  # QuantizeLinear takes only bytes, with whole zero points
+        steps, bounds = x / step + shift, np.iinfo(dtype)
+        real = (np.rint(steps).clip(bounds.min, bounds.max) - shift) * step
+        return Answer("NumPy", real, margin=is_tie(steps) * step)
     qparams = scale.astype(np.float32), zero_point.astype(dtype)
     real = ort.run("DequantizeLinear", ort.run("QuantizeLinear", x, *qparams, axis=axis), *qparams, axis=axis)
-    step = scale.reshape([-1 if index == axis else 1 for index in range(x.ndim)])
     return Answer("QuantizeLinear", real, margin=is_tie(x / step) * step)
 
 
 def dequantize(context: Context, x: Quantized | QuantizedArray) -> Answer:
     if isinstance(x, Quantized):
         return Answer("DequantizeLinear", x.real())
-    if x.has_float_zero_points:
-        raise ort.NoAnswer("DequantizeLinear takes only whole zero points")
+    if x.has_float_zero_points or x.values.itemsize > 1:  # DequantizeLinear takes no such zero points
+        scale, zero_point = (_along(x.axis, each, x.values) for each in (x.scale, x.zero_point))
+        return Answer("NumPy", (x.values - zero_point) * scale)
     qparams = x.scale.astype(np.float32), x.zero_point.astype(x.values.dtype)
     return Answer("DequantizeLinear", ort.run("DequantizeLinear", x.values, *qparams, axis=x.axis))
+
+
+def _along(axis: int | None, of_channels: Array, like: Array) -> Array:
+    return of_channels.astype(np.float64).reshape([-1 if index == axis else 1 for index in range(like.ndim)])
 
 
 def _elu(x: Array, alpha: float, gain: float, input_gain: float) -> Array:

@@ -9,8 +9,8 @@ from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float
 
 def nms(context: Context, boxes: Array | Quantized, scores: Array | Quantized, iou_threshold: float) -> Answer:
     boxes, scores = (each.values if isinstance(each, Quantized) else each for each in (boxes, scores))
-    if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:
-        raise ort.NoAnswer("NonMaxSuppression takes only float32 boxes, and a threshold from 0 to 1")
+    if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:  # which NonMaxSuppression does not take
+        return Answer("NumPy", _suppressed_one_by_one(boxes, scores, iou_threshold))
     # onnxruntime would swap the corners of an inverted box. For torchvision, such a box overlaps no other.
     is_box = (boxes[:, 2:] > boxes[:, :2]).all(1, keepdims=True) & np.isfinite(boxes).all(1, keepdims=True)
     corners = np.where(is_box, boxes, 0).astype(np.float32)
@@ -20,6 +20,20 @@ def nms(context: Context, boxes: Array | Quantized, scores: Array | Quantized, i
     threshold = np.nextafter(threshold, np.float32(0)) if float(threshold) > iou_threshold else threshold
     kept = ort.run("NonMaxSuppression", corners[None], ranks[None, None], np.array([len(boxes)]), [threshold])
     return Answer("NonMaxSuppression", kept[:, 2])
+
+
+def _suppressed_one_by_one(boxes: Array, scores: Array, iou_threshold: float) -> Array:
+    boxes = boxes.astype(np.result_type(boxes, np.float32))
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    left, kept = np.argsort(-np.unique(scores, return_inverse=True)[1], kind="stable"), []
+    while left.size:
+        best, left = left[0], left[1:]
+        sides = np.minimum(boxes[best, 2:], boxes[left, 2:]) - np.maximum(boxes[best, :2], boxes[left, :2])
+        shared = np.fmax(sides, 0).prod(1)
+        overlaps = shared / (areas[best] + areas[left] - shared)
+        left = left[~(overlaps.astype(np.float64) > iou_threshold)]
+        kept.append(best)
+    return np.array(kept, np.int64)
 
 
 def roi_align(
@@ -33,8 +47,9 @@ def roi_align(
     aligned: bool,
 ) -> Answer:
     values, boxes = (each.real() if isinstance(each, Quantized) else each for each in (x, rois))
-    if values.dtype == np.float16 or not np.isfinite(boxes).all():
-        raise ort.NoAnswer("RoiAlign takes only finite boxes, in float32 or float64")
+    if not np.isfinite(boxes).all():
+        raise ort.NoAnswer("its boxes hold NaN or infinity")
+    values, boxes = (each.astype(np.result_type(each, np.float32)) for each in (values, boxes))  # not float16
     images = np.zeros(len(boxes), np.int64) if isinstance(x, Quantized) else boxes[:, 0].astype(np.int64)
     corners = boxes[:, 1:]
     if aligned and sampling_ratio <= 0:  # an inverted box then has no samples, and onnxruntime fails unless it is empty

@@ -25,6 +25,25 @@ def embedding_fused(context: Context, fused: Array, indices: Array, bits: int) -
     return _rows(values, scale, offset, bits, indices.shape)
 
 
+def embedding_prepack(context: Context, values: Array, bits: int) -> Answer:
+    """The bytes that fbgemm writes for each row: its integers, lowest bits first, then its scale and its minimum."""
+    if not np.isfinite(values).all():
+        raise ort.NoAnswer("its input holds NaN or infinity")
+    values, top, dtype = values.astype(np.float32), np.float32(2**bits - 1), np.float32 if bits == 8 else np.float16
+    low = values.min(-1, keepdims=True).astype(dtype)
+    span = values.max(-1, keepdims=True) - low
+    scale = (span / top).astype(dtype)
+    if bits == 8:
+        inverse = top / (span + np.float32(1e-8))
+    else:
+        scale[scale == 0] = 1
+        inverse = 1 / scale.astype(np.float32)
+    integers = np.rint((values - low) * inverse).clip(0, top).astype(np.uint8)
+    digits = np.unpackbits(integers[..., None], axis=-1, count=bits, bitorder="little")
+    packed = np.packbits(digits.reshape(*values.shape[:-1], -1), axis=-1, bitorder="little")
+    return Answer("NumPy", np.concatenate([packed, scale.view(np.uint8), low.view(np.uint8)], -1).astype(np.float32))
+
+
 def embedding_bag_sum(context: Context, rows: Array, offsets: Array | None, include_last_offset: bool) -> Answer:
     if offsets is None or rows.ndim == 3:
         return Answer("float ReduceSum", ort.run("ReduceSum", rows, np.array([1]), keepdims=0))

@@ -19,7 +19,7 @@ FATAL_ONLY = 4
 
 
 class NoAnswer(Exception):
-    """The step has no defined result on this input, or onnxruntime has no operator for it."""
+    """The step has no defined result on this input."""
 
 
 def run(operator: str, *inputs: Any, **attributes: Any) -> Array:

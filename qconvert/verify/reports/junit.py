@@ -7,7 +7,7 @@ from qconvert.errors import printable
 from qconvert.verify.report import Report
 from qconvert.verify.reports import Results
 
-OUTCOMES = {"failed": "failure", "unchecked": "skipped", "passed": None}
+OUTCOMES = {"failed": "failure", "unchecked": "failure", "passed": None}
 COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 

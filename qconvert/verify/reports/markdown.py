@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from qconvert.errors import printable
-from qconvert.verify.report import Hazard, Report
+from qconvert.verify.report import Report
 from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
 
 
@@ -25,7 +25,7 @@ def _blocks(report: Report) -> Iterator[str]:
     if lines := lines + [f"- Passed: {code_span(each.describe())}" for each in report.comparisons if each.passed]:
         yield "\n".join(lines)
     if report.hazards:
-        rows = [(each.kind, code_cell(each.name), _detail(each), each.remedy) for each in report.hazards]
+        rows = [(each.kind, code_cell(each.name), each.detail, each.remedy) for each in report.hazards]
         yield table(("hazard", "layer", "what happens", "remedy"), rows)
     if steps := shown_steps(report):
         yield table(HEADINGS, ([index, code_cell(name), *rest] for index, name, *rest in map(row, steps)))
@@ -44,11 +44,6 @@ def code_span(text: str) -> str:
 def code_cell(text: str) -> str:
     """Tables are split at `|` even inside a code span, and renderers disagree on how to escape that."""
     return code_span(text.replace("|", r"\x7c"))
-
-
-def _detail(hazard: Hazard) -> str:
-    """Only an `unsupported operator` hazard quotes names from the model file, which need escaping."""
-    return code_cell(hazard.detail) if hazard.kind == "unsupported operator" else hazard.detail
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
