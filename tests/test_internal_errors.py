@@ -14,7 +14,7 @@ from qconvert.formats import read
 from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.records import Global, Record, unpickle
-from qconvert.migrate import write_state_dict
+from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model.arrays import Array
 from qconvert.model.checks import fits
 from qconvert.script import interpreter
@@ -197,7 +197,7 @@ def test_an_output_scale_of_the_wrong_type_is_refused_when_unpacking(tmp_path, n
     model = read(SCRIPT)
     model.root.attributes["fc"].attributes[name] = value
     with pytest.raises(BadFile, match=name):
-        write_state_dict(model, tmp_path / "state_dict.pt")
+        write_checkpoint(model, tmp_path / "state_dict.pt")
 
 
 @pytest.mark.parametrize("weights", [None, [1]])
@@ -205,7 +205,7 @@ def test_recurrent_weights_that_are_no_pairs_are_refused_when_unpacking(tmp_path
     model = read(SCRIPT)
     model.root.attributes["_all_weight_values"] = weights
     with pytest.raises(BadFile, match="_all_weight_values"):
-        write_state_dict(model, tmp_path / "state_dict.pt")
+        write_checkpoint(model, tmp_path / "state_dict.pt")
 
 
 def test_a_module_among_the_arguments_of_a_tensor_is_refused():

@@ -8,11 +8,9 @@ from pathlib import Path
 from qconvert.engines import ENGINES
 from qconvert.errors import Unsupported, about
 from qconvert.formats import artifact
-from qconvert.formats.containers import ZipContainer, open_container
+from qconvert.formats.containers import StreamContainer, ZipContainer, open_container
 from qconvert.formats.files import is_safetensors, is_same_file, reading
 from qconvert.formats.package import is_package
-from qconvert.formats.pickled_graph import without_own_program
-from qconvert.formats.pickler import dumps
 from qconvert.formats.pt2_container import Pt2Container, is_pt2
 from qconvert.formats.reader import collector_paused
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
@@ -20,13 +18,11 @@ from qconvert.formats.zip_writer import ZipContents, write_zip
 from qconvert.migrate import leftovers
 from qconvert.migrate.archive import migrate_archive, new_archive
 from qconvert.migrate.checkpoint import migrate_checkpoint
-from qconvert.migrate.flatten import flatten_program
 from qconvert.migrate.pt2 import migrate_pt2
 from qconvert.migrate.report import Report
-from qconvert.migrate.state_dict import new_state_dict
 from qconvert.model import Model
 
-__all__ = ["Report", "migrate", "write_state_dict", "write_torchscript"]
+__all__ = ["Report", "migrate", "write_torchscript"]
 
 
 def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
@@ -71,8 +67,8 @@ def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, Rep
         leftovers.copy_other_members(container, contents, report)
     if isinstance(container, ZipContainer | Pt2Container):
         leftovers.check_top_folder(file, container, report)
-    else:
-        leftovers.check_stream(file, report)
+    elif isinstance(container, StreamContainer):
+        leftovers.check_stream(file, container, report)
     report.changes = Counter(dict(sorted((+report.changes).items())))
     return contents, report
 
@@ -87,13 +83,4 @@ def write_torchscript(model: Model, output: Path, conv_version: int = USUAL_CONV
             )
         contents, report = new_archive(model, conv_version)
         write_zip(output, contents)
-    return report
-
-
-def write_state_dict(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
-    """Write a state dict for `torch.load` and `load_state_dict`."""
-    with about(file=model.path):
-        model = without_own_program(model)
-        saved, report = new_state_dict(flatten_program(model) if model.program else model, conv_version)
-        write_zip(output, ZipContents({"data": dumps(saved)}, has_byteorder=not model.origin.is_before_2_1))
     return report

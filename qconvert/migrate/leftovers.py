@@ -6,7 +6,7 @@ from io import BufferedReader
 from typing import Any
 
 from qconvert import limits
-from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, storage_fields
+from qconvert.formats.containers import StreamContainer, ZipContainer, is_ignored_member, open_zip
 from qconvert.formats.files import head
 from qconvert.formats.pt2_container import Pt2Container
 from qconvert.formats.records import unpickle
@@ -22,7 +22,7 @@ REWRITTEN = re.compile(
 MOBILE = re.compile(r"bytecode(\.pkl|/.*)|mobile_debug\w*\.pkl|callstack_debug_map\.pkl")
 BYTECODE = "the mobile bytecode: for the lite interpreter, load the result and save it for mobile again"
 DEBUG_RECORDS = "the debug records of the code that was rewritten, which show the original Python in error messages"
-STREAM_PICKLES, COUNT_BYTES = 5, 8  # after the pickles, each storage begins with its count
+PICKLES_UP_TO_OBJECT = 4  # in a stream: the magic number, the protocol, the system, and the saved object
 
 
 def zip_fault(names: list[str], top: str) -> str | None:
@@ -70,23 +70,21 @@ def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContent
         report.leave_out(DEBUG_RECORDS)
 
 
-def check_stream(file: BufferedReader, report: Report) -> None:
-    """For a pickle stream that was read without an error."""
-    sizes: dict[str, int] = {}
+def check_stream(file: BufferedReader, container: StreamContainer, report: Report) -> None:
+    """For a pickle stream that has been unpickled."""
+    if container.unread_bytes:
+        report.lose(
+            f"the {container.unread_bytes:,} bytes after the saved object, as from a second torch.save to the file"
+        )
 
-    def note(identity: Any) -> Any:
+    def note_source(identity: Any) -> Any:
         match identity:
             case ("module", module_class, *_):
                 if not str(module_class).startswith("torch."):
                     report.lose("the source code that torch saved with the classes of its modules")
                 return module_class
-        kind, key, location, count = storage_fields(identity)
-        storage = Storage(kind, key, location, count, bytes)
-        sizes.setdefault(key, COUNT_BYTES + count * storage.dtype.itemsize)
-        return storage
+        return None
 
     stream = io.BytesIO(head(file, limits.PICKLE_BYTES.value))
-    for _ in range(STREAM_PICKLES):
-        unpickle(stream, note)
-    if (left := file.seek(0, io.SEEK_END) - stream.tell() - sum(sizes.values())) > 0:
-        report.lose(f"the {left:,} bytes after the saved object, as from a second torch.save to the same file")
+    for _ in range(PICKLES_UP_TO_OBJECT):
+        unpickle(stream, note_source)

@@ -1,5 +1,6 @@
 """Examines what `torch.save` wrote, and a `torch.package`. Only pickles are read, and no storage."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 from qconvert.errors import BadFile, QconvertError, Unsupported
 from qconvert.formats import torchao
 from qconvert.formats.checkpoint import is_fake_quantized, is_quantized, is_saved_weight, models_by_key, parameters
-from qconvert.formats.containers import Container, Storage, ZipContainer
+from qconvert.formats.containers import Container, Storage, StreamContainer, ZipContainer
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.float_checkpoint import is_model
 from qconvert.formats.package import Package
 from qconvert.formats.pickled_module import PICKLED_MODULE, module_state
-from qconvert.formats.records import Global, Record
+from qconvert.formats.records import Global, Record, mapping
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import fits
 from qconvert.scan import weights_only
@@ -32,12 +33,14 @@ def examine_checkpoint(container: Container, zip_fault: str | None = None) -> Fi
         models, obstacle = models_by_key(saved), zip_fault or _obstacle(container)
         if not models and (not container.storages or _is_data(saved)):
             return NoModel.STRANDED_DATA if obstacle else NoModel.DATA
+        if isinstance(container, StreamContainer) and container.unread_bytes:
+            reason = f"{obstacle}, and more follows the saved object. Save each object to a file of its own."
+            return Finding(_kind(models), "stranded", reason)
         if obstacle:
-            return _with_command(_kind(models), "stranded", obstacle, models)
+            return _with_the_rest(_with_command(_kind(models), "stranded", obstacle, models), saved)
         if QUANTIZED_TENSOR in container.vocabulary.globals and any(map(is_quantized, models.values())):
-            return _with_command(
-                _kind(models), "fine", "torch.load reads it, but its quantized dtypes are deprecated", models
-            )
+            reason = "torch.load reads it, but its quantized dtypes are deprecated"
+            return _with_the_rest(_with_command(_kind(models), "fine", reason, models), saved)
         return Finding(_kind(models), "fine", "torch.load reads it")
     except QconvertError as error:
         return unreadable(error, container.kind)
@@ -48,7 +51,8 @@ def examine_package(package: Package) -> Finding:
         keys = list(scripted) if len(scripted) > 1 else [None]
         return Finding(package.kind, "stranded", f"{NEWEST_TORCH} loads no TorchScript, which it holds", PACK, keys)
     reason = "torch loads a package only by running code from it"
-    return _with_command(package.kind, "stranded", reason, models_by_key(package.unpickle()))
+    saved = package.unpickle()
+    return _with_the_rest(_with_command(package.kind, "stranded", reason, models_by_key(saved)), saved)
 
 
 def _obstacle(container: Container) -> str | None:
@@ -99,6 +103,13 @@ def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]
     # The entries of a quantized state dict may be tuples of tensors, which are no models of their own.
     beside = [key for key in floats if key and not any(key.startswith(f"{each}." if each else "") for each in packable)]
     return Finding(kind, status, reason, PACK, packable if len(packable) > 1 else [None], beside)
+
+
+def _with_the_rest(found: Finding, saved: Any) -> Finding:
+    """--key takes a model alone. So that the original can be removed, one more command saves all that it holds."""
+    if None in found.keys or set(mapping(saved) or [None]) <= {*found.keys, *found.float_keys}:
+        return found
+    return replace(found, float_keys=[*found.float_keys, None])
 
 
 class _ShapeDecoder(Decoder):

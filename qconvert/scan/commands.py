@@ -33,7 +33,7 @@ class CommandWriter:
     def __init__(self) -> None:
         self._taken: set[str] = set()
 
-    def write(self, command: Command, file: Path, keys: Sequence[str | None], float_keys: Sequence[str]) -> str:
+    def write(self, command: Command, file: Path, keys: Sequence[str | None], float_keys: Sequence[str | None]) -> str:
         lines, parts = [], [*((command, key) for key in keys), *((UNPACK_TENSORS, key) for key in float_keys)]
         for part, key in parts:
             output = self._free_output(file, key if len(parts) > 1 else None, part.suffix)

@@ -29,7 +29,7 @@ class Finding:
     reason: str
     command: Command | None = None
     keys: Sequence[str | None] = (None,)  # the command is given once for each --key
-    float_keys: Sequence[str] = ()  # of the float models beside quantized ones, which `command` leaves out
+    float_keys: Sequence[str | None] = ()  # for `unpack --to tensors`: of float models, or None for the whole file
 
 
 def unread(kind: str, reason: str, loader: str) -> Finding:

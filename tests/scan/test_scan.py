@@ -116,6 +116,7 @@ STRANDED_FOR_GOOD = {
     "group-wise": (FIXTURES / "torchao_weights/0.18-group-wise.pt").read_bytes,
     "its mine operators": lambda: with_operators(PT2, b"mine"),
     "schema 5": lambda: rezipped(OLD_PT2, change=lambda data: data.replace(b'"major": 7', b'"major": 5')),
+    "more follows the saved object": lambda: streamed(WEIGHTS) * 2,
     "with torch 1.3": lambda: zipped({"m/version": b"1", "m/model.json": b"{}"}),
 }
 LOADED = {
@@ -220,7 +221,8 @@ def test_the_next_command_turns_a_stranded_file_into_fine_ones(cli, scan, reason
         cli(*arguments)
     path.unlink()
     assert [row["status"] for row in scan(".", "--check").values()] == ["fine"] * len(calls)
-    assert len(calls) == (2 if reason in ("numpy", "TorchScript, which it holds") else 1)
+    has_two_parts = reason in ("TorchScript, which it holds", "argparse.Namespace", "__builtin__.bytes")
+    assert len(calls) == (3 if reason == "numpy" else 1 + has_two_parts)
 
 
 @pytest.mark.parametrize(
@@ -228,8 +230,8 @@ def test_the_next_command_turns_a_stranded_file_into_fine_ones(cli, scan, reason
 )
 def test_the_tensors_of_a_float_model_are_its_state_dict(cli, scan, reason):
     written(STRANDED[reason]())
-    cli(*words_of(scan(".")["model"]["next"])[0])
-    torch.testing.assert_close(safetensors.torch.load_file("model.safetensors"), dict(WEIGHTS), rtol=0, atol=0)
+    cli(*(words := words_of(scan(".")["model"]["next"])[0]))
+    torch.testing.assert_close(safetensors.torch.load_file(words[-1]), dict(WEIGHTS), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
@@ -238,9 +240,13 @@ def test_the_next_command_leaves_out_no_model_of_a_checkpoint(is_quantized, cli,
     others = {"optimizer": OPTIMIZER, "loss": torch.ones(()), "args": argparse.Namespace()}
     written(saved(models | others | ({"student": torch.load(STATE)} if is_quantized else {})))
     commands = words_of(scan(".")["model"]["next"])
-    assert [words[0] for words in commands] == ["pack"] * is_quantized + ["unpack"] * 2
+    assert [words[0] for words in commands] == ["pack"] * is_quantized + ["unpack"] * (3 - is_quantized)
     for words in commands:
         cli(*words)
+    if is_quantized:
+        cli("unpack", "model.safetensors", "--to", "tensors", "-o", "all")
+    whole = safetensors.torch.load_file("all" if is_quantized else "model.safetensors")
+    assert whole["optimizer.state.0.exp_avg"].tolist() == [1, 1]
     for key, tensors in models.items():
         torch.testing.assert_close(safetensors.torch.load_file(f"model.{key}.safetensors"), tensors, rtol=0, atol=0)
 
