@@ -154,7 +154,13 @@ def test_a_dynamic_layer_quantizes_its_input_as_its_source_does(export, monkeypa
 class Wide(nn.Module):
     def forward(self, x):
         doubles = (x % 10**15).double()
-        return *(each(x) for each in INT64_OPERATORS.values()), x**3, doubles[:, :4].sum(1), doubles % -7.1
+        return (
+            *(each(x) for each in INT64_OPERATORS.values()),
+            x**3,
+            doubles[:, :4].sum(1),
+            doubles % -7.1,
+            0.1 - doubles,
+        )
 
 
 @needs_executorch
@@ -211,12 +217,20 @@ def test_a_model_that_xnnpack_rejects_runs_without_it(export, monkeypatch):
 
 @needs_executorch
 @pytest.mark.old_kernels
-def test_an_operator_without_a_kernel_is_named(export):
-    class Sorted(nn.Module):
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sort()[0], "no kernel for aten::sort"),
+        (lambda x: 3 ** x.long().abs(), "aten::pow with fewer bits than torch.int64"),
+        (lambda x: functional.layer_norm(x.double(), [5]), "aten::native_layer_norm with fewer bits"),
+    ],
+)
+def test_an_operator_without_a_right_kernel_is_named(export, function, message):
+    class Refused(nn.Module):
         def forward(self, x):
-            return quantize(x).dequantize().sort()[0]
+            return function(quantize(x).dequantize())
 
-    assert "no kernel for aten::sort" in export(Sorted(), torch.randn(2, 5), status=3)[1].err
+    assert message in export(Refused(), torch.randn(2, 5), status=3)[1].err
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch.fx import Node
 from qconvert.export.layer_outputs import remove_marks
 from qconvert.export.pt2e import portable
 from qconvert.export.pt2e.pairs import add_pairs, name_of
+from qconvert.export.pt2e.wide_types import refuse_rounding_kernels
 from qconvert.export.signature import unique_name
 from qconvert.export.targets.pt2_file import decomposed
 from qconvert.torch_compat import is_metadata_assertion, tree_flatten
@@ -33,6 +34,7 @@ SCOPES: dict[str, list[Any]] = {
 def prepared(traced: ExportedProgram, with_layer_outputs: bool = False) -> tuple[ExportedProgram, list[str]]:
     """A copy in the PT2E form, and the names of the layers' outputs that were added to its own."""
     program = decomposed(traced, portable.for_delegate())
+    refuse_rounding_kernels(program.graph)
     add_pairs(program)
     marked = remove_marks(program)
     for node in list(program.graph.nodes):

@@ -12,8 +12,26 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import Unsupported
+from qconvert.export.pt2e.pairs import name_of
+from qconvert.script.values import leaves
 
 aten = torch.ops.aten
+# The kernels that round a result of this type, and that no decomposition here replaces.
+ROUNDING = {
+    "pow": torch.int64,
+    **dict.fromkeys(
+        ["linalg_vector_norm", "native_group_norm", "native_layer_norm", "upsample_bilinear2d"], torch.float64
+    ),
+}
+
+
+def refuse_rounding_kernels(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes:
+        if (dtype := ROUNDING.get(name_of(node))) and next(iter(leaves(node.meta["val"]))).dtype == dtype:
+            raise Unsupported(
+                f"ExecuTorch computes aten::{name_of(node)} with fewer bits than {dtype} has",
+                "Export as .pt2, or export a part without it with --module.",
+            )
 
 
 def _is_integer(a: Any, b: Any) -> bool:
@@ -22,9 +40,10 @@ def _is_integer(a: Any, b: Any) -> bool:
 
 
 def _with_float64_number(function: Callable[..., Tensor], a: Any, b: Any, alpha: float = 1, **options: Any) -> Any:
-    if isinstance(b, Tensor) or torch.result_type(a, b) != torch.float64:
+    if (isinstance(a, Tensor) and isinstance(b, Tensor)) or torch.result_type(a, b) != torch.float64:
         return NotImplemented
-    return function(a, torch.full((), b * alpha, dtype=torch.float64), **options)
+    operands = (x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64) for x in (a, b * alpha))
+    return function(*operands, **options)
 
 
 def _sum(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
@@ -57,13 +76,11 @@ def _fmod(a: Tensor, b: Any) -> Any:
     return a - _divide(a, b, rounding_mode="trunc") * b if _is_integer(a, b) else NotImplemented
 
 
-def _power(x: Any, exponent: Any) -> Any:
-    if torch.result_type(x, exponent) != torch.int64:
+def _power(x: Tensor, exponent: Any) -> Any:
+    if x.dtype != torch.int64 or type(exponent) is not int:
         return NotImplemented
-    if isinstance(exponent, Tensor):
-        raise Unsupported("ExecuTorch computes aten::pow of int64 in float64, which rounds it")
     if exponent < 2:
-        return x.to(torch.int64, copy=True) if exponent else torch.ones_like(x, dtype=torch.int64)
+        return x.clone() if exponent else torch.ones_like(x)
     half = _power(x, exponent // 2)
     return half * half * x if exponent % 2 else half * half
 
@@ -76,7 +93,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     },
     **dict.fromkeys([aten.div.Scalar_mode, aten.div.Tensor_mode], _divide),
     **dict.fromkeys([aten.fmod.Scalar, aten.fmod.Tensor], _fmod),
-    **dict.fromkeys([aten.pow.Scalar, aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor], _power),
     **dict.fromkeys([aten.remainder.Scalar, aten.remainder.Tensor], _remainder),
+    aten.pow.Tensor_Scalar: _power,
     aten.sum.dim_IntList: _sum,
 }
