@@ -15,7 +15,7 @@ from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.encoder import Encoder
 from qconvert.formats.files import SAFETENSORS_DTYPES, tensor_name
-from qconvert.formats.records import Global, Record, as_bytes, check_keys
+from qconvert.formats.records import ORDERED_DICT, Global, Record, as_bytes, check_keys
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
 from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, entry
@@ -44,7 +44,9 @@ def described(checkpoint: Checkpoint) -> OtherEntries | None:
         return None
     writer = _Writer(checkpoint.model)
     parts = {name: writer.value(getattr(checkpoint, name), "") for name in ("saved", "among_weights", "attributes")}
-    return OtherEntries(parts, writer.tensors)
+    others = OtherEntries(parts, writer.tensors)
+    restored(others, ORDERED_DICT())  # raises for a damaged pickle that could not be given back
+    return others
 
 
 def restored(others: OtherEntries | None, model: Record) -> Checkpoint:
