@@ -37,7 +37,7 @@ def assert_is_symmetric_int8(path):
     [
         (
             "convnet_asymmetric",
-            ["changed weights coarser steps", "move the outputs by", "not in TensorRT"],
+            ["changed weights coarser steps", "reduce_range", "move the outputs by", "not in TensorRT"],
         ),
         ("embedding_4bit", ["2 of 2 weights are used in float"]),
         ("mlp_dynamic", ["2 of 2 weights are used in float"]),
@@ -52,15 +52,17 @@ def test_the_file_is_symmetric_int8_and_computes_the_recorded_outputs(cli, tmp_p
 
 
 @pytest.mark.old_kernels
-def test_nothing_that_the_model_can_produce_is_clipped(tmp_path):
-    """The example keeps to the lower 128 codes, as after a calibration with reduce_range. Other inputs need not."""
+@pytest.mark.parametrize(("top", "reach", "within"), [(255, 0.4, 3.1), (127, 1, 0.01)], ids=["full", "reduced"])
+def test_the_calibrated_range_is_not_clipped(tmp_path, top, reach, within):
+    """A weak example keeps to the lower 128 codes of a full range too. Only a reduced range keeps its own steps."""
     layer, step = nnq.Linear(1, 1), 0.1
     layer.set_weight_bias(torch.quantize_per_tensor(torch.ones(1, 1), 1.0, 0, torch.qint8), None)
     layer.scale, layer.zero_point = step, 0  # which is a ReLU
     model = nn.Sequential(nnq.Quantize(step, 40, torch.quint8), layer, nnq.DeQuantize())
-    x = (torch.arange(256.0)[:, None] - 40) * step
-    _, run = exported(torch.jit.trace(model, x), tmp_path / "model.onnx", [x[:128]], target="tensorrt")
-    torch.testing.assert_close(run(x)[0], x.relu(), atol=step * 3.1, rtol=0)
+    x = (torch.arange(top + 1.0)[:, None] - 40) * step
+    done, run = exported(torch.jit.trace(model, x), tmp_path / "model.onnx", [x * reach], target="tensorrt")
+    assert any("reduce_range" in note for note in done.notes) == (top == 127)
+    torch.testing.assert_close(run(x)[0], x.relu(), atol=step * within, rtol=0)
 
 
 class Cubic(nn.Module):

@@ -33,8 +33,8 @@ def write(request: Request) -> Written:
     model = onnx_file.convert(request.trace)
     if lacking := tensorrt_rules.unsupported(model.graph):
         raise Unsupported(f"TensorRT does not support {' or '.join(lacking)}, which it needs", WITHOUT_TARGET)
-    before = _outputs(model, request.inputs)
-    activations = symmetric.activations_of(model.graph, {})
+    before, codes = _run_showing_codes(model, request.inputs)
+    activations = symmetric.activations_of(model.graph, codes)
     symmetric.move_activations(model.graph, activations)
     weight_factors = symmetric.move_weights(model.graph)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
@@ -54,13 +54,19 @@ def write(request: Request) -> Written:
     )
 
 
-def _outputs(model: ir.Model, inputs: list[Array]) -> list[Array]:
+def _run_showing_codes(model: ir.Model, inputs: list[Array]) -> tuple[list[Array], dict[ir.Node, Array]]:
+    """The outputs, and the result of each QuantizeLinear outside branches."""
+    nodes, count = [node for node in model.graph if node.op_type == "QuantizeLinear"], len(model.graph.outputs)
+    model.graph.outputs.extend(node.outputs[0] for node in nodes)
     with tempfile.TemporaryDirectory() as folder:
         onnx_file.save(model, path := Path(folder, "model.onnx"))
+        for _ in nodes:
+            model.graph.outputs.pop()
         try:
-            return Unfused(path).run(inputs)
+            results = Unfused(path).run(inputs)
         except (BadFile, BadInput):
-            return []  # the checks of the written file report it
+            return [], {}  # the checks of the written file report it
+    return results[:count], dict(zip(nodes, results[count:], strict=True))
 
 
 def _scale_notes(activations: list[Activation], weight_factors: list[float]) -> Iterator[str]:
@@ -75,6 +81,11 @@ def _scale_notes(activations: list[Activation], weight_factors: list[float]) -> 
             )
         elif factors:
             yield f"symmetric scales give none of {len(factors)} {kind} coarser steps"
+    if cut := sum(each.is_cut for each in activations):
+        yield (
+            f"the model appears to be calibrated with reduce_range, so {cut} activations keep their own scale. "
+            "They clip values above the calibrated range sooner than the model does; the example has none that clip"
+        )
 
 
 def _float_layer_notes(graph: ir.Graph) -> Iterator[str]:
