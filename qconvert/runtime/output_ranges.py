@@ -18,9 +18,11 @@ SIZE_RATIO = 4  # values that are this many times larger than the rest are anoth
 CHANCE = 1e-4  # of splitting off channels that are small by accident
 ADDED_MASK_RATIO = 100  # to the scores. A mask that is added to them leaves many distinct values.
 MOST_SPLITS = 4  # one inside the other
-FEW_VALUES = 8  # so few distinct values may lie close together by accident
+FEW_VALUES = 8  # distinct ones
 ENOUGH_VALUES = 32  # a channel with so many distinct values shows how much it varies
 CHANNEL_SLACK = 2  # how much less a channel may vary than the others, and share their range
+GRID_SLACK = 3  # how many times its own range a channel of many quantization steps gets at most
+FLOAT32_NOISE = 1e-6
 FEWEST_STEPS = 32  # of a quantized output's range, so that one step is within the default tolerance
 MOST_STEPS = 255
 LOW_CONFIDENCE = 0.1  # the least range of probabilities beside larger values, as when a detector sees nothing
@@ -34,79 +36,94 @@ class Part:
 
 
 def parts(actual: Values, expected: Values) -> Iterator[Part]:
-    """Together they cover the finite values of `expected`. `actual` only helps to find the quantization step."""
-    for where in _split(expected, np.isfinite(expected), MOST_SPLITS):
+    """Together they cover the finite values of `expected`."""
+    is_finite = np.isfinite(expected)
+    errors = np.abs(np.subtract(actual, expected, out=np.zeros_like(expected), where=is_finite))
+    common_step = _grid_step(actual[is_finite], expected[is_finite])
+    for where in _split(expected, errors, is_finite, MOST_SPLITS):
         values = expected[where]
-        step = _grid_step(actual[where], values)
-        ranges = _range(values) * _channel_shares(expected, where)
+        step = common_step or _grid_step(actual[where], values)
         is_confidence = _are_probabilities(values) and (np.abs(expected) > 1).any()
-        yield Part(where, np.maximum(ranges, max(FEWEST_STEPS * step, LOW_CONFIDENCE * is_confidence)), step)
+        least = max(FEWEST_STEPS * step, LOW_CONFIDENCE * is_confidence)
+        yield Part(where, np.maximum(_ranges(expected, where), least), step)
 
 
-def _split(expected: Values, where: Mask, splits_left: int) -> Iterator[Mask]:
+def _split(expected: Values, errors: Values, where: Mask, splits_left: int) -> Iterator[Mask]:
     if not where.any():
         return
     # Probabilities differ in size by many powers of ten, and are still one kind of thing.
     if splits_left and not _are_probabilities(expected[where]):
         sizes = np.where(where, np.abs(expected), 0)
-        for large in (_masked(sizes), *(_large_channels(sizes, axis) for axis in _channel_axes(sizes))):
+        channels = (_large_channels(sizes, errors * where, axis) for axis in _channel_axes(sizes))
+        for large in (_masked(sizes), *channels):
             if large.any() and not _are_nearly_certain(expected[where & ~large], expected[where]):
-                yield from _split(expected, where & ~large, splits_left - 1)
-                yield from _split(expected, where & large, splits_left - 1)
+                yield from _split(expected, errors, where & ~large, splits_left - 1)
+                yield from _split(expected, errors, where & large, splits_left - 1)
                 return
     yield where
 
 
 def _masked(sizes: Values) -> Mask:
     """The values that lie far out and close together. They need not be the same channels in every row."""
-    far_out = sizes > sizes.max() / SIZE_RATIO
-    rest = np.unique(sizes[~far_out & (sizes > 0)])
-    is_alike = np.ptp(sizes[far_out]) == 0 if far_out.any() else False
-    is_mask = rest.size > 1 and far_out.sum() > 1 and (is_alike or rest[-1] * ADDED_MASK_RATIO < sizes[far_out].min())
-    return far_out & is_mask
+    is_far_out = sizes > sizes.max() / SIZE_RATIO
+    far_out, rest = sizes[is_far_out], sizes[~is_far_out & (sizes > 0)]
+    if far_out.size < 2 or _has_at_most(1, rest):
+        return np.zeros_like(is_far_out)
+    return is_far_out & (np.ptp(far_out) == 0 or rest.max() * ADDED_MASK_RATIO < far_out.min())
 
 
-def _large_channels(sizes: Values, axis: int) -> Mask:
+def _large_channels(sizes: Values, errors: Values, axis: int) -> Mask:
     """Sorts the channels by their largest value, and cuts where the next ones are many times larger."""
-    of_channels = _along(sizes, axis).max(axis=1)
+    of_channels, channel_errors = (_along(each, axis).max(axis=1) for each in (sizes, errors))
     ordered = np.unique(of_channels[of_channels > 0])
     small_counts = np.arange(1, ordered.size)  # one for each place to cut
     # The median of as many channels again, so that one box near the picture's edge does not hide the gap.
     next_up = ordered[small_counts + np.minimum(small_counts, ordered.size - small_counts) // 2]
     ratios = ordered[:-1] / next_up
     # Among channels of one kind, each is that much smaller than the next with a chance of about its ratio.
-    is_cut = (ratios <= 1 / SIZE_RATIO) & (ratios**small_counts <= CHANCE)
+    is_no_accident = ratios**small_counts <= CHANCE
+    # And they have errors of one size, which they do not if only the small ones differ.
+    is_no_accident |= ordered[:-1] >= of_channels[channel_errors > 0].max(initial=0)
+    is_cut = (ratios <= 1 / SIZE_RATIO) & is_no_accident
     limit = ordered[np.where(is_cut, ratios, 1).argmin()] if is_cut.any() else np.inf
     return _for_each_value(of_channels, axis, sizes) > limit
 
 
-def _range(values: Values) -> float:
-    if np.unique(values).size <= FEW_VALUES:
-        values = np.append(values, 0)  # a quantized range always holds zero
-    return float(np.ptp(values)) or 1.0
-
-
-def _channel_shares(expected: Values, where: Mask) -> Values:
-    """For each value, the share of its part's range that applies. It is below 1 in a channel that varies little."""
-    shares = np.ones_like(expected)
-    if _are_probabilities(expected[where]):
-        return shares[where]
-    for axis in _channel_axes(expected):
+def _ranges(expected: Values, where: Mask) -> Values:
+    """That of the part for each of its values, or less in a channel that is seen to vary little."""
+    values = expected[where]
+    # A few values may lie close together by accident, and a quantized range always holds zero.
+    whole = float(np.ptp(np.append(values, 0) if _has_at_most(FEW_VALUES, values) else values)) or 1.0
+    ranges = np.full_like(expected, whole)
+    for axis in () if _are_probabilities(values) else _channel_axes(expected):
         channels = np.sort(_along(np.where(where, expected, np.nan), axis), axis=1)
-        is_known = (np.diff(channels, axis=1) > 0).sum(axis=1) + 1 >= ENOUGH_VALUES
+        gaps = np.diff(channels, axis=1)
+        is_known = (gaps > 0).sum(axis=1) + 1 >= ENOUGH_VALUES
         if is_known.any():
             widths = np.fmax.reduce(channels, axis=1) - channels[:, 0]
-            own = np.where(is_known, CHANNEL_SLACK * widths / np.nanmax(widths), 1)
-            shares = np.minimum(shares, _for_each_value(own, axis, expected))
-    return shares[where]
+            own = CHANNEL_SLACK * whole * widths / np.nanmax(widths)
+            # Floats that barely vary may be mostly rounding noise. Values that vary by many steps are not.
+            steps = np.where(gaps > 0, gaps, np.inf).min(axis=1)
+            is_on_grid = (widths <= MOST_STEPS * steps) & (steps > FLOAT32_NOISE * np.abs(channels[:, 0]))
+            if is_on_grid[is_known].all():
+                own = np.minimum(own, GRID_SLACK * widths)
+            ranges = np.minimum(ranges, _for_each_value(np.where(is_known, own, whole), axis, expected))
+    return ranges[where]
+
+
+def _has_at_most(count: int, values: Values) -> bool:
+    """Of distinct values. The first thousand usually tell, without sorting millions."""
+    return all(np.unique(each).size <= count for each in (values[:1000], values))
 
 
 def _grid_step(actual: Values, expected: Values) -> float:
     """The scale of values that were dequantized, or 0."""
     for values in (np.concatenate([actual, expected]), expected):
-        levels = np.unique(np.append(values, 0).astype(np.float32)).astype(np.float64)
-        is_round = not (levels % 0.25).any()  # such values are labels or ratings: calibration gives no round scale
-        if is_round or levels.size > MOST_STEPS + 1:
+        values = values.astype(np.float32)
+        if not _has_at_most(MOST_STEPS + 1, values):
+            continue
+        levels = np.unique(np.append(values, 0)).astype(np.float64)
+        if not (levels % 0.25).any():  # such values are labels or ratings: calibration gives no round scale
             continue
         count = round(np.ptp(levels) / np.diff(levels).min())
         if count > MOST_STEPS:

@@ -142,3 +142,21 @@ def test_pixels_are_values_and_not_labels():
 )
 def test_a_constant_output_is_marked(output, is_constant):
     assert compare([np.array(output)], [np.array(output)]).is_constant == is_constant
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (2, 1), (2, 2)])
+def test_one_or_two_scores_beside_equal_boxes_are_judged_alone(shape):
+    unrelated, expected = (np.hstack([boxes(shape[0]), on_grid(logits(seed, *shape))]) for seed in (1, 3))
+    assert not compare([unrelated], [expected]).ok
+
+
+def test_a_small_value_beside_equal_ones_of_its_grid_may_be_a_step_off():
+    assert compare([np.array([0, 90, 200]) * 0.03], [np.array([1, 90, 200]) * 0.03]).ok
+
+
+def test_offsets_that_differ_from_channel_to_channel_do_not_hide_an_unrelated_model():
+    def shifted(values):
+        return [on_grid(values) + 100 * np.arange(10, dtype=np.float32)]
+
+    assert not compare(shifted(logits(1, 200)), shifted(logits(0, 200))).ok
+    assert compare(shifted(logits(0, 200) + 0.02 * logits(1, 200)), shifted(logits(0, 200))).ok
