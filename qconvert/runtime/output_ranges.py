@@ -119,10 +119,10 @@ def _has_at_most(count: int, values: Values) -> bool:
 def _grid_step(actual: Values, expected: Values) -> float:
     """The scale of values that were dequantized, or 0."""
     for values in (np.concatenate([actual, expected]), expected):
-        values = values.astype(np.float32)
+        values = values.astype(np.float32).astype(np.float64)  # equal steps may differ in float64's last bits
         if not _has_at_most(MOST_STEPS + 1, values):
             continue
-        levels = np.unique(np.append(values, 0)).astype(np.float64)
+        levels = np.unique(np.append(values, 0))
         if not (levels % 0.25).any():  # such values are labels or ratings: calibration gives no round scale
             continue
         count = round(np.ptp(levels) / np.diff(levels).min())
