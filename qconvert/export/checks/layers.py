@@ -45,7 +45,7 @@ def check_layers(
     """None if the file shows none of the model's layers. By default its values tell whether it rounds as the model."""
     if (shown := file.run_layers(inputs)) is None:
         return None
-    checker, snapshot = _Checker(example.model.backend, shown[1], keeps_rounding, file), example.snapshot()
+    checker, snapshot = _Checker(example.model.backend, shown[1], keeps_rounding), example.snapshot()
     try:
         with snapshot:
             outputs = run(example, [torch.tensor(each) for each in inputs[: len(example.inputs)]], checker)
@@ -55,11 +55,8 @@ def check_layers(
 
 
 class _Checker(GraphInterpreter):
-    def __init__(
-        self, backend: Backend, layers: dict[str, Array], keeps_rounding: bool | None, file: ExportedFile
-    ) -> None:
+    def __init__(self, backend: Backend, layers: dict[str, Array], keeps_rounding: bool | None) -> None:
         super().__init__(backend)
-        self.has_own_dynamic_scales = file.has_own_dynamic_scales
         self.layers, self.keeps_rounding, self.names = layers, keeps_rounding, LayerNames()
         self.count = 0
         self.first_difference: tuple[str, str] | None = None
@@ -88,7 +85,7 @@ class _Checker(GraphInterpreter):
         return ours.with_data(data) if isinstance(ours, QTensor) else data
 
     def _float_tolerance(self) -> Tolerance:
-        return FLOAT_LAYER if self.keeps_rounding and not self.has_own_dynamic_scales else Tolerance()
+        return FLOAT_LAYER if self.keeps_rounding else Tolerance()
 
     def _step_fault(self, theirs: Array, ours: Array) -> str | None:
         if not ours.size:

@@ -23,7 +23,6 @@ class ExportedFile(ABC):
     runtime: str  # as users know it, such as onnxruntime
     inputs: list[Port]
     outputs: list[str]  # a name is empty if the format keeps none
-    has_own_dynamic_scales = False  # whether it quantizes a dynamic layer's input by another rule than torch
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
