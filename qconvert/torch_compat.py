@@ -323,6 +323,7 @@ def deciding_unknowns(decide: Callable[[torch.SymBool, Any], bool]) -> Iterator[
     from torch.fx.experimental.symbolic_shapes import uninteresting_files
 
     uninteresting_files().add(__file__)  # so that a guard still names the file that asked
+    uninteresting_files().discard("<string>")  # a model may be defined by `exec`, or with `python -c`
     original = torch.SymBool.__bool__
 
     def truth(condition: torch.SymBool) -> bool:

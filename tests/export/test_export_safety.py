@@ -68,8 +68,9 @@ class Slight(Base):
 
 
 class SlightForOne(Base):
-    def forward(self, x):
-        return self.fc(x) + 0.001 if x.size(0) == 1 else self.fc(x)
+    """Its code has no file, as with `python -c`."""
+
+    forward = eval("lambda self, x: self.fc(x) + 0.001 if x.size(0) == 1 else self.fc(x)")
 
 
 class RarelyClipped(Base):
