@@ -41,7 +41,7 @@ def is_own_export(container: Pt2Container) -> bool:
     return not is_pt2e or any(LAYER_OUTPUT in each.get("custom", "") for each in metadata)
 
 
-def read_model(container: Pt2Container, path: Path) -> Model:
+def read_model(container: Pt2Container) -> Model:
     if is_own_export(container):
         raise BadFile(
             "it is a .pt2 that `qconvert export` wrote",

@@ -72,7 +72,7 @@ def _opened(path: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[tup
 
 def _read_container(container: Container | Pt2Container, path: Path, key: str | None, whole: bool) -> Model:
     if isinstance(container, Pt2Container):
-        return read_model(container, path)
+        return read_model(container)
     if isinstance(container, Package):
         return _read_package(container, path, key, whole)
     if isinstance(container, ZipContainer) and container.is_archive:
