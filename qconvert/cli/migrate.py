@@ -1,3 +1,5 @@
+import filecmp
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +9,7 @@ from click.core import ParameterSource
 
 from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, destinations
+from qconvert.errors import QconvertError
 from qconvert.formats.files import is_same_file
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
 
@@ -58,9 +61,18 @@ def migrate(
 def migrate_file(file: Path, destination: Destination | None, conv_version: int) -> "Report":
     from qconvert.migrate import migrate
 
-    if destination and not is_same_file(file, destination.path):
-        destination.check()
-    return migrate(file, destination.path if destination else None, conv_version)
+    if destination is None or is_same_file(file, destination.path):
+        return migrate(file, destination.path if destination else None, conv_version)
+    destination.check()
+    if not (destination.is_in_folder and destination.path.is_file()):
+        return migrate(file, destination.path, conv_version)
+    # The user did not name this file, and nothing in it says where it came from. It may be another model.
+    with tempfile.TemporaryDirectory() as folder:
+        report = migrate(file, draft := Path(folder, destination.path.name), conv_version)
+        if not filecmp.cmp(draft, destination.path, shallow=False):
+            cause = f"the result would replace {destination.path}, which holds something else"
+            raise QconvertError(cause, "Move that file away, or replace it by naming it: -o FILE.")
+    return report
 
 
 def show_report(report: "Report", with_losses: bool = True) -> None:

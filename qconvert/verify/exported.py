@@ -38,7 +38,7 @@ def compare_with_export(
         layers = check_layers(example, call.file, call.inputs)
         if layers and layers.first_difference:
             found.first_difference = Difference(*layers.first_difference)
-        # As in export, limits that were given are for the outputs alone.
+        # Limits that were given are for the outputs alone.
         if found.passed and found.first_difference and tolerance == DEFAULT_TOLERANCE:
             # The file may be for another engine or for TensorRT, so only what no rounding explains fails it.
             layers = check_layers(example, call.file, call.inputs, keeps_rounding=False)

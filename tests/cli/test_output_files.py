@@ -236,6 +236,17 @@ def test_pack_into_a_folder_replaces_only_an_artifact_of_the_same_model(cli, mon
     cli("pack", source, "--key", "a", "-o", "out", "--engine", "qnnpack")
 
 
+def test_migrate_into_a_folder_replaces_no_other_model(cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(copies(tmp_path, {"a/net.pt": OLD, "b/net.pt": STATE_DICT}))
+    cli("migrate", "a", "-o", "out")
+    before = Path("out/net.pt").read_bytes()
+    cli("migrate", "a", "-o", "out")
+    assert "-o FILE" in cli("migrate", "b", "-o", "out", status=3).err
+    assert Path("out/net.pt").read_bytes() == before
+    cli("migrate", "b/net.pt", "-o", "out/net.pt")
+    assert Path("out/net.pt").read_bytes() != before
+
+
 @pytest.mark.parametrize("through_link", [False, True])
 def test_migrate_spares_another_of_its_inputs(cli, tmp_path, through_link):
     models = copies(tmp_path / "models", {"a.pt": OLD, "b.pt": OLD, "new/a.pt": STATE_DICT})
