@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from qconvert.model import Model
 
-__all__ = ["QconvertError", "QconvertWarning", "load", "read"]
+__all__ = ["QconvertError", "QconvertWarning", "load", "read", "save"]
 
 # onnxruntime reads this when it is imported. qconvert opens no connection unless the user has chosen to.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -54,6 +54,13 @@ def load(
     if _extra_files:
         _extra_files.update({name: saved.extra_files.get(name, b"") for name in _extra_files})
     return loaded
+
+
+def save(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
+    """Write a model that `load` returned as an artifact, for its engine, with the values that it has now."""
+    from qconvert.frontends.saving import save_loaded
+
+    save_loaded(model, path)
 
 
 def _device(map_location: Any, device: Any) -> "str | torch.device":

@@ -65,19 +65,23 @@ def has_function_modes() -> bool:
 
 def is_recording() -> bool:
     """Whether a tracer or a dispatch mode, such as that of `make_fx`, is watching torch's operators."""
-    keys = torch._C.DispatchKey
-    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(keys.PreDispatch):
+    if is_jit_tracing() or _is_included(_PRE_DISPATCH):
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(keys.Python)
+    return _dispatch_modes() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
 def is_making_fx() -> bool:
     """Whether `make_fx` is tracing, alone or for `torch.export`."""
-    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+    if _is_included(_PRE_DISPATCH):
         return True
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+# Looked up once, since each call of a small model asks.
+_PRE_DISPATCH, _is_included = torch._C.DispatchKey.PreDispatch, torch._C._dispatch_tls_is_dispatch_key_included
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+has_autocast = torch._C._is_any_autocast_enabled
+set_grad_enabled = torch._C._set_grad_enabled
 is_jit_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active  # as under `torch.vmap`
 
@@ -102,6 +106,11 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
 def below_autograd() -> AbstractContextManager[Any]:
     """Within, a dispatch mode sees `aten::linear` and its like whole, not decomposed."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def with_function_modes() -> AbstractContextManager[Any]:
+    """Even if the caller has turned them off."""
+    return torch._C._EnableTorchFunction()
 
 
 def without_function_modes() -> AbstractContextManager[Any]:

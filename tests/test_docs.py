@@ -49,7 +49,9 @@ def test_the_readme_table_has_commands_that_exist():
         qconvert.commands[name].make_context(name, shlex.split(arguments))
 
 
-@pytest.mark.parametrize("page", [README, ROOT / "docs/python.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "docs/python.md", ROOT / "docs/serving.md"], ids=lambda page: page.name
+)
 def test_the_python_examples_run(page, in_digits, capsys):
     for code in blocks(page, "python"):
         exec(code, {})

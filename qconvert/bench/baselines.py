@@ -1,4 +1,4 @@
-"""Each way to run a model, as a function that runs it once."""
+"""Each way to run a model."""
 
 import warnings
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import torch
 
 from qconvert.bench.exported import ONNX_RUNTIMES, ExportedModel
 from qconvert.bench.half import in_float16
+from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import Unsupported
 from qconvert.migrate import write_torchscript
 from qconvert.model import Model
@@ -22,19 +23,18 @@ from qconvert.runtime.backends.stock_engines import stock_engines, with_engine
 from qconvert.runtime.backends.torch_qtensor import to_torch
 from qconvert.script.values import map_leaves
 
-Once = Callable[[], Any]
-
 
 @dataclass(frozen=True)
 class Job:
     read: Callable[[], Model]
     open: Callable[[str | None], CompiledModel]  # with this backend
     method: str
-    args: list[Any]
-    kwargs: dict[str, Any]
+    bind: Callable[[Request], tuple[list[Any], dict[str, Any]]]  # gives the method's args and kwargs
+    example: Request
+    changing_axes: list[tuple[int, int]]
 
 
-def baselines(job: Job, compiled: CompiledModel, folder: Path) -> dict[str, Callable[[], Once]]:
+def baselines(job: Job, compiled: CompiledModel, folder: Path) -> dict[str, Callable[[], Contender]]:
     """For each backend and peer, a function that sets it up. `compiled`'s backend comes first.
 
     Peers write their files into `folder`.
@@ -42,30 +42,35 @@ def baselines(job: Job, compiled: CompiledModel, folder: Path) -> dict[str, Call
     backends = sorted(available_backends(compiled.device), key=lambda name: name != compiled.backend.name)
     found = {name: partial(_backend, job, compiled, name) for name in backends}
     if compiled.device.type == "cuda":
-        return found | {"float16": partial(in_float16, compiled, job.method, job.args, job.kwargs)}
+        return found | {"float16": lambda: lambda request: in_float16(compiled, job.method, *job.bind(request))}
     found |= {f"torch-{engine}": partial(_stock, job, compiled, engine, folder) for engine in stock_engines()}
-    exported = ExportedModel(lambda: job.open(None), job.method, job.args, job.kwargs, folder)
+    exported = ExportedModel(lambda: job.open(None), job.method, job.bind, job.example, job.changing_axes, folder)
     return found | {name: partial(start, exported) for name, start in ONNX_RUNTIMES.items() if find_spec(name)}
 
 
-def _backend(job: Job, compiled: CompiledModel, name: str) -> Once:
+def _backend(job: Job, compiled: CompiledModel, name: str) -> Contender:
     compiled = compiled if name == compiled.backend.name else job.open(name)
-    return partial(compiled.call, job.method, *compiled.prepare(job.method, job.args, job.kwargs)[2:])
+    return lambda request: partial(compiled.call, job.method, *compiled.prepare(job.method, *job.bind(request))[2:])
 
 
-def _stock(job: Job, compiled: CompiledModel, engine: str, folder: Path) -> Once:
+def _stock(job: Job, compiled: CompiledModel, engine: str, folder: Path) -> Contender:
     """Frozen TorchScript. Torch loads code that qconvert has checked and printed, and never the untrusted file."""
     model = job.read()
     if model.program is None or not hasattr(torch.jit, "load"):
         raise Unsupported("it needs a TorchScript file, and a torch that still opens them")
     if unknown := unsupported_operators(model.program):
         raise Unsupported(f"the file names {unknown[0]}, which is not known to be safe")
-    given = compiled.prepare(job.method, job.args, job.kwargs)[2:]
     with warnings.catch_warnings(action="ignore"):
-        args, kwargs = map_leaves(lambda leaf: to_torch(leaf) if isinstance(leaf, QTensor) else leaf, given)
         write_torchscript(model, path := folder / "model.pt")
         module = with_engine(engine, _frozen, path, compiled.source.root_name, job.method)
-    return partial(with_engine, engine, torch.no_grad()(getattr(module, job.method)), *args, **kwargs)
+
+    def contender(request: Request) -> Once:
+        given = compiled.prepare(job.method, *job.bind(request))[2:]
+        with warnings.catch_warnings(action="ignore"):
+            args, kwargs = map_leaves(lambda leaf: to_torch(leaf) if isinstance(leaf, QTensor) else leaf, given)
+        return partial(with_engine, engine, torch.no_grad()(getattr(module, job.method)), *args, **kwargs)
+
+    return contender
 
 
 def _frozen(path: Path, submodule: str, method: str) -> Any:

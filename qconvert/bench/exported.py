@@ -11,8 +11,12 @@ from typing import Any
 
 import torch
 
+from qconvert.bench.requests import Contender, Once, Request
+from qconvert.errors import about
 from qconvert.export import export
 from qconvert.export.runtimes.calls import FileCall, call_in_order, flat_inputs
+from qconvert.export.signature import Example
+from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Tolerance
 
@@ -23,27 +27,42 @@ ANY_ERROR = Tolerance(math.inf, math.inf)  # the file is only timed, and the tab
 class ExportedModel:
     """It exports when the first runtime asks, and the others share the file."""
 
-    open: Callable[[], CompiledModel]  # a new copy, since tracing a float class ends the use of its graphs
+    open: Callable[[], CompiledModel]  # a new copy, whose state the other contenders do not change
     method: str
-    args: list[Any]
-    kwargs: dict[str, Any]
+    bind: Callable[[Request], tuple[list[Any], dict[str, Any]]]
+    example: Request
+    changing_axes: list[tuple[int, int]]
     folder: Path
 
     @cached_property
+    def compiled(self) -> CompiledModel:
+        return self.open()
+
+    @cached_property
     def call(self) -> FileCall:
-        compiled, path = self.open(), self.folder / "model.onnx"
-        inputs = flat_inputs(compiled, self.method, self.args, self.kwargs)
+        path, example = self.folder / "model.onnx", self.bind(self.example)
+        names = list(Example.of(self.compiled, self.method, *example).inputs)
+        inputs, dynamic = self.inputs(self.example), [(names[index], axis) for index, axis in self.changing_axes]
         with warnings.catch_warnings(action="ignore"):
-            export(compiled, path, self.args, self.kwargs, method=self.method, tolerance=ANY_ERROR)
+            export(self.compiled, path, *example, method=self.method, dynamic=dynamic, tolerance=ANY_ERROR)
         return call_in_order(path, inputs)
 
-
-def in_own_runtime(call: FileCall) -> Callable[[], Any]:
-    """Every call starts from the same state."""
-    return lambda: call.without_state(call.file.run(call.inputs))
+    def inputs(self, request: Request) -> list[Array]:
+        return flat_inputs(self.compiled, self.method, *self.bind(request))
 
 
-def _openvino(exported: ExportedModel) -> Callable[[], Any]:
+def in_own_runtime(first: FileCall, inputs: Callable[[Request], list[Array]], run: Any = None) -> Contender:
+    """Every call starts from the same state. `run` stands for that of the file."""
+
+    def contender(request: Request) -> Once:
+        with about(file=first.path):
+            call = first.with_inputs(inputs(request))
+        return lambda: call.without_state((run or call.file.run)(call.inputs))
+
+    return contender
+
+
+def _openvino(exported: ExportedModel) -> Contender:
     # Importing OpenVINO sends a usage event over the network, unless its telemetry package cannot be imported.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
@@ -51,14 +70,15 @@ def _openvino(exported: ExportedModel) -> Callable[[], Any]:
     call = exported.call
     core = openvino.Core()
     model = core.read_model(call.path)
-    model.reshape({index: list(x.shape) for index, x in enumerate(call.inputs)})  # it is faster on static shapes
+    if not exported.changing_axes:
+        model.reshape({index: list(x.shape) for index, x in enumerate(call.inputs)})  # it is faster on static shapes
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: call.without_state(request.infer(call.inputs, share_inputs=True).to_tuple())
+    return in_own_runtime(call, exported.inputs, lambda arrays: request.infer(arrays, share_inputs=True).to_tuple())
 
 
 # The peers that run qconvert's own ONNX export, by the names of their packages.
-ONNX_RUNTIMES: dict[str, Callable[[ExportedModel], Callable[[], Any]]] = {
-    "onnxruntime": lambda exported: in_own_runtime(exported.call),
+ONNX_RUNTIMES: dict[str, Callable[[ExportedModel], Contender]] = {
+    "onnxruntime": lambda exported: in_own_runtime(exported.call, exported.inputs),
     "openvino": _openvino,
 }

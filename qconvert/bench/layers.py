@@ -47,11 +47,12 @@ class Timer(GraphInterpreter):
 
 def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[LayerTime]:
     """Slowest first. `peak` is in multiply-adds a second."""
-    capture = compiled.graph_of(job.method, job.args, job.kwargs)
+    args, kwargs = job.bind(job.example)
+    capture = compiled.graph_of(job.method, args, kwargs)
     timers = [Timer(compiled.backend) for _ in range(ROUNDS)]
     for timer in timers:
         if capture.unsupported_reason:
-            compiled.interpret(compiled.prepare(job.method, job.args, job.kwargs), timer)
+            compiled.interpret(compiled.prepare(job.method, args, kwargs), timer)
         else:
             timer.run(capture.graph, capture.inputs)
     times = []

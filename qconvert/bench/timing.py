@@ -2,14 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from qconvert.bench.baselines import Once
+from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import QconvertError, summary
 from qconvert.runtime.agreement import compare
 from qconvert.runtime.tensors import flat_arrays, to_runtime
@@ -19,50 +20,80 @@ WARM_UPS = 3  # TorchScript optimizes on its second call
 FEWEST_ROUNDS = 5
 PAUSE_SECONDS = 0.01  # before a turn, since the idle threads of the previous contender spin for a while
 TURN_SECONDS = 0.02
+REQUESTS_PER_TURN = 10  # where the shapes change
 
 
 @dataclass
 class Timing:
     name: str
-    milliseconds: float | None = None  # the median
+    milliseconds: float | None = None  # the median, or on changing shapes the mean
     ratio: float | None = None  # to the fastest peer, or with no peer to the first contender
     worst_error: float | None = None  # against the first contender, as a share of the output's range
     skipped: str | None = None
+    calls: int = 0
+    total_milliseconds: float | None = None
+    p99_milliseconds: float | None = None
+    p99_ratio: float | None = None
 
 
 def race(
-    makers: Mapping[str, Callable[[], Once]], peers: set[str], device: torch.device, seconds: float
+    makers: Mapping[str, Callable[[], Contender]],
+    peers: set[str],
+    device: torch.device,
+    seconds: float,
+    requests: Request | Iterator[Request],
 ) -> tuple[list[Timing], str]:
-    """The timings, and the name of the contender that their ratios refer to."""
-    timings, ready, first = {name: Timing(name) for name in makers}, {}, None
+    """The timings, and the name of the contender that their ratios refer to.
+
+    Of a stream of `requests`, every contender gets the same ones, and each once.
+    """
+    timings = {name: Timing(name) for name in makers}
+    warm_ups = [requests] * WARM_UPS if isinstance(requests, dict) else list(islice(requests, WARM_UPS))
+    ready = _warmed_up(makers, warm_ups, timings)
+    samples: dict[str, list[float]] = {name: [] for name in ready}
+    end, rounds = time.perf_counter() + seconds, 0
+    while rounds < FEWEST_ROUNDS or time.perf_counter() < end:
+        rounds += 1
+        turn = [] if isinstance(requests, dict) else list(islice(requests, REQUESTS_PER_TURN))
+        for name, (contender, warm_up) in ready.items():
+            samples[name] += _take_turn(warm_up, list(map(contender, turn)), device)
+    average = statistics.median if isinstance(requests, dict) else statistics.fmean
+    times = {name: (average(each), float(np.percentile(each, 99))) for name, each in samples.items()}
+    baseline = min(peers & times.keys(), key=times.__getitem__, default=next(iter(times)))
+    for name, (usual, p99) in times.items():
+        timing = timings[name]
+        timing.milliseconds, timing.ratio = usual, usual / times[baseline][0]
+        timing.p99_milliseconds, timing.p99_ratio = p99, p99 / times[baseline][1]
+        timing.calls, timing.total_milliseconds = len(samples[name]), sum(samples[name])
+    return list(timings.values()), baseline
+
+
+def _warmed_up(
+    makers: Mapping[str, Callable[[], Contender]], requests: list[Request], timings: dict[str, Timing]
+) -> dict[str, tuple[Contender, Once]]:
+    """Those that can run the model, each with its last call. `timings` gets their errors, and why others cannot."""
+    ready, first = {}, None
     for name, make in makers.items():
         try:
-            once = make()
-            outputs = [_arrays(once()) for _ in range(WARM_UPS)][0]  # noqa: RUF015
+            calls = list(map(contender := make(), requests))
+            outputs = [_arrays(once()) for once in calls][0]  # noqa: RUF015
         except Exception as error:  # a peer may raise any error for a model that it cannot run
             if first is None:
                 raise
             timings[name].skipped = error.cause if isinstance(error, QconvertError) else _last_line(error)
             continue
-        ready[name], first = once, outputs if first is None else first
+        ready[name], first = (contender, calls[-1]), outputs if first is None else first
         agreement = compare(outputs, first)
         timings[name].worst_error = None if agreement.mismatch else agreement.worst_error
-    samples: dict[str, list[float]] = {name: [] for name in ready}
-    end, rounds = time.perf_counter() + seconds, 0
-    while rounds < FEWEST_ROUNDS or time.perf_counter() < end:
-        rounds += 1
-        for name, once in ready.items():
-            samples[name] += _take_turn(once, device)
-    medians = {name: statistics.median(each) for name, each in samples.items()}
-    baseline = min(peers & medians.keys(), key=medians.__getitem__, default=next(iter(medians)))
-    for name, median in medians.items():
-        timings[name].milliseconds, timings[name].ratio = median, median / medians[baseline]
-    return list(timings.values()), baseline
+    return ready
 
 
-def _take_turn(once: Once, device: torch.device) -> list[float]:
+def _take_turn(once: Once, others: list[Once], device: torch.device) -> list[float]:
+    """Times the `others`, or without any repeats `once`."""
     time.sleep(PAUSE_SECONDS)
     once()  # wakes its threads, and brings its weights back into the caches
+    if others:
+        return [timed(each, device)[0] for each in others]
     end, samples = time.perf_counter() + TURN_SECONDS, list[float]()
     while not samples or time.perf_counter() < end:
         samples.append(timed(once, device)[0])

@@ -13,10 +13,10 @@ from qconvert.formats import read
 
 if TYPE_CHECKING:
     from qconvert.bench import LayerTime, Timing
+    from qconvert.bench.requests import Request, Shapes
     from qconvert.export.runtimes.calls import FileCall
 
 SLOWEST_LAYERS = 30
-Shapes = list[tuple[tuple[int, ...], str]]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Race:
 @click.command()
 @options.file
 @options.inputs
-@options.shape
+@options.changing_shape
 @click.option(
     "--only",
     metavar="NAME",
@@ -64,10 +64,13 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
     \b
     Examples:
       qconvert bench old.pt --shape 1x3x224x224 --layers
+      qconvert bench text.pt --shape 1x5..200:int64
       qconvert bench old.pt --shape 1x3x224x224 --only torch-qnnpack --against model.pte
       qconvert bench model.tflite --shape 1x3x224x224
     """
     import torch
+
+    from qconvert.bench.requests import changing_axes
 
     torch.set_num_threads(threads or torch.get_num_threads())
     for path in against:
@@ -78,21 +81,15 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
         found = _race_exports([file, *against], **settings)
     else:
         found = _race_model(file, against, **settings)
+    has_changing_shapes = bool(changing_axes(settings["shapes"]))
     if as_json:
         setting = {"engine": found.engine, "device": found.device, "threads": torch.get_num_threads()}
         times = {"timings": list(map(asdict, found.timings)), "layers": list(map(asdict, found.layers))}
-        figures = {"int8_peak": found.peak, "baseline": found.baseline, **times}
+        figures = {"int8_peak": found.peak, "baseline": found.baseline, "changing_shapes": has_changing_shapes, **times}
         terminal.show_json({"file": str(file), "torch": torch.__version__, **setting, **figures})
         return
     terminal.note(f"{found.setting}, {terminal.counted(torch.get_num_threads(), 'thread')}")
-    terminal.show_table(
-        ["Runs on", "Median ms", f"Ratio to {found.baseline}", f"Worst difference from {found.timings[0].name}"],
-        [
-            (each.name, f"{each.milliseconds:.3f}", f"{each.ratio:.2f}", _share(each.worst_error))
-            for each in found.timings
-            if not each.skipped
-        ],
-    )
+    _show_timings(found, has_changing_shapes)
     for each in found.timings:
         if each.skipped:
             terminal.say(f"{each.name} was not run: {each.skipped}")
@@ -100,11 +97,29 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
         _show_layers(found.layers, found.peak)
 
 
+def _show_timings(found: Race, has_changing_shapes: bool) -> None:
+    first, ratio = found.timings[0], f"Ratio to {found.baseline}"
+    columns = {"Median ms": "{0.milliseconds:.3f}", ratio: "{0.ratio:.2f}"}
+    if has_changing_shapes:
+        columns = {
+            f"Total ms of {first.calls} calls": "{0.total_milliseconds:.1f}",
+            ratio: "{0.ratio:.2f}",
+            "p99 ms": "{0.p99_milliseconds:.3f}",
+            "Ratio of p99": "{0.p99_ratio:.2f}",
+        }
+    rows = [
+        (each.name, *(cell.format(each) for cell in columns.values()), _share(each.worst_error))
+        for each in found.timings
+        if not each.skipped
+    ]
+    terminal.show_table(["Runs on", *columns, f"Worst difference from {first.name}"], rows)
+
+
 def _race_model(
     file: Path,
     against: Sequence[Path],
     input_path: Path | None,
-    shapes: Shapes,
+    shapes: "Shapes",
     only: tuple[str, ...],
     seconds: float,
     with_layers: bool,
@@ -113,6 +128,7 @@ def _race_model(
     **choices: Any,
 ) -> Race:
     from qconvert.bench import Job, baselines, race, time_layers
+    from qconvert.bench.requests import changing_axes
     from qconvert.cli import opening
     from qconvert.export.runtimes.calls import call_in_order, flat_inputs
     from qconvert.native import peak_rate
@@ -120,42 +136,60 @@ def _race_model(
 
     compiled = opening.open_model(file, backend=backend, **choices)
     with about(file=file), terminal.progress("Timing"), tempfile.TemporaryDirectory() as folder:
-        args, kwargs = opening.example_call(compiled, method, input_path, shapes)
-        reader = partial(read, file, key=choices["key"])
-        job = Job(reader, lambda name: opening.open_model(file, backend=name, **choices), method, args, kwargs)
+        (example, requests), bind = _requests(input_path, shapes), opening.binder(compiled, method)
+        reader, reopen = partial(read, file, key=choices["key"]), partial(opening.open_model, file, **choices)
+        job = Job(reader, lambda name: reopen(backend=name), method, bind, example, changing_axes(shapes))
         makers = baselines(job, compiled, Path(folder))
         if unknown := set(only) - makers.keys():
             raise click.UsageError(f"--only takes {', '.join(makers)}, and not {min(unknown)}.")
         makers = {name: make for name, make in makers.items() if not only or name in (compiled.backend.name, *only)}
-        files = _contenders(call_in_order(path, flat_inputs(compiled, method, args, kwargs)) for path in against)
-        timings, baseline = race({**makers, **files}, makers.keys() - BACKENDS.keys(), compiled.device, seconds)
+
+        def inputs(request: "Request") -> list[Any]:
+            return flat_inputs(compiled, method, *bind(request))
+
+        files = _contenders((call_in_order(path, inputs(example)) for path in against), inputs)
+        peers = makers.keys() - BACKENDS.keys()
+        timings, baseline = race({**makers, **files}, peers, compiled.device, seconds, requests)
         peak = peak_rate() if with_layers and "native" in available_backends(compiled.device) else None
         layers = time_layers(job, compiled, peak) if with_layers else []
     return Race(timings, baseline, opening.choices(compiled), compiled.engine.name, str(compiled.device), layers, peak)
 
 
-def _race_exports(paths: list[Path], input_path: Path | None, shapes: Shapes, seconds: float, **_: Any) -> Race:
+def _race_exports(paths: list[Path], input_path: Path | None, shapes: "Shapes", seconds: float, **_: Any) -> Race:
     import torch
 
     from qconvert.bench import race
-    from qconvert.cli.opening import example_values
     from qconvert.export.runtimes.calls import call_in_order, call_with
 
     with terminal.progress("Timing"):
-        first = call_with(paths[0], example_values(input_path, shapes))
-        others = [call_in_order(path, first.without_state(first.inputs)) for path in paths[1:]]
-        timings, baseline = race(_contenders([first, *others]), set(), torch.device("cpu"), seconds)
+        example, requests = _requests(input_path, shapes)
+        first = call_with(paths[0], example)
+
+        def inputs(request: "Request") -> list[Any]:
+            return first.without_state(call_with(first.path, request, first.file).inputs)
+
+        others = [call_in_order(path, inputs(example)) for path in paths[1:]]
+        timings, baseline = race(_contenders([first, *others], inputs), set(), torch.device("cpu"), seconds, requests)
     return Race(timings, baseline, f"runtime {first.file.runtime}")
 
 
-def _contenders(calls: Iterable["FileCall"]) -> dict[str, Callable[[], Any]]:
+def _requests(input_path: Path | None, shapes: "Shapes") -> tuple["Request", Any]:
+    """An example, and what `race` is to time."""
+    from qconvert.bench.requests import changing_axes, drawn_requests, largest
+    from qconvert.cli.opening import example_values
+
+    example = example_values(input_path, largest(shapes))
+    return example, drawn_requests(shapes) if changing_axes(shapes) else example
+
+
+def _contenders(calls: Iterable["FileCall"], inputs: Callable[["Request"], list[Any]]) -> dict[str, Callable[[], Any]]:
     """Each file is run once first. The user asked for it, so its failure is an error and not a skipped row."""
     from qconvert.bench import in_own_runtime
 
     makers: dict[str, Callable[[], Any]] = {}
     for call in calls:
         call.outputs()
-        makers[str(call.path)] = partial(in_own_runtime, call)
+        makers[str(call.path)] = partial(in_own_runtime, call, inputs)
     return makers
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
@@ -51,11 +52,19 @@ model = click.option(
 )
 
 
-def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...]) -> list[tuple[tuple[int, ...], str]]:
-    found = [re.fullmatch(r"(\d+(?:[x,]\d+)*)(?::(float32|float16|int64|int32|uint8|bool))?", text) for text in texts]
+def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...], size: str = r"\d+") -> list[tuple[Any, str]]:
+    pattern = rf"({size}(?:[x,]{size})*)(?::(float32|float16|int64|int32|uint8|bool))?"
+    found = [re.fullmatch(pattern, text) for text in texts]
     if not all(found):
         raise click.BadParameter("write it as 1x3x224x224, or as 1x128:int64 with a type.")
-    return [(tuple(map(int, re.split("[x,]", each[1]))), each[2] or "float32") for each in found if each]
+    return [(tuple(map(_parse_size, re.split("[x,]", each[1]))), each[2] or "float32") for each in found if each]
+
+
+def _parse_size(text: str) -> int | range:
+    low, _, high = text.partition("..")
+    if high and not int(low) <= int(high) < 2**63:
+        raise click.BadParameter(f"{text} is no range of sizes. Write the smaller first, as in 5..200.")
+    return range(int(low), int(high) + 1) if high else int(low)
 
 
 shape = click.option(
@@ -65,6 +74,15 @@ shape = click.option(
     multiple=True,
     callback=_parse_shapes,
     help="Seeded random input in place of --input, once per argument. TYPE defaults to float32; try 1x128:int64.",
+)
+changing_shape = click.option(
+    "--shape",
+    "shapes",
+    metavar="1x3x224x224[:TYPE]",
+    multiple=True,
+    callback=partial(_parse_shapes, size=r"\d+(?:\.\.\d+)?"),
+    help="Seeded random input in place of --input, once per argument. TYPE defaults to float32. "
+    "A range, as in 1x5..200:int64, draws a size for each call.",
 )
 
 

@@ -108,7 +108,7 @@ def _may_replace(path: Path, model: Model) -> bool:
     except QconvertError as error:
         return isinstance(error, BadFile) and is_artifact(path)
     is_same = (earlier.origin.sha256, earlier.origin.key) == (model.origin.sha256, model.origin.key)
-    return bool(earlier.engine) and is_same and not _holds_more(earlier, model)
+    return bool(earlier.engine and earlier.origin.sha256) and is_same and not _holds_more(earlier, model)
 
 
 def _holds_more(earlier: Model, model: Model) -> bool:

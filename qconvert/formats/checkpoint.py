@@ -34,6 +34,11 @@ MOST_NAMED = 5
 def read_checkpoint(container: Container, key: str | None, whole: bool = False) -> Model:
     """With `whole`, the model also gets the checkpoint's other entries."""
     everything = container.unpickle()
+    if any(each.module.startswith("qconvert.") for each in container.vocabulary.globals):
+        raise Unsupported(
+            "it holds a model that qconvert.load returned, pickled by torch.save",
+            "Open it with torch.load(path, weights_only=False) if you trust it, and write it with qconvert.save.",
+        )
     key, saved = _choose(everything, key)
     decoder, is_module = Decoder(), module_state(saved) is not None
     origin = Origin(container.kind, PICKLED_MODULE if is_module else "checkpoint" if key else "state dict")

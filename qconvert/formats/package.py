@@ -9,7 +9,7 @@ from qconvert import limits
 from qconvert.errors import BadFile, Unsupported
 from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, storage_fields
 from qconvert.formats.files import head
-from qconvert.formats.records import Global, Record, mapping, unpickle
+from qconvert.formats.records import Global, Record, Vocabulary, mapping, unpickle
 from qconvert.model.tree import Model, join, unused_name
 
 MARKER = ".data/extern_modules"
@@ -35,6 +35,7 @@ class Package(ZipContainer):
         self.members = {name[len(top) :]: self._zip.getinfo(name) for name in names if name.startswith(top)}
         self._storages: dict[tuple[str, str], Storage] = {}
         self._reduced: dict[Any, Record] = {}
+        self.vocabulary = Vocabulary()
         pickles = [name for name in self.members if not name.startswith(".data/") and self._is_pickle(name)]
         limits.PICKLE_BYTES.check(sum(self.members[name].file_size for name in pickles))
         self._resources = {name: self._unpickled(name) for name in pickles}
@@ -90,7 +91,7 @@ class Package(ZipContainer):
         return re.match(rb"\x80[\x02-\x05]", data) is not None and data.endswith(b".")
 
     def _unpickled(self, member: str) -> Any:
-        return unpickle(io.BytesIO(self.read(member, limits.PICKLE_BYTES)), self._persistent)
+        return unpickle(io.BytesIO(self.read(member, limits.PICKLE_BYTES)), self._persistent, self.vocabulary)
 
     def _persistent(self, identity: Any) -> Any:
         match identity:

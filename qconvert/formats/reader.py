@@ -47,6 +47,7 @@ def read(path: str | os.PathLike[str] | IO[bytes], *, key: str | None = None, wh
             with _hashing(source) as sha256:
                 model = _read_container(container, Path(name), key, whole)
                 model.origin.sha256 = sha256.result()
+            vars(container).clear()  # its storages refer back to it, so their bytes would wait for the collector
             _check_key(model, key)
     model.path = name
     return model

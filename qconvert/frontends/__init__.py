@@ -5,7 +5,7 @@ import torch
 from qconvert.errors import Unsupported, about
 from qconvert.frontends.torchscript import ScriptSource
 from qconvert.frontends.torchscript_module import LoadedModule
-from qconvert.model import Model
+from qconvert.model import Layer, Model
 from qconvert.runtime import CompiledModel
 
 
@@ -35,5 +35,8 @@ def compile_model(
 
 
 def loaded_module(compiled: CompiledModel) -> torch.nn.Module:
-    """What `qconvert.load` returns. For a state dict, that is the copy of the user's own module."""
+    """What `qconvert.load` returns, with its weights ready. For a state dict, a copy of the user's module."""
+    for layer, _ in compiled.source.named:
+        if isinstance(layer, Layer):
+            compiled.backend.prepare(layer)
     return LoadedModule(compiled) if isinstance(compiled.source, ScriptSource) else compiled.source.root

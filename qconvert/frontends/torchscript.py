@@ -5,9 +5,11 @@ in place or handed to the caller. From then on it is an input and an output of e
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 import torch
 
@@ -22,11 +24,13 @@ from qconvert.model.tree import join, layer_name
 from qconvert.runtime.dispatcher import Dispatcher, UnknownOperator
 from qconvert.runtime.failures import explained
 from qconvert.runtime.inputs import Parameters
+from qconvert.runtime.sizes import SizeTracker
 from qconvert.runtime.source import Call, Source
-from qconvert.runtime.tensors import is_tensor, storage_of, tensors_in, to_runtime
-from qconvert.script.annotations import conform
+from qconvert.runtime.tensors import is_tensor, storage_of, tensors_in, to_runtime, to_saved
+from qconvert.script.annotations import conform, parts
 from qconvert.script.interpreter import Interpreter
 from qconvert.script.source import printed
+from qconvert.script.tracked import TrackingInterpreter
 from qconvert.script.values import Instance, map_leaves
 
 Slot = tuple[Any, Any]  # an object's attributes and one name, or the program's constants and one index
@@ -44,13 +48,15 @@ class ScriptSource(Source):
             )
         copies: dict[int, Any] = {}
         self.program, self.device = model.program, torch.device("cpu")
-        self.root, self.constants = _copied((model.root, model.constants), self.device, copies)
+        self.root, self.constants = _copied((model.root, model.constants), _onto(self.device), copies)
+        self._rest_of_file = replace(model, root=Instance("", {}), constants=[])
         self.named = [
             (copies.get(id(value), value), layer_name(path))
             for path, value in model.walk()
             if isinstance(value, Instance | Layer | RecurrentCell)
         ]
         self._state: list[Slot] = []
+        self._leading_tensors: dict[tuple[str, str], int] = {}  # how many a class's method takes, once it was called
         self._tree, self._versions = ModuleTree(self.program, self.root), model.versions
         self._hook_targets: dict[Instance, torch.nn.Module] = {}
         return model
@@ -60,14 +66,20 @@ class ScriptSource(Source):
         slots: list[Slot] = [(holder, name) for holder in holders for name in holder]
         slots += [(self.constants, index) for index in range(len(self.constants))]
         copies: dict[int, Any] = {id(value): value for value, _ in self.named}
-        moved = _copied([holder[key] for holder, key in slots], device, copies) if device != self.device else ()
+        moved = _copied([holder[key] for holder, key in slots], _onto(device), copies) if device != self.device else ()
         for (holder, key), value in zip(slots, moved, strict=False):
             holder[key] = value
         self.device, self._own_attributes = device, set(map(id, holders))
+        self._is_on_cpu = device.type == "cpu"
         self._constant_slots: dict[int, list[Slot]] = defaultdict(list)  # those not yet state, by `_identity`
         for holder, key in slots:
             for value in _reachable([holder[key]], into_objects=False):
                 self._constant_slots[_identity(value)].append((holder, key))
+
+    def as_model(self) -> Model:
+        """With the attributes as they are now."""
+        root, constants = _copied((self.root, self.constants), to_saved, {})
+        return replace(self._rest_of_file, root=root, constants=constants)
 
     def submodules(self) -> dict[str, Any]:
         """A wrapper of packed params has its layer's name, and is left out."""
@@ -92,15 +104,36 @@ class ScriptSource(Source):
         return {each.arg: each.annotation for each in methods[method].args.args[1:]}
 
     def arguments(self, call: Call) -> Call:
+        if self._needs_no_conversion(call):
+            return call
         declared = self.parameters(call.module, call.method)
+        leading = takewhile(lambda kind: parts(kind)[0] in ("Tensor", "Any"), declared.values())
+        self._leading_tensors[call.module.class_name, call.method] = len(list(leading))
         kinds = [*declared.values(), *[None] * len(call.args)]
         args = [conform(value, kind, self.program) for value, kind in zip(call.args, kinds, strict=False)]
         kwargs = {key: conform(value, declared.get(key), self.program) for key, value in call.kwargs.items()}
         return Call(*call[:2], *map_leaves(lambda leaf: to_runtime(leaf, self.device), (args, kwargs)))
 
+    def _needs_no_conversion(self, call: Call) -> bool:
+        """Of the usual call, with tensors on the CPU. Converting them would take as long as a small model does."""
+        module, method, args, kwargs = call
+        if kwargs or type(module) is Inlined or len(args) > self._leading_tensors.get((module.class_name, method), -1):
+            return False
+        for x in args:
+            if type(x) is not torch.Tensor or x.is_quantized or not x.is_cpu:
+                return False
+        return self._is_on_cpu
+
     def run(self, ops: Dispatcher, call: Call) -> Any:
         host = _Host(ops)
-        interpreter = self._interpreter(host)
+        return self._run(self._interpreter(host), host, call)
+
+    def track(self, ops: Dispatcher, call: Call) -> Any:
+        host, tracker = _Host(ops), cast(SizeTracker, ops.builder)
+        return self._run(TrackingInterpreter(self.program, self.constants, host, tracker), host, call)
+
+    def _run(self, interpreter: Interpreter, host: "_Host", call: Call) -> Any:
+        ops = host.ops
         try:
             result = self._run_with_hooks(interpreter, call)
         except QconvertError as error:
@@ -145,10 +178,10 @@ class ScriptSource(Source):
     def _detached(self, value: Any) -> Any:
         """A copy of one of the model's own objects, which the caller could otherwise change unseen."""
         is_own = isinstance(value, Instance) and id(value.attributes) in self._own_attributes
-        return _copied(value, self.device, {}) if is_own else value
+        return _copied(value, _onto(self.device), {}) if is_own else value
 
     def get_state(self) -> list[Any]:
-        return [holder[key] for holder, key in self._state]
+        return [holder[key] for holder, key in self._state] if self._state else []
 
     def set_state(self, values: list[Any]) -> None:
         for (holder, key), value in zip(self._state, values, strict=False):
@@ -284,17 +317,21 @@ def _reachable(start: list[Any], into_objects: bool = True) -> list[Any]:
     return list(found.values())
 
 
-def _copied(value: Any, device: torch.device, copies: dict[int, Any]) -> Any:
-    """A copy with tensors for arrays and every module in eval mode. Shared tensors and objects stay shared."""
+def _onto(device: torch.device) -> Callable[[Any], Any]:
+    return partial(to_runtime, device=device)
 
-    def copy(leaf: Any) -> Any:
-        if id(leaf) not in copies:
-            if isinstance(leaf, Instance):
-                copies[id(leaf)] = made = Instance(leaf.class_name, map_leaves(copy, leaf.attributes))
-                if "training" in made.attributes:
-                    made.attributes["training"] = False
-            else:
-                copies[id(leaf)] = to_runtime(leaf, device)
-        return copies[id(leaf)]
 
-    return map_leaves(copy, value)
+def _copied(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any]) -> Any:
+    """A copy with its arrays or tensors converted, and every module in eval mode. What is shared stays shared."""
+    return map_leaves(partial(_copied_leaf, convert, copies), value)
+
+
+def _copied_leaf(convert: Callable[[Any], Any], copies: dict[int, Any], leaf: Any) -> Any:
+    if id(leaf) not in copies:
+        if isinstance(leaf, Instance):
+            copies[id(leaf)] = made = Instance(leaf.class_name, _copied(leaf.attributes, convert, copies))
+            if "training" in made.attributes:
+                made.attributes["training"] = False
+        else:
+            copies[id(leaf)] = convert(leaf)
+    return copies[id(leaf)]

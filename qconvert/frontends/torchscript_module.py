@@ -10,9 +10,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from qconvert.engines import Engine
 from qconvert.errors import Unsupported, about
 from qconvert.frontends.torchscript import ScriptSource
 from qconvert.frontends.torchscript_members import TABLES, Members, added_members, added_names, with_additions
+from qconvert.model import Model
 from qconvert.runtime import tracers
 from qconvert.runtime.backends import device_after
 from qconvert.runtime.hooks import Hook
@@ -28,7 +30,7 @@ from qconvert.torch_compat import (
     run_state_dict_pre_hooks,
 )
 
-NOT_SAVED = "Keep the file that it came from, convert that with `qconvert pack` or `migrate`, or save its state_dict()."
+NOT_SAVED = "Write its artifact with qconvert.save(model, path). `qconvert unpack` makes TorchScript of that."
 # What only a ScriptModule of torch has, with what to do instead.
 SCRIPT_ONLY = {
     **dict.fromkeys(["save", "save_to_buffer", "_save_for_lite_interpreter"], NOT_SAVED),
@@ -75,10 +77,12 @@ class LoadedModule(nn.Module):
 
     @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
-        with about(file=self._compiled.path):
-            if tracers.is_followed_by_make_fx(args, kwargs):
-                return tracers.call_for_make_fx(self._compiled, method, args, kwargs, self._instance)
-        return self._compiled.call(method, args, kwargs, self._instance)
+        model = self._compiled
+        if tracers.may_be_followed(args, kwargs):
+            with about(file=model.path):
+                if tracers.is_followed_by_make_fx(args, kwargs):
+                    return tracers.call_for_make_fx(model, method, args, kwargs, self._instance)
+        return model.call(method, args, kwargs, self._instance)
 
     def __prepare_scriptable__(self) -> NoReturn:
         self._refuse(*tracers.NOT_SCRIPTED)
@@ -177,7 +181,16 @@ class LoadedModule(nn.Module):
         self._compiled.watch_hooks(target)
         return handle
 
-    # State dicts
+    # Saving
+
+    def _as_model(self) -> tuple[Model, Engine]:
+        source = _source(self._compiled)
+        if self._instance is not source.root:
+            self._refuse("a submodule cannot be saved alone", "Give the model that qconvert.load returned.")
+        for prefix, module in with_additions(self, ""):
+            cause = f"{prefix}{min(added_names(module))} was added after loading, and the model's code does not know it"
+            self._refuse(cause, "Delete it first, or save the state_dict() with torch.save.")
+        return source.as_model(), self._compiled.engine
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """Holds copies, under the keys that the quantized model has in stock torch."""

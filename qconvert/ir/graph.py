@@ -1,4 +1,8 @@
-"""A flat list of nodes in SSA form, for one set of input shapes. Every size and scale in it is a plain number."""
+"""A flat list of nodes in SSA form, as one call ran them. Each type has that call's shape and strides.
+
+In a graph that is to serve other calls, those are only an example. Sizes are then values, and `guard` nodes say for
+which of them it holds. Ranks, dtypes and scales are the same at every call.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -6,10 +10,12 @@ from typing import Any
 
 from qconvert.script.values import leaves, map_leaves
 
+NUMBER = "number"  # the dtype of a Python number or string
+
 
 @dataclass(frozen=True)
 class TensorType:
-    dtype: str  # torch's name, such as float32 or quint8
+    dtype: str  # torch's name, such as float32 or quint8, or NUMBER
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # some of torch's kernels round differently in each memory format
     scale: float | None = None  # with `zero_point`, of a tensor that is quantized per tensor
@@ -34,6 +40,10 @@ class Value:
     producer: "Node | None" = field(default=None, repr=False)  # only if that node is constant
 
     @property
+    def is_number(self) -> bool:
+        return self.type.dtype == NUMBER
+
+    @property
     def is_constant(self) -> bool:
         """Whether every call gives it the same contents."""
         is_known = self.const is not None or self.producer is not None
@@ -49,10 +59,15 @@ class Node:
     writes: tuple[str, ...] = ()  # the parameters whose tensors it changes in place
     is_constant: bool = False  # whether every call gives it the same arguments, and gets the same result
     is_random: bool = False  # whether it advances a random number generator
+    is_guard: bool = False  # whether later nodes rely on its check, or on how many results it has and on their ranks
 
     @property
     def inputs(self) -> list[Value]:
         return values_in(self.args)
+
+    @property
+    def tensor_inputs(self) -> list[Value]:
+        return [value for value in self.inputs if not value.is_number]
 
     @property
     def written(self) -> list[Value]:

@@ -60,7 +60,7 @@ class Convolution:
 
     @property
     def rank(self) -> int:
-        return self.weight.values.ndim - 2
+        return len(self.weight.shape) - 2
 
     @property
     def kernel(self) -> tuple[int, ...]:

@@ -2,14 +2,20 @@
 
 Each operator is a function that adds instructions to a `Builder` and returns the `Value` of its result:
 
-    builder = Builder(choose_isa(), threads=4)
-    x = elementwise.quantize(builder, builder.input(shape, strides, FLOAT32), qparams)
-    builder.output(elementwise.dequantize(builder, pooling.max_pool(builder, x, ...)))
-    builder.build().run([(input_address, input_bytes), (output_address, output_bytes)], threads=4)
+    builder = Builder(choose_isa())
+    x = elementwise.quantize(builder, builder.input(*builder.layout(shape, strides), FLOAT32), qparams)
+    movement.output(builder, elementwise.dequantize(builder, pooling.max_pool(builder, x, ...)))
+    built = builder.build()
+
+That shape is only an example. Each call gives its own, and learns the shape of the output:
+
+    reshaped, (output_shape, output_strides) = built.reshape([other_shape, other_strides], threads=4)
+    program.run(reshaped, [(input_address, input_bytes), (output_address, output_bytes)])
 
 An operator raises `NoKernel` for arguments that it does not take, whether they are valid or not.
 """
 
+from qconvert.native import bags
 from qconvert.native.builder import Builder
 from qconvert.native.library import Isa, available_isas, choose_isa
 from qconvert.native.peak import peak_rate
@@ -26,6 +32,7 @@ __all__ = [
     "QParams",
     "Value",
     "available_isas",
+    "bags",
     "choose_isa",
     "peak_rate",
 ]

@@ -1,19 +1,49 @@
+Memory = tuple[int, int]  # an address, and a size in bytes. (0, 0) stands for an absent buffer.
+
 def isas() -> list[tuple[str, int, int, int, int, int, int]]:
     """The name and sizes of each instruction set that this CPU runs, slowest first."""
 
 def struct_sizes() -> dict[str, int]:
     """The size in bytes of each struct that Python passes to C."""
 
-def run(
-    program: int,
-    externals: list[tuple[int, int]],
-    workspace: tuple[int, int],
-    slices: int,
-    threads: int,
+def reshape(
+    template: int, groups: list[tuple[int, ...]], threads: int, /
+) -> tuple[bytearray, list[tuple[int, ...]]] | None:
+    """The Program that the Template at an address gives for these inputs, and its results.
+
+    None if it does not take them.
+    """
+
+def run(program: bytearray, externals: list[Memory], workspace: Memory, parallel_for: int, /) -> int:
+    """Run a Program, and return 0. If the workspace is too small, run nothing and return the size that it needs."""
+
+def sum_bags(
+    isa: int,
+    table: int,
+    indices: Memory,
+    offsets: Memory,
+    weights: Memory,
+    output: Memory,
+    is_pruned: bool,
     parallel_for: int,
     /,
-) -> int:
-    """Run the Program struct at an address, and return 0. Memory is given as (address, size).
+) -> bool:
+    """Fill `output` with a sum for each bag. False if an index or an offset is out of range.
 
-    If the workspace is too small, run nothing and return the size that it needs.
+    If the table `is_pruned`, an index of -1 is skipped.
     """
+
+def recurrent(
+    torch: int,
+    product: int,
+    batch_sizes: Memory,
+    from_input: Memory,
+    output: Memory,
+    hidden: Memory,
+    cell: Memory,
+    hidden_size: int,
+    threads: int,
+    is_reversed: bool,
+    /,
+) -> bool:
+    """Run the time steps that csrc/recurrent.h describes, and return whether that succeeded."""

@@ -1,9 +1,8 @@
 """Collects instructions, checks each against its buffers, and lays the buffers out in an arena."""
 
-import ctypes
-import sys
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,19 @@ from qconvert.native import structs
 from qconvert.native.footprints import FOOTPRINTS
 from qconvert.native.library import Isa
 from qconvert.native.program import Program
-from qconvert.native.values import ALIGNMENT, MOST_BYTES, Buffer, QParams, Value, extent, round_up, supported
+from qconvert.native.sizes import Arithmetic, guard, hint, largest_divisor, maximum, where
+from qconvert.native.values import (
+    ALIGNMENT,
+    MOST_BYTES,
+    Buffer,
+    QParams,
+    Shape,
+    Value,
+    dense_strides,
+    extent,
+    round_up,
+    supported,
+)
 
 # A program with less work than this is over before other threads have started. The unit is about one CPU cycle.
 LEAST_PARALLEL_WORK = 20_000
@@ -27,14 +38,33 @@ class Instruction(NamedTuple):
 
 
 class Builder:
-    """`threads` only decides how finely work is split. A program gives the same result on any number of them."""
+    """The number of `threads` only decides how finely work is split. Any number gives the same result."""
 
     def __init__(self, isa: Isa, threads: int = 1) -> None:
-        self.isa, self.threads = isa, threads
+        self.isa, self.arithmetic = isa, Arithmetic()
+        self.threads: int = self.arithmetic.input(threads)
+        self.slices = 1
         self.instructions: list[Instruction] = []
         self.externals: dict[Buffer, None] = {}  # an ordered set
         self.tables: list[Array] = []
         self.scratch_bytes = self.work = 0
+        self._input_layouts: list[Shape] = []  # a shape and strides for each input
+        self._output_layouts: list[Shape] = []
+
+    def layout(self, shape: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Shape]:
+        """The shape and strides of the next input, as each call gives them. The arguments are only an example."""
+        self._input_layouts += [tuple(map(self.arithmetic.input, part)) for part in (shape, strides)]
+        return self._input_layouts[-2], self._input_layouts[-1]
+
+    def slice_batch(self, batch: int, samples: int) -> int:
+        """Run on slices of at most about so many samples, if there is one for each thread. Returns a slice's samples.
+
+        Every input and output must then be dense, with its batch axis outermost.
+        """
+        divisor = largest_divisor(batch, samples)
+        is_worthwhile = (4 * divisor > samples) * (batch // divisor >= self.threads)
+        self.slices = where(is_worthwhile, batch // divisor, 1)
+        return batch // self.slices
 
     def input(
         self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: QParams | None = None
@@ -49,11 +79,19 @@ class Builder:
         is_in_arena = value.buffer.constant is None and value.buffer not in self.externals
         return is_in_arena and value.is_dense(value.order) and value.size * value.dtype.itemsize == value.buffer.nbytes
 
-    def output(self, value: Value) -> None:
+    def output(self, value: Value, order: Shape) -> None:
         """Make the value's buffer the program's next external one."""
-        if not self.can_output(value):
+        if not (self.can_output(value) and value.is_dense(order)):
             raise ValueError("an output must fill a buffer of its own")
         self.externals[value.buffer] = None
+        shape = (value.shape[0] * self.slices, *value.shape[1:]) if value.shape else ()
+        self._output_layouts += [shape, dense_strides(shape, order)]
+
+    def keep_to_example(self, strides: Shape) -> None:
+        """Give the latest output strides that follow no rule. The program then takes only the example's sizes."""
+        for size in (size for part in self._input_layouts for size in part):
+            guard(size)
+        self._output_layouts[-1] = strides
 
     def table(self, array: Array, dtype: type, count: int) -> int:
         """The address of an array of which a kernel reads `count` elements. The program keeps it alive."""
@@ -64,7 +102,7 @@ class Builder:
 
     def need_scratch(self, nbytes: int) -> None:
         supported(nbytes <= MOST_BYTES, "the padded input is too large")
-        self.scratch_bytes = max(self.scratch_bytes, round_up(nbytes, ALIGNMENT))
+        self.scratch_bytes = maximum(self.scratch_bytes, nbytes)
 
     def emit(
         self,
@@ -81,8 +119,8 @@ class Builder:
         operands = (output, input, other, qparams)
         for value, needed in zip(operands, FOOTPRINTS[opcode](parameters, other is not None), strict=True):
             available = 0 if value is None else value.buffer.nbytes - value.offset * value.dtype.itemsize
-            if needed > available or (available and not needed):
-                raise ValueError(f"{opcode.name} touches {needed} bytes of an operand that has {available}")
+            if needed > available or (hint(available) and not hint(needed)):
+                raise ValueError(f"{opcode.name} touches {hint(needed)} bytes of an operand that has {hint(available)}")
         self.instructions.append(Instruction(opcode, tasks, parameters, operands))
         self.work += work
 
@@ -91,61 +129,61 @@ class Builder:
         places = {buffer: (structs.BASE_ARENA, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (structs.BASE_FIRST_EXTERNAL + index, 0) for index, buffer in enumerate(self.externals)}
 
-        def operand(value: Value | None) -> tuple[int, int]:
+        def operand(value: Value | None) -> Any:
             if value is None:
-                return structs.BASE_CONSTANT, 0
+                return structs.Operand(structs.BASE_CONSTANT, 0)
             constant = value.buffer.constant
             base, offset = places[value.buffer] if constant is None else (structs.BASE_CONSTANT, constant.ctypes.data)
-            return base, offset + value.offset * value.dtype.itemsize
+            return structs.Operand(base, offset + value.offset * value.dtype.itemsize)
 
-        instructions = (structs.Instruction * len(self.instructions))(
-            *(
-                (opcode, tasks, ctypes.addressof(parameters), *map(operand, operands))
-                for opcode, tasks, parameters, operands in self.instructions
-            )
-        )
-        sizes = (ctypes.c_int64 * len(self.externals))(*(buffer.nbytes for buffer in self.externals))
         header = structs.Program(
-            instructions=ctypes.addressof(instructions),
-            external_bytes=ctypes.addressof(sizes),
-            length=len(instructions),
-            externals=len(sizes),
+            length=len(self.instructions),
+            externals=len(self.externals),
             arena_bytes=arena_bytes,
-            scratch_bytes=self.scratch_bytes,
+            scratch_bytes=round_up(self.scratch_bytes, ALIGNMENT),
             isa=self.isa.number,
+            slices=self.slices,
+            threads=where(self.work * self.slices >= LEAST_PARALLEL_WORK, self.threads, 1),
         )
-        referents = (instructions, sizes, list(self.instructions), list(self.tables))
-        return Program(header, referents, fewest_parallel_slices=LEAST_PARALLEL_WORK // (self.work + 1) + 1)
+        instructions = [
+            (structs.Instruction(opcode, tasks, 0, *map(operand, operands)), parameters)
+            for opcode, tasks, parameters, operands in self.instructions
+        ]
+        constants = [value.buffer.constant for each in self.instructions for value in each.operands if value]
+        program = Program(
+            self.arithmetic,
+            header,
+            instructions,
+            [buffer.nbytes for buffer in self.externals],
+            self._input_layouts,
+            self._output_layouts,
+            referents=[*constants, *self.tables],
+        )
+        example = [tuple(map(hint, part)) for part in self._input_layouts]
+        supported(program.reshape(example, hint(self.threads)), "a size overflows")
+        return program
 
     def _plan_arena(self) -> tuple[dict[Buffer, int], int]:
-        """Put each buffer into the first gap between those that are still needed when it is first written."""
-        externals = set(self.externals)
+        """Buffers take turns in slots. Each takes the free one that fits it best in the example. A slot may grow."""
         uses = [
-            [v.buffer for v in instruction.operands if v and v.buffer.constant is None and v.buffer not in externals]
-            for instruction in self.instructions
+            [v.buffer for v in each.operands if v and v.buffer.constant is None and v.buffer not in self.externals]
+            for each in self.instructions
         ]
         last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-        offsets: dict[Buffer, int] = {}
-        edges = [0, sys.maxsize]  # where each gap starts and ends, in order
+        slots: dict[Buffer, int] = {}
+        sizes: list[int] = []
+        free: list[tuple[int, int]] = []  # the size and number of each free slot, in order
         for index, buffers in enumerate(uses):
-            for buffer in buffers:
-                if buffer not in offsets:
-                    starts = (edges[i] for i in range(0, len(edges), 2) if edges[i] + buffer.nbytes <= edges[i + 1])
-                    offsets[buffer] = next(starts)
-                    _toggle(edges, offsets[buffer], buffer.nbytes)
-            for buffer in set(buffers):
+            for buffer in (buffer for buffer in buffers if buffer not in slots):
+                if not free:
+                    free.append((0, len(sizes)))
+                    sizes.append(0)
+                best = min(bisect_left(free, (hint(buffer.nbytes), 0)), len(free) - 1)
+                slot = slots[buffer] = free.pop(best)[1]
+                sizes[slot] = maximum(sizes[slot], buffer.nbytes)
+            for buffer in dict.fromkeys(buffers):
                 if last_use[buffer] == index:
-                    _toggle(edges, offsets[buffer], buffer.nbytes)
-        size = max((offset + buffer.nbytes for buffer, offset in offsets.items()), default=0)
-        supported(size <= MOST_BYTES, "the tensors are too large")
-        return offsets, round_up(size, ALIGNMENT)
-
-
-def _toggle(edges: list[int], offset: int, nbytes: int) -> None:
-    """Cut a range out of a gap, or make it one again. Two edges in the same place cancel, so gaps merge."""
-    for edge in (offset, offset + round_up(nbytes, ALIGNMENT)):
-        index = bisect_left(edges, edge)
-        if edges[index] == edge:
-            del edges[index]
-        else:
-            edges.insert(index, edge)
+                    insort(free, (hint(sizes[slots[buffer]]), slots[buffer]))
+        *starts, end = accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
+        supported(end <= MOST_BYTES, "the tensors are too large")
+        return {buffer: starts[slot] for buffer, slot in slots.items()}, end

@@ -1,6 +1,7 @@
 """Operators that compute each element on its own. A result has the memory order of its first input."""
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from qconvert.native import structs
 from qconvert.native.builder import Builder
 from qconvert.native.movement import dense
 from qconvert.native.structs import Arithmetic, Opcode
-from qconvert.native.values import FLOAT32, UINT8, NoKernel, QParams, Value, ceil_div, checked, supported
+from qconvert.native.values import FLOAT32, UINT8, QParams, Shape, Value, ceil_div, checked, supported
 
 TASK_ELEMENTS = 8192
 ONE = np.float32(1)
@@ -64,7 +65,8 @@ def look_up(builder: Builder, x: Value, table: Array, qparams: QParams) -> Value
 
 
 def add(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds, rounding: Rounding) -> Value:
-    rounding = rounding if a.shape == b.shape else "fbgemm"  # torch broadcasts without qnnpack
+    if rounding == "qnnpack" and not (len(a.shape) == len(b.shape) and a.shape == b.shape):
+        rounding = "fbgemm"  # torch broadcasts without qnnpack
     return _binary(builder, add_parameters(a.quantized, b.quantized, qparams, bounds, rounding), a, b, qparams)
 
 
@@ -99,14 +101,17 @@ def mul(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds) 
 
 
 def _binary(builder: Builder, op: Any, a: Value, b: Value, qparams: QParams) -> Value:
-    try:
-        shape = np.broadcast_shapes(a.shape, b.shape)
-    except ValueError as error:
-        raise NoKernel("the shapes do not broadcast") from error
+    shape = _broadcast(a.shape, b.shape)
     order = next((x.order for x in (a, b) if x.shape == shape), range(len(shape)))
     a, b = (dense(builder, x.expand(shape), order) for x in (a, b))
     op.span = _span(a)
     return _map(builder, Opcode.BINARY, op, a, UINT8, qparams, b)
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape:
+    pairs = list(zip_longest(first[::-1], second[::-1], fillvalue=1))[::-1]
+    supported(all(a == b or a == 1 or b == 1 for a, b in pairs), "the shapes do not broadcast")
+    return tuple(a if a == b or b == 1 else b for a, b in pairs)
 
 
 def _dense_floats(builder: Builder, x: Value) -> Value:

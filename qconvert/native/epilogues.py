@@ -1,6 +1,7 @@
 """The constants with which each engine turns accumulators into outputs. csrc/epilogue.h has the formulas."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, ou
 def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
     scale = weight_scale * input_scale
     multiplier, bias = scale * (ONE / output_scale), np.rint(bias * (ONE / scale))
-    largest_sum = LARGEST_PRODUCT * (layer.weight.values.size // layer.out_channels)
+    largest_sum = LARGEST_PRODUCT * (prod(layer.weight.shape) // layer.out_channels)
     if float(np.abs(bias).max()) + largest_sum < 2**31:  # then it is fbgemm's formula, with the bias in the sum
         return Constants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
     return Constants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)

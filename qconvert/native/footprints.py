@@ -1,6 +1,7 @@
 """How many bytes of each operand an instruction touches, derived from the very struct that C will read.
 
-The builder checks these against the buffers of every instruction, whichever operator made it.
+The builder checks these against the buffers of every instruction, whichever operator made it. Each check is a
+guard, so C repeats it with the sizes of each call.
 """
 
 from collections.abc import Callable
@@ -30,8 +31,9 @@ def _conv(conv: Any, has_other: bool) -> Footprint:
 
 
 def _pool(pool: Any, _: bool) -> Footprint:
-    images = ceil_div(pool.span.count, prod(pool.output_size))
-    return Footprint(pool.span.count * pool.channels, images * prod(pool.input_size) * pool.channels)
+    images = ceil_div(pool.span.count, prod(axis.output_size for axis in pool.axes))
+    pixels = images * prod(axis.input_size for axis in pool.axes)
+    return Footprint(pool.span.count * pool.channels, pixels * pool.channels)
 
 
 def _copy(copy: Any, _: bool) -> Footprint:

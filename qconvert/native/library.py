@@ -4,12 +4,12 @@ import ctypes
 import os
 import sys
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qconvert.errors import Unsupported
 from qconvert.native import structs
 
-__all__ = ["Isa", "available_isas", "choose_isa", "kernels", "torch_parallel_for", "torch_threads"]
+__all__ = ["Isa", "available_isas", "choose_isa", "kernels", "torch_functions", "torch_parallel_for", "torch_threads"]
 
 try:
     import qconvert.native._kernels as kernels
@@ -49,7 +49,7 @@ def available_isas() -> tuple[Isa, ...]:
     """Those that this CPU runs, slowest first. There are none if the kernels were not built."""
     if kernels is None:
         return ()
-    if any(ctypes.sizeof(getattr(structs, name)) != size for name, size in kernels.struct_sizes().items()):
+    if any(ctypes.sizeof(getattr(structs, name).c_type) != size for name, size in kernels.struct_sizes().items()):
         raise Unsupported("the native kernels were built from another version of qconvert", "Install qconvert again.")
     return tuple(Isa(number, *fields) for number, fields in enumerate(kernels.isas()))
 
@@ -69,11 +69,27 @@ def torch_threads() -> int:
 
 @cache
 def torch_parallel_for() -> int:
-    """The address of this function of torch's stable C interface, or 0, with which programs run on one thread."""
+    """Its address, or 0, with which programs run on one thread."""
+    return _torch_function("torch_parallel_for")
+
+
+@cache
+def torch_functions() -> Any:
+    """The Torch struct of csrc/recurrent.h, or None if this torch lacks one of its functions."""
+    names = "create_tensor_from_blob", "call_dispatcher", "delete_tensor_object", "dtype_float32", "device_type_cpu"
+    *functions, float32, cpu = addresses = [_torch_function(f"aoti_torch_{name}") for name in names]
+    if not all(addresses):
+        return None
+    constants = (ctypes.CFUNCTYPE(ctypes.c_int32)(address)() for address in (float32, cpu))
+    return structs.Torch(torch_parallel_for(), *functions, *constants).in_c()
+
+
+def _torch_function(name: str) -> int:
+    """The address of a function of torch's stable C interface, or 0."""
     try:
         from qconvert.torch_compat import torch_library
 
         library = ctypes.CDLL("torch_cpu.dll") if os.name == "nt" else torch_library()
-        return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
     except (ImportError, OSError, AttributeError):
         return 0

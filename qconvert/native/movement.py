@@ -5,7 +5,7 @@ from math import prod
 
 from qconvert.native import structs
 from qconvert.native.builder import Builder
-from qconvert.native.values import Value, ceil_div, memory_order, supported
+from qconvert.native.values import Shape, Value, ceil_div, supported
 
 TASK_BYTES = 16384
 
@@ -20,10 +20,12 @@ def copy(builder: Builder, output: Value, x: Value) -> Value:
     axes = [(itemsize, 1, 1)]
     for axis in reversed(output.order):
         size, input_stride, output_stride = x.shape[axis], x.strides[axis] * itemsize, output.strides[axis] * itemsize
+        if axis > 0 and size == 1:  # the batch axis stays, so that a slice of one sample needs no program of its own
+            continue
         inner_size, inner_input, inner_output = axes[0]
         if (input_stride, output_stride) == (inner_size * inner_input, inner_size * inner_output):
             axes[0] = (size * inner_size, inner_input, inner_output)
-        elif size > 1:
+        else:
             axes.insert(0, (size, input_stride, output_stride))
     element_bytes = axes.pop()[0]
     supported(len(axes) <= structs.COPY_AXES, "a tensor has too many axes")
@@ -45,12 +47,12 @@ def reshape(builder: Builder, x: Value, shape: Sequence[int]) -> Value:
     return dense(builder, x, range(len(x.shape))).view(shape)
 
 
-def output(builder: Builder, x: Value, strides: Sequence[int] | None = None) -> Value:
-    """Declare the next output: a dense tensor with its axes in the order of `strides`, or else in their own."""
-    order = x.order if strides is None else memory_order(strides)
+def output(builder: Builder, x: Value, order: Shape | None = None) -> Value:
+    """Declare the next output: a dense tensor with its axes in this order, or else in their own."""
+    order = x.order if order is None else order
     if not (builder.can_output(x) and x.is_dense(order)):
         x = copy(builder, Value.empty(x.shape, x.dtype, x.qparams, order), x)
-    builder.output(x)
+    builder.output(x, order)
     return x
 
 
@@ -59,8 +61,8 @@ def cat(builder: Builder, parts: Sequence[Value], axis: int, order: tuple[int, .
     first = parts[0]
     supported(-len(first.shape) <= axis < len(first.shape), "the axis is out of range")
     axis %= len(first.shape)
-    kinds = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :], x.dtype, x.qparams) for x in parts}
-    supported(len(kinds) == 1, "the tensors do not fit together")
+    kinds = [(len(x.shape), x.shape[:axis], x.shape[axis + 1 :], x.dtype, x.qparams) for x in parts]
+    supported(all(kind == kinds[0] for kind in kinds), "the tensors do not fit together")
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
     result, start = Value.empty(shape, first.dtype, first.qparams, order), 0
     for x in parts:

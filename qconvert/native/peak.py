@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from qconvert.model import Linear, QuantizedArray
-from qconvert.native import weighted
+from qconvert.native import program, weighted
 from qconvert.native.builder import Builder
 from qconvert.native.library import choose_isa, torch_threads
 from qconvert.native.values import UINT8, QParams, Value
@@ -20,9 +20,12 @@ def peak_rate() -> float:
     builder, qparams, threads = Builder(choose_isa()), QParams(1.0, 0), torch_threads()
     layer = Linear(QuantizedArray(np.ones((COLUMNS, DEPTH), np.int8), np.array(1.0), np.array(0)), None)
     weighted.static(builder, Value.constant(np.ones((ROWS, DEPTH), UINT8), qparams), layer, "fbgemm", qparams)
-    program, slices, seconds = builder.build(), SLICES_PER_THREAD * threads, []
+    builder.slices = SLICES_PER_THREAD * threads
+    built, seconds = builder.build(), []
+    reshaped = built.reshape([], threads)
+    assert reshaped is not None
     for _ in range(TRIES):
         start = time.perf_counter()
-        program.run([], threads, slices)
+        program.run(reshaped[0], [])
         seconds.append(time.perf_counter() - start)
-    return slices * ROWS * DEPTH * COLUMNS / min(seconds)
+    return builder.slices * ROWS * DEPTH * COLUMNS / min(seconds)

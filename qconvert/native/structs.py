@@ -1,8 +1,9 @@
 """The types of csrc/program.h, which says what each field means."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from collections.abc import Iterator
+from ctypes import Array, Structure, c_float, c_int32, c_int64, c_void_p, sizeof
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 CONV_AXES, POOL_AXES, COPY_AXES = 4, 3, 10
 BASE_CONSTANT, BASE_ARENA, BASE_FIRST_EXTERNAL = range(3)
@@ -20,12 +21,51 @@ Opcode = IntEnum(
     "MAX_POOL AVG_POOL COPY",
     start=0,
 )
+SizeOperator = IntEnum(
+    "SizeOperator", "PLUS MINUS TIMES FLOOR_DIVIDE MAXIMUM EQUAL LESS LARGEST_DIVISOR REQUIRE", start=0
+)
+
+
+class Struct:
+    """The fields of a struct, kept as Python objects since some are known only at a call. One that is not set is 0."""
+
+    c_type: ClassVar[Any]
+    __slots__ = ()
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        for name, value in (*zip(self.__slots__, values, strict=False), *named.items()):
+            setattr(self, name, value)
+
+    def scalars(self, start: int = 0) -> Iterator[tuple[int, Any, Any]]:
+        """The offset in bytes, the C type and the value of each number within it."""
+        for name, kind in self.c_type._fields_:
+            if hasattr(self, name):
+                yield from _scalars(start + getattr(self.c_type, name).offset, kind, getattr(self, name))
+
+    def in_c(self) -> Any:
+        """For one that holds only plain numbers."""
+        made = self.c_type()
+        for offset, kind, value in self.scalars():
+            kind.from_buffer(made, offset).value = value
+        return made
+
+
+def _scalars(offset: int, kind: Any, value: Any) -> Iterator[tuple[int, Any, Any]]:
+    if isinstance(value, Struct):
+        yield from value.scalars(offset)
+    elif issubclass(kind, Array):
+        item_type = kind._type_
+        for index, item in enumerate(value):
+            yield from _scalars(offset + index * sizeof(item_type), item_type, item)
+    else:
+        yield offset, kind, value
 
 
 def _struct(name: str, *declarations: tuple[Any, str]) -> Any:
     """Each declaration is a type and the names of the fields that have it. Other names cannot be set."""
-    fields = [(field, kind) for kind, names in declarations for field in names.split()]
-    return type(name, (Structure,), {"_fields_": fields, "__slots__": ()})
+    fields = [(field, getattr(kind, "c_type", kind)) for kind, names in declarations for field in names.split()]
+    c_type = type(name, (Structure,), {"_fields_": fields})
+    return type(name, (Struct,), {"c_type": c_type, "__slots__": tuple(dict(fields))})
 
 
 Saturation = _struct("Saturation", (c_int32, "zero_point low high"))
@@ -59,19 +99,19 @@ Conv = _struct(
     (c_int64, "in_channels"),
     (c_int64 * CONV_AXES, "output_size window_step"),
     (c_int64, "pixels chunk window_pixels is_staged groups group_inputs group_outputs padded_outputs taps tap_length"),
-    (c_void_p, "tap_offsets weights weight_sums"),
+    (c_void_p, "weights weight_sums"),
     (Epilogue, "epilogue"),
+    (c_int64 * 0, "tap_offsets"),
 )
+PoolAxis = _struct("PoolAxis", (c_int64, "input_size output_size kernel stride padding dilation"))
 Pool = _struct(
     "Pool",
     (Span, "span"),
-    (c_int64 * POOL_AXES, "input_size output_size dilation"),
-    (c_int64, "channels"),
-    (c_void_p * POOL_AXES, "windows"),
-    (c_void_p * 2, "factors"),
-    (c_int64, "vector_channels"),
+    (PoolAxis.c_type * POOL_AXES, "axes"),
+    (c_int64, "channels vector_channels divisor counts_padding"),
     (c_int32 * 2, "averaging"),
     (c_int32, "zero_point"),
+    (c_float, "scale"),
 )
 Copy = _struct(
     "Copy",
@@ -80,9 +120,15 @@ Copy = _struct(
     (c_int64, "element_bytes chunk"),
 )
 Operand = _struct("Operand", (c_int64, "base offset"))
-Instruction = _struct(
-    "Instruction", (c_int64, "opcode tasks"), (c_void_p, "parameters"), (Operand, "output input other qparams")
+Instruction = _struct("Instruction", (c_int64, "opcode tasks parameters"), (Operand, "output input other qparams"))
+Program = _struct("Program", (c_int64, "length externals arena_bytes scratch_bytes isa slices threads"))
+SizeStep = _struct("SizeStep", (c_int32, "operator result left right"))
+Template = _struct(
+    "Template",
+    (c_void_p, "words steps group_lengths"),
+    (c_int64, "word_count step_count first_input input_groups first_result result_groups"),
 )
-Program = _struct(
-    "Program", (c_void_p, "instructions external_bytes"), (c_int64, "length externals arena_bytes scratch_bytes isa")
+Table = _struct("Table", (c_void_p, "values qparams"), (c_int64, "rows columns bits values_stride qparams_stride"))
+Torch = _struct(
+    "Torch", (c_void_p, "parallel_for tensor_from_blob call_dispatcher delete_tensor"), (c_int32, "float32 cpu")
 )

@@ -1,4 +1,4 @@
-"""The tensors of a program: views of buffers whose addresses are known only when it runs."""
+"""The tensors of a program: views of buffers whose sizes and addresses are known only when it runs."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from qconvert.model.arrays import Array
+from qconvert.native.sizes import any_of, hint, is_same
 
 UINT8, FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 ALIGNMENT = 64
@@ -54,9 +55,9 @@ class Value:
     offset: int = 0
 
     def __post_init__(self) -> None:
-        supported(min(self.shape, default=1) > 0 and self.size <= MOST_BYTES, "a tensor is empty or too large")
+        supported(all(size > 0 for size in self.shape) and self.size <= MOST_BYTES, "a tensor is empty or too large")
         end = (self.offset + extent(self.shape, self.strides)) * self.dtype.itemsize
-        if min((self.offset, *self.strides)) < 0 or end > self.buffer.nbytes:
+        if any(step < 0 for step in (self.offset, *self.strides)) or end > self.buffer.nbytes:
             raise ValueError(f"a view of shape {self.shape} and strides {self.strides} lies outside its buffer")
 
     @classmethod
@@ -78,7 +79,7 @@ class Value:
 
     @property
     def order(self) -> Shape:
-        return memory_order(self.strides)
+        return memory_order(self.shape, self.strides)
 
     @property
     def quantized(self) -> QParams:
@@ -89,7 +90,8 @@ class Value:
 
     def has_strides(self, strides: Sequence[int]) -> bool:
         """The stride of an axis of length 1 does not matter."""
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides, strict=True))
+        axes = zip(self.shape, self.strides, strides, strict=True)
+        return all(is_same(a, b) or any_of([a == b, size == 1]) for size, a, b in axes)
 
     def is_dense(self, order: Iterable[int]) -> bool:
         return self.has_strides(dense_strides(self.shape, order))
@@ -104,7 +106,8 @@ class Value:
     def expand(self, shape: Sequence[int]) -> Self:
         """Broadcast to a shape."""
         new_axes = len(shape) - len(self.shape)
-        strides = (0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        axes = zip(self.shape, shape[new_axes:], self.strides, strict=True)
+        strides = (stride if size == wanted else 0 for size, wanted, stride in axes)
         return replace(self, shape=tuple(shape), strides=(0,) * new_axes + tuple(strides))
 
     def view(self, shape: Sequence[int]) -> Self:
@@ -132,9 +135,9 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> Shape:
     return tuple(strides)
 
 
-def memory_order(strides: Sequence[int]) -> Shape:
-    """The axes from the outermost in memory to the innermost."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
+    """The example's axes, from the outermost in memory to the innermost. One of size 1 has its neighbor's stride."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: (-hint(strides[axis]), hint(shape[axis]) == 1)))
 
 
 def channels_last(axes: int) -> Shape:
@@ -143,7 +146,7 @@ def channels_last(axes: int) -> Shape:
 
 
 def ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
+    return (size + divisor - 1) // divisor
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -72,7 +72,22 @@ def _to_float(builder: Builder, x: Value, qparams: Value, layer: Dense, rounding
     return _apply(builder, x, qparams, layer, weights, epilogues.to_float(builder, layer, weights, rounding), FLOAT32)
 
 
+def has_height_of_one(layer: object) -> bool:
+    """Whether this may be a 1-d convolution, as torch packs one."""
+    if not (isinstance(layer, Convolution) and layer.rank == 2 and layer.kernel[0] == 1):
+        return False
+    geometry = geometry_of(layer)
+    return (geometry.stride[0], geometry.padding[0], geometry.output_padding[0]) == (1, 0, 0)
+
+
+def _as_images(x: Value) -> Value:
+    return replace(x, shape=(*x.shape[:2], 1, x.shape[2]), strides=(*x.strides[:2], 0, x.strides[2]))
+
+
 def _output_shape(x: Value, layer: Dense) -> Shape:
+    if len(x.shape) == 3 and has_height_of_one(layer):
+        batch, channels, _, length = _output_shape(_as_images(x), layer)
+        return batch, channels, length
     if not isinstance(layer, Convolution):
         supported(x.shape[-1:] == (layer.in_channels,), "the input does not fit the layer")
         return (*x.shape[:-1], layer.out_channels)
@@ -83,7 +98,7 @@ def _output_shape(x: Value, layer: Dense) -> Shape:
         size = [(n - 1) * s - 2 * p + d * (k - 1) + extra + 1 for n, k, s, p, d, extra in axes]
     else:
         size = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d, _ in axes]
-    supported(min(size) > 0, "the input is too small for the kernel")
+    supported(all(length > 0 for length in size), "the input is too small for the kernel")
     return (x.shape[0], layer.out_channels, *size)
 
 
@@ -97,6 +112,11 @@ def _apply(
     dtype: np.dtype[Any],
     residual: Value | None = None,
 ) -> Value:
+    if len(x.shape) == 3 and has_height_of_one(layer):
+        images = _apply(
+            builder, _as_images(x), qparams, layer, weights, epilogue, dtype, residual and _as_images(residual)
+        )
+        return replace(images, shape=_output_shape(x, layer), strides=(*images.strides[:2], images.strides[3]))
     shape, geometry = _output_shape(x, layer), geometry_of(layer)
     if isinstance(layer, Convolution):
         order, size = channels_last(len(shape)), shape[2:]
@@ -105,7 +125,7 @@ def _apply(
         order, size = tuple(range(len(shape))), (prod(shape[:-1]),)
         x = reshape(builder, x, (1, *size, x.shape[-1]))
     if weights.is_depthwise:  # with a channel multiplier, each input channel is repeated for each of its outputs
-        x = replace(x, shape=(*x.shape, weights.group_outputs // x.shape[-1]), strides=(*x.strides, 0))
+        x = replace(x, shape=(*x.shape, weights.group_outputs // layer.in_channels), strides=(*x.strides, 0))
         x = reshape(builder, x, (*x.shape[:-2], weights.group_outputs))
     x = reshape(builder, x, x.shape)
     if geometry.transposed:

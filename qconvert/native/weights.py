@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from qconvert.engines.base import Dense
-from qconvert.model import Convolution, Geometry
+from qconvert.model import Convolution, Geometry, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.model.layers import per_output_channel
 from qconvert.native.library import Isa
@@ -41,10 +42,48 @@ class PackedWeights:
         return self.opcode != Opcode.CONV
 
 
+class PackedArray(QuantizedArray):
+    """A weight whose integers are in memory only as the kernels read them. `values` unpacks a copy."""
+
+    packed: PackedWeights | None = None
+    isa: Isa
+    geometry: Geometry
+    _shape: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def values(self) -> Array:
+        return self._values if self.packed is None else _unpacked(self.packed, self.isa, self._shape)
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        self._values, self._shape, self.packed = values, values.shape, None
+
+    def __reduce__(self) -> Any:
+        return QuantizedArray, (self.values, self.scale, self.zero_point, self.axis)
+
+
+def keep_only_packed(layer: Dense, isa: Isa) -> None:
+    """Packs the layer, and lets go of its own integers. Unusual layers keep both, as do the small depthwise ones."""
+    weight, geometry = layer.weight, geometry_of(layer)
+    if isinstance(weight, PackedArray) or geometry.transposed or weight.zero_point.any():
+        return
+    if not (weights := _pack(layer, isa)).is_depthwise:
+        layer.weight = kept = PackedArray(weight.values, weight.scale, weight.zero_point, weight.axis)
+        kept.packed, kept.isa, kept.geometry = weights, isa, geometry
+        del kept._values  # noqa: SLF001
+
+
 _packed: WeakKeyDictionary[Dense, dict[Isa, PackedWeights]] = WeakKeyDictionary()
 
 
 def packed(layer: Dense, isa: Isa) -> PackedWeights:
+    weight = layer.weight
+    if isinstance(weight, PackedArray) and weight.packed and (weight.isa, weight.geometry) == (isa, geometry_of(layer)):
+        return weight.packed
     known = _packed.setdefault(layer, {})
     if isa not in known:
         known[isa] = _pack(layer, isa)
@@ -140,6 +179,19 @@ def _panels(weight: Array, isa: Isa) -> Array:
             steps[:, start : start + width].swapaxes(1, 2).reshape(groups, -1, steps.shape[2])
         )
     return memory
+
+
+def _unpacked(weights: PackedWeights, isa: Isa, shape: Shape) -> Array:
+    """The inverse of `_pack`, for a layer that `keep_only_packed` takes."""
+    groups, outputs, width = weights.groups, weights.padded_outputs, isa.tile_vectors * isa.lanes
+    panels = weights.weights.view(f"V{isa.depth}").reshape(groups, outputs, -1)
+    steps = np.empty_like(panels)
+    for start in range(0, outputs, width):
+        panel = panels[:, start : start + width]
+        steps[:, start : start + width] = panel.reshape(groups, -1, panel.shape[1]).swapaxes(1, 2)
+    taps = steps.view(np.int8).reshape(groups, outputs, len(weights.taps), weights.tap_length)
+    taps = taps[:, : weights.group_outputs, :, : prod(shape[1:]) // len(weights.taps)]
+    return np.ascontiguousarray(np.moveaxis(taps.reshape(shape[0], *shape[2:], shape[1]), -1, 1))
 
 
 def _depthwise_blocks(weight: Array, isa: Isa) -> Array:

@@ -1,18 +1,19 @@
 """The instruction of a plain convolution: where its windows lie, and how its work is split into tasks."""
 
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qconvert.native import structs
 from qconvert.native.builder import Builder
+from qconvert.native.sizes import any_of, maximum, minimum
 from qconvert.native.values import MOST_BYTES, Shape, Value, ceil_div, dense_strides, extent, round_up, supported
 from qconvert.native.weights import PackedWeights
 
 CHUNK_PIXELS = 240  # enough to make the cost of a task, and of fetching its weights, small
 CHUNK_OVERLAP = 4  # a chunk's own input is at least this many times what it shares with the next chunk
-MOST_CHUNKS = 1 << 22  # listing more would itself take gigabytes
 
 
 class Windows(NamedTuple):
@@ -35,7 +36,7 @@ def emit_conv(
     qparams: Value,
 ) -> None:
     """The tensors are contiguous, and have the shape (batch, *size, channels)."""
-    isa, channels = builder.isa, x.shape[-1]
+    isa, channels = builder.isa, int(x.shape[-1])
 
     def on_all_axes(batch: int, sizes: Shape, fill: int) -> Shape:
         return (*[fill] * (structs.CONV_AXES - 1 - len(sizes)), batch, *sizes)
@@ -45,8 +46,10 @@ def emit_conv(
     stride, dilation, kernel = (on_all_axes(1, part, 1) for part in (windows.stride, windows.dilation, weights.kernel))
     padding = on_all_axes(0, windows.padding, 0)
     axes = zip(input_size, padding, output_size, stride, dilation, kernel, strict=True)
-    padded_size = tuple(max(p + size, (count - 1) * s + (k - 1) * d + 1) for size, p, count, s, d, k in axes)
-    if padded_size == input_size == output_size and prod(kernel) == 1:  # pointwise, so all pixels can be one row
+    padded_size = tuple(maximum(p + size, (count - 1) * s + (k - 1) * d + 1) for size, p, count, s, d, k in axes)
+    if (
+        prod(kernel) == prod(stride) == 1 and not any(padding) and output_size == input_size
+    ):  # all pixels can be one row
         input_size = padded_size = output_size = on_all_axes(prod(input_size), (), 1)
         stride = on_all_axes(1, (), 1)
     supported(prod(padded_size) * channels <= MOST_BYTES, "the padded input is too large")
@@ -55,25 +58,22 @@ def emit_conv(
     pitch = dense_strides(padded_size, range(structs.CONV_AXES))
     window_step = [p * s * (count > 1) for p, s, count in zip(pitch, stride, output_size, strict=True)]
     tap_step = [p * d * (k > 1) for p, d, k in zip(pitch, dilation, kernel, strict=True)]
-    tap_offsets = weights.taps @ np.array(tap_step[structs.CONV_AXES - len(weights.kernel) :], np.int64) * channels
+    element_steps = [step * channels for step in tap_step[structs.CONV_AXES - len(weights.kernel) :]]
+    tap_offsets = [sum(map(mul, tap, element_steps)) for tap in weights.taps.tolist()]
     window_pixels, pixels = extent(kernel, tap_step), prod(output_size)
 
     blocks = weights.groups * ceil_div(weights.group_outputs, isa.block)
     overlap = window_pixels * pixels // prod(padded_size)
     chunk = _chunk_pixels(builder, pixels, blocks, overlap)
-    supported(pixels // chunk <= MOST_CHUNKS, "the output is too large")
 
     # Vectors read past a window's last value, and multiply what they find there by zero weights.
     read_length = weights.padded_outputs if weights.is_depthwise else weights.tap_length
-    reach = int(tap_offsets.max()) + (weights.groups - 1) * weights.group_inputs + read_length
+    reach = (window_pixels - 1) * channels + (weights.groups - 1) * weights.group_inputs + read_length
     last_window = (extent(output_size, window_step) - 1) * channels
-    is_staged = not isa.reads_uint8 or padded_size != input_size or last_window + reach > x.size
-    if is_staged:
-        firsts = np.arange(0, pixels, chunk)
-        ends = np.stack([firsts, np.minimum(firsts + chunk, pixels) - 1])
-        first, last = sum(i * step for i, step in zip(np.unravel_index(ends, output_size), window_step, strict=True))  # type: ignore[misc]
-        longest = int((last - first).max()) * channels
-        builder.need_scratch((longest + max(reach, window_pixels * channels)) * isa.input_bytes)
+    is_padded = prod(padded_size) != prod(input_size)
+    is_staged = any_of([not isa.reads_uint8, is_padded, last_window + reach > x.size])
+    longest = minimum(_longest_walk(chunk - 1, output_size, window_step) * channels, last_window)
+    builder.need_scratch(is_staged * (longest + maximum(reach, window_pixels * channels)) * isa.input_bytes)
 
     padded_channels, depth = weights.groups * weights.padded_outputs, len(tap_offsets) * weights.tap_length
     conv = structs.Conv(
@@ -93,7 +93,7 @@ def emit_conv(
         padded_outputs=weights.padded_outputs,
         taps=len(tap_offsets),
         tap_length=weights.tap_length,
-        tap_offsets=builder.table(tap_offsets, np.int64, len(tap_offsets)),
+        tap_offsets=tap_offsets,
         weights=builder.table(weights.weights, np.int8, padded_channels * depth),
         weight_sums=builder.table(weights.sums, np.int32, padded_channels + isa.block),
         epilogue=epilogue,
@@ -102,9 +102,20 @@ def emit_conv(
     builder.emit(weights.opcode, ceil_div(pixels, chunk) * blocks, conv, output, x, residual, qparams, work=work)
 
 
+def _longest_walk(count: int, size: Shape, steps: list[int]) -> int:
+    """A bound on the distance from any window to the one `count` pixels later.
+
+    Each pixel takes the step of the last axis. Where a row or a plane ends, the walk also jumps over the rest of it.
+    """
+    distance, pixels = count * steps[-1], 1
+    for axis in reversed(range(1, len(size))):
+        pixels *= size[axis]
+        distance += ceil_div(count, pixels) * maximum(steps[axis - 1] - size[axis] * steps[axis], 0)
+    return distance
+
+
 def _chunk_pixels(builder: Builder, pixels: int, blocks: int, overlap: int) -> int:
     """Chunks of even size, and enough of them that every thread has several tasks."""
-    chunks = max(pixels // max(CHUNK_PIXELS, CHUNK_OVERLAP * overlap), 1)
-    if builder.threads > 1:
-        chunks = max(chunks, ceil_div(2 * builder.threads, blocks))
+    for_threads = (builder.threads > 1) * ceil_div(2 * builder.threads, blocks)
+    chunks = maximum(maximum(pixels // maximum(CHUNK_PIXELS, CHUNK_OVERLAP * overlap), 1), for_threads)
     return round_up(ceil_div(pixels, chunks), builder.isa.tile_rows)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from qconvert.ir import Graph, check_graph
 from qconvert.passes.eliminate_dead_code import eliminate_dead_code
+from qconvert.passes.fix_sizes import fix_sizes
 from qconvert.passes.fold_constants import fold_constants
 from qconvert.passes.functionalize import functionalize
 from qconvert.passes.fuse_epilogues import fuse_epilogues
@@ -13,6 +14,7 @@ from qconvert.passes.partition import partition
 __all__ = [
     "Pass",
     "eliminate_dead_code",
+    "fix_sizes",
     "fold_constants",
     "functionalize",
     "fuse_epilogues",

@@ -1,15 +1,25 @@
 """Drops the nodes that no output needs, such as a trace's arithmetic on sizes.
 
-A node that writes in place stays. So does one that draws random numbers, since it changes what later nodes draw.
+A guard stays, and a node that writes in place. So does one that draws random numbers, since it changes what
+later nodes draw.
 """
 
-from qconvert.ir import Graph
+from collections.abc import Callable
+
+from qconvert.ir import Graph, Node, Value
 
 
 def eliminate_dead_code(graph: Graph) -> Graph:
-    needed, kept = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if node.writes or node.is_random or not needed.isdisjoint(node.outputs):
+    nodes = needed_nodes(graph.nodes, graph.outputs, lambda node: bool(node.is_guard or node.writes or node.is_random))
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def needed_nodes(
+    nodes: list[Node], outputs: list[Value], stays: Callable[[Node], bool] = lambda node: False
+) -> list[Node]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if stays(node) or not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
-    return Graph(graph.inputs, kept[::-1], graph.outputs)
+    return kept[::-1]

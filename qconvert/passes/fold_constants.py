@@ -6,7 +6,7 @@ from typing import Any
 
 from qconvert.ir import Graph, Value
 
-MOST_ELEMENTS = 1 << 16  # each input shape has its own graph, so a large result would be held many times
+MOST_ELEMENTS = 1 << 16  # a model may have several graphs, so a large result would be held many times
 
 
 def fold_constants(graph: Graph, evaluate: Callable[[Value], Any]) -> Graph:

@@ -8,11 +8,15 @@ from collections import Counter, defaultdict
 
 from qconvert.ir import Graph, Node, Storage, Value
 
+ELEMENTWISE = ("activation", "clamp")
+
 
 def functionalize(graph: Graph) -> Graph:
     last_uses = graph.last_uses()
     use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     views: dict[Storage, list[Value]] = defaultdict(list)  # those that were made so far
+    viewed: set[Storage] = set()
+    elementwise_of = {node.outputs[0]: node.inputs for node in graph.nodes if node.op in ELEMENTWISE}
     replacements: dict[Value, Value] = {}
 
     def is_removable(index: int, assign: Node) -> bool:
@@ -20,7 +24,15 @@ def functionalize(graph: Graph) -> Graph:
         if target.storage.is_external or source.storage.is_external or source.type != assign.outputs[0].type:
             return False
         is_temporary = views[source.storage] == [source] and use_counts[source] == 1 and not source.storage.is_written
-        return is_temporary and all(last_uses[view] <= index for view in views[target.storage])
+        # At other sizes a view may have gaps, which the result of an operator has not.
+        is_whole = target.storage not in viewed
+        # And any other source, as of `copy_`, may have another shape there.
+        return (
+            is_temporary
+            and is_whole
+            and elementwise_of.get(source) == [target]
+            and all(last_uses[view] <= index for view in views[target.storage])
+        )
 
     kept = []
     for index, node in enumerate(graph.nodes):
@@ -29,5 +41,7 @@ def functionalize(graph: Graph) -> Graph:
         else:
             kept.append(node)
         for value in node.outputs:
+            if views[value.storage] and node.op != "assign":
+                viewed.add(value.storage)
             views[value.storage].append(value)
     return Graph(graph.inputs, kept, graph.outputs).substituted(replacements)

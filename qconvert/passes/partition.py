@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from qconvert.ir import Graph, Node, TensorType, Value
-from qconvert.passes.eliminate_dead_code import eliminate_dead_code
+from qconvert.passes.eliminate_dead_code import eliminate_dead_code, needed_nodes
 from qconvert.passes.subgraphs import subgraph_node
 
 
@@ -31,12 +31,12 @@ def _gathered(run: list[Node], needed: list[Value], is_view: Callable[[Node], bo
     whole = {v for v in needed if (v.storage, math.prod(v.type.shape)) in computed}  # `as_strided` can see past a part
     sharers = Counter(value.storage for value in needed)
     shared = [v for v in needed if v not in whole or sharers[v.storage] > 1 or not _is_dense(v.type)]
-    views = eliminate_dead_code(Graph([], list(filter(is_view, run)), shared)).nodes
+    views = needed_nodes(list(filter(is_view, run)), shared)
     wanted = {*needed, *(value for view in views for value in view.inputs)}
     repeated = set(views)
     outputs = [value for node in run if node not in repeated for value in node.outputs if value in wanted]
     if not outputs:
-        return views
+        return run
     return [subgraph_node("subgraph", eliminate_dead_code(Graph([], run, outputs)).nodes, outputs), *views]
 
 

@@ -14,6 +14,7 @@ from qconvert.model import Layer, RecurrentCell, catalog
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.registry import Operator, define
 from qconvert.runtime.tensors import dtype_name, is_tensor
+from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import Device, map_leaves
 from qconvert.torch_compat import has_kernel, schema_of, schemas_named
 
@@ -121,6 +122,21 @@ def aten_operator(name: str) -> Operator:
     return Operator(name, overload, parameters, is_aten=True, writes=writes)
 
 
+@cache
+def may_return_view(op: str) -> bool:
+    """Whether its result may share the memory of its first argument. For `reshape` that depends on the sizes."""
+    returns = schema_of(_overload(op)).returns if op.startswith("aten::") else []
+    return any(each.alias_info and not each.alias_info.is_write for each in returns)
+
+
+def changes_shape_in_place(op: str) -> bool:
+    if not op.startswith("aten::"):
+        return False
+    return torch.Tag.inplace_view in _overload(op).tags or any(
+        each.is_out for each in schema_of(_overload(op)).arguments
+    )
+
+
 def is_random(op: str) -> bool:
     return op.partition(".")[0] in catalog.RANDOM or _has_unlisted_tag(op, torch.Tag.nondeterministic_seeded)
 
@@ -147,7 +163,7 @@ def _overload(name: str) -> Any:
 def _signature(value: Any) -> Signature:
     if isinstance(value, list | tuple):
         return tuple(dict.fromkeys(map(_signature, value)))
-    return Tensor if is_tensor(value) else type(value)
+    return Tensor if is_tensor(value) else type(hint(value))
 
 
 def _signatures(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[ArgTypes, KwargTypes]:
@@ -203,8 +219,9 @@ def _parameter(argument: Any) -> Parameter:
     )
 
 
+NUMBER_KINDS = ("IntType", "SymIntType", "FloatType", "NumberType")
 CONVERTERS: dict[str, Callable[["Dispatcher", Any], Any]] = {
-    **dict.fromkeys(("IntType", "SymIntType", "FloatType", "NumberType"), lambda ops, value: ops.number(value)),
+    **dict.fromkeys(NUMBER_KINDS, lambda ops, value: ops.number(value)),
     "DeviceObjType": lambda ops, value: ops.backend.device,  # replaces the device that a trace recorded
     "ScalarTypeType": lambda ops, value: plain_dtype(value),
     "LayoutType": lambda ops, value: torch.strided,
@@ -214,6 +231,8 @@ CONVERTERS: dict[str, Callable[["Dispatcher", Any], Any]] = {
 
 def _convert(ops: "Dispatcher", parameter: Parameter, value: Any) -> Any:
     convert = CONVERTERS.get(parameter.kind)
+    if parameter.kind not in NUMBER_KINDS:
+        value = map_leaves(guarded, value)
     if convert is None or value is None:
         return value
     if isinstance(value, list | tuple):

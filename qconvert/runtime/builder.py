@@ -17,6 +17,10 @@ from qconvert.script.values import leaves, map_leaves
 MOST_NODES = 50_000
 
 
+def varies(node: Node) -> bool:
+    return node.is_random or any(value.storage.depends_on_input for value in node.inputs)
+
+
 class GraphBuilder:
     """`is_constant` says whether a tensor that is neither an input nor a node's output belongs to the model."""
 
@@ -37,41 +41,51 @@ class GraphBuilder:
     def add(self, operator: Operator, args: dict[str, Any], layer: str) -> Any:
         """Add a node, and return its result on these arguments."""
         node = Node(operator.name, map_leaves(self._argument, args), [], layer, operator.writes)
-        inputs, tensors = node.inputs, tensors_in(args)
-        storages = {storage_of(tensor): value.storage for tensor, value in zip(tensors, inputs, strict=True)}
         node.is_random = is_random(node.op)
-        varies = node.is_random or any(value.storage.depends_on_input for value in inputs)
         has_symbols = any(isinstance(leaf, SYMBOLS) for leaf in leaves(args))
-        node.is_constant = not (varies or has_symbols or node.writes) and all(value.is_constant for value in inputs)
-        with self.around_node():
-            result = self.interpreter.run_node(node, args)
+        node.is_constant = not (has_symbols or node.writes or varies(node)) and all(x.is_constant for x in node.inputs)
+        result = self._run(node, args)
         if any(data.is_nested or data.layout != torch.strided for data in map(data_of, tensors_in(result))):
             self.give_up(f"it calls {node.op}, whose result is not a dense tensor")
             return result
+        return self._record(node, args, result)
 
+    def _run(self, node: Node, args: dict[str, Any]) -> Any:
+        with self.around_node():
+            return self.interpreter.run_node(node, args)
+
+    def _record(self, node: Node, args: dict[str, Any], result: Any) -> Any:
+        self._bind_outputs(node, args, result)
+        place = f"layer {node.layer}" if node.layer else "it"
+        if varies(node) and not all(
+            is_tensor(leaf) or (leaf is None and (node.outputs or node.writes)) for leaf in leaves(result)
+        ):
+            self.give_up(f"{place} reads a number from a tensor that depends on the input")
+        if varies(node) and has_data_dependent_shape(node.op, args):
+            self.give_up(f"{place} calls {node.op}, whose result's shape depends on the input's values")
+        self._append(node)
+        return result
+
+    def _bind_outputs(self, node: Node, args: dict[str, Any], result: Any, viewed: Storage | None = None) -> None:
+        """`viewed` is taken for the storage of any result that has new memory."""
+        is_varying, given = varies(node), zip(tensors_in(args), node.tensor_inputs, strict=True)
+        storages = {storage_of(tensor): value.storage for tensor, value in given}
         for value in node.written:
             value.storage.is_written = True
-            value.storage.depends_on_input |= varies
+            value.storage.depends_on_input |= is_varying
         for tensor in tensors_in(result):
-            storage = storages.setdefault(storage_of(tensor), Storage(varies))
+            storage = storages.setdefault(storage_of(tensor), viewed or Storage(is_varying))
             # A view chosen by an input may cover other elements on the next call, so its whole storage varies.
-            storage.depends_on_input |= varies
+            storage.depends_on_input |= is_varying
             node.outputs.append(
                 self._bind(tensor, Value(type_of(tensor), storage, None, node if node.is_constant else None))
             )
 
-        place = f"layer {layer}" if layer else "it"
-        if varies and not all(
-            is_tensor(leaf) or (leaf is None and (node.outputs or node.writes)) for leaf in leaves(result)
-        ):
-            self.give_up(f"{place} reads a number from a tensor that depends on the input")
-        if varies and has_data_dependent_shape(node.op, args):
-            self.give_up(f"{place} calls {node.op}, whose result's shape depends on the input's values")
+    def _append(self, node: Node) -> None:
         if len(self._nodes) < MOST_NODES:
             self._nodes.append(node)
         else:
             self.give_up(f"it has more than {MOST_NODES:,} nodes")
-        return result
 
     def finish(self, outputs: Iterable[Any]) -> Graph:
         values = list(map(self._argument, outputs))

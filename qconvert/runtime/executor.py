@@ -1,17 +1,22 @@
 """Two ways to run a graph: node by node, for tools that look at each, and as a plan of bound kernels, for speed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
+
+import torch
 
 from qconvert.ir import Graph, Node, Value
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.failures import explained
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.tensors import placeholder, tensors_in
-from qconvert.script.values import map_leaves
+from qconvert.runtime.tensors import data_of, placeholder, tensors_in
+from qconvert.script.values import CONTAINERS, leaves, map_leaves
 
-CONTAINERS = (tuple, list, type(None))
+
+class GuardFailed(Exception):
+    """A graph does not hold for these inputs."""
 
 
 def operator_of(node: Node) -> Operator:
@@ -60,16 +65,43 @@ class GraphInterpreter:
 
 
 def bind_kernel(backend: Backend, node: Node) -> Kernel:
-    if kernel := backend.bind(node):
-        return kernel
+    return backend.bind(node) or bind_operator(backend, node)
+
+
+def bind_operator(backend: Backend, node: Node) -> Kernel:
     return operator_of(node).kernel(backend, with_tensors(node, lambda value: placeholder(value.type)))
+
+
+def ranks_of(node: Node) -> list[int | None]:
+    """None for a number."""
+    return [None if value.is_number else len(value.type.shape) for value in node.outputs]
+
+
+def checked_outputs(result: Any, ranks: list[int | None]) -> list[Any]:
+    """At other sizes `unbind` may give more tensors than in the graph, and `squeeze` another rank."""
+    found = [leaf for leaf in leaves(result) if leaf is not None]
+    if [getattr(leaf, "ndim", None) for leaf in found] != ranks:
+        raise GuardFailed
+    return found
+
+
+def _only_tensors(kernel: Kernel, *inputs: Any) -> list[Any]:
+    """The numbers that a constant node gives are in the graph as literals."""
+    return tensors_in(kernel(*inputs))
+
+
+def _without_repeats(x: torch.Tensor) -> torch.Tensor:
+    """Torch copies into no expanded tensor."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
 class Instruction(NamedTuple):
     kernel: Kernel
-    inputs: list[int]  # the slots that hold its tensors
+    inputs: list[int]  # the slots that hold its tensors and numbers
     outputs: list[int]
+    ranks: list[int | None]
     released: list[int]  # the slots that no later instruction needs
+    overwritten: list[int]  # the slots of the caller's or the model's tensors that it changes
     op: str
     layer: str
 
@@ -77,30 +109,56 @@ class Instruction(NamedTuple):
 class ExecutionPlan:
     """A graph with each node bound to its kernel. Several threads may run it at once."""
 
-    def __init__(self, graph: Graph, bind: Callable[[Node], Kernel]) -> None:
+    def __init__(self, graph: Graph, bind: Callable[[Node], Kernel], may_fail: bool = False) -> None:
+        """If a guard `may_fail`, the plan then undoes what it has written, and the random numbers that it has drawn."""
         last_uses = graph.last_uses()
         slots = {value: slot for slot, value in enumerate(dict.fromkeys([*graph.inputs, *last_uses]))}
         self._constants = [value.const for value in slots][len(graph.inputs) :]
         self._outputs = [slots[value] for value in graph.outputs]
+        self._restores_random_state = may_fail and any(node.is_random for node in graph.nodes)
         self.instructions = []
         for index, node in enumerate(graph.nodes):
             inputs, outputs = [slots[value] for value in node.inputs], [slots[value] for value in node.outputs]
-            released = [slots[value] for value in {*node.inputs, *node.outputs} if last_uses[value] == index]
-            self.instructions.append(Instruction(bind(node), inputs, outputs, released, node.op, node.layer))
+            ended = (value for value in {*node.inputs, *node.outputs} if last_uses[value] == index)
+            released = [slots[value] for value in ended if not value.is_number]
+            overwritten = [slots[value] for value in node.written if may_fail and value.storage.is_external]
+            kernel = partial(_only_tensors, bind(node)) if node.is_constant else bind(node)
+            op = node.args["name"] if node.op == "adapter" else node.op
+            self.instructions.append(
+                Instruction(kernel, inputs, outputs, ranks_of(node), released, overwritten, op, node.layer)
+            )
 
-    def run(self, tensors: list[Any]) -> list[Any]:
-        slots = tensors + self._constants
-        for kernel, inputs, outputs, released, op, layer in self.instructions:
+    def run(self, inputs: list[Any]) -> list[Any]:
+        slots, backups = inputs + self._constants, []  # type: ignore[var-annotated]
+        random_state = torch.get_rng_state() if self._restores_random_state else None
+        try:
+            self._run(slots, backups)
+        except GuardFailed:
+            for tensor, before in reversed(backups):
+                tensor.copy_(before)
+            if random_state is not None:
+                torch.set_rng_state(random_state)
+            raise
+        return list(map(slots.__getitem__, self._outputs))
+
+    def _run(self, slots: list[Any], backups: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        value_in = slots.__getitem__
+        for kernel, inputs, outputs, ranks, released, overwritten, op, layer in self.instructions:
+            if overwritten:
+                backups += [(data, data.clone()) for data in (_without_repeats(data_of(slots[x])) for x in overwritten)]
             try:
-                result = kernel(*[slots[slot] for slot in inputs])
+                result = kernel(*map(value_in, inputs))
+            except GuardFailed:
+                raise
             except Exception:
                 with explained(op.partition(".")[0], layer, [slots[slot] for slot in inputs]):
                     raise
             if isinstance(result, CONTAINERS):
-                for slot, tensor in zip(outputs, tensors_in(result), strict=True):
-                    slots[slot] = tensor
-            else:
+                for slot, output in zip(outputs, checked_outputs(result, ranks), strict=True):
+                    slots[slot] = output
+            elif outputs:
                 slots[outputs[0]] = result
+                if ranks[0] is not None and result.ndim != ranks[0]:
+                    raise GuardFailed
             for slot in released:
                 slots[slot] = None
-        return [slots[slot] for slot in self._outputs]

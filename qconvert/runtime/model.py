@@ -1,8 +1,8 @@
-"""A model on a device. The first call with given shapes is captured as a graph, and later ones run its plan."""
+"""A model on a device. Its first call is captured as a graph, and later ones run its plan, whatever their sizes."""
 
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert import passes
 from qconvert.engines import choose_engine
 from qconvert.errors import QconvertError, about
 from qconvert.ir import Graph
@@ -22,13 +21,16 @@ from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.hooks import has_hooks
+from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.inputs import Parameters
+from qconvert.runtime.plans import Plan, Plans, optimized
+from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
 from qconvert.runtime.source import Call, Source
-from qconvert.runtime.tensors import data_of, is_plain_tensor, is_tensor, tensors_in
-from qconvert.script.values import Device, EnumMember
-from qconvert.torch_compat import has_function_modes, is_fake, tree_flatten, tree_unflatten
+from qconvert.runtime.tensors import data_of, is_plain_tensor, is_tensor, layouts_of, tensors_in
+from qconvert.script.tracked import Tracked, has_tracked, hint, replaced_within
+from qconvert.script.values import Device, EnumMember, map_leaves
+from qconvert.torch_compat import is_fake, tree_flatten, tree_unflatten
 
-MOST_PLANS = 16
 LITERALS = bool | int | float | complex | str | Device | EnumMember | torch.dtype | torch.Size | None
 NEW_STATE = "it is the first call to change or return one of the model's attributes"
 PACKED = Layer | RecurrentCell
@@ -36,7 +38,7 @@ PACKED = Layer | RecurrentCell
 
 @dataclass
 class Capture:
-    graph: Graph  # its inputs and outputs are the call's tensors, and then those of the state
+    graph: Graph  # its inputs and outputs are the call's tensors and tracked numbers, and then those of the state
     inputs: list[Any]
     result: Any
     state: list[Any]  # after the call
@@ -68,8 +70,7 @@ class CompiledModel:
         self.device = device
         self.names = {id(value): name for value, name in reversed(self.source.named)}
         self._lock = ForkSafeLock()
-        self._plans: OrderedDict[Hashable, CompiledCall | None] = OrderedDict()  # None if it cannot be captured
-        self._misses: deque[int] = deque(maxlen=16 * MOST_PLANS)  # the hashes of the keys since a plan last ran
+        self.plans = Plans()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("source", "path", "_backend_name", "engine", "device")}
@@ -95,20 +96,24 @@ class CompiledModel:
             return self.source.arguments(Call(self.source.root if module is None else module, method, args, kwargs))
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], module: Any = None) -> Any:
-        with about(file=self.path), torch.no_grad(), default_settings(self.device):
-            call = self.source.arguments(Call(self.source.root if module is None else module, method, args, kwargs))
-            if not self.source.can_be_replayed:
-                return self.interpret(call)
-            with self._lock:
-                state = self.source.get_state()
-                key = None if self.source.hooked and self._has_hooks() else self._key(call, state)
-                if key is not None and key not in self._plans and self._is_worth_capturing(key):
-                    return self._compile(key, call)
-                if (plan := self._plans.get(key)) is not None:
-                    self._misses.clear()
-                    if plan.changes_state:
-                        return self._run_with_state(plan, call, state)
-            return self.interpret(call) if plan is None else plan.run(call, state)[0]
+        call = Call(self.source.root if module is None else module, method, args, kwargs)
+        try:
+            return call_for_inference(self.device, self._call, call)
+        except QconvertError:
+            with about(file=self.path):
+                raise
+
+    def _call(self, call: Call) -> Any:
+        call = self.source.arguments(call)
+        if not self.source.can_be_replayed:
+            return self.interpret(call)
+        with self._lock.lock:
+            key, inputs = self._key(call)
+            for plan in (plans := self.plans[key]):
+                if plan.changes_state:  # such calls take turns
+                    return self._run_with_state(call, key, inputs)
+        found = self.plans.run(key, plans, inputs)
+        return found[0].result(found[1]) if found else self._run_without_plan(call)
 
     def watch_hooks(self, target: torch.nn.Module) -> None:
         """Calls are interpreted for as long as this module has a caller's hook."""
@@ -119,18 +124,20 @@ class CompiledModel:
         self.source.hooked = tuple(filter(has_hooks, self.source.hooked))
         return bool(self.source.hooked)
 
-    def plan_in_torch(self, call: Call) -> "CompiledCall | str":
-        """A plan whose kernels are all torch's own operators, for a tracer to watch. Or why there is none."""
+    def plan_in_torch(self, call: Call) -> "Callable[[], Any] | str":
+        """The call as a plan whose kernels are all torch's own operators, for a tracer to watch. Or why it has none."""
         backend = choose_backend("exact", self.engine, self.device)
         with self._lock:
             if self._has_hooks():
                 return "a submodule has hooks"
-            before = _signature_or_none(self.source.get_state())
+            before = _signature_or_none(state := self.source.get_state())
             capture = self.capture(Call(*call[:2], *deepcopy(call[2:])))
         if capture.unsupported_reason:
             return capture.unsupported_reason
-        plan = CompiledCall(ExecutionPlan(self.optimize(capture.graph), partial(bind_kernel, backend)), capture, before)
-        return "it changes the model's state or an argument" if plan.changes_state else plan
+        execution = ExecutionPlan(optimized(capture.graph, self.backend), partial(bind_kernel, backend))
+        if (plan := CallPlan(Plan(execution, None, False, False), capture, before)).changes_state:
+            return "it changes the model's state or an argument"
+        return lambda: plan.result(execution.run(tensors_in((call.args, call.kwargs, state))))
 
     def interpret(
         self, call: Call, interpreter: GraphInterpreter | None = None, dispatcher: type[Dispatcher] = Dispatcher
@@ -148,97 +155,129 @@ class CompiledModel:
             inputs = tensors_in((call.args, call.kwargs, before))
             builder = GraphBuilder(GraphInterpreter(self.backend), inputs, lambda tensor: True)
             result = self.source.capture(Dispatcher(self.backend, self.names, builder), call)
-            after = self.source.get_state()
-        returned = tree_flatten((result, after))[0]
-        if odd := [leaf for leaf in returned if not (is_plain_tensor(leaf) or isinstance(leaf, LITERALS | PACKED))]:
+            return self._finished(builder, inputs, result, before)
+
+    def _finished(self, builder: GraphBuilder, inputs: list[Any], result: Any, state_before: list[Any]) -> Capture:
+        state = self.source.get_state()
+        returned = tree_flatten((result, state))[0]
+        if odd := [leaf for leaf in returned if not (_is_output(leaf) or isinstance(leaf, LITERALS | PACKED))]:
             builder.give_up(f"it returns or keeps a {type(odd[0]).__name__}")
-        graph = builder.finish(filter(is_plain_tensor, returned))
-        if len(after) != len(before):
+        graph = builder.finish(filter(_is_output, returned))
+        if len(state) != len(state_before):
             builder.give_up(NEW_STATE)
-        if _signature_or_none(after) is None:
+        if _signature_or_none(state) is None:
             builder.give_up("it keeps a tensor that is quantized per channel, or one list or dict in two attributes")
-        return Capture(graph, inputs, result, after, builder.unsupported_reason)
+        return Capture(graph, inputs, result, state, builder.unsupported_reason)
 
     def graph_of(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Capture:
-        """A call's optimized graph, for a tool to look at. The arguments are left as they are."""
+        """A call's optimized graph, with its sizes fixed, for a tool to look at. The arguments are left as they are."""
         capture = self.capture(self.prepare(method, *deepcopy((args, kwargs))))
         if capture.unsupported_reason == NEW_STATE:
             return self.graph_of(method, args, kwargs)
-        return capture if capture.unsupported_reason else replace(capture, graph=self.optimize(capture.graph))
+        return capture if capture.unsupported_reason else replace(capture, graph=optimized(capture.graph, self.backend))
 
-    def optimize(self, graph: Graph) -> Graph:
-        fold_constants = partial(passes.fold_constants, evaluate=GraphInterpreter(self.backend).evaluate)
-        steps = passes.eliminate_dead_code, fold_constants, passes.functionalize, passes.eliminate_dead_code
-        return passes.run_passes(graph, steps)
-
-    def _run_with_state(self, plan: "CompiledCall", call: Call, state: list[Any]) -> Any:
+    def _key(self, call: Call) -> tuple[Hashable | None, list[Any]]:
+        """The key of a call's plans, or None if it can have none, and their inputs."""
+        inputs: list[Any] = []
+        if self.source.hooked and self._has_hooks():
+            return None, inputs
+        module, method, args, kwargs = call
+        key, seen = [id(module), method, len(args)], {}  # type: ignore[var-annotated]
         try:
-            result, state = plan.run(call, state)
+            for value in args:
+                key.append(_signature(value, inputs, seen, True))
+            key.append(_signature(kwargs, inputs, seen, True) if kwargs else None)
+            for value in self.source.get_state():
+                key.append(_signature(value, inputs, seen))
+        except TypeError:
+            return None, inputs
+        return tuple(key), inputs
+
+    def _run_with_state(self, call: Call, key: Hashable, inputs: list[Any]) -> Any:
+        plans = self.plans[key]
+        try:
+            found = self.plans.run(key, plans, inputs)
         except QconvertError:
-            if plan.writes_in_place:  # a second run would repeat the writes
+            if any(plan.writes_in_place for plan in plans):  # a second run would repeat the writes
                 raise
             return self.interpret(call)  # it fails too, but keeps what it assigned before the error, as torch does
+        if found is None:
+            return self._run_without_plan(call)
+        result, state = found[0].result_and_state(found[1])
         self.source.set_state(state)
         return result
 
-    def _key(self, call: Call, state: list[Any]) -> Hashable | None:
-        """The cache key of a call's plan: all that its graph may depend on. None if the call can have no plan."""
-        if (signature := _signature_or_none((call.args, call.kwargs, state))) is None:
-            return None
-        return id(call.module), call.method, signature, torch.get_num_threads()
-
-    def _is_worth_capturing(self, key: Hashable) -> bool:
-        """After many misses in a row, as with a model that counts its calls, only a repeated key is captured."""
-        is_repeated = hash(key) in self._misses
-        self._misses.append(hash(key))
-        return is_repeated or len(self._misses) <= 2 * MOST_PLANS
-
-    def _compile(self, key: Hashable, call: Call) -> Any:
-        before = _signature(self.source.get_state(), {})
-        capture = self.capture(call)
-        self._plans[key] = None
-        if not capture.unsupported_reason:
-            graph = self.backend.optimize(self.optimize(capture.graph))
-            plan = ExecutionPlan(graph, partial(bind_kernel, self.backend))
-            self._plans[key] = CompiledCall(plan, capture, before)
-        if len(self._plans) > MOST_PLANS:
-            self._plans.popitem(last=False)
-        return capture.result
+    def _run_without_plan(self, call: Call) -> Any:
+        with self._lock:
+            key, inputs = self._key(call)
+            if key is None or not self.plans.is_worth_capturing(key, inputs):
+                return self.interpret(call)
+            state, layouts, tracker = self.source.get_state(), layouts_of(inputs), SizeTracker(self.backend, inputs)
+            before, given = _signature_or_none(state), iter(tracker.tracked_inputs)
+            args, kwargs = map_leaves(lambda leaf: next(given) if _is_input(leaf) else leaf, (call.args, call.kwargs))
+            try:
+                with tracker.watching():
+                    result = self.source.track(
+                        TrackingDispatcher(self.backend, self.names, tracker), Call(*call[:2], args, kwargs)
+                    )
+                capture, plan = self._finished(tracker, inputs, result, state), None
+                if not capture.unsupported_reason:
+                    plan = CallPlan(self.plans.make(key, capture.graph, tracker, layouts), capture, before)
+                self.plans.add(key, plan)
+                return replaced_within(result, hint)
+            finally:
+                self.source.set_state(replaced_within(self.source.get_state(), hint))
 
 
-class CompiledCall:
+class CallPlan(Plan):
     """A plan, with what turns its flat outputs back into a result and a state."""
 
-    def __init__(self, plan: ExecutionPlan, capture: Capture, state_before: Hashable) -> None:
-        self.plan, graph = plan, capture.graph
-        returned, self._structure = tree_flatten((capture.result, capture.state))
-        self._template = [(is_tensor(leaf), None if is_tensor(leaf) else leaf) for leaf in returned]
-        count = len(tensors_in(capture.state))
+    def __init__(self, plan: Plan, capture: Capture, state_before: Hashable) -> None:
+        super().__init__(plan.execution, plan.only_for, plan.reads_values, plan.computes_sizes)
+        graph, (returned, self._structure) = capture.graph, tree_flatten((capture.result, capture.state))
+        self._template = [(_is_output(leaf), None if _is_output(leaf) else leaf) for leaf in returned]
+        self._is_one_tensor, count = is_tensor(capture.result), len(tensors_in(capture.state))
         self.writes_in_place = any(value.storage.is_external for node in graph.nodes for value in node.written)
         self.changes_state = (
-            _signature(capture.state, {}) != state_before
+            has_tracked(capture.state)
+            or _signature_or_none(capture.state) != state_before
             or graph.outputs[len(graph.outputs) - count :] != graph.inputs[len(graph.inputs) - count :]
             or self.writes_in_place
         )
 
-    def run(self, call: Call, state: list[Any]) -> tuple[Any, list[Any]]:
-        outputs = iter(self.plan.run(tensors_in((call.args, call.kwargs, state))))
+    def result(self, outputs: list[Any]) -> Any:
+        return outputs[0] if self._is_one_tensor else self.result_and_state(outputs)[0]
+
+    def result_and_state(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
+        given = iter(outputs)
         return tree_unflatten(
-            [next(outputs) if is_output else leaf for is_output, leaf in self._template], self._structure
+            [next(given) if is_output else leaf for is_output, leaf in self._template], self._structure
         )
 
 
-def _signature(value: Any, seen: dict[int, int]) -> Hashable:
-    """Equal for values that differ only in their tensors' contents. Raises TypeError if a plan cannot handle one.
+def _is_input(leaf: Any) -> bool:
+    return is_tensor(leaf) or type(leaf) in (int, float)
+
+
+def _is_output(leaf: Any) -> bool:
+    return is_plain_tensor(leaf) or type(leaf) is Tracked
+
+
+def _signature(value: Any, inputs: list[Any], seen: dict[int, int], with_numbers: bool = False) -> Hashable:
+    """Equal for values that differ only in what it adds to `inputs`. Raises TypeError if a plan cannot handle one.
 
     `seen` numbers the tensors and containers by `id`, since code may branch on `query is key`.
     """
     if is_plain_tensor(value):
+        inputs.append(value)
         number = seen.setdefault(id(value), len(seen))
         if isinstance(value, Tensor):
-            return number, value.shape, value.stride(), value.dtype, value.requires_grad
+            return number, value.ndim, value.dtype
         if value.axis is None:
-            return number, _signature(value.data, seen), value.scale, value.zero_point
+            return number, _signature(value.data, [], seen), value.scale, value.zero_point
+    if type(value) is Tracked or (with_numbers and type(value) in (int, float)):
+        inputs.append(value)
+        return type(hint(value)).__name__
     if isinstance(value, LITERALS):
         return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
     if isinstance(value, list | dict):
@@ -246,26 +285,16 @@ def _signature(value: Any, seen: dict[int, int]) -> Hashable:
             raise TypeError
         seen[id(value)] = len(seen)
     if isinstance(value, list | tuple):
-        return type(value), *(_signature(item, seen) for item in value)
+        return type(value), *(_signature(item, inputs, seen, with_numbers) for item in value)
     if type(value) in (dict, OrderedDict):
-        return type(value), *((key, _signature(item, seen)) for key, item in value.items())
+        return type(value), *((key, _signature(item, inputs, seen, with_numbers)) for key, item in value.items())
     if isinstance(value, PACKED):
         return value
     raise TypeError
 
 
-def _signature_or_none(value: Any) -> Hashable | None:
+def _signature_or_none(state: list[Any]) -> Hashable | None:
     try:
-        return _signature(value, {})
+        return _signature(state, [], {})
     except TypeError:
         return None
-
-
-def default_settings(device: torch.device) -> AbstractContextManager[Any]:
-    """Disables a caller's autocast and default device. The kernels take float32, and place their own tensors."""
-    settings = ExitStack()
-    if torch.is_autocast_enabled(device.type):
-        settings.enter_context(torch.autocast(device.type, enabled=False))
-    if has_function_modes():
-        settings.enter_context(torch.device("cpu"))
-    return settings

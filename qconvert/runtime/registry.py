@@ -11,11 +11,12 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
 from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.tensors import QTensor, is_tensor, tensors_in
+from qconvert.runtime.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.script.values import map_leaves
 
 if TYPE_CHECKING:
@@ -84,9 +85,8 @@ class Operator:
     def kernel(self, backend: Backend, named: dict[str, Any]) -> Kernel:
         """This call as a function of its tensors alone. The function keeps no reference to the tensors in `named`."""
         args, kwargs = self.split(named)
-        if self.returns_kernel:
-            return self.function(backend, *args, **kwargs)
-        return function_of_tensors(self.function if self.is_aten else partial(self.function, backend), args, kwargs)
+        bound = function_of_tensors(self.function if self.is_aten else partial(self.function, backend), args, kwargs)
+        return _bound_for_each_layout(bound, tensors_in(named)) if self.returns_kernel else bound
 
     def float_kernel(self, named: dict[str, Any]) -> Kernel:
         """`float_op` with these arguments, as a function of their tensors. It applies no ReLU."""
@@ -146,12 +146,16 @@ def function_of_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwa
     if len(args) >= count and all(value is hole for value in args[:count]):  # the usual case, and much faster
         rest = args[count:]
         return lambda *tensors: function(*tensors, *rest, **kwargs)
-    places = [index for index, value in enumerate(args) if value is hole]
+    # Each hole is an argument, or an item of one, as a size is of a shape.
+    items = [[index for index, item in enumerate(arg) if item is hole] if type(arg) is list else [] for arg in args]
+    places = [(index, inner) for index, inner in enumerate(items) if inner or args[index] is hole]
 
     def with_positional(*tensors: Any) -> Any:
-        filled = list(args)
-        for place, tensor in zip(places, tensors, strict=True):
-            filled[place] = tensor
+        filled, given = list(args), iter(tensors)
+        for place, inner in places:
+            filled[place] = value = args[place].copy() if inner else next(given)
+            for index in inner:
+                value[index] = next(given)
         return function(*filled, **kwargs)
 
     def kernel(*tensors: Any) -> Any:
@@ -159,4 +163,22 @@ def function_of_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwa
         filled = map_leaves(lambda leaf: next(given) if leaf is hole else leaf, (args, kwargs))
         return function(*filled[0], **filled[1])
 
-    return with_positional if len(places) == count else kernel
+    return with_positional if sum(len(inner) or 1 for _, inner in places) == count else kernel
+
+
+def _bound_for_each_layout(bind: Callable[..., Kernel], example: list[Any]) -> Kernel:
+    """A kernel is for one shape and memory format. This keeps the latest, which at first is that of the example."""
+
+    def layouts(tensors: Any) -> Any:
+        return [(data.shape, data.stride()) for data in map(data_of, tensors)], torch.get_num_threads()
+
+    latest = layouts(example), bind(*example)
+
+    def kernel(*tensors: Any) -> Any:
+        nonlocal latest
+        known, given = latest, layouts(tensors)
+        if given != known[0]:
+            known = latest = given, bind(*tensors)
+        return known[1](*tensors)
+
+    return kernel

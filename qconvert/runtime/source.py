@@ -78,6 +78,10 @@ class Source(ABC):
         """As `run`, but send every operator. Tells `ops.builder` if its graph cannot replace the code."""
         return self.run(ops, call)
 
+    def track(self, ops: Dispatcher, call: Call) -> Any:
+        """As `run`, for a source that can be replayed. Sizes and other numbers are tracked by `ops.builder`."""
+        raise NotImplementedError
+
     def get_state(self) -> list[Any]:
         """The attributes that can change between calls. A graph takes them as inputs, and returns their new values."""
         return []

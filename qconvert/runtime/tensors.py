@@ -1,6 +1,6 @@
 """Quantized activations as plain integer tensors, and conversions between NumPy and torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from qconvert import limits
 from qconvert.errors import BadInput, Unsupported
-from qconvert.ir import TensorType
+from qconvert.ir import NUMBER, TensorType
 from qconvert.model import QuantizedArray
-from qconvert.model.arrays import Array
+from qconvert.model.arrays import Array, named_dtype
 from qconvert.script.values import DTYPE_NAMES, EnumMember, leaves
 from qconvert.torch_compat import storage_id, tree_flatten, tree_unflatten
 
@@ -62,6 +62,10 @@ class QTensor:
         return self.data.shape
 
     @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
     def integer_type(self) -> torch.dtype:
         return self.data.dtype
 
@@ -98,6 +102,7 @@ class QTensor:
 
 
 AnyTensor = Tensor | QTensor
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_tensor(value: Any) -> bool:
@@ -119,8 +124,8 @@ def is_channels_last(x: Tensor) -> bool:
 
 def is_plain_tensor(value: Any) -> bool:
     """Whether this tensor can be a value of a graph. That takes one strided storage, and no subclass."""
-    if type(value) in (Tensor, torch.nn.Parameter):
-        return value.layout == torch.strided and not value.is_nested and not value.is_quantized
+    if type(value) in PLAIN_TYPES:
+        return value.layout is torch.strided and not value.is_nested and not value.is_quantized
     return isinstance(value, QTensor)
 
 
@@ -139,8 +144,15 @@ def type_of(tensor: AnyTensor) -> TensorType:
     return TensorType(dtype, *layout, tensor.scale, tensor.zero_point)
 
 
+def layouts_of(inputs: Iterable[Any]) -> Hashable:
+    tensors = [x.data if type(x) is QTensor else x for x in inputs]
+    return tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else repr(x) for x in tensors])
+
+
 def placeholder(tensor: TensorType) -> AnyTensor:
-    """A meta tensor of this type."""
+    """A meta tensor of this type, which also stands for a number."""
+    if tensor.dtype == NUMBER:
+        return torch.empty((), device="meta")
     dtype = INTEGERS_OF.get(tensor.dtype) or getattr(torch, tensor.dtype.removeprefix("q"))
     data = torch.empty_strided(tensor.shape, tensor.strides, dtype=dtype, device="meta")
     return QTensor(data, tensor.scale, tensor.zero_point, tensor.channel_axis) if tensor.dtype[0] == "q" else data
@@ -205,6 +217,13 @@ def to_numpy(value: Any) -> Any:
         case QTensor(data, scale, zero_point, axis):
             return QuantizedArray(to_numpy(data), to_numpy(scale), to_numpy(zero_point), axis)
     return value
+
+
+def to_saved(value: Any) -> Any:
+    """The inverse of `to_runtime`. Unlike `to_numpy`, it keeps every dtype."""
+    if isinstance(value, Tensor) and (name := dtype_name(value.dtype)).startswith(("bfloat", "float8")):
+        return to_numpy(value.view(getattr(torch, f"int{8 * value.itemsize}"))).view(named_dtype(name))
+    return to_numpy(to_runtime(value, torch.device("cpu")) if isinstance(value, Tensor) else value)
 
 
 def flat_arrays(result: Any) -> list[Array]:

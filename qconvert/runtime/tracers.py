@@ -28,13 +28,18 @@ NO_FULL_GRAPH = (
     "A model from qconvert.load runs outside the graphs of torch.compile. Leave out fullgraph=True, "
     "or write the model with `qconvert export -o model.pt2` and compile that."
 )
+ONLY_TENSORS = frozenset([torch.Tensor])
 NOT_SCRIPTED = "a loaded model cannot be scripted, frozen or optimized by torch.jit", USE_EXPORT
 NOT_REPLICATED = "DataParallel cannot copy a loaded model to several GPUs", "Load it once for each device."
 
 
+def may_be_followed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return is_recording() or is_transforming() or _has_proxy(args, kwargs)
+
+
 def is_followed_by_make_fx(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Raises for any other tracer. A mode that only watches, such as a FLOP counter, is none."""
-    if not (is_recording() or is_transforming() or _has_proxy(args, kwargs)):
+    if not may_be_followed(args, kwargs):
         return False
     if is_jit_tracing():
         raise Unsupported("torch.jit.trace cannot follow a loaded model", USE_EXPORT)
@@ -55,7 +60,7 @@ def _has_proxy(args: Any, kwargs: Any) -> bool:
     """Where the loaded model itself is traced, `*args` and `**kwargs` are proxies too."""
     if isinstance(args, Proxy):
         return True
-    if len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:  # the usual call, answered quickly
+    if ONLY_TENSORS.issuperset(map(type, args)) and not kwargs:  # the usual call, answered quickly
         return False
     return any(isinstance(leaf, Proxy) for leaf in leaves((args, kwargs)))
 
@@ -73,4 +78,4 @@ def call_for_make_fx(model: CompiledModel, method: str, args: Any, kwargs: Any, 
     if isinstance(plan, str):
         raise Unsupported(f"make_fx cannot follow this call, since {plan}", USE_EXPORT)
     with torch.no_grad():
-        return plan.run(call, model.source.get_state())[0]
+        return plan()

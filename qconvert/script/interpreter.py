@@ -162,6 +162,9 @@ class Interpreter:
                 kwargs = {"dtype": self._list_dtypes[id(args[0])][1]} | kwargs
             is_old = self.program.version < MEANING_CHANGED_IN.get(name, 0)
             return self.host.operate(f"{name}.old" if is_old else name, args, kwargs, self.owner)
+        return self._call_builtin(name, args, kwargs)
+
+    def _call_builtin(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if name in MUTATING:
             if not args:
                 raise BadFile(f"the program calls {name} without arguments")
@@ -192,6 +195,9 @@ class Interpreter:
 
     def _isinstance(self, variables: Variables, node: ast.expr, annotation: ast.expr) -> bool:
         self._workload.count([value := self.evaluate(node, variables)])
+        return self._has_type(value, annotation)
+
+    def _has_type(self, value: Any, annotation: ast.expr) -> bool:
         return has_type(value, annotation, self.host.is_tensor)
 
     # Other expressions
@@ -248,7 +254,9 @@ class Interpreter:
 
     def _dict(self, node: ast.Dict, variables: Variables) -> dict[Any, Any]:
         self._workload.count(keys := [key and self.evaluate(key, variables) for key in node.keys])
-        values = [self.evaluate(value, variables) for value in node.values]
+        return self._dict_of(keys, [self.evaluate(value, variables) for value in node.values])
+
+    def _dict_of(self, keys: list[Any], values: list[Any]) -> dict[Any, Any]:
         return self._builtin(dict, zip(keys, values, strict=True))
 
     def _complex(self, node: ast.BinOp, variables: Variables) -> Any:

@@ -45,13 +45,19 @@ class NamedValues(tuple[Any, ...]):
         return self[self._fields.index(name)]
 
 
+CONTAINERS = (list, tuple, dict)
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """Yield every value inside nested lists, tuples and dicts, in order."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
+    if not isinstance(value, CONTAINERS):
         yield value
+        return
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, CONTAINERS):
+            yield from leaves(item)
+        else:
+            yield item
 
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -67,10 +73,10 @@ def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """Copy nested lists, tuples and dicts, applying `change` to every value inside them."""
+    if not isinstance(value, CONTAINERS):
+        return change(value)
     if isinstance(value, dict):
         return {key: map_leaves(change, item) for key, item in value.items()}
-    if not isinstance(value, list | tuple):
-        return change(value)
     items = [map_leaves(change, item) for item in value]
     if isinstance(value, list):
         return items

@@ -161,8 +161,8 @@ def _cell(kind: str, x: Any, state: Any, input_layer: Any, hidden_layer: Any, *_
     return [*products, node("gates", kind=kind)]
 
 
-def _bag(look_up: Expected, table: Any, indices: Any, *rest: Any, include_last_offset: bool = False) -> list[Expected]:
-    return [look_up, node("embedding_bag_sum", include_last_offset=rest[6] if len(rest) > 6 else include_last_offset)]
+def _bag(bits: int | None, table: Any, indices: Any, *rest: Any, include_last_offset: bool = False) -> list[Expected]:
+    return [node("embedding_bag", bits=bits, include_last_offset=rest[6] if len(rest) > 6 else include_last_offset)]
 
 
 def _roi_align_on_integers(x: Any, rois: Any, *rest: Any) -> list[Expected]:
@@ -249,12 +249,12 @@ RULES: dict[str, Rule] = {
         for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
     },
     **{f"quantized::embedding_{rate}": _same_arguments("embedding", "layer indices") for rate in ("byte", "4bit")},
-    **{f"quantized::embedding_bag_{rate}": partial(_bag, node("embedding")) for rate in ("byte", "4bit")},
+    **{f"quantized::embedding_bag_{rate}": partial(_bag, None) for rate in ("byte", "4bit")},
     **{
         f"quantized::embedding_bag_{rate}_{name}": rule
         for rate, bits in (("byte", 8), ("4bit", 4), ("2bit", 2))
         for name, rule in (
-            ("rowwise_offsets", partial(_bag, node("embedding_fused", bits=bits))),
+            ("rowwise_offsets", partial(_bag, bits)),
             ("unpack", _always(node("embedding_fused", bits=bits))),
             ("prepack", _always(node("embedding_prepack", bits=bits))),
         )

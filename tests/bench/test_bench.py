@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib.util import find_spec
+from itertools import islice, product
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qconvert import read
 from qconvert.bench.half import in_float16
+from qconvert.bench.requests import drawn_requests
 from qconvert.frontends import compile_model
+from qconvert.runtime import CompiledModel
 
 MODEL, INPUT = CONVNET / "scripted.pt", CONVNET / "inputs.npz"
 
@@ -69,6 +72,34 @@ def test_only_chooses_baselines(cli):
     table = cli("bench", MODEL, "--shape", shape, "--seconds", 0, "--backend", "exact", "--only", "exact").out
     assert [line.split()[0] for line in table.splitlines()] == ["Runs", "exact"]
     assert "--only takes" in cli("bench", MODEL, "--shape", shape, "--only", "nothing", status=2).err
+
+
+def test_inputs_with_the_same_range_get_the_same_size():
+    shapes = [((2, range(5, 9)), "int64"), ((2, range(5, 9)), "bool"), ((range(5, 9), 3), "float32")]
+    drawn = [[x.shape for x in request.values()] for request in islice(drawn_requests(shapes), 100)]
+    assert all(ids == mask for ids, mask, _ in drawn)
+    assert {(ids[1], other[0]) for ids, _, other in drawn} == set(product(range(5, 9), repeat=2))
+
+
+@pytest.mark.old_kernels
+def test_on_changing_shapes_every_contender_gets_the_same_calls(cli, monkeypatch):
+    batches, call = [], CompiledModel.call
+    monkeypatch.setattr(CompiledModel, "call", lambda *args: batches.append(len(args[2][0])) or call(*args))
+    shape = "x".join(["1..6", *map(str, inputs_of(MODEL)[0].shape[1:])])
+    options = ["--shape", shape, "--seconds", 0, "--only", "torch-qnnpack", "--only", "onnxruntime"]
+    report = json.loads(cli("bench", MODEL, *options, "--json").out)
+    assert report["changing_shapes"] and set(batches) == set(range(1, 7))
+    assert [(each["skipped"], each["calls"]) for each in report["timings"]] == [(None, 50)] * 3
+    baseline = next(each for each in report["timings"] if each["name"] == report["baseline"])
+    for each in report["timings"]:
+        assert each["ratio"] == pytest.approx(each["total_milliseconds"] / baseline["total_milliseconds"])
+        assert each["p99_ratio"] == pytest.approx(each["p99_milliseconds"] / baseline["p99_milliseconds"])
+    assert "Total ms of 50 calls" in cli("bench", MODEL, "--shape", shape, "--seconds", 0, "--only", "exact").out
+
+
+def test_a_range_is_only_for_bench_and_must_rise(cli):
+    assert "smaller first" in cli("bench", MODEL, "--shape", "9..2x3", status=2).err
+    assert "write it as" in cli("verify", MODEL, "--shape", "2..9x3", status=2).err
 
 
 def test_a_wrong_input_is_an_error_and_not_a_skipped_baseline(cli):

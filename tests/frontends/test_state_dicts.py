@@ -395,3 +395,10 @@ def test_a_bug_in_an_operator_is_not_blamed_on_the_input(path, architecture, bug
     monkeypatch.setattr("qconvert.runtime.backends.rounding.add", broken)
     with pytest.raises(bug):
         qconvert.load(path, model=architecture(), backend="exact")(*inputs_of(path))
+
+
+def test_a_buffer_on_the_meta_device_that_no_state_dict_holds_is_not_missed_in_the_file():
+    architecture = ConvNet()
+    architecture.register_buffer("position_ids", torch.arange(8, device="meta"), persistent=False)
+    with pytest.raises(QconvertError, match="position_ids is on the meta device"):
+        qconvert.load(CONVNET / "state_dict.pt", model=architecture)

@@ -9,13 +9,15 @@ import torch
 
 from qconvert import native
 from qconvert.engines import ENGINES
-from qconvert.native import movement
+from qconvert.native import movement, program
+from qconvert.native.values import extent, memory_order
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.runtime.tensors import data_of
 
 ISAS = native.available_isas()
-THREADS = (1, 3)
+THREADS = (1, 3, 3)  # for each call of a program
 ENGINE_NAMES = ("x86", "fbgemm", "qnnpack", "onednn")
 
 
@@ -48,6 +50,24 @@ class Draw:
     def floats(self, shape, scale=1.0):
         return self.layout((self.random.standard_normal(shape) * scale).astype(np.float32))
 
+    def resized(self, *tensors, axes):
+        """Other values in the same memory format, with each of these axes longer unless it has a size of 1.
+
+        `axes` count from the end, so that tensors which broadcast grow alike.
+        """
+        growth = {axis: self.sizes(1, 0, self.pick(1, 2, 7))[0] for axis in axes}
+
+        def resized(x):
+            data, order = data_of(x), memory_order(x.shape, data_of(x).stride())
+            shape = [size + growth.get(axis, 0) * (size > 1) for axis, size in enumerate(data.shape, -data.ndim)]
+            values = data.flatten()[self.random.integers(data.numel(), size=shape)].permute(*order).contiguous()
+            if extent(data.shape, data.stride()) > data.numel():
+                values = values.permute(*np.argsort(order)).repeat_interleave(2, -1)[..., ::2].permute(*order)
+            values = values.permute(*np.argsort(order))
+            return x.with_data(values) if isinstance(x, QTensor) else values
+
+        return [resized(x) for x in tensors]
+
 
 def exact_backend(engine):
     return choose_backend("exact", ENGINES[engine], torch.device("cpu"))
@@ -71,18 +91,17 @@ def guarded(nbytes):
     return memory[size - nbytes : size]
 
 
-def view(memory, value):
-    strides = [stride * value.dtype.itemsize for stride in value.strides]
-    return np.ndarray(value.shape, value.dtype, memory, 0, strides)
+def view(memory, shape, strides, dtype):
+    return np.ndarray(shape, dtype, memory, 0, [stride * dtype.itemsize for stride in strides])
 
 
 def declare(builder, x):
     data, qparams = (x.data, native.QParams(x.scale, x.zero_point)) if isinstance(x, QTensor) else (x, None)
-    return builder.input(data.shape, data.stride(), data.numpy().dtype, qparams)
+    return builder.input(*builder.layout(data.shape, data.stride()), data.numpy().dtype, qparams)
 
 
 def array_of(x):
-    return (x.data if isinstance(x, QTensor) else x).numpy()
+    return data_of(x).numpy()
 
 
 @contextmanager
@@ -95,24 +114,47 @@ def torch_threads(count):
         torch.set_num_threads(before)
 
 
-def run(build, inputs, isa, threads):
-    """The result of `build(builder, *values)` on tensors, and its qparams."""
-    builder = native.Builder(isa, threads)
-    values = [declare(builder, x) for x in inputs]
-    result = movement.output(builder, build(builder, *values))
-    program, memories = builder.build(), [guarded(value.buffer.nbytes) for value in (*values, result)]
-    for memory, value, x in zip(memories, values, inputs, strict=False):
-        view(memory, value)[...] = array_of(x)
-    program.fewest_parallel_slices = 1  # use threads, however small the work
+def compiled(build, inputs, isa):
+    """The program of `build(builder, *values)` for an example, and its result."""
+    builder = native.Builder(isa)
+    result = movement.output(builder, build(builder, *(declare(builder, x) for x in inputs)))
+    builder.work += 1 << 20  # so that it uses threads, however small it is
+    return builder.build(), result
+
+
+def run(built, result, inputs, threads):
+    """None if the program does not take these inputs."""
+    layouts = [(tuple(data_of(x).shape), data_of(x).stride()) for x in inputs]
+    if (reshaped := built.reshape([part for layout in layouts for part in layout], threads)) is None:
+        return None
+    layouts, dtypes = [*layouts, reshaped[1]], [*(array_of(x).dtype for x in inputs), result.dtype]
+    memories = [guarded(extent(*layout) * dtype.itemsize) for layout, dtype in zip(layouts, dtypes, strict=True)]
+    *given, output = (view(memory, *at, dtype) for memory, at, dtype in zip(memories, layouts, dtypes, strict=True))
+    for array, x in zip(given, inputs, strict=True):
+        array[...] = array_of(x)
     with torch_threads(threads):
-        program.run([(memory.ctypes.data, memory.nbytes) for memory in memories], threads)
-    return view(memories[-1], result), result.qparams
+        program.run(reshaped[0], [(memory.ctypes.data, memory.nbytes) for memory in memories])
+    return output
 
 
-def assert_same_bits(expected, build, *inputs):
+def assert_same_bits(reference, build, *inputs, growing=(), draw=None, is_one_program=True):
+    """Calls one program several times, each with other sizes along the axes that are `growing`."""
     assert ISAS, "the native kernels are not built"
+    calls = [inputs, *(draw.resized(*inputs, axes=growing) if growing else inputs for _ in THREADS[1:])]
+    results = [reference(*call) for call in calls]
     for isa in ISAS:
-        for threads in THREADS:
-            result, qparams = run(build, inputs, isa, threads)
-            np.testing.assert_array_equal(result, array_of(expected), f"{isa.name}, {threads} threads", strict=True)
-            assert qparams == ((expected.scale, expected.zero_point) if isinstance(expected, QTensor) else None)
+        built, result = compiled(build, inputs, isa)
+        for call, expected, threads in zip(calls, results, THREADS, strict=True):
+            if (output := run(built, result, call, threads)) is None:
+                assert not is_one_program, "the program does not take other sizes"
+                output = run(*compiled(build, call, isa), call, threads)
+            np.testing.assert_array_equal(output, array_of(expected), f"{isa.name}, {threads} threads", strict=True)
+            assert result.qparams == ((expected.scale, expected.zero_point) if isinstance(expected, QTensor) else None)
+
+
+def all_axes(x):
+    return range(-x.ndim, 0)
+
+
+def batch_and_pixels(x):
+    return [axis for axis in all_axes(x) if axis != 1 - x.ndim]

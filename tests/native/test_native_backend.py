@@ -21,8 +21,10 @@ from qconvert.runtime.backends import choose_backend
 from qconvert.runtime.backends.native import subgraphs
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
-from qconvert.runtime.tensors import data_of, tensors_in, type_of
+from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, GuardFailed, bind_kernel
+from qconvert.runtime.plans import Plan
+from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
+from qconvert.runtime.tensors import data_of, layouts_of, tensors_in, type_of
 
 CPU = torch.device("cpu")
 
@@ -33,12 +35,13 @@ def assert_identical(got, expected):
         np.testing.assert_array_equal(data_of(a).numpy(), data_of(b).numpy())
 
 
-def compiled(program, backend, x):
+def compiled(program, backend, x, expects_these_sizes=False):
     """The result of the captured call, and its plan."""
-    builder = GraphBuilder(GraphInterpreter(backend), [x], lambda tensor: True)
-    result = program(Dispatcher(backend, builder=builder).call, x)
-    graph = passes.run_passes(builder.finish(tensors_in(result)), [passes.functionalize, passes.eliminate_dead_code])
-    return result, ExecutionPlan(backend.optimize(graph), partial(bind_kernel, backend))
+    tracker = SizeTracker(backend, [x])
+    with tracker.watching():
+        result = program(TrackingDispatcher(backend, builder=tracker).call, x)
+    plan = Plan.of(tracker.finish(tensors_in(result)), tracker, layouts_of([x]), expects_these_sizes)
+    return result, plan
 
 
 def check_program(program, x, engine="fbgemm"):
@@ -46,8 +49,8 @@ def check_program(program, x, engine="fbgemm"):
     native, exact = (choose_backend(name, ENGINES[engine], CPU) for name in ("native", "exact"))
     first, plan = compiled(program, native, x)
     assert_identical(first, program(Dispatcher(exact).call, x))
-    assert_identical(plan.run([x.neg_()]), program(Dispatcher(exact).call, x))
-    return [instruction.op for instruction in plan.instructions]
+    assert_identical(plan.execution.run([x.neg_()]), program(Dispatcher(exact).call, x))
+    return [instruction.op for instruction in plan.execution.instructions]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -68,8 +71,8 @@ def weight(draw, *shape):
     return QuantizedArray(draw.random.integers(-128, 128, shape, np.int8), 0.02 / np.sqrt(np.prod(shape[1:])), 0)
 
 
-def conv(draw, call, x):
-    channels, relu = x.shape[1], draw.pick("", "_relu")
+def conv(draw, call, x, channels=None):
+    channels, relu = channels or int(call("aten::size", x, 1)), draw.pick("", "_relu")
     groups, size = draw.pick(1, channels), draw.pick(1, 3)
     geometry = Geometry((1, 1), (size // 2,) * 2, (1, 1), (0, 0), groups)
     layer = Convolution(weight(draw, channels, channels // groups, size, size), None, geometry)
@@ -80,8 +83,8 @@ def qparams(draw):
     return draw.qparams().scale, draw.pick(57, 128)
 
 
-def residual_block(draw, call, x):
-    body = draw.pick(lambda y: y, partial(call, "aten::relu6"))(conv(draw, call, x))
+def residual_block(draw, call, x, channels=None):
+    body = draw.pick(lambda y: y, partial(call, "aten::relu6"))(conv(draw, call, x, channels))
     total = call("quantized::add" + draw.pick("", "_relu"), *draw.pick((x, body), (body, x)), *qparams(draw))
     return draw.pick(lambda y: y, partial(call, "aten::hardtanh_"))(total)
 
@@ -93,9 +96,10 @@ def gate(draw, call, x):
 
 def shuffle(draw, call, x):
     x = call("quantized::cat", [x, conv(draw, call, x)], 1, *qparams(draw))
-    batch, channels, *size = x.shape
-    split = call("aten::transpose", call("aten::reshape", x, [batch, 2, channels // 2, *size]), 1, 2)
-    return call("aten::reshape", call("aten::contiguous", split), [batch, channels, *size])
+    split = call("aten::transpose", call("aten::unflatten", x, 1, [2, -1]), 1, 2)
+    if draw.pick(False, True):
+        return call("aten::flatten", split, 1, 2)
+    return call("aten::reshape", call("aten::contiguous", split), call("aten::size", x))
 
 
 def through_float(draw, call, x):
@@ -104,11 +108,13 @@ def through_float(draw, call, x):
 
 
 def linear(draw, call, x):
-    return call("quantized::linear", x, Linear(weight(draw, 6, x.shape[-1]), None), *qparams(draw))
+    x = call("aten::transpose", x, 1, 3)
+    layer = Linear(weight(draw, 6, int(call("aten::size", x, 3))), None)
+    return call("aten::transpose", call("quantized::linear", x, layer, *qparams(draw)), 1, 3)
 
 
 def dynamic_linear(draw, call, x):
-    layer = Linear(weight(draw, 6, x.shape[-1]), None)
+    layer = Linear(weight(draw, 6, int(call("aten::size", x, -1))), None)
     values = call("quantized::linear_dynamic", call("aten::dequantize", x), layer, True)
     return call("aten::quantize_per_tensor", values, *qparams(draw), torch.quint8)
 
@@ -140,10 +146,24 @@ def test_a_random_network(seed, monkeypatch):
     draw = Draw(-seed % 1000)
     monkeypatch.setenv("QCONVERT_ISA", draw.pick(*ISAS).name)
     monkeypatch.setattr(subgraphs, "SLICE_BYTES", draw.pick(1, 2000))
-    monkeypatch.setattr(subgraphs, "GraphInterpreter", None)  # no subgraph may fall back to running node by node
-    x = draw.floats((draw.pick(1, 3, 4), draw.pick(1, 3, 4, 19), *draw.pick((1, 1), (4, 4), (5, 7))))
-    with torch_threads(draw.pick(1, 2)):
-        assert "subgraph" in check_program(program, x, ENGINE_NAMES[seed % 4])
+    native, exact = (choose_backend(name, ENGINES[ENGINE_NAMES[seed % 4]], CPU) for name in ("native", "exact"))
+    channels, plan = draw.pick(1, 3, 4, 19), None
+    for _ in range(5):
+        x = draw.floats((draw.pick(1, 3, 4, 6), channels, draw.pick(1, 4, 5, 8), draw.pick(1, 4, 7, 9)))
+        expected = program(Dispatcher(exact).call, x)
+        with torch_threads(draw.pick(1, 2)):
+            try:
+                result = plan and plan.execution.run([x])
+            except GuardFailed:
+                result = None
+            if result is None:
+                result, plan = compiled(program, native, x)
+            assert_identical(result, expected)
+            assert plan.only_for is None and "subgraph" in [each.op for each in plan.execution.instructions]
+            with monkeypatch.context() as patch:  # by now each subgraph has a program for these sizes
+                patch.setattr(subgraphs, "_NotingTypes", None)
+                assert_identical(plan.execution.run([x]), expected)
+    assert_identical(compiled(program, native, x, expects_these_sizes=True)[1].execution.run([x]), expected)
 
 
 def quantized(call, x):
@@ -153,8 +173,11 @@ def quantized(call, x):
 def test_a_residual_network_with_a_head_is_one_call():
     def program(call, x):
         draw = Draw(0)
-        y = call("aten::adaptive_avg_pool2d", residual_block(draw, call, quantized(call, x)), [1, 1])
-        return call("aten::dequantize", linear(draw, call, call("aten::flatten", y, 1)))
+        y = call("aten::adaptive_avg_pool2d", residual_block(draw, call, quantized(call, x), 8), [1, 1])
+        return call(
+            "aten::dequantize",
+            call("quantized::linear", call("aten::flatten", y, 1), Linear(weight(draw, 6, 8), None), 0.1, 9),
+        )
 
     assert check_program(program, Draw(0).floats((2, 8, 5, 5))) == ["subgraph"]
 

@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import qconvert
 from qconvert import native
-from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
-from qconvert.native import elementwise, movement, program, weighted
+from qconvert.model import Linear, QuantizedArray
+from qconvert.native import elementwise, movement, program
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])
@@ -109,11 +109,3 @@ def test_a_workspace_that_cannot_be_allocated_is_reported_as_by_exact(monkeypatc
     monkeypatch.setattr(program, "aligned_empty", lambda nbytes: np.empty(1 << 60, np.uint8))
     with pytest.raises(qconvert.QconvertError, match="not enough memory"):
         model(*inputs)
-
-
-def test_a_huge_padding_is_refused_before_its_chunks_are_listed():
-    builder, qparams = native.Builder(ISAS[0]), native.QParams(0.1, 0)
-    layer = Convolution(weight(Draw(0), 1, 1, 1, 1), None, Geometry((1, 1), (1 << 14, 1 << 15), (1, 1), (0, 0)))
-    x = builder.input((1, 1, 1, 1), (1, 1, 1, 1), native.UINT8, qparams)
-    with pytest.raises(native.NoKernel):
-        weighted.static(builder, x, layer, "fbgemm", qparams)

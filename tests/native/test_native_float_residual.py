@@ -11,13 +11,14 @@ from qconvert.runtime.backends.native import subgraphs
 
 
 def block(draw, call, x):
-    channels, y = x.shape[1], call("aten::quantize_per_tensor", x, *qparams(draw), torch.quint8)
+    _, channels, _, width = map(int, call("aten::size", x))
+    y = call("aten::quantize_per_tensor", x, *qparams(draw), torch.quint8)
     groups, size = draw.pick(1, channels), draw.pick(1, 3)
     geometry = Geometry((1, 1), (size // 2,) * 2, (1, 1), (0, 0), groups)
     bias = draw.random.standard_normal(channels, np.float32)
     kind, layer = draw.pick(
         *[("conv", Convolution(weight(draw, channels, channels // groups, size, size), bias, geometry))] * 3,
-        ("linear", Linear(weight(draw, x.shape[-1], x.shape[-1]), None)),
+        ("linear", Linear(weight(draw, width, width), None)),
     )
     other, result = call("aten::dequantize", y), call(f"qconvert::{kind}_to_float", y, layer)
     total = call("aten::add", *draw.pick((result, other), (other, result)))
@@ -28,12 +29,11 @@ def block(draw, call, x):
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_the_block_is_one_call(isa, monkeypatch):
     monkeypatch.setenv("QCONVERT_ISA", isa.name)
-    monkeypatch.setattr(subgraphs, "GraphInterpreter", None)  # no subgraph may fall back to running node by node
+    monkeypatch.setattr(subgraphs, "_NotingTypes", None)  # no subgraph may fall back to running node by node
     for seed in range(12):
         x = Draw(seed).floats((2, (3, 19, 70)[seed % 3], 5, 6))
-        assert check_program(lambda call, x, seed=seed: block(Draw(seed), call, x), x, ENGINE_NAMES[seed % 4]) == [
-            "subgraph"
-        ]
+        ops = check_program(lambda call, x, seed=seed: block(Draw(seed), call, x), x, ENGINE_NAMES[seed % 4])
+        assert [op for op in ops if op not in ("size", "guard")] == ["subgraph"]
 
 
 @pytest.mark.parametrize("case", ["alpha", "broadcast", "shared", "written"])

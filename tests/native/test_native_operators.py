@@ -1,11 +1,12 @@
 """The native operators without weights have the bits of the exact backend."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from harness import Draw, QTensor, assert_same_bits, exact
+from harness import Draw, QTensor, all_axes, assert_same_bits, batch_and_pixels, exact
 
 from qconvert.native import QParams, elementwise, movement, pooling
 
@@ -30,25 +31,35 @@ def test_quantize(seed):
     qparams, x = draw.qparams(), draw.floats(draw_shape(draw), 4)
     if seed % 2:  # on ties, or next to them
         x.copy_(((x / qparams.scale).round() + 0.5) * qparams.scale)
-    expected = exact("x86", "aten::quantize_per_tensor", x, *qparams, torch.quint8)
-    assert_same_bits(expected, lambda builder, x: elementwise.quantize(builder, x, qparams), x)
+    assert_same_bits(
+        lambda x: exact("x86", "aten::quantize_per_tensor", x, *qparams, torch.quint8),
+        lambda builder, x: elementwise.quantize(builder, x, qparams),
+        x,
+        draw=draw,
+        growing=all_axes(x),
+    )
 
 
 def test_quantize_saturates_infinities_and_gives_0_for_nan():
     x, qparams = torch.tensor([math.inf, 3e38, 1e10, -1e10, -math.inf, math.nan]), QParams(0.1, 9)
     expected = QTensor(torch.tensor([255, 255, 255, 0, 0, 0], dtype=torch.uint8), *qparams)
-    assert_same_bits(expected, lambda builder, x: elementwise.quantize(builder, x, qparams), x)
+    assert_same_bits(lambda x: expected, lambda builder, x: elementwise.quantize(builder, x, qparams), x)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_dequantize_clamp_and_look_up(seed):
     draw = Draw(seed)
     x = draw.quantized(draw_shape(draw))
-    assert_same_bits(exact("x86", "aten::dequantize", x), elementwise.dequantize, x)
     bounds, table = draw.sizes(2, 0, 255), draw.random.integers(0, 256, 256, np.uint8)
-    assert_same_bits(x.with_data(x.data.clamp(*bounds)), lambda builder, x: elementwise.clamp(builder, x, bounds), x)
-    expected = QTensor(torch.from_numpy(table)[x.data.int()], 0.5, 3)
-    assert_same_bits(expected, lambda builder, x: elementwise.look_up(builder, x, table, QParams(0.5, 3)), x)
+    cases = {
+        elementwise.dequantize: partial(exact, "x86", "aten::dequantize"),
+        partial(elementwise.clamp, bounds=bounds): lambda x: x.with_data(x.data.clamp(*bounds)),
+        partial(elementwise.look_up, table=table, qparams=QParams(0.5, 3)): lambda x: QTensor(
+            torch.from_numpy(table)[x.data.int()], 0.5, 3
+        ),
+    }
+    for build, reference in cases.items():
+        assert_same_bits(reference, build, x, draw=draw, growing=all_axes(x))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -59,10 +70,15 @@ def test_add_and_mul(seed):
     a, b = draw.pick(lambda *pair: pair, lambda *pair: pair[::-1])(draw.quantized(shape), draw.quantized(other_shape))
     qparams, relu = draw.qparams(draw.pick(0.05, 0.05, 0.3, 2e-4, 1e-5, 20, 200, 1e4)), draw.pick(False, True)
     bounds, suffix = (qparams.zero_point * relu, 255), "_relu" * relu
-    expected = exact(rounding, "quantized::add" + suffix, a, b, *qparams)
-    assert_same_bits(expected, lambda builder, a, b: elementwise.add(builder, a, b, qparams, bounds, rounding), a, b)
-    expected = exact(rounding, "quantized::mul" + suffix, a, b, *qparams)
-    assert_same_bits(expected, lambda builder, a, b: elementwise.mul(builder, a, b, qparams, bounds), a, b)
+    for name, build in {"add": partial(elementwise.add, rounding=rounding), "mul": elementwise.mul}.items():
+        assert_same_bits(
+            lambda a, b, name=name: exact(rounding, f"quantized::{name}{suffix}", a, b, *qparams),
+            partial(build, qparams=qparams, bounds=bounds),
+            a,
+            b,
+            draw=draw,
+            growing=range(-len(shape), 0),
+        )
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -71,8 +87,13 @@ def test_cat(seed):
     shape, qparams = draw_shape(draw), draw.qparams()
     axis, order = int(draw.random.integers(len(shape))), tuple(draw.random.permutation(len(shape)).tolist())
     parts = [draw.quantized((*shape[:axis], n, *shape[axis + 1 :]), qparams) for n in draw.sizes(3, 1, 9)]
-    expected = exact("x86", "quantized::cat", parts, axis, *qparams)
-    assert_same_bits(expected, lambda builder, *parts: movement.cat(builder, parts, axis, order), *parts)
+    assert_same_bits(
+        lambda *parts: exact("x86", "quantized::cat", list(parts), axis, *qparams),
+        lambda builder, *parts: movement.cat(builder, parts, axis, order),
+        *parts,
+        draw=draw,
+        growing=all_axes(parts[0]),
+    )
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -80,7 +101,7 @@ def test_a_copy_to_any_order_of_axes(seed):
     draw = Draw(seed)
     shape = draw_shape(draw)
     x, order = draw.pick(draw.floats, draw.quantized)(shape), draw.random.permutation(len(shape)).tolist()
-    assert_same_bits(x, lambda builder, x: movement.dense(builder, x, order), x)
+    assert_same_bits(lambda x: x, partial(movement.dense, order=order), x, draw=draw, growing=all_axes(x))
 
 
 def draw_window(draw, rank):
@@ -93,8 +114,13 @@ def test_max_pool(seed):
     draw, rank = Draw(seed), 1 + seed % 3
     window = *draw_window(draw, rank), list(draw.sizes(rank, 1, 2)), draw.pick(False, True)
     x, _ = draw_images(draw, rank, [d * (k - 1) + 1 for k, d in zip(window[0], window[3], strict=True)])
-    expected = exact("x86", f"aten::max_pool{rank}d", x, *window)
-    assert_same_bits(expected, lambda builder, x: pooling.max_pool(builder, x, *window), x)
+    assert_same_bits(
+        lambda x: exact("x86", f"aten::max_pool{rank}d", x, *window),
+        lambda builder, x: pooling.max_pool(builder, x, *window),
+        x,
+        draw=draw,
+        growing=batch_and_pixels(x),
+    )
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -102,8 +128,13 @@ def test_avg_pool(seed):
     draw, rank, rounding = Draw(seed), 1 + seed % 3, ROUNDINGS[seed % 2]
     window = *draw_window(draw, rank), draw.pick(False, True), draw.pick(False, True), draw.pick(None, None, 6)
     x, is_last = draw_images(draw, rank, window[0])
-    expected = exact(rounding, f"aten::avg_pool{rank}d", x, *window)
-    assert_same_bits(expected, lambda builder, x: pooling.avg_pool(builder, x, *window, rounding, is_last), x)
+    assert_same_bits(
+        lambda x: exact(rounding, f"aten::avg_pool{rank}d", x, *window),
+        lambda builder, x: pooling.avg_pool(builder, x, *window, rounding, is_last),
+        x,
+        draw=draw,
+        growing=batch_and_pixels(x),
+    )
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -113,8 +144,14 @@ def test_adaptive_avg_pool(seed):
     size = list(
         draw.pick((1, 1, 2)[:rank], draw.sizes(rank, 2, 7), [length // 2 + (rank > 2) for length in x.shape[2:]])
     )
-    expected = exact(rounding, f"aten::adaptive_avg_pool{rank}d", x, size)
-    assert_same_bits(expected, lambda builder, x: pooling.adaptive_avg_pool(builder, x, size, rounding, is_last), x)
+    assert_same_bits(
+        lambda x: exact(rounding, f"aten::adaptive_avg_pool{rank}d", x, size),
+        lambda builder, x: pooling.adaptive_avg_pool(builder, x, size, rounding, is_last),
+        x,
+        draw=draw,
+        growing=batch_and_pixels(x),
+        is_one_program=rounding != "qnnpack",
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -122,6 +159,11 @@ def test_a_mean_over_the_innermost_axes(seed):
     draw, rounding = Draw(seed), ROUNDINGS[seed % 2]
     x, axes = draw.quantized(draw.sizes(4, 1, 12)), draw.pick(1, 2, 2, 3)
     x.data = x.data.contiguous()
-    expected = exact(rounding, "aten::mean", x, list(range(4 - axes, 4)))
     as_qnnpack = rounding == "qnnpack" and axes == 2
-    assert_same_bits(expected, lambda builder, x: pooling.innermost_mean(builder, x, axes, as_qnnpack), x)
+    assert_same_bits(
+        lambda x: exact(rounding, "aten::mean", x, list(range(4 - axes, 4))),
+        lambda builder, x: pooling.innermost_mean(builder, x, axes, as_qnnpack),
+        x,
+        draw=draw,
+        growing=batch_and_pixels(x),
+    )

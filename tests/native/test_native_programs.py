@@ -13,7 +13,19 @@ from harness import ISAS, Draw, exact, torch_threads
 from qconvert import native
 from qconvert.errors import Unsupported
 from qconvert.model import Convolution, Geometry, QuantizedArray
-from qconvert.native import FLOAT32, UINT8, Builder, QParams, Value, elementwise, library, movement, structs, weighted
+from qconvert.native import (
+    FLOAT32,
+    UINT8,
+    Builder,
+    QParams,
+    Value,
+    elementwise,
+    library,
+    movement,
+    program,
+    structs,
+    weighted,
+)
 from qconvert.native.weights import packed
 
 SHAPE, QPARAMS, BLOCKS = (1, 24, 20, 20), QParams(0.05, 120), 6
@@ -21,15 +33,17 @@ WEIGHT = QuantizedArray(Draw(0).random.integers(-128, 128, (24, 24, 3, 3), np.in
 LAYER = Convolution(WEIGHT, None, Geometry((1, 1), (1, 1), (1, 1), (0, 0)))
 
 
-def residual_network(threads):
+def residual_network():
     """Its first activation is needed again at the very end."""
-    builder = Builder(ISAS[-1], threads)
-    x = first = elementwise.quantize(builder, builder.input(SHAPE, torch.empty(SHAPE).stride(), FLOAT32), QPARAMS)
+    builder = Builder(ISAS[-1])
+    (batch, *sample), strides = builder.layout(SHAPE, torch.empty(SHAPE).stride())
+    images = builder.input((builder.slice_batch(batch, 1), *sample), strides, FLOAT32)
+    x = first = elementwise.quantize(builder, images, QPARAMS)
     for _ in range(BLOCKS):
         residual = weighted.Residual(x, QPARAMS, (0, 255), "fbgemm")
         x = weighted.static(builder, x, LAYER, "fbgemm", QPARAMS, residual=residual)
     x = elementwise.add(builder, x, first, QPARAMS, (0, 255), "fbgemm")
-    movement.output(builder, elementwise.dequantize(builder, x), torch.empty(SHAPE).stride())
+    movement.output(builder, elementwise.dequantize(builder, x), (0, 1, 2, 3))
     return builder.build()
 
 
@@ -41,9 +55,13 @@ def images_and_results(count):
     return images, exact("fbgemm", "quantized::add", x, first, *QPARAMS).dequantize()
 
 
-def call(program, images, threads):
+def reshaped(built, images, threads):
+    return built.reshape([images.shape, images.stride()], threads)[0]
+
+
+def call(built, images, threads):
     result = torch.empty_like(images)
-    program.run([(x.data_ptr(), x.nbytes) for x in (images, result)], threads, slices=len(images))
+    program.run(reshaped(built, images, threads), [(x.data_ptr(), x.nbytes) for x in (images, result)])
     return result
 
 
@@ -52,7 +70,7 @@ def call(program, images, threads):
 def test_any_batch_runs_on_however_many_threads_torch_starts(count, asked, started):
     images, expected = images_and_results(count)
     with torch_threads(started):
-        assert torch.equal(call(residual_network(asked), images, asked), expected)
+        assert torch.equal(call(residual_network(), images, asked), expected)
 
 
 def test_it_finds_the_threads_of_this_torch():
@@ -62,24 +80,24 @@ def test_it_finds_the_threads_of_this_torch():
 def test_it_runs_without_torchs_threads(monkeypatch):
     monkeypatch.setattr("qconvert.native.program.torch_parallel_for", lambda: 0)
     images, expected = images_and_results(3)
-    assert torch.equal(call(residual_network(2), images, 2), expected)
+    assert torch.equal(call(residual_network(), images, 2), expected)
 
 
 def test_several_threads_run_one_program_at_once():
-    program, cases = residual_network(2), [images_and_results(count) for count in (1, 2, 3)] * 20
+    built, cases = residual_network(), [images_and_results(count) for count in (1, 2, 3)] * 20
     with torch_threads(2), ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda case: torch.equal(call(program, case[0], 2), case[1]), cases))
+        assert all(pool.map(lambda case: torch.equal(call(built, case[0], 2), case[1]), cases))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_it_runs_after_a_fork():
-    program, (images, expected) = residual_network(2), images_and_results(3)
+    built, (images, expected) = residual_network(), images_and_results(3)
     with torch_threads(2):
-        call(program, images, 2)
+        call(built, images, 2)
         if not (child := os.fork()):
             try:
                 signal.alarm(60)
-                os._exit(0 if torch.equal(call(program, images, 2), expected) else 1)
+                os._exit(0 if torch.equal(call(built, images, 2), expected) else 1)
             finally:
                 os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
@@ -87,7 +105,8 @@ def test_it_runs_after_a_fork():
 
 def test_the_arena_holds_only_what_is_needed_at_once():
     """The peak is the float result before its last copy, beside the integers that it comes from and their gaps."""
-    assert residual_network(1).header.arena_bytes <= 7 * np.prod(SHAPE) < (BLOCKS + 6) * np.prod(SHAPE)
+    header = structs.Program.c_type.from_buffer(reshaped(residual_network(), torch.empty(SHAPE), 1))
+    assert header.arena_bytes <= 7 * np.prod(SHAPE) < (BLOCKS + 6) * np.prod(SHAPE)
 
 
 def test_programs_share_a_layers_packed_weights():
@@ -98,18 +117,26 @@ def test_programs_share_a_layers_packed_weights():
         assert builder.instructions[-1].parameters.weights == weights.ctypes.data
 
 
-@pytest.mark.parametrize("missing_bytes, slices", [(1, 1), (0, 2)])
-def test_c_refuses_a_buffer_that_is_too_small(missing_bytes, slices):
-    x, result = torch.zeros(SHAPE), torch.zeros(2, *SHAPE)
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("missing", [(1, 0), (0, 1)])
+def test_c_refuses_a_buffer_that_is_too_small(missing, count):
+    tensors = [torch.zeros(count, *SHAPE[1:]) for _ in range(2)]
+    externals = [(x.data_ptr(), x.nbytes - short) for x, short in zip(tensors, missing, strict=True)]
     with pytest.raises(ValueError, match="too small"):
-        residual_network(1).run(
-            [(x.data_ptr(), x.nbytes - missing_bytes), (result.data_ptr(), result.nbytes)], 1, slices
-        )
+        program.run(reshaped(residual_network(), tensors[0], 1), externals)
+
+
+def test_c_checks_each_instruction_against_its_operands_at_every_call():
+    builder = Builder(ISAS[0])
+    x = builder.input(*builder.layout((9,), (1,)), UINT8)
+    builder.emit(structs.Opcode.CLAMP, 1, structs.Clamp(structs.Span(9, 9)), Value.empty((9,), UINT8), x, work=0)
+    built = builder.build()
+    assert [built.reshape([(length,), (1,)], 1) is not None for length in (8, 9, 10)] == [False, True, True]
 
 
 def test_c_refuses_another_number_of_buffers():
     with pytest.raises(ValueError, match="number of buffers"):
-        residual_network(1).run([], 1)
+        program.run(reshaped(residual_network(), torch.empty(SHAPE), 1), [])
 
 
 @pytest.mark.parametrize("change", [{"offset": 1}, {"offset": -1}, {"strides": (4, 1)}, {"strides": (3, -1)}])
@@ -122,7 +149,7 @@ def test_an_instruction_cannot_touch_more_than_its_operands():
     small, large = Value.empty((8,), UINT8), Value.empty((9,), UINT8)
     for operands in (small, large), (large, small), (large, large.narrow(0, 1, 8)):
         with pytest.raises(ValueError, match="touches 9 bytes"):
-            Builder(ISAS[0]).emit(structs.Opcode.CLAMP, 1, structs.Clamp((9, 9)), *operands, work=0)
+            Builder(ISAS[0]).emit(structs.Opcode.CLAMP, 1, structs.Clamp(structs.Span(9, 9)), *operands, work=0)
 
 
 def test_qconvert_isa_caps_the_instruction_set(monkeypatch):

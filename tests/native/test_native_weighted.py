@@ -1,15 +1,29 @@
 """Native convolutions and linear layers have the bits of the exact backend."""
 
+import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from harness import ENGINE_NAMES, ISAS, Draw, assert_same_bits, exact, exact_dynamic, run
+from harness import (
+    ENGINE_NAMES,
+    ISAS,
+    Draw,
+    QTensor,
+    all_axes,
+    assert_same_bits,
+    batch_and_pixels,
+    compiled,
+    exact,
+    exact_dynamic,
+)
 
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
 from qconvert.native import NoKernel, QParams, weighted
+from qconvert.native.weights import PackedArray, keep_only_packed
 
 # Groups, and the input and output channels of each. They lie on both sides of every vector and block size.
 CHANNELS = [(1, 1, 1), (1, 3, 19), (1, 4, 32), (1, 18, 7), (1, 16, 48), (1, 5, 70), (1, 64, 64), (2, 3, 5), (3, 8, 17)]
@@ -53,6 +67,12 @@ def operator_name(layer):
     return f"quantized::conv{'_transpose' * layer.transposed}{layer.rank}d"
 
 
+def other_sizes(draw, layer, x):
+    """A transposed layer's last copy merges axes when nothing is cropped from them, which depends on the size."""
+    growing = all_axes(x)[:-1] if isinstance(layer, Linear) else batch_and_pixels(x)
+    return {"draw": draw, "growing": growing, "is_one_program": not getattr(layer, "transposed", False)}
+
+
 def draw_output_qparams(draw, layer):
     """With which most results lie within 0..255."""
     return draw.qparams(0.02 * math.sqrt(layer.weight.values.size / layer.out_channels))
@@ -62,8 +82,37 @@ def draw_output_qparams(draw, layer):
 def test_a_static_layer(seed):
     draw, layer, shape, engine, rounding = draw_case(seed)
     x, qparams = draw.quantized(shape), draw_output_qparams(draw, layer)
-    expected = exact(engine, operator_name(layer), x, layer, *qparams)
-    assert_same_bits(expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
+    assert_same_bits(
+        lambda x: exact(engine, operator_name(layer), x, layer, *qparams),
+        lambda builder, x: weighted.static(builder, x, layer, rounding, qparams),
+        x,
+        **other_sizes(draw, layer, x),
+    )
+
+
+@pytest.mark.parametrize("seed", range(400, 412))
+def test_a_1d_convolution_as_torch_packs_it(seed):
+    draw = Draw(seed)
+    layer, shape = draw_layer(draw, 1, transposed=seed % 3 == 0)
+    x, qparams = draw.quantized(shape), draw_output_qparams(draw, layer)
+    assert_same_bits(
+        lambda x: exact("fbgemm", operator_name(layer), x, layer, *qparams),
+        lambda builder, x: weighted.static(builder, x, layer.with_rank(2), "fbgemm", qparams),
+        x,
+        **other_sizes(draw, layer, x),
+    )
+
+
+@pytest.mark.parametrize("seed", range(500, 540))
+def test_a_weight_that_is_kept_only_packed_gives_back_its_integers(seed):
+    draw = Draw(seed)
+    layer, _ = draw_layer(draw, seed % 4)
+    layer.weight.zero_point[...] = 0
+    values, is_depthwise = layer.weight.values, getattr(layer, "groups", 1) > 1 and layer.weight.shape[1] == 1
+    keep_only_packed(layer, draw.pick(*ISAS))
+    assert isinstance(layer.weight, PackedArray) != is_depthwise
+    for weight in (layer.weight, copy.deepcopy(layer.weight), replace(layer.weight, axis=layer.weight.axis)):
+        np.testing.assert_array_equal(weight.values, values, strict=True)
 
 
 @pytest.mark.parametrize("seed", range(200, 260))
@@ -80,7 +129,7 @@ def test_a_fused_clamp_and_residual_keep_both_roundings(seed):
         residual = weighted.Residual(other, total, (total.zero_point * relu, 255), ENGINES[engine].rounding())
         return weighted.static(builder, x, layer, rounding, qparams, bounds, residual)
 
-    assert_same_bits(expected, build, x, other)
+    assert_same_bits(lambda *_: expected, build, x, other)
 
 
 @pytest.mark.parametrize("engine", ENGINE_NAMES)
@@ -95,7 +144,7 @@ def test_results_next_to_a_tie_round_as_their_engine_does(engine, per_channel):
     bias = np.float32((draw.random.integers(-100, 100, channels) + 0.5) * qparams.scale - products)
     layer = Linear(QuantizedArray(values, scale, np.zeros(scale.shape, int), 0 if per_channel else None), bias)
     expected, rounding = exact(engine, "quantized::linear", x, layer, *qparams), ENGINES[engine].rounding(layer)
-    assert_same_bits(expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
+    assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
 
 
 @pytest.mark.parametrize("engine", ENGINE_NAMES)
@@ -106,7 +155,7 @@ def test_biases_and_results_far_beyond_int32_saturate(engine, weight_scale, outp
     layer, x = Linear(weight, np.float32(draw.random.uniform(-1, 1, 70))), draw.quantized((7, 9))
     qparams, rounding = QParams(output_scale, 128), ENGINES[engine].rounding(layer)
     expected = exact(engine, "quantized::linear", x, layer, *qparams)
-    assert_same_bits(expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
+    assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
 
 
 @pytest.mark.parametrize("weight", [-128, 127])
@@ -115,7 +164,7 @@ def test_the_largest_products_do_not_saturate(weight):
     x = Draw(0).quantized((2, 1024), QParams(1.0, 0))
     x.data.fill_(255)
     expected = torch.full((2, 3), 1024.0 * 255 * weight)
-    assert_same_bits(expected, lambda builder, x: weighted.static_to_float(builder, x, layer, "fbgemm"), x)
+    assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static_to_float(builder, x, layer, "fbgemm"), x)
 
 
 @pytest.mark.parametrize("seed", range(300, 360))
@@ -123,8 +172,12 @@ def test_a_dynamic_layer(seed):
     draw, layer, shape, engine, rounding = draw_case(seed)
     x = draw.floats(shape, draw.pick(1, 1, 1e-3, 1e-41, 0, 1e30))
     x, reduce_range = draw.pick(x, x, x.abs(), -x.abs()), draw.pick(False, True) and engine != "qnnpack"
-    expected = exact_dynamic(engine, x, layer, reduce_range)
-    assert_same_bits(expected, lambda builder, x: weighted.dynamic(builder, x, layer, rounding, reduce_range), x)
+    assert_same_bits(
+        lambda x: exact_dynamic(engine, x, layer, reduce_range),
+        lambda builder, x: weighted.dynamic(builder, x, layer, rounding, reduce_range),
+        x,
+        **other_sizes(draw, layer, x),
+    )
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
@@ -134,7 +187,7 @@ def test_a_dynamic_layer_gives_only_nan_for_an_input_that_is_not_finite(value, p
     x = torch.ones(300, 67)
     x.view(-1)[position] = value
     expected = torch.full((300, 5), math.nan)
-    assert_same_bits(expected, lambda builder, x: weighted.dynamic(builder, x, layer, "fbgemm", True), x)
+    assert_same_bits(lambda *_: expected, lambda builder, x: weighted.dynamic(builder, x, layer, "fbgemm", True), x)
 
 
 @pytest.mark.parametrize(
@@ -152,4 +205,15 @@ def test_a_shape_that_does_not_fit_or_is_vast_has_no_kernel(shape, geometry):
     layer = Convolution(QuantizedArray(np.ones((2, 2, 3, 3), np.int8), 1.0, 0), None, geometry)
     x, qparams = Draw(0).quantized(shape), QParams(1.0, 0)
     with pytest.raises(NoKernel):
-        run(lambda builder, x: weighted.static(builder, x, layer, "fbgemm", qparams), [x], ISAS[-1], 1)
+        compiled(lambda builder, x: weighted.static(builder, x, layer, "fbgemm", qparams), [x], ISAS[-1])
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 8, 8), (1, 2, 8), (1, 2, 2, 8), (0, 2, 8, 8), (2**40, 2, 2**30, 2**30)])
+def test_a_program_refuses_a_later_shape_that_does_not_fit_or_is_vast(shape):
+    layer = Convolution(QuantizedArray(np.ones((2, 2, 3, 3), np.int8), 1.0, 0), None, Geometry.plain(2))
+    x, qparams = QTensor(torch.zeros(2, 2, 8, 8, dtype=torch.uint8), 1.0, 0), QParams(1.0, 0)
+    built, _ = compiled(lambda builder, x: weighted.static(builder, x, layer, "fbgemm", qparams), [x], ISAS[-1])
+    assert built.reshape([(3, 2, 9, 7), (126, 63, 7, 1)], 1)[1] == [(3, 2, 7, 5), (70, 1, 10, 2)]
+    assert (
+        built.reshape([shape, tuple(min(math.prod(shape[axis + 1 :]), 2**62) for axis in range(len(shape)))], 1) is None
+    )

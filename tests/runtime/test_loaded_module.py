@@ -175,7 +175,7 @@ def test_what_only_a_script_module_has_is_explained():
     assert (
         model.code.startswith("def forward(") and "(fc): LoadedModule(" in repr(model) and not hasattr(model, "graph")
     )
-    with pytest.raises(QconvertError, match="qconvert pack"):
+    with pytest.raises(QconvertError, match=r"qconvert\.save"):
         model.save("copy.pt")
     with pytest.raises(QconvertError, match="cannot be replaced"):
         model.fc = nn.Identity()

@@ -45,11 +45,7 @@ INEXACT = {
             "values",
             """quantized::linear_dynamic_fp16-0 quantized::linear_relu_dynamic_fp16-0
             quantized::linear_dynamic_fp16_unpacked_weight-0
-            aten::quantized_lstm-0 aten::quantized_lstm-1 aten::quantized_gru-0 aten::quantized_gru-1
-            quantized::embedding_bag_byte-0 quantized::embedding_bag_byte-1 quantized::embedding_bag_4bit-0
-            quantized::embedding_bag_byte_rowwise_offsets-0 quantized::embedding_bag_byte_rowwise_offsets-1
-            quantized::embedding_bag_4bit_rowwise_offsets-0 quantized::embedding_bag_4bit_rowwise_offsets-1
-            quantized::embedding_bag_2bit_rowwise_offsets-0 quantized::embedding_bag_2bit_rowwise_offsets-1""",
+            aten::quantized_lstm-0 aten::quantized_lstm-1 aten::quantized_gru-0 aten::quantized_gru-1""",
         ),
         # Torch has no such operators, so these are compared with its float ones.
         ("values", " ".join(row.id for row in golden_rows() if row.name.startswith("qconvert::"))),

@@ -81,7 +81,7 @@ def test_a_wrong_state_of_a_cell(monkeypatch):
 
 
 def test_a_wrong_sum_of_a_bag(failures, monkeypatch):
-    spoil_operator(monkeypatch, "embedding_bag_sum", lambda sums: sums.flip(0))
+    spoil_operator(monkeypatch, "embedding_bag", lambda sums: sums.flip(0))
     assert "further from float" in failures(BAGS)
 
 
@@ -99,8 +99,8 @@ def test_an_execution_plan_that_ignores_its_input(failures, monkeypatch):
 
 
 def test_a_wrong_result_while_capturing_the_graph(failures, monkeypatch):
-    right = CompiledModel._compile
-    monkeypatch.setattr(CompiledModel, "_compile", lambda *args: zeroed(right(*args)))
+    right = CompiledModel._run_without_plan
+    monkeypatch.setattr(CompiledModel, "_run_without_plan", lambda *args: zeroed(right(*args)))
     assert "first call does not give" in failures(CONVNET)
 
 

@@ -12,16 +12,17 @@ from qconvert.export.lowerings.base import Lowering, Weights
 from qconvert.export.lowerings.packed import Packing
 from qconvert.ir import Node
 from qconvert.model import Embedding
+from qconvert.runtime.backends.embedding_tables import Table, fused_table, table_of
 from qconvert.runtime.backends.exact import Weighted
 from qconvert.runtime.executor import operator_of
-from qconvert.runtime.operators import activations, embedding, recurrent
+from qconvert.runtime.operators import activations, recurrent
 from qconvert.runtime.operators.recurrent import GATES, State
 from qconvert.runtime.tensors import QTensor
 from qconvert.torch_compat import scan
 
 
 class Rows(NamedTuple):
-    """An `embedding.Table`, under the names that its parts have in the file."""
+    """An embedding `Table`, under the names that its parts have in the file."""
 
     weight: Tensor
     weight_scale: Tensor
@@ -69,11 +70,15 @@ def _rnn_layer(
 
 
 def layer_rows(layer: Embedding) -> Rows:
-    return Rows(*embedding.table_of(layer, torch.device("cpu"))[:3])
+    return _rows_of(table_of(layer, torch.device("cpu")))
 
 
 def fused_rows(fused: Tensor, bits: int) -> Rows:
-    return Rows(*(part.contiguous() for part in embedding.fused_table(fused, bits)[:3]))
+    return _rows_of(fused_table(fused, bits))
+
+
+def _rows_of(table: Table) -> Rows:
+    return Rows(*(part.clone(memory_format=torch.contiguous_format) for part in table.parts()))
 
 
 def _look_up(rows: Rows, indices: Tensor, bits: int) -> Tensor:
@@ -93,6 +98,29 @@ def expand_rows(values: Tensor, scale: Tensor, offset: Tensor, bits: int) -> Ten
 
 def _embedding_fused(lowering: Lowering, fused: Tensor, indices: Tensor, bits: int) -> Tensor:
     return _look_up(lowering.cached(fused_rows, fused, bits), indices, bits)
+
+
+def _embedding_bag(
+    lowering: Lowering,
+    table: Embedding | Tensor,
+    bits: int | None,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mapping: Tensor | None,
+    include_last_offset: bool,
+) -> Tensor:
+    rules, factors = RULES | lowering.rules, [] if weights is None else [weights.reshape_as(indices)]
+    if mapping is not None and mapping.numel() > 1:
+        factors.append((mapped := mapping[indices]) >= 0)
+        indices = mapped.clamp_min(0)
+    if isinstance(table, Embedding):
+        rows = rules["embedding"](lowering, table, indices)
+    else:
+        rows = rules["embedding_fused"](lowering, table, indices, bits)
+    for factor in factors:
+        rows = rows * factor.unsqueeze(-1)
+    return rules["sum_bags"](lowering, rows, offsets, include_last_offset)
 
 
 def _sum_bags(lowering: Lowering, rows: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
@@ -124,7 +152,8 @@ RULES: dict[str, Callable[..., Any]] = {
         lowering.cached(layer_rows, layer), indices, layer.weight.bits
     ),
     "embedding_fused": _embedding_fused,
-    "embedding_bag_sum": _sum_bags,
+    "embedding_bag": _embedding_bag,
+    "sum_bags": _sum_bags,  # no operator, but the part of `embedding_bag` that a lowering may replace
     "new_tensor": new_tensor,
 }
 

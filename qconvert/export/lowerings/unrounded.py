@@ -19,9 +19,10 @@ from qconvert.export.lowerings.base import Lowering, Weights
 from qconvert.ir import Node
 from qconvert.model import Convolution, Embedding, HalfLinear
 from qconvert.runtime.backends import Kernel
+from qconvert.runtime.backends.embedding_tables import Table, fused_table, table_of
 from qconvert.runtime.backends.exact import Weighted
 from qconvert.runtime.executor import operator_of
-from qconvert.runtime.operators import conversion, embedding, movement
+from qconvert.runtime.operators import conversion, movement
 from qconvert.runtime.tensors import QParams, QTensor, from_array, tensors_in
 from qconvert.torch_compat import is_fake
 
@@ -101,16 +102,16 @@ def _part(lowering: "FloatLowering", x: QTensor, name: str) -> Tensor:
     return conversion.part.function(lowering, x, name)
 
 
-def _whole(table: embedding.Table) -> Constant:
+def _whole(table: Table) -> Constant:
     return Constant(table.rows(torch.arange(len(table.values))))
 
 
 def _table(layer: Embedding) -> Constant:
-    return _whole(embedding.table_of(layer, torch.device("cpu")))
+    return _whole(table_of(layer, torch.device("cpu")))
 
 
 def _fused_table(fused: Tensor, bits: int) -> Constant:
-    return _whole(embedding.fused_table(fused, bits))
+    return _whole(fused_table(fused, bits))
 
 
 def _dequantized(x: QTensor) -> Constant:

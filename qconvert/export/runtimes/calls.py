@@ -34,6 +34,9 @@ class FileCall:
         with about(file=self.path):
             return self.file.run(self.inputs)
 
+    def with_inputs(self, arrays: Sequence[Array]) -> "FileCall":
+        return _completed(self.path, self.file, dict(enumerate(arrays)))
+
     def without_state(self, outputs: Sequence[Any]) -> list[Any]:
         return list(outputs[: len(outputs) - self.state_count])
 

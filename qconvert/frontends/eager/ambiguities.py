@@ -71,30 +71,35 @@ def watch_relus(root: nn.Module, relus: dict[nn.Module, str], fused_in_float: Se
         for layer in fused_in_float:
             layer.register_forward_hook(_mark_as_fused)
         for relu, name in relus.items():
-            relu.register_forward_pre_hook(SharedReluCheck(name, is_symmetric=len(zero_points) == 1))
+            relu.forward = CheckedRelu(relu, name, is_symmetric=len(zero_points) == 1)
 
 
 def _mark_as_fused(module: nn.Module, args: Any, result: Any) -> None:
     result.is_fused_with_relu = True
 
 
-class SharedReluCheck:
-    """A pre-hook that refuses a ReLU that may have been fused into one layer, and also changes another tensor.
+class CheckedRelu:
+    """The `forward` of a ReLU module. It refuses one that may have been fused, and also changes another tensor.
 
     Fusing replaces the module with an Identity, so the saved model skipped all of its other calls. A state dict has the
     same keys either way.
     """
 
-    def __init__(self, name: str, is_symmetric: bool) -> None:
-        self.name, self.is_symmetric = name, is_symmetric
+    def __init__(self, module: nn.Module, name: str, is_symmetric: bool) -> None:
+        self.module, self.name, self.is_symmetric = module, name, is_symmetric
         self.maybe_fused: set[object] = set()  # the layers whose results it has been given
         self.needed: set[object] = set()  # the same, with None for a tensor from any other operator
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        x = args[0] if args else None
+    def __call__(self, input: Any) -> Any:
+        self._check(input)
+        if isinstance(input, QTensorSubclass) and input.has_fused_relu:
+            return input
+        return type(self.module).forward(self.module, input)
+
+    def _check(self, x: Any) -> None:
         if isinstance(x, QTensorSubclass):
             # A layer's range starts at 0 only if it was calibrated with its ReLU. A symmetric range shows nothing.
-            starts_at_zero = x.value.axis is None and x.value.zero_point in LOWEST.get(x.value.integer_type, ())
+            starts_at_zero = x.per_tensor_zero_point() in LOWEST.get(x.integers, ())
             if x.fusable_layer is not None and (starts_at_zero or self.is_symmetric):
                 self.maybe_fused.add(x.fusable_layer)
             if not starts_at_zero:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qconvert.errors import Unsupported, about, summary
+from qconvert.errors import BadInput, Unsupported, about, summary
 from qconvert.formats.state_dict import BATCH_NORM_VERSION
 from qconvert.frontends.eager import ambiguities, quantized_modules
 from qconvert.frontends.eager.dry_run import check_scales_by_dry_run
@@ -41,6 +41,7 @@ PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 class Assembled(NamedTuple):
     root: nn.Module
     names: dict[nn.Module, str]  # each module's name in the file
+    prefixes: list[tuple[nn.Module, str]]  # of each module's own keys. A shared module has several.
 
 
 def assemble(architecture: nn.Module, entries: Entries) -> Assembled:
@@ -61,6 +62,7 @@ class _Assembler:
         self.infos: dict[Path, ModuleInfo] = {}
         self.replacements: dict[Path, nn.Module] = {}
         self.values: dict[Path, dict[str, Any]] = {}
+        self.prefixes: dict[Path, str] = {}
         self.rewrites: set[Path] = set()
         self.folded: list[ModuleInfo] = []
         self.fused_in_float: list[Path] = []  # layers that were fused with a ReLU, but not quantized
@@ -120,6 +122,7 @@ class _Assembler:
             name = join(name, "0")
             self.fused_in_float.append(path)
         values = self.values[path] = {}
+        self.prefixes[path] = name
         match_weight_norm(module, name, entries)
         for key, own in (parameters_of(module) | buffers_of(module)).items():
             is_folded_bias = own is None and is_weighted and key == "bias"
@@ -132,8 +135,15 @@ class _Assembler:
                 values[key] = nn.Parameter(tensor, requires_grad=False) if key in parameters_of(module) else tensor
             elif own is not None and key == "num_batches_tracked":  # only training reads it
                 values[key] = torch.tensor(0)
-            elif own is not None and (key not in unsaved_buffers_of(module) or own.is_meta):
+            elif own is not None and key not in unsaved_buffers_of(module):
                 entries.miss(join(name, key))
+            elif own is not None and own.is_meta:
+                raise BadInput(
+                    f"the architecture's buffer {key} is on the meta device, and no state dict holds a buffer "
+                    "that is not persistent",
+                    "Build the architecture on the CPU, or give that buffer its values.",
+                    layer=name,
+                )
         for key, own in vars(module).items():
             if isinstance(own, Tensor) and entries.holds(name, key):  # such as weight_norm's, in a pickled module
                 values[key] = to_runtime(entries.take(name, key, np.ndarray), CPU)
@@ -186,7 +196,8 @@ class _Assembler:
         relus = {module: info.name for module, info in first_infos.items() if info.kind == "ReLU"}
         ambiguities.watch_relus(root, relus, [modules[path] for path in self.fused_in_float])
         names = {module: first_infos[module].name for module in root.modules() if module in first_infos}
-        return Assembled(in_float32(root), names)
+        prefixes = [(modules[path], self.prefixes.get(path, info.name)) for path, info in self.infos.items()]
+        return Assembled(in_float32(root), names, prefixes)
 
     def _copy(self, roots: dict[Path, nn.Module]) -> dict[Path, nn.Module]:
         """A `deepcopy` whose memo already holds the replacements, so that the user's weights are never copied."""

@@ -13,13 +13,15 @@ from torch import nn
 
 from qconvert.engines import Engine
 from qconvert.errors import BadInput, QconvertError, Unsupported, about, summary
+from qconvert.frontends.eager.noted import compute_readers_of
 from qconvert.frontends.eager.scope import CURRENT, Scope
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, QuantizingCalls
 from qconvert.runtime import tracers
 from qconvert.runtime.backends import Backend, choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
-from qconvert.runtime.model import default_settings
+from qconvert.runtime.inference import call_for_inference
+from qconvert.runtime.plans import Plans
 from qconvert.runtime.registry import Operator
 from qconvert.runtime.tensors import QTensor, tensors_in
 from qconvert.torch_compat import outside_dynamo, without_any_modes
@@ -43,19 +45,26 @@ class Setup:
     def backend(self) -> Backend:
         return choose_backend(self.backend_name, self.engine, self.device)
 
+    @cached_property
+    def plans(self) -> Plans:
+        return Plans()
+
     def move_to(self, device: torch.device) -> None:
         if device != self.device:
             self.backend, self.device = choose_backend(self.backend_name, self.engine, device), device
+            self.plans = Plans()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "backend"}
+        return {name: value for name, value in vars(self).items() if name not in ("backend", "plans")}
 
     def run(self, scope: Scope, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls the user's code, with its quantized operators sent to `scope.ops`."""
         token = CURRENT.set(scope)
         try:
             with QuantizingCalls() if self.quantizes_itself else nullcontext():
-                return function(*for_user(scope, tuple(args)), **for_user(scope, dict(kwargs)))
+                result = function(*for_user(scope, tuple(args)), **for_user(scope, dict(kwargs)))
+            scope.compute_noted()
+            return result
         except Exception as error:
             with about(layer=scope.layer or None):
                 if scope.has_read_state_dict and not isinstance(error, QconvertError):
@@ -110,10 +119,12 @@ class LoadedMethod:
                 ops: Dispatcher = _InTorch(choose_backend("exact", setup.engine, setup.device))
             else:
                 ops = Dispatcher(setup.backend)
-            scope = Scope(ops, self.layer, setup)
+            ops.before_write = compute_readers_of
+            scope = Scope(ops, self.layer, setup, setup.plans if ops.backend.fuses_operators else None)
+            if (outer := CURRENT.get()) is not None:  # of another loaded model
+                outer.compute_noted()
             try:
-                with torch.no_grad(), default_settings(setup.device):
-                    return setup.run(scope, self.__wrapped__, args, kwargs)
+                return call_for_inference(setup.device, setup.run, scope, self.__wrapped__, args, kwargs)
             except RuntimeError as error:
                 if type(error) is not RuntimeError or error is scope.runtime_error:
                     raise

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, Unsupported
+from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
-from qconvert.model import Embedding
+from qconvert.model import Embedding, Linear
 from qconvert.runtime.operators.conversion import quantize
 from qconvert.runtime.registry import OPERATORS
 from qconvert.runtime.tensors import QTensor, to_runtime
@@ -93,12 +94,16 @@ class Weighted(Packed):
         return result
 
     def _dynamic(self, x: Tensor) -> Tensor:
-        if is_static(self):
+        if self.has_output and (self.scale, self.zero_point) != UNIT_OUTPUT:
             raise BadInput(
                 "it was quantized statically, and is given floats",
                 "Give the architecture that was quantized, with its QuantStub before this layer.",
             )
-        result = apply(f"{self.operator}_dynamic", x, self.layer, self.reduce_range).contiguous()
+        scope, result = CURRENT.get(), None
+        if scope and scope.plans is not None and type(self.layer) is Linear and type(x) is Tensor:
+            result = scope.ops.backend.dynamic_linear_at_once(self.layer, x, self.reduce_range)
+        if result is None:
+            result = apply(f"{self.operator}_dynamic", x, self.layer, self.reduce_range).contiguous()
         return result.relu() if self.fused == "_relu" else result
 
 

@@ -14,6 +14,7 @@ from qconvert.formats.pickled_graph import without_own_program
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.frontends.eager.calls import Setup, for_user
 from qconvert.frontends.eager.capture import float_operators_sent_to
+from qconvert.frontends.eager.contents import Contents
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.fx import assemble_with_graphs
@@ -51,7 +52,7 @@ class EagerSource(Source):
             raise BadInput(f"the architecture is {given}", "Give a plain module, as in model=MyNet().")
         model = fitted(model, self.root)
         entries = Entries(model)
-        self.root, names = assemble_with_graphs(self.root, entries)
+        self.root, names, prefixes = assemble_with_graphs(self.root, entries)
         keep_entries(self.root, entries)
         self.setup = Setup(model.path, any(map(_quantizes_itself, names)))
         make_loaded(names, self.setup)
@@ -59,6 +60,7 @@ class EagerSource(Source):
         self._submodules = dict(self.root.named_modules(remove_duplicate=False))
         self._submodules |= {name: module for module, name in names.items() if name}
         model = replace(model, root=Instance("", entries.values))  # now its convolutions have their geometry
+        Contents(model, self.root, prefixes, self.setup).attach_to(self.root)
         self.named = [
             (each, layer_name(path)) for path, each in model.walk() if isinstance(each, Layer | RecurrentCell)
         ]

@@ -1,6 +1,7 @@
 """A quantized activation as the user's `forward` sees it: a tensor subclass that calls the runtime's operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import Unsupported
+from qconvert.frontends.eager.noted import AS_INPUT, NOTED, Run, Step, as_literals
 from qconvert.frontends.eager.scope import CURRENT, Scope
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import explained
@@ -21,19 +23,39 @@ from qconvert.torch_compat import qualified_name, schema_of, wrapper_tensor
 class QTensorSubclass(Tensor):
     """Wraps a `QTensor`. It subclasses `Tensor` only to pass `isinstance` checks, and has no storage of its own."""
 
-    value: QTensor
+    computed: QTensor
+    run: Run | None = None  # until it is computed, the noted operators of which it is a result
+    step: int
     scope: Scope  # used if the tensor outlives its call, as when a hook stores it
+    integers: torch.dtype
+    known_zero_point: int | None = None  # while it is not computed
     is_quantized = True
     fusable_layer: str | None = None  # the name of the layer that it comes from, if a ReLU can be fused into that
 
-    def __new__(cls, value: QTensor, scope: Scope) -> Self:
+    def __new__(cls, value: QTensor | None, scope: Scope) -> Self:
         made = wrapper_tensor(cls)
-        made.value, made.scope = value, scope
+        made.scope = scope
+        if value is not None:
+            made.computed, made.integers = value, value.integer_type
         return made
 
     @property
-    def is_never_negative(self) -> bool:
-        return self.value.axis is None and self.value.zero_point == self.value.qparams.bounds[0]
+    def value(self) -> QTensor:
+        if (run := self.run) is not None:
+            with _noting_errors(self.scope):
+                run.compute()
+        return self.computed
+
+    def per_tensor_zero_point(self) -> int | None:
+        """None if it has one for each channel. It is computed only if the noted operator does not tell."""
+        if self.run is not None and self.known_zero_point is not None:
+            return self.known_zero_point
+        return self.value.zero_point if self.value.axis is None else None
+
+    @property
+    def has_fused_relu(self) -> bool:
+        """Whether it comes from a layer whose output cannot be negative."""
+        return self.fusable_layer is not None and self.per_tensor_zero_point() == LOWEST_INTEGERS[self.integers]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,11 +83,15 @@ class QTensorSubclass(Tensor):
 
 def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls an operator, given by name or as an adapter. Unwraps `QTensorSubclass` arguments and wraps the results."""
-    given: dict[int, QTensorSubclass] = {}
     scope = CURRENT.get() or next((x.scope for x in tensors_in((args, kwargs)) if isinstance(x, QTensorSubclass)), None)
     if scope is None:
         raise Unsupported("a quantized layer is called from outside its model", "Call it through the loaded module.")
-    ops = scope.ops
+    if scope.plans is not None and (result := _noted(scope, operator, args, kwargs)) is not None:
+        return result
+    if scope.noted is not None:  # this operator may change one of their inputs in place
+        with _noting_errors(scope):
+            scope.compute_noted()
+    ops, given = scope.ops, dict[int, QTensorSubclass]()
 
     def for_runtime(leaf: Any) -> Any:
         if isinstance(leaf, QTensorSubclass):
@@ -89,6 +115,52 @@ def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
             raise
     finally:
         scope.is_in_runtime = False
+
+
+def _noted(scope: Scope, operator: Any, args: Any, kwargs: dict[str, Any]) -> QTensorSubclass | None:
+    """The result of an operator that is not run yet. None if it has to run now."""
+    name = operator.removesuffix("_") if type(operator) is str else ""
+    if name not in NOTED or not args or scope is not CURRENT.get():
+        return None
+    count = 2 if len(args) > 1 and type(args[1]) is QTensorSubclass else 1
+    tensors = args[0] if "::cat" in name else args[:count]
+    others, named = as_literals(args[count:]), as_literals(kwargs.values())
+    if others is None or named is None or not all(type(x) is QTensorSubclass for x in tensors):
+        return None
+    run, first, place = scope.noted, tensors[0], NOTED[name]
+    # The results of other runs are computed here, since to take their locks within ours could deadlock.
+    if any(
+        (x.run is None or x.run is not run) and (x.value.axis is not None or not x.value.data.is_cpu) for x in tensors
+    ):
+        return None
+    if run is None or run.is_closed:
+        run = scope.noted = Run(scope.ops.backend, scope.plans)  # type: ignore[arg-type]
+    if name != operator and first.run is not run:  # only a tensor that is not computed surely has no views
+        return None
+    with run.lock:
+        if run.is_closed:
+            return None
+        step = Step(name, scope.layer, tuple(map(run.operand, tensors)), others, tuple(zip(kwargs, named, strict=True)))
+        zero_point = others[place] if 0 <= place < len(others) else None
+        if place == AS_INPUT:
+            zero_point = first.known_zero_point if first.run else first.per_tensor_zero_point()
+        result = first if name != operator else QTensorSubclass(None, scope)
+        result.integers, result.known_zero_point = first.integers, zero_point
+        run.add(step, result)
+    return result
+
+
+@contextmanager
+def _noting_errors(scope: Scope) -> Iterator[None]:
+    """Within, qconvert's own code runs, so the user's is not to blame for an error."""
+    was_in_runtime, scope.is_in_runtime = scope.is_in_runtime, True
+    try:
+        yield
+    except Exception as error:
+        scope.runtime_error = error
+        raise
+    finally:
+        scope.is_in_runtime = was_in_runtime
 
 
 class QuantizingCalls(TorchFunctionMode):
@@ -160,8 +232,7 @@ def _same(value: Any) -> Any:
 
 
 def _relu(name: str, x: QTensorSubclass) -> QTensorSubclass:
-    """Skips a ReLU that was fused into the layer before it, whose output cannot be negative."""
-    return x if x.fusable_layer is not None and x.is_never_negative else apply(f"aten::{name}", x)
+    return x if x.has_fused_relu else apply(f"aten::{name}", x)
 
 
 def _select(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +253,7 @@ def _interpolate(x: QTensorSubclass, **options: Any) -> QTensorSubclass:
 
 def _adaptive_pool(rank: int, x: QTensorSubclass, output_size: Any) -> QTensorSubclass:
     sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * rank
-    sizes = [kept if size is None else size for size, kept in zip(sizes, x.shape[-rank:], strict=True)]
+    sizes = [x.shape[axis - rank] if size is None else size for axis, size in enumerate(sizes)]
     return apply(f"aten::adaptive_avg_pool{rank}d", x, sizes)
 
 
@@ -211,6 +282,7 @@ def _arithmetic(name: str, *args: Any, **kwargs: Any) -> None:
 
 
 RANKS = (1, 2, 3)
+LOWEST_INTEGERS = {dtype: torch.iinfo(dtype).min for dtype in QUANTIZED_NAMES}
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # Properties and methods that give the same answer for the integers as for the quantized tensor.
 METADATA = set(

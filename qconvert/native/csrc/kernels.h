@@ -23,6 +23,7 @@ enum { BLOCK_VECTORS = 4, BLOCK = BLOCK_VECTORS * LANES };
 
 #include "vectors.h"
 
+#include "bags.h"
 #include "copy.h"
 #include "elementwise.h"
 #include "epilogue.h"
@@ -54,4 +55,5 @@ const Isa ISA = {
         [OP_AVG_POOL] = avg_pool_kernel,
         [OP_COPY] = copy_kernel,
     },
+    .sum_bags = sum_bags,
 };

@@ -1,9 +1,28 @@
 // Max and average pooling of a channels-last input.
 
+// The input indices that one output index covers along one axis: the first, their number, and that with the padding.
+typedef struct {
+    int64_t first, count, padded_count;
+} Window;
+
+INLINE Window window_at(const PoolAxis *axis, int64_t index) {
+    if (!axis->kernel) {
+        const int64_t first = index * axis->input_size / axis->output_size;
+        const int64_t count = ceil_div((index + 1) * axis->input_size, axis->output_size) - first;
+        return (Window){first, count, count};
+    }
+    const int64_t start = index * axis->stride - axis->padding, room = axis->input_size - start;
+    const int64_t skipped = start < 0 ? ceil_div(-start, axis->dilation) : 0;
+    const int64_t inside = (axis->kernel - 1) * axis->dilation < room ? axis->kernel : ceil_div(room, axis->dilation);
+    const int64_t count = max(inside - skipped, 0);
+    return (Window){count ? start + skipped * axis->dilation : 0, count, min(axis->kernel, room + axis->padding)};
+}
+
 // One output pixel's window: the address of its first pixel, and its length and step along each axis.
 typedef struct {
     const uint8_t *first;
     int64_t count[POOL_AXES], step[POOL_AXES];
+    int64_t padded_pixels;
 } Box;
 
 #define EACH_PIXEL(box, pixel)                                                                              \
@@ -13,15 +32,17 @@ typedef struct {
 
 INLINE Box box_of(const Call *call, int64_t pixel) {
     const Pool *pool = call->parameters;
-    Box box = {.first = call->input};
+    Box box = {.first = call->input, .padded_pixels = 1};
     int64_t step = pool->channels;
-    UNROLL for (int axis = POOL_AXES - 1; axis >= 0; axis--) {
-        const Window window = pool->windows[axis][pixel % pool->output_size[axis]];
+    UNROLL for (int i = POOL_AXES - 1; i >= 0; i--) {
+        const PoolAxis *axis = &pool->axes[i];
+        const Window window = window_at(axis, pixel % axis->output_size);
         box.first += window.first * step;
-        box.count[axis] = window.count;
-        box.step[axis] = pool->dilation[axis] * step;
-        step *= pool->input_size[axis];
-        pixel /= pool->output_size[axis];
+        box.count[i] = window.count;
+        box.step[i] = window.count > 1 ? axis->dilation * step : 0;
+        box.padded_pixels *= window.padded_count;
+        step *= axis->input_size;
+        pixel /= axis->output_size;
     }
     box.first += pixel * step;  // what is left of `pixel` is its image's index
     return box;
@@ -42,6 +63,17 @@ static void max_pool_kernel(Call *call, int64_t task) {
 }
 
 // Torch has several kernels for averages, and each rounds in its own order.
+INLINE float factor_of(const Pool *pool, Averaging averaging, const Box *box) {
+    const int64_t pixels = pool->counts_padding ? box->padded_pixels : box->count[0] * box->count[1] * box->count[2];
+    const float divisor = (float)(pool->divisor ? pool->divisor : pixels);
+    switch (averaging) {
+        case ZERO_POINT_AFTER: return pool->scale / (pool->scale * divisor);
+        case SUM_TIMES_FACTOR: return 1.0f / (float)box->count[0] / (float)box->count[1] / (float)box->count[2];
+        case SUM_OVER_FACTOR: return divisor;
+        default: return 1.0f / (1.0f / (1.0f / divisor));  // as torch inverts it, which can change the last bit
+    }
+}
+
 INLINE Ints average(Averaging averaging, Ints sums, int32_t count, float factor, int32_t zero_point) {
     const Floats centered = to_floats(sums - count * zero_point), shift = splat((float)zero_point);
     switch (averaging) {
@@ -60,7 +92,7 @@ static void avg_pool_kernel(Call *call, int64_t task) {
     for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
         const Box box = box_of(call, pixel);
         const int32_t count = (int32_t)(box.count[0] * box.count[1] * box.count[2]);
-        const int64_t in_image = pixel % (pool->output_size[0] * pool->output_size[1] * pool->output_size[2]);
+        const float factors[2] = {factor_of(pool, pool->averaging[0], &box), factor_of(pool, pool->averaging[1], &box)};
         for (int64_t channel = 0; channel < channels; channel += BLOCK) {
             Ints sums[BLOCK_VECTORS] = {0}, values[BLOCK_VECTORS];
             EACH_PIXEL(box, at) {
@@ -69,8 +101,7 @@ static void avg_pool_kernel(Call *call, int64_t task) {
             }
             EACH_VECTOR(v, BLOCK_VECTORS) {
                 const int loop = channel + v * LANES >= pool->vector_channels;
-                const float factor = pool->factors[loop][in_image];
-                values[v] = average(pool->averaging[loop], sums[v], count, factor, pool->zero_point);
+                values[v] = average(pool->averaging[loop], sums[v], count, factors[loop], pool->zero_point);
             }
             store_bytes((uint8_t *)call->output + pixel * channels + channel, narrow(values, 0), channels - channel);
         }

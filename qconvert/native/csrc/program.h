@@ -1,6 +1,7 @@
 // The data that Python hands to C. structs.py mirrors these types, field for field.
 //
-// The kernels trust every size in them. Python derives each from the shape of a buffer, and checks it there.
+// The kernels trust every size in them. For each call, sizes.c derives those from the shapes of the inputs, and checks
+// each against its buffer.
 #pragma once
 
 #include <math.h>
@@ -76,27 +77,28 @@ typedef struct {
     int64_t is_staged;      // whether each chunk's input is first padded and converted into scratch memory
     int64_t groups, group_inputs, group_outputs, padded_outputs;
     int64_t taps, tap_length;
-    const int64_t *tap_offsets;
     const int8_t *weights;
     const int32_t *weight_sums;
     Epilogue epilogue;
+    int64_t tap_offsets[];
 } Conv;
 
-// The input indices that one output index covers along one axis, without those in the padding.
+// The windows of a pooling along one axis. With a kernel of 0 they are adaptive, and divide the input evenly.
 typedef struct {
-    int64_t first, count;
-} Window;
+    int64_t input_size, output_size, kernel, stride, padding, dilation;
+} PoolAxis;
 
 // How the sum of a window becomes its average. pool.h has the formulas.
 typedef enum { ZERO_POINT_AFTER, ZERO_POINT_BEFORE, ZERO_POINT_FUSED, SUM_TIMES_FACTOR, SUM_OVER_FACTOR } Averaging;
 
 typedef struct {
     Span span;  // of output pixels
-    int64_t input_size[POOL_AXES], output_size[POOL_AXES], dilation[POOL_AXES], channels;
-    const Window *windows[POOL_AXES];
-    const float *factors[2];  // for each output pixel of one image
-    int64_t vector_channels;  // the channels below this take factors[0] and averaging[0], and the rest the other two
+    PoolAxis axes[POOL_AXES];
+    int64_t channels;
+    int64_t vector_channels;  // the channels below this take averaging[0], and the rest averaging[1]
+    int64_t divisor, counts_padding;  // with a divisor of 0, each window is divided by its own length
     int32_t averaging[2], zero_point;
+    float scale;  // qnnpack multiplies by it and divides again. It is 1 for the other engines.
 } Pool;
 
 // A strided copy of elements of any size. Strides count bytes. A task takes `chunk` indices of the last axis but one.
@@ -131,15 +133,57 @@ typedef struct {
 // Its tasks are independent of each other, so they run in any order and on any thread.
 typedef struct {
     int64_t opcode, tasks;
-    const void *parameters;
+    int64_t parameters;  // in bytes from the start of the program
     Operand output, input, other, qparams;
 } Instruction;
 
+// A program with the sizes of one call. Its instructions, the size of each external buffer, and the parameters follow.
+// It runs `slices` times, on consecutive slices of each external buffer.
 typedef struct {
-    const Instruction *instructions;
-    const int64_t *external_bytes;
-    int64_t length, externals, arena_bytes, scratch_bytes, isa;
+    int64_t length, externals, arena_bytes, scratch_bytes, isa, slices, threads;
+    Instruction instructions[];
 } Program;
+
+static inline const int64_t *external_bytes(const Program *program) {
+    return (const int64_t *)(program->instructions + program->length);
+}
+
+// One step of the arithmetic on a program's sizes. Its result and its operands are indices of the program's words.
+typedef enum { PLUS, MINUS, TIMES, FLOOR_DIVIDE, MAXIMUM, EQUAL, LESS, LARGEST_DIVISOR, REQUIRE } SizeOperator;
+
+typedef struct {
+    int32_t operator, result, left, right;
+} SizeStep;
+
+// A Program whose sizes are still to be filled in, followed by the words that its steps work on.
+//
+// The first input is the number of threads. The other inputs, and the results, come in groups, such as a shape.
+typedef struct {
+    const int64_t *words;
+    const SizeStep *steps;
+    const int64_t *group_lengths;  // of the inputs, and then of the results
+    int64_t word_count, step_count, first_input, input_groups, first_result, result_groups;
+} Template;
+
+// Sums of rows of an embedding table, whose values have 8, 4 or 2 bits. bags.h has the formula.
+typedef struct {
+    const uint8_t *values;
+    const uint8_t *qparams;  // a scale and an offset for each row: float32 with 8 bits, and otherwise float16
+    int64_t rows, columns, bits, values_stride, qparams_stride;  // the strides count bytes
+} Table;
+
+// Bag `b` is indices[offsets[b]] up to indices[offsets[b + 1]]. The last bag may have no offset for its end.
+typedef struct {
+    const Table *table;
+    const int64_t *indices, *offsets;
+    const float *weights;  // one for each index, or NULL
+    float *output;
+    int64_t index_count, offset_count, bags;
+} Bags;
+
+static inline int64_t bag_end(const Bags *op, int64_t bag) {
+    return bag + 1 < op->offset_count ? op->offsets[bag + 1] : op->index_count;
+}
 
 // An instruction as one thread's kernel sees it.
 typedef struct {
@@ -158,6 +202,7 @@ typedef struct {
     const char *name;
     int lanes, depth, tile_rows, tile_vectors, input_bytes, input_offset;
     Kernel kernels[OPCODES];
+    void (*sum_bags)(int64_t begin, int64_t end, void *bags);
 } Isa;
 
 #undef min  // macros on Windows

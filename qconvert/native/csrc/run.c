@@ -21,33 +21,35 @@ typedef struct {
 // The workspace holds a counter for each thread and one more, each thread's scratch memory, and the arenas.
 static Counter *counter(const Run *run, int64_t index) { return (Counter *)run->workspace + index; }
 
-static int64_t scratch_offset(const Run *run, int64_t thread) {
-    return (run->threads + 1) * (int64_t)sizeof(Counter) + thread * run->program->scratch_bytes;
+static int64_t scratch_offset(const Program *program, int64_t thread) {
+    return (program->threads + 1) * (int64_t)sizeof(Counter) + thread * program->scratch_bytes;
 }
 
-static int64_t arena_offset(const Run *run, int64_t arena) {
-    return scratch_offset(run, run->threads) + arena * run->program->arena_bytes;
+static int64_t arena_offset(const Program *program, int64_t arena) {
+    return scratch_offset(program, program->threads) + arena * program->arena_bytes;
 }
 
-static int64_t whole_slices(const Run *run) { return run->slices / run->threads * run->threads; }
+static int64_t whole_slices(const Program *program) { return program->slices / program->threads * program->threads; }
 
-int64_t workspace_bytes(const Run *run) { return arena_offset(run, whole_slices(run) ? run->threads : 1); }
+int64_t workspace_bytes(const Program *program) {
+    return arena_offset(program, whole_slices(program) ? program->threads : 1);
+}
 
 static void *address_of(const Run *run, Operand operand, int64_t slice, int64_t arena) {
     if (operand.base == BASE_CONSTANT) return (void *)(uintptr_t)operand.offset;
-    if (operand.base == BASE_ARENA) return run->workspace + arena_offset(run, arena) + operand.offset;
+    if (operand.base == BASE_ARENA) return run->workspace + arena_offset(run->program, arena) + operand.offset;
     const int64_t external = operand.base - BASE_FIRST_EXTERNAL;
-    return (uint8_t *)run->externals[external] + slice * run->program->external_bytes[external] + operand.offset;
+    return (uint8_t *)run->externals[external] + slice * external_bytes(run->program)[external] + operand.offset;
 }
 
 static Call call_of(const Run *run, const Instruction *instruction, int64_t slice, int64_t arena, int64_t thread) {
     return (Call){
-        .parameters = instruction->parameters,
+        .parameters = (const uint8_t *)run->program + instruction->parameters,
         .output = address_of(run, instruction->output, slice, arena),
         .input = address_of(run, instruction->input, slice, arena),
         .other = address_of(run, instruction->other, slice, arena),
         .qparams = address_of(run, instruction->qparams, slice, arena),
-        .scratch = run->workspace + scratch_offset(run, thread),
+        .scratch = run->workspace + scratch_offset(run->program, thread),
         .staged_chunk = -1,
     };
 }
@@ -55,8 +57,8 @@ static Call call_of(const Run *run, const Instruction *instruction, int64_t slic
 static void run_whole_slices(int64_t thread, int64_t end, void *context) {
     (void)end;  // a thread that is given several indices needs only the memory of the first
     const Run *run = context;
-    Counter *next = counter(run, run->threads);
-    for (int64_t slice; (slice = atomic_fetch_add(&next->value, 1)) < whole_slices(run);) {
+    Counter *next = counter(run, run->program->threads);
+    for (int64_t slice; (slice = atomic_fetch_add(&next->value, 1)) < whole_slices(run->program);) {
         for (int64_t i = 0; i < run->program->length; i++) {
             const Instruction *instruction = &run->program->instructions[i];
             Call call = call_of(run, instruction, slice, thread, thread);
@@ -88,17 +90,18 @@ static void wait_for(Counter *finished, int64_t count) {
 static void run_shared_slices(int64_t thread, int64_t end, void *context) {
     (void)end;
     const Run *run = context;
-    Counter *finished = counter(run, run->threads);
+    const int64_t threads = run->program->threads;
+    Counter *finished = counter(run, threads);
     int64_t first = 0;
-    for (int64_t slice = whole_slices(run); slice < run->slices; slice++) {
+    for (int64_t slice = whole_slices(run->program); slice < run->program->slices; slice++) {
         for (int64_t i = 0; i < run->program->length; i++) {
             const Instruction *instruction = &run->program->instructions[i];
             Call call = call_of(run, instruction, slice, 0, thread);
             int64_t done = 0;
-            for (int64_t turn = 0; turn < run->threads; turn++) {
-                const int64_t owner = (thread + turn) % run->threads;
-                const int64_t begin = first + ceil_div(instruction->tasks * owner, run->threads);
-                const int64_t stop = first + ceil_div(instruction->tasks * (owner + 1), run->threads);
+            for (int64_t turn = 0; turn < threads; turn++) {
+                const int64_t owner = (thread + turn) % threads;
+                const int64_t begin = first + ceil_div(instruction->tasks * owner, threads);
+                const int64_t stop = first + ceil_div(instruction->tasks * (owner + 1), threads);
                 for (int64_t task; (task = claim(counter(run, owner), begin, stop)) >= 0; done++)
                     run->isa->kernels[instruction->opcode](&call, task - first);
             }
@@ -110,13 +113,14 @@ static void run_shared_slices(int64_t thread, int64_t end, void *context) {
 }
 
 static bool on_every_thread(const Run *run, ParallelBody body) {
-    for (int64_t i = 0; i <= run->threads; i++) atomic_init(&counter(run, i)->value, 0);
-    if (run->threads > 1) return run->parallel_for(0, run->threads, 1, body, (void *)run) == 0;
+    const int64_t threads = run->program->threads;
+    for (int64_t i = 0; i <= threads; i++) atomic_init(&counter(run, i)->value, 0);
+    if (threads > 1) return run->parallel_for(0, threads, 1, body, (void *)run) == 0;
     body(0, 1, (void *)run);
     return true;
 }
 
 bool run_program(const Run *run) {
-    if (whole_slices(run) && !on_every_thread(run, run_whole_slices)) return false;
-    return whole_slices(run) == run->slices || on_every_thread(run, run_shared_slices);
+    if (whole_slices(run->program) && !on_every_thread(run, run_whole_slices)) return false;
+    return whole_slices(run->program) == run->program->slices || on_every_thread(run, run_shared_slices);
 }

@@ -7,17 +7,16 @@
 typedef void (*ParallelBody)(int64_t begin, int64_t end, void *context);
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain_size, ParallelBody body, void *context);
 
-// One call. It runs the program `slices` times, on consecutive slices of each external buffer.
+// One call of a program.
 typedef struct {
     const Program *program;
     const Isa *isa;
     const uintptr_t *externals;
-    uint8_t *workspace;  // of workspace_bytes(run)
-    int64_t slices, threads;
-    ParallelFor parallel_for;  // may be NULL if there is one thread
+    uint8_t *workspace;        // of workspace_bytes(program)
+    ParallelFor parallel_for;  // may be NULL if the program has one thread
 } Run;
 
-int64_t workspace_bytes(const Run *run);
+int64_t workspace_bytes(const Program *program);
 
 // Returns false if torch could not run its threads.
 bool run_program(const Run *run);

@@ -14,12 +14,14 @@ from torch.nn import functional
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
-from qconvert.model import Convolution, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
+from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
 from qconvert.model.layers import per_output_channel
 from qconvert.runtime.backends import rounding
+from qconvert.runtime.backends.embedding_tables import Bags, Table, sum_as_fbgemm, sum_in_any_order, table_of
 from qconvert.runtime.backends.int_gemm import Accumulator
 from qconvert.runtime.backends.torchao_dynamic import dynamic_kernel
 from qconvert.runtime.tensors import QParams, QTensor, from_array
+from qconvert.torch_compat import is_recording
 
 PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
 Kernel = Callable[..., Any]
@@ -32,6 +34,7 @@ class Backend:
 
     name = "exact"
     precision = torch.float64  # wide enough that summation order does not change a quantized result
+    fuses_operators = False  # whether a run of them is faster as one plan
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine, self.device = engine, device
@@ -45,6 +48,15 @@ class Backend:
             clone = copy.copy(layer)  # a reference to the layer itself would keep the weak key alive
             plans = self._layer_plans[layer] = lru_cache(PLANS_PER_LAYER)(lambda make, *key: make(clone, *key))
         return plans(make, *key)
+
+    def prepare(self, layer: Layer) -> None:
+        """Makes now what the layer's kernels will share, so that processes which are forked later share it too."""
+        if isinstance(layer, Embedding):
+            self.plan(layer, table_of, self.device)
+        elif isinstance(layer, HalfLinear):
+            self.plan(layer, self._half_plan)
+        elif isinstance(layer, TorchaoLinear):
+            self.torchao_dynamic(layer) if layer.quantizer else self.plan(layer, self._weight_only_plan)
 
     def optimize(self, graph: Graph) -> Graph:
         """The backend's own passes, which follow the common ones."""
@@ -67,6 +79,19 @@ class Backend:
             return self.plan(layer, self._half_plan)
         layer, threads = self._dense(layer, x.ndim - 2), torch.get_num_threads()
         return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
+
+    def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
+        """The result, if the backend has a kernel that checks its own input, and takes this one."""
+        return None
+
+    def time_steps(self, layer: Linear | HalfLinear, reduce_range: bool, *args: Any) -> Any:
+        """The result of `rnn_layer`, if the backend runs all of its time steps in one call. Otherwise None."""
+        return None
+
+    def sum_bags(self, table: Table, bags: Bags) -> Tensor:
+        """The order of fbgemm takes a step for each index of the longest bag, and so has to read the offsets."""
+        is_exact = self.precision == torch.float64 and self.device.type == "cpu" and not is_recording()
+        return (sum_as_fbgemm if is_exact else sum_in_any_order)(table, bags)
 
     def weight_only(self, layer: Weighted, x: Tensor) -> Kernel:
         """A float input times the dequantized weight."""

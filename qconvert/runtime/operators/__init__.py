@@ -29,7 +29,7 @@ REPORTED_NAMES = {
     "avg_pool": "average_pool",
     "choose_qparams": "choose_grid",
     "embedding": "look_up",
-    "embedding_bag_sum": "sum_bags",
+    "embedding_bag": "sum_bags",
     "embedding_fused": "look_up_fused",
     "embedding_prepack": "fuse_table",
     "fake_quantize_dynamic": "snap",

@@ -142,7 +142,7 @@ def _stack(ops: Dispatcher, tensors: list[QTensor], dim: int = 0) -> QTensor:
 def _join(rank: int, dim: int, ops: Dispatcher, tensors: list[QTensor]) -> QTensor:
     """hstack, vstack and dstack: give each tensor at least `rank` axes, then concatenate along `dim`."""
     tensors = [ops.call(f"aten::atleast_{rank}d", x) for x in tensors]
-    return _torch_cat(ops, tensors, min(dim, len(tensors[0].shape) - 1))
+    return _torch_cat(ops, tensors, min(dim, tensors[0].ndim - 1))
 
 
 ADAPTERS |= {

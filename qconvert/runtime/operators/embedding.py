@@ -1,59 +1,19 @@
-"""Embedding tables of 8, 4 or 2 bits. Only the rows that are looked up are dequantized."""
+"""Embeddings and embedding bags, of a packed layer or of a tensor in torch's fused row-wise format."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from qconvert.errors import Unsupported
+from qconvert.errors import BadInput, Unsupported
 from qconvert.model import Embedding
 from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.embedding_tables import Bags, fused_table, qparams_dtype, table_of
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.registry import ADAPTERS, Adapter, define
-from qconvert.runtime.tensors import from_array
+from qconvert.runtime.registry import ADAPTERS, define
 
 BIT_WIDTHS = {"byte": 8, "4bit": 4, "2bit": 2}
-
-
-class Table(NamedTuple):
-    """Row `r` dequantizes to `integers * scale[r] + offset[r]`. Sub-byte integers are packed lowest bits first."""
-
-    values: Tensor
-    scale: Tensor
-    offset: Tensor
-    bits: int
-
-    def rows(self, indices: Tensor) -> Tensor:
-        values, scale, offset = (functional.embedding(indices, part) for part in self[:3])
-        if self.bits < 8:
-            shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=values.device)
-            values = (values[..., None] >> shifts & (1 << self.bits) - 1).flatten(-2)
-        return torch.addcmul(offset.float(), values.float(), scale.float())
-
-
-def table_of(layer: Embedding, device: torch.device) -> Table:
-    """Below 8 bits, torch keeps scale and offset in float16."""
-    weight = layer.weight
-    scale = weight.scale.astype(np.float32)[:, None]
-    parts = (scale, -weight.zero_point.astype(np.float32)[:, None] * scale)
-    scales, offsets = (
-        from_array(part.astype(np.float32 if weight.bits == 8 else np.float16), device) for part in parts
-    )
-    return Table(from_array(weight.values, device), scales, offsets, weight.bits)
-
-
-def fused_table(fused: Tensor, bits: int) -> Table:
-    """Splits torch's fused row-wise format, in which each row of bytes ends with that row's scale and offset."""
-    dtype = _qparams_dtype(bits)
-    tail = fused[:, -2 * dtype.itemsize :].clone(memory_format=torch.contiguous_format).view(dtype)
-    return Table(fused[:, : -2 * dtype.itemsize], tail[:, :1], tail[:, 1:], bits)
-
-
-def _qparams_dtype(bits: int) -> torch.dtype:
-    return torch.float32 if bits == 8 else torch.float16
 
 
 @define()
@@ -63,23 +23,43 @@ def embedding(backend: Backend, layer: Embedding, indices: Tensor) -> Tensor:
 
 @define()
 def embedding_fused(backend: Backend, fused: Tensor, indices: Tensor, bits: int) -> Tensor:
-    rows = fused_table(functional.embedding(indices.flatten(), fused), bits)
-    return rows.rows(torch.arange(indices.numel(), device=fused.device).view(indices.shape))
+    return fused_table(fused, bits).rows(indices)
 
 
 @define()
-def embedding_bag_sum(backend: Backend, rows: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
-    """Sums the rows of each bag. Without `offsets`, `rows` has the shape (bags, rows per bag, features)."""
-    if offsets is None or rows.ndim == 3:
-        return rows.sum(1)
-    members = torch.arange(len(rows), device=rows.device)
-    return functional.embedding_bag(members, rows, offsets.long(), mode="sum", include_last_offset=include_last_offset)
+def embedding_bag(
+    backend: Backend,
+    table: Embedding | Tensor,
+    bits: int | None,
+    indices: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mapping: Tensor | None,
+    include_last_offset: bool,
+) -> Tensor:
+    """`bits` is for a fused table. A `mapping` gives each index its row in a pruned table, or -1."""
+    if indices.dtype not in (torch.int64, torch.int32) or (offsets is not None and offsets.is_floating_point()):
+        raise BadInput(f"it takes indices and offsets of int64 or int32, but is given {indices.dtype}")
+    if indices.ndim == 2:  # each row is a bag
+        count, length = indices.shape
+        indices, offsets = indices.flatten(), torch.arange(count, device=indices.device) * length
+    elif indices.ndim == 1 and offsets is not None and offsets.ndim == 1 and offsets.numel() >= include_last_offset:
+        count = offsets.numel() - include_last_offset
+    else:
+        raise BadInput("it takes a matrix of indices, or a vector of them with a vector of offsets")
+    if is_pruned := mapping is not None and mapping.numel() > 1:
+        indices = mapping[indices]
+    weights = None if weights is None else weights.reshape(indices.numel())
+    rows = fused_table(table, bits or 8) if isinstance(table, Tensor) else backend.plan(table, table_of, backend.device)
+    if indices.dtype != torch.int64 or offsets.dtype != torch.int64:
+        indices, offsets = indices.long(), offsets.long()
+    return backend.sum_bags(rows, Bags(indices, offsets, count, weights, is_pruned))
 
 
 @define()
 def embedding_prepack(backend: Backend, values: Tensor, bits: int) -> Tensor:
     """Quantizes each row over its own minimum and maximum, into the format that `fused_table` reads."""
-    dtype, steps, values = _qparams_dtype(bits), (1 << bits) - 1, values.float()
+    dtype, steps, values = qparams_dtype(bits), (1 << bits) - 1, values.float()
     offset = values.amin(-1, keepdim=True).to(dtype)
     span = values.amax(-1, keepdim=True) - offset
     divisor = torch.full_like(span, steps)  # a tensor, since CUDA divides by a scalar via its reciprocal
@@ -95,7 +75,7 @@ def embedding_prepack(backend: Backend, values: Tensor, bits: int) -> Tensor:
 
 
 def _bag(
-    look_up: Adapter,
+    bits: int | None,
     ops: Dispatcher,
     table: Any,
     indices: Tensor,
@@ -107,15 +87,8 @@ def _bag(
     compressed_indices_mapping: Tensor | None = None,
     include_last_offset: bool = False,
 ) -> Tensor:
-    factors = [] if per_sample_weights is None else [ops.call("aten::reshape_as", per_sample_weights, indices)]
-    if pruned_weights and compressed_indices_mapping is not None and compressed_indices_mapping.numel() > 1:
-        mapped = ops.call("aten::index", compressed_indices_mapping, [indices])  # -1 for a pruned row
-        indices = ops.call("aten::clamp_min", mapped, 0)
-        factors.append(ops.call("aten::ge", mapped, 0))
-    rows = look_up(ops, table, indices)
-    for factor in factors:
-        rows = ops.call("aten::mul", rows, ops.call("aten::unsqueeze", factor, -1))
-    return embedding_bag_sum(ops, rows, offsets, include_last_offset)
+    mapping = compressed_indices_mapping if pruned_weights else None
+    return embedding_bag(ops, table, bits, indices, offsets, per_sample_weights, mapping, include_last_offset)
 
 
 def _unpack(bits: int, ops: Dispatcher, fused: Tensor) -> Tensor:
@@ -137,12 +110,12 @@ def _embedding(ops: Dispatcher, layer: Embedding, indices: Tensor, pruned_weight
 ADAPTERS |= {
     # Torch may call the 8-bit operator on a 4-bit table or the reverse, so the bit width is read from the table.
     **{f"quantized::embedding_{rate}": _embedding for rate in ("byte", "4bit")},
-    **{f"quantized::embedding_bag_{rate}": partial(_bag, embedding) for rate in ("byte", "4bit")},
+    **{f"quantized::embedding_bag_{rate}": partial(_bag, None) for rate in ("byte", "4bit")},
     **{
         f"quantized::embedding_bag_{rate}_{name}": adapter
         for rate, bits in BIT_WIDTHS.items()
         for name, adapter in (
-            ("rowwise_offsets", partial(_bag, partial(embedding_fused, bits=bits))),
+            ("rowwise_offsets", partial(_bag, bits)),
             ("unpack", partial(_unpack, bits)),
             ("prepack", partial(_prepack, bits)),
         )

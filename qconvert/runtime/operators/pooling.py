@@ -86,7 +86,7 @@ def _per_axis(ops: Dispatcher, rank: int, sizes: Any) -> Sizes:
 
 
 def _window(ops: Dispatcher, rank: int, x: QTensor, kernel: Any, stride: Any, padding: Any) -> list[Sizes]:
-    if len(x.shape) not in (rank + 1, rank + 2):
+    if x.ndim not in (rank + 1, rank + 2):
         raise BadInput(f"its input has the shape {tuple(x.shape)}, but it takes rank {rank + 1} or {rank + 2}")
     return [_per_axis(ops, rank, sizes) for sizes in (kernel, stride or kernel, padding)]
 
@@ -125,7 +125,7 @@ def _adaptive_pool(rank: int, ops: Dispatcher, x: QTensor, output_size: Any) -> 
 
 
 def _dims(x: QTensor, dim: Any) -> Sizes:
-    return [dim] if isinstance(dim, int) else list(dim or range(len(x.shape)))
+    return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
 def _mean(ops: Dispatcher, x: QTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> QTensor:

@@ -18,6 +18,7 @@ from qconvert.runtime.failures import warn
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
 from qconvert.runtime.tensors import QUANTIZED_NAMES, QTensor, data_of, dtype_name, is_tensor
 from qconvert.script.builtins import BUILTINS
+from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import DTYPE_NAMES, Device
 
 RESAMPLERS = {
@@ -96,7 +97,8 @@ def _to(ops: Dispatcher, x: Any, *args: Any, **kwargs: Any) -> Any:
             raise BadInput(f"it casts a quantized tensor to {dtype_name(dtype)}", "Dequantize it first.")
         return ops.call("aten::clone", x) if given.get("copy") else x
     memory_format = MEMORY_FORMATS[memory_format] if isinstance(memory_format, int) else memory_format
-    return cast(ops, x, plain_dtype(dtype), given.get("copy", False), memory_format or torch.preserve_format)
+    wanted = plain_dtype(dtype), given.get("copy", False), memory_format or torch.preserve_format
+    return x if wanted == (x.dtype, False, torch.preserve_format) else cast(ops, x, *wanted)
 
 
 def _tensor(ops: Dispatcher, values: Any, *, dtype: Any = None, **_: Any) -> Tensor:
@@ -107,8 +109,8 @@ def _tensor(ops: Dispatcher, values: Any, *, dtype: Any = None, **_: Any) -> Ten
 
 def _view(ops: Dispatcher, x: Any, size: Any) -> Any:
     """Runs as `reshape`, since a tensor's strides here may differ from those that it had in stock torch."""
-    if isinstance(size, int | torch.dtype):
-        return reinterpret(ops, x, plain_dtype(size))
+    if isinstance(hint(size), int | torch.dtype):
+        return reinterpret(ops, x, plain_dtype(guarded(size)))
     return ops.call("aten::reshape", x, size)
 
 
@@ -122,7 +124,7 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    rank = len(x.shape) - 2
+    rank = x.ndim - 2
     size, scales = (part if part is None or isinstance(part, list) else [part] * rank for part in (size, scale_factor))
     scales = scales and [float(scale) for scale in scales]
     if scales and (recompute_scale_factor or mode == "area"):
@@ -189,7 +191,7 @@ def _unchanged(ops: Dispatcher, x: Any, *_: Any, **__: Any) -> Any:
 PRIM_ADAPTERS: dict[str, Adapter] = {
     "aten::size": lambda ops, x, dim=None: list(x.shape) if dim is None else x.shape[dim],
     "aten::stride": lambda ops, x, dim=None: list(data_of(x).stride()) if dim is None else data_of(x).stride(dim),
-    "aten::dim": lambda ops, x: len(x.shape),
+    "aten::dim": lambda ops, x: x.ndim,
     "aten::len": lambda ops, x: x.shape[0],
     "aten::numel": lambda ops, x: data_of(x).numel(),
     "aten::element_size": lambda ops, x: data_of(x).element_size(),
@@ -220,7 +222,9 @@ PRIM_ADAPTERS: dict[str, Adapter] = {
     "aten::IntImplicit": partial(_as_number, "aten::Int"),
     "aten::item": partial(_as_number, "aten::ScalarImplicit"),
     "method::tolist": tolist,
-    "prim::NumToTensor": lambda ops, number: new_tensor(ops, number, torch.float64 if type(number) is float else None),
+    "prim::NumToTensor": lambda ops, number: new_tensor(
+        ops, number, torch.float64 if type(hint(number)) is float else None
+    ),
     "aten::tensor": _tensor,
     "aten::as_tensor": _tensor,
     "aten::to": _to,

@@ -57,6 +57,8 @@ def rnn_layer(
     batch_sizes: list[int] | None,
 ) -> tuple[Tensor, State]:
     """One layer in one direction. `from_input` is (time, batch, gates), or with `batch_sizes` a packed sequence."""
+    if done := backend.time_steps(hidden_layer, reduce_range, from_input, state, batch_sizes, reverse):
+        return done
     steps = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
     outputs, products = [], {}  # a kernel for each batch size
     for step in reversed(steps) if reverse else steps:

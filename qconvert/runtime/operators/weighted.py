@@ -102,7 +102,7 @@ def _check_shape(shape: torch.Size, layer: Weighted | HalfLinear) -> None:
 
 def _with_rank_check(rank: int, adapter: Adapter) -> Adapter:
     def checked(ops: Dispatcher, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(x.shape) != rank + 2:
+        if x.ndim != rank + 2:
             raise BadInput(f"its input has the shape {tuple(x.shape)}, but conv{rank}d takes rank {rank + 2}")
         return adapter(ops, x, *args, **kwargs)
 

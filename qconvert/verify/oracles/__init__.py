@@ -19,7 +19,7 @@ ORACLES: dict[str, Callable[..., Answer]] = {
     "fake_quantize_dynamic": weighted.fake_quantize_dynamic,
     "rnn_layer": recurrent.rnn_layer,
     "gates": recurrent.gates,
-    "embedding_bag_sum": embedding.embedding_bag_sum,
+    "embedding_bag": embedding.embedding_bag,
     "embedding": embedding.look_up,
     "embedding_fused": embedding.embedding_fused,
     "embedding_prepack": embedding.embedding_prepack,
@@ -49,8 +49,8 @@ ORACLES: dict[str, Callable[..., Answer]] = {
     "nms": detection.nms,
     "roi_align": detection.roi_align,
 }
-# These only move or relabel values, so they are not checked as steps.
+# These only move or relabel values, or are only in plans, so they are not checked as steps.
 NO_QUANTIZED_ARITHMETIC = frozenset(
     """assemble assign cast int_repr make_quantized new_tensor packing part tolist item reinterpret to_device
-    to_host""".split()
+    to_host adapter builtin guard size""".split()
 )

@@ -44,7 +44,22 @@ def embedding_prepack(context: Context, values: Array, bits: int) -> Answer:
     return Answer("NumPy", np.concatenate([packed, scale.view(np.uint8), low.view(np.uint8)], -1).astype(np.float32))
 
 
-def embedding_bag_sum(context: Context, rows: Array, offsets: Array | None, include_last_offset: bool) -> Answer:
+def embedding_bag(
+    context: Context,
+    table: Embedding | Array,
+    bits: int,
+    indices: Array,
+    offsets: Array | None,
+    weights: Array | None,
+    mapping: Array | None,
+    include_last_offset: bool,
+) -> Answer:
+    factors = np.ones(indices.shape, np.float32) if weights is None else weights.reshape(indices.shape)
+    if mapping is not None and mapping.size > 1:
+        factors, indices = factors * (mapping[indices] >= 0), mapping[indices].clip(0)
+    is_layer = isinstance(table, Embedding)
+    found = look_up(context, table, indices) if is_layer else embedding_fused(context, table, indices, bits)  # type: ignore[arg-type]
+    rows = found.real * factors[..., None]
     if offsets is None or rows.ndim == 3:
         return Answer("float ReduceSum", ort.run("ReduceSum", rows, np.array([1]), keepdims=0))
     bounds = offsets if include_last_offset else np.append(offsets, len(rows))

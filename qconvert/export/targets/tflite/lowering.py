@@ -60,7 +60,7 @@ class LiteRtLowering(Lowering):
     """A dynamic layer is a plain product. qint32 tensors take plain arithmetic, without the base class's float64."""
 
     rules: ClassVar[dict[str, Any]] = {
-        "embedding_bag_sum": _sum_bags,
+        "sum_bags": _sum_bags,
         "quantize": lambda lowering, x, *qparams: lowering.quantize(x, QParams(*qparams).checked(), is_result=False),
     }
 

@@ -48,7 +48,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled
             root.set_submodule(owner, converted)
         else:
             root = converted
-    root, names = assemble(root, entries)
+    root, names, _ = assembled = assemble(root, entries)
     for module in root.modules():
         if isinstance(module, GraphOperator) and module.packed:
             module.layer = entries.values[module.packed]  # only now, since `assemble` makes copies
@@ -65,7 +65,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled
     choose_dtypes(stubs, quantized, architecture, SETTLED_BY_GRAPH)
     for graph in graphs:
         graph.show_only_the_users_modules(names)
-    return Assembled(root, names)
+    return assembled
 
 
 def _chosen(module: nn.Module, owner: str, keys: set[str], entries: Entries) -> Candidate:

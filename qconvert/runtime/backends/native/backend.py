@@ -1,8 +1,11 @@
 """The backend's methods, each a program of one operator. What has no kernel is left to `exact`."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,14 +14,21 @@ from qconvert import native
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node, TensorType
-from qconvert.model import Convolution
-from qconvert.native import elementwise, pooling, weighted
-from qconvert.native.values import channels_last, memory_order, supported
+from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, TorchaoLinear
+from qconvert.native import elementwise, movement, pooling, weighted
+from qconvert.native.values import aligned, channels_last, memory_order, supported
+from qconvert.native.weights import keep_only_packed, packed
+from qconvert.runtime.backends.embedding_tables import Bags, Table
 from qconvert.runtime.backends.exact import Backend, Kernel, Weighted
-from qconvert.runtime.backends.native.calls import NativeCall, has_usual_strides
+from qconvert.runtime.backends.native import sequences
+from qconvert.runtime.backends.native.calls import (
+    Compiled,
+    NativeCall,
+    declare_input,
+    guard_layout,
+    has_usual_strides,
+)
 from qconvert.runtime.tensors import QParams, QTensor, type_of
-
-LAYOUTS_PER_KERNEL = 4
 
 Build = Callable[..., native.Value]
 # From the inputs' types, the memory order of `exact`'s result. It raises NoKernel where that is not certain.
@@ -27,10 +37,12 @@ Order = Callable[..., Sequence[int]]
 
 class Native(Backend):
     name = "native"
+    fuses_operators = True
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
         self.isa = native.choose_isa()
+        self._tables: WeakKeyDictionary[Table, native.bags.Table | None] = WeakKeyDictionary()
 
     def optimize(self, graph: Graph) -> Graph:
         from qconvert.runtime.backends.native import subgraphs  # it needs the operators, which need the backends
@@ -42,25 +54,70 @@ class Native(Backend):
 
         return subgraphs.bind(self, node)
 
+    def prepare(self, layer: Layer) -> None:
+        if isinstance(layer, Embedding):  # a row then spans fewer cache lines, and NumPy asks for huge pages
+            layer.weight = replace(layer.weight, values=aligned(layer.weight.values))
+        if isinstance(layer, Embedding | HalfLinear | TorchaoLinear):
+            return super().prepare(layer)
+        rank = layer.rank if isinstance(layer, Convolution) else 0
+        with suppress(native.NoKernel):
+            keep_only_packed(self._dense(layer, rank), self.isa)
+            packed(self.dense_layer(layer, rank), self.isa)
+
     def dense_layer(self, layer: Weighted, rank: int) -> Dense:
         """The very object that the layer's other kernels get, so that all share its packed weights."""
-        return self.plan(self._dense(layer, rank), _itself)
+        return self.plan(self._for_kernels(layer, rank), _itself)
 
-    def _static_plan(
-        self, layer: Dense, source: QParams, target: QParams | None, relu: bool, shape: tuple[int, ...], threads: int
-    ) -> Kernel:
-        rounding, order = self.engine.rounding(layer), partial(_layer_order, layer)
-        exactly = partial(super()._static_plan, layer, source, target, relu, shape, threads)
-        if target is None:
-            return self._kernel(partial(weighted.static_to_float, layer=layer, rounding=rounding), order, exactly)
-        return self._kernel(
-            partial(weighted.static, layer=layer, rounding=rounding, **_to(target, relu)), order, exactly
+    def _for_kernels(self, layer: Weighted, rank: int) -> Dense:
+        """The kernels take a 1-d convolution as torch packs it too."""
+        return layer if rank == 1 and weighted.has_height_of_one(layer) else self._dense(layer, rank)  # type: ignore[return-value]
+
+    def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
+        return self.plan(self._for_kernels(layer, x.ndim - 2), self._static_kernel, x.ndim - 2, x.qparams, target, relu)
+
+    def _static_kernel(self, layer: Dense, rank: int, source: QParams, target: QParams | None, relu: bool) -> Kernel:
+        build = partial(weighted.static, **_to(target, relu)) if target else weighted.static_to_float
+        build = partial(build, layer=layer, rounding=self.engine.rounding(layer))
+        return self._layer_kernel(
+            layer, build, lambda: self._static_plan(self._dense(layer, rank), source, target, relu, (), 1)
         )
 
-    def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
+    def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
+        if isinstance(layer, HalfLinear):
+            return super().dynamic(layer, x, reduce_range)
+        return self.plan(
+            self._for_kernels(layer, x.ndim - 2), self._dynamic_kernel, x.ndim - 2, self.reduces(reduce_range)
+        )
+
+    def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
+        results = self.dynamic_call(layer, x.ndim, reduce_range)(x)
+        return results[0] if results else None
+
+    def dynamic_call(self, layer: Linear, axes: int, reduce_range: bool) -> NativeCall:
+        """The programs that `dynamic` has built for inputs with so many axes."""
+        return self.plan(layer, self._dynamic_kernel, axes - 2, self.reduces(reduce_range)).call
+
+    def _dynamic_kernel(self, layer: Dense, rank: int, reduce_range: bool) -> Kernel:
         build = partial(weighted.dynamic, layer=layer, rounding=self.engine.rounding(layer), reduce_range=reduce_range)
-        exactly = partial(super()._dynamic_plan, layer, reduce_range, shape, threads)
-        return self._kernel(build, partial(_layer_order, layer), exactly)
+        return self._layer_kernel(
+            layer, build, lambda: self._dynamic_plan(self._dense(layer, rank), reduce_range, (), 1)
+        )
+
+    def _layer_kernel(self, layer: Dense, build: Build, make_exact: Callable[[], Kernel]) -> Kernel:
+        return _Kernel(self.isa, build, partial(_layer_order, layer), make_exact, depends_on_layout=False)
+
+    def time_steps(self, layer: Linear | HalfLinear, reduce_range: bool, *args: Any) -> Any:
+        if isinstance(layer, HalfLinear):
+            return None
+        product = self.plan(
+            layer, sequences.hidden_product, self.isa, self.engine.rounding(layer), self.reduces(reduce_range)
+        )
+        return sequences.time_steps(product, *args)
+
+    def sum_bags(self, table: Table, bags: Bags) -> Tensor:
+        found = self._tables.get(table) or self._tables.setdefault(table, sequences.native_table(table))
+        sums = sequences.sum_bags(self.isa, found, bags) if found else None
+        return super().sum_bags(table, bags) if sums is None else sums
 
     def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
         return self.shared_plan(self._quantize_plan, qparams)(values)
@@ -100,26 +157,34 @@ class Native(Backend):
         return self._kernel(build, _image_order, lambda: lambda x: Backend.max_pool(self, x, rank, *window))
 
     def _kernel(self, build: Build, order: Order, make_exact: Callable[[], Kernel]) -> Kernel:
-        """It builds a program for each type of input that it meets. The exact kernel is made only if it is needed."""
-        exact = lru_cache(1)(make_exact)
+        return _Kernel(self.isa, build, order, make_exact, depends_on_layout=True)
 
-        @lru_cache(LAYOUTS_PER_KERNEL)
-        def compiled(*types: TensorType) -> NativeCall | None:
-            try:
-                return NativeCall(self.isa, lambda *values: [build(*values)], types, [order(*types)])
-            except native.NoKernel:
-                return None
 
-        latest: NativeCall | None = None
+class _Kernel:
+    """It builds a program when it meets inputs that none takes. The exact kernel is made only if it is needed."""
 
-        def kernel(*tensors: Any) -> Any:
-            nonlocal latest
-            if not (results := latest and latest(*tensors)):
-                latest = call = compiled(*map(type_of, tensors))
-                results = call and call(*tensors)
-            return results[0] if results else exact()(*tensors)
+    def __init__(
+        self, isa: native.Isa, build: Build, order: Order, make_exact: Callable[[], Kernel], depends_on_layout: bool
+    ) -> None:
+        """`depends_on_layout` says whether `order` does."""
+        self._isa, self._build, self._order, self._depends_on_layout = isa, build, order, depends_on_layout
+        self._exact, self.call = lru_cache(1)(make_exact), NativeCall()
 
-        return kernel
+    def __call__(self, *tensors: Any) -> Any:
+        if (results := self.call(*tensors)) is None and self.call.takes(*tensors):
+            types = tuple(map(type_of, tensors))
+            self.call.add_program(types, partial(self._compile, types))
+            results = self.call(*tensors)
+        return results[0] if results else self._exact()(*tensors)
+
+    def _compile(self, types: Sequence[TensorType]) -> Compiled:
+        builder, order = native.Builder(self._isa), tuple(self._order(*types))
+        layouts = [builder.layout(each.shape, each.strides) for each in types]
+        if self._depends_on_layout:
+            guard_layout(*layouts[0])
+            supported(all(layout == layouts[0] for layout in layouts), "the inputs differ")
+        inputs = [declare_input(builder, each, *layout) for each, layout in zip(types, layouts, strict=True)]
+        return Compiled.of(builder, types, [movement.output(builder, self._build(builder, *inputs), order)])
 
 
 def _itself(layer: Dense) -> Dense:
@@ -137,7 +202,7 @@ def _layer_order(layer: Dense, x: TensorType) -> Sequence[int]:
 def _elementwise_order(x: TensorType, *others: TensorType) -> Sequence[int]:
     are_alike = all((other.shape, other.strides) == (x.shape, x.strides) for other in others)
     supported(are_alike and has_usual_strides(x), "torch's strides for the result are not certain")
-    return memory_order(x.strides)
+    return memory_order(x.shape, x.strides)
 
 
 def _image_order(x: TensorType) -> Sequence[int]:

@@ -1,7 +1,9 @@
-"""Calls a native program on torch tensors."""
+"""Calls native programs on torch tensors."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,75 +12,129 @@ from torch import Tensor
 
 from qconvert import native
 from qconvert.ir import TensorType
-from qconvert.native import movement
-from qconvert.native.values import dense_strides, memory_order, supported
-from qconvert.runtime.tensors import QTensor
+from qconvert.native import movement, program
+from qconvert.native.sizes import guard
+from qconvert.native.values import Shape, dense_strides, memory_order, supported
+from qconvert.runtime.budget import Budget
+from qconvert.runtime.tensors import PLAIN_TYPES, QTensor, data_of
 from qconvert.torch_compat import is_recording
 
 DTYPES: dict[str, np.dtype[Any]] = {"quint8": native.UINT8, "uint8": native.UINT8, "float32": native.FLOAT32}
 TORCH_DTYPES = {native.UINT8: torch.uint8, native.FLOAT32: torch.float32}
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
+MOST_PROGRAMS = 16
 
-Build = Callable[..., Sequence[native.Value]]  # it takes a builder and the inputs, and returns the outputs
 
-
-def declare_input(builder: native.Builder, tensor: TensorType) -> native.Value:
-    supported(tensor.dtype in DTYPES and tensor.channel_axis is None and tensor.shape, "it has no kernel for this type")
+def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.Value:
+    supported(tensor.dtype in DTYPES and tensor.channel_axis is None and shape, "it has no kernel for this type")
     qparams = None if tensor.scale is None else native.QParams(tensor.scale, tensor.zero_point or 0)
-    return builder.input(tensor.shape, tensor.strides, DTYPES[tensor.dtype], qparams)
+    return builder.input(shape, strides, DTYPES[tensor.dtype], qparams)
+
+
+def guard_layout(shape: Shape, strides: Shape) -> None:
+    """Guards all that torch looks at when it chooses a memory format, or the strides of a result."""
+    for size, stride in zip(shape, strides, strict=True):
+        guard(size == 1, stride == 0, stride == 1)
+    for outer, inner in product(range(len(shape)), repeat=2):
+        for other in (strides[inner], strides[inner] * shape[inner]) if outer != inner else ():
+            guard(strides[outer] == other, strides[outer] < other)
+
+
+def declare_output(builder: native.Builder, value: native.Value, example: TensorType) -> native.Value:
+    """It gets its axes in the order in which they are in the example."""
+    order = memory_order(example.shape, example.strides)
+    strides = dense_strides(example.shape, order)
+    axes = zip(example.shape, strides, example.strides, strict=True)
+    supported(all(size == 1 or ours == torchs for size, ours, torchs in axes), "a result is not dense")
+    value = movement.output(builder, value, order)
+    if strides != example.strides:
+        builder.keep_to_example(example.strides)
+    return value
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: native.Program
+    dtypes: list[torch.dtype]  # of the inputs
+    outputs: list[tuple[torch.dtype, native.QParams | None]]
+
+    @classmethod
+    def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.Value]) -> "Compiled":
+        dtypes = [TORCH_DTYPES[DTYPES[each.dtype]] for each in inputs]
+        return cls(builder.build(), dtypes, [(TORCH_DTYPES[value.dtype], value.qparams) for value in outputs])
 
 
 class NativeCall:
-    """A program for inputs of given types. Several threads may call it at once.
+    """The programs of one computation. Most need only one for all sizes. Several threads may call it at once."""
 
-    Each of `outputs` is a result's type, or only the order of its axes in memory. With several `slices`, the program
-    is built for one slice of the batch, and every tensor must be dense with its batch axis outermost.
-    """
+    def __init__(self) -> None:
+        self.programs: tuple[Compiled, ...] = ()
+        self._latest: tuple[Any, Any] = None, None  # most calls have the sizes of the one before
+        self._budget, self.refused = Budget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
 
-    def __init__(
-        self,
-        isa: native.Isa,
-        build: Build,
-        inputs: Sequence[TensorType],
-        outputs: Sequence[TensorType | Sequence[int]],
-        slices: int = 1,
-    ) -> None:
-        builder, self.slices = native.Builder(isa, torch.get_num_threads()), slices
-        sliced = [replace(x, shape=(x.shape[0] // slices, *x.shape[1:])) if x.shape else x for x in inputs]
-        values = [declare_input(builder, x) for x in sliced]
-        self._inputs = [(x.shape, x.strides, TORCH_DTYPES[DTYPES[x.dtype]]) for x in inputs]
-        self._outputs = []
-        for value, wanted in zip(build(builder, *values), outputs, strict=True):
-            shape = (value.shape[0] * slices, *value.shape[1:]) if value.shape else ()
-            strides = wanted.strides if isinstance(wanted, TensorType) else dense_strides(shape, wanted)
-            supported(movement.output(builder, value, strides).has_strides(strides), "a result is not dense")
-            self._outputs.append((shape, strides, TORCH_DTYPES[value.dtype], value.qparams))
-        self._program = builder.build()
+    def add_program(self, inputs: tuple[TensorType, ...], compile: Callable[[], Compiled]) -> None:
+        """For inputs that none takes. Does nothing if there is no kernel for them, or if it would not pay."""
+        if any(0 in each.shape for each in inputs) or inputs in self.refused or not self._budget.allows(inputs):
+            return
+        try:
+            self.programs = (compile(), *self.programs)[:MOST_PROGRAMS]
+        except native.NoKernel:
+            self.refused.append(inputs)
+
+    @staticmethod
+    def takes(*tensors: Any) -> bool:
+        """Whether a program could run on these."""
+        return not is_recording() and all(is_plain(data_of(x)) for x in tensors)
 
     def __call__(self, *tensors: Any) -> list[Any] | None:
-        """Returns None, and runs nothing, unless the tensors are plain ones of the types that it was built for."""
+        """Returns None, and runs nothing, if no program takes the tensors."""
         if is_recording():  # a trace would hold only the allocation of the results
             return None
-        externals, results = [], []
-        for tensor, expected in zip(tensors, self._inputs, strict=True):
-            data = tensor.data if type(tensor) is QTensor else tensor
-            if type(data) not in PLAIN_TYPES or (data.shape, data.stride(), data.dtype) != expected:
+        traits: list[Any] = [torch.get_num_threads()]
+        externals = []
+        for tensor in tensors:
+            if not is_plain(data := tensor.data if type(tensor) is QTensor else tensor):
                 return None
-            if not data.is_cpu or data.is_neg():
+            traits += data.dtype, data.shape, data.stride()
+            externals.append(memory_of(data))
+        known, sized = self._latest
+        if traits != known:
+            if (sized := self._with_sizes(traits)) is None:
                 return None
-            storage, address = data.untyped_storage(), data.data_ptr()
-            externals.append((address, storage.data_ptr() + storage.nbytes() - address))
-        for shape, strides, dtype, qparams in self._outputs:
+            self._latest = traits, sized
+        _, reshaped, outputs = sized
+        results = []
+        for shape, strides, dtype, qparams in outputs:
             data = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
             externals.append((data.data_ptr(), data.nbytes))
             results.append(data if qparams is None else QTensor(data, *qparams))
-        self._program.run(externals, torch.get_num_threads(), self.slices)
+        program.run(reshaped, externals)
         return results
+
+    def _with_sizes(self, traits: list[Any]) -> tuple[Compiled, bytearray, list[Any]] | None:
+        """`traits` are the number of threads, and then each input's dtype, shape and strides."""
+        dtypes, layouts = traits[1::3], traits[1:]
+        del layouts[::3]
+        for compiled in self.programs:
+            if dtypes == compiled.dtypes and (found := compiled.program.reshape(layouts, traits[0])):
+                sizes = iter(found[1])
+                return compiled, found[0], [(next(sizes), next(sizes), *output) for output in compiled.outputs]
+        return None
+
+
+def is_plain(data: Any) -> bool:
+    """Whether C may read the tensor's memory for its values."""
+    return type(data) in PLAIN_TYPES and data.is_cpu and not data.is_neg()
+
+
+def memory_of(data: Tensor) -> program.Memory:
+    """From its first element to the end of its storage."""
+    skipped: Any = data.storage_offset()
+    return data.data_ptr(), data.untyped_storage().nbytes() - (skipped and skipped * data.element_size())
 
 
 def has_usual_strides(tensor: TensorType) -> bool:
     """Whether torch surely gives an elementwise result the same strides. Inner axes of length 1 make that unsure."""
-    order = memory_order(tensor.strides)
+    order = memory_order(tensor.shape, tensor.strides)
     is_dense = tensor.strides == dense_strides(tensor.shape, order)
     return is_dense and order[:1] == (0,) and 1 not in tensor.shape[1:]

@@ -1,9 +1,10 @@
 """From a graph's nodes to native instructions. A rule raises `NoKernel` for a node that it does not take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from qconvert.model import HalfLinear
 from qconvert.model.arrays import Array
 from qconvert.native import elementwise, movement, pooling, weighted
 from qconvert.native.elementwise import FULL_RANGE, Bounds
-from qconvert.native.values import memory_order, supported
+from qconvert.native.sizes import guard
+from qconvert.native.values import Shape, ceil_div, memory_order, supported
 from qconvert.runtime.backends.exact import Backend
 from qconvert.runtime.backends.native.backend import Native
 from qconvert.runtime.backends.native.calls import DTYPES
+from qconvert.runtime.executor import ranks_of
 from qconvert.runtime.operators.movement import quantize_scalar
 from qconvert.runtime.registry import OPERATORS
 from qconvert.runtime.tensors import QParams, QTensor, is_channels_last, placeholder
@@ -28,14 +31,36 @@ from qconvert.runtime.tensors import QParams, QTensor, is_channels_last, placeho
 class Lowering:
     """The native values may be one slice of the batch, and may lie in memory in another order than the graph's."""
 
-    def __init__(self, backend: Native, builder: native.Builder, values: dict[Value, native.Value]) -> None:
-        self.backend, self.builder, self.values = backend, builder, values
+    def __init__(
+        self,
+        backend: Native,
+        builder: native.Builder,
+        types: dict[Value, TensorType],
+        values: dict[Value, native.Value],
+    ) -> None:
+        """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
+        self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
 
-    def lower(self, node: Node) -> None:
+    def lower(self, node: Node) -> list[native.Value]:
         supported(all(value.type.dtype in DTYPES for value in node.outputs), "it has no kernel for this type")
         results = RULES[node.op](self, node)
-        self.values.update(zip(node.outputs, results if isinstance(results, list) else [results], strict=True))
+        results = results if isinstance(results, list) else [results]
+        supported([len(x.shape) for x in results] == ranks_of(node), "its results are not those of the graph")
+        self.values.update(zip(node.outputs, results, strict=True))
+        return results
+
+    def whole_shape(self, x: native.Value) -> Shape:
+        """With the whole batch, and not one slice of it."""
+        return (x.shape[0] * self.builder.slices, *x.shape[1:]) if x.shape else ()
+
+    def is_last(self, x: Value) -> bool:
+        """Whether torch's tensor is channels last. Torch takes a batch of sequences for images of height 1."""
+        data = placeholder(self.types[x]).data
+        return is_channels_last(data.unsqueeze(-2) if data.ndim == 3 else data)
+
+    def is_contiguous(self, x: Value) -> bool:
+        return placeholder(self.types[x]).data.is_contiguous()
 
     def input(self, node: Node) -> native.Value:
         return self.values[node.inputs[0]]
@@ -128,20 +153,15 @@ def _activation(lowering: Lowering, node: Node) -> native.Value:
 
 def _cat(lowering: Lowering, node: Node) -> native.Value:
     # Torch requantizes in another way along the channels of channels-last images, so the tables are made likewise.
-    is_along_channels = node.args["dim"] == 1 and all(len(x.type.shape) == 4 and _is_last(x.type) for x in node.inputs)
+    are_last = (len(x.type.shape) == 4 and lowering.is_last(x) for x in node.inputs)
+    is_along_channels, result = node.args["dim"] == 1 and all(are_last), lowering.types[node.outputs[0]]
     parts = []
     for x in node.inputs:
         table = lowering.table(node, x, (1, 256, 1, 1) if is_along_channels else (1, 256), dim=1)
         part = replace(lowering.values[x], qparams=_qparams(node))
         is_identity = np.array_equal(table, np.arange(256))
         parts.append(part if is_identity else elementwise.look_up(lowering.builder, part, table, _qparams(node)))
-    return movement.cat(lowering.builder, parts, node.args["dim"], memory_order(node.outputs[0].type.strides))
-
-
-def _is_last(tensor: TensorType) -> bool:
-    """Whether it is channels last. Torch takes a batch of sequences for images of height 1."""
-    data = placeholder(tensor).data
-    return is_channels_last(data.unsqueeze(-2) if data.ndim == 3 else data)
+    return movement.cat(lowering.builder, parts, node.args["dim"], memory_order(result.shape, result.strides))
 
 
 def _max_pool(lowering: Lowering, node: Node) -> native.Value:
@@ -152,37 +172,73 @@ def _max_pool(lowering: Lowering, node: Node) -> native.Value:
 def _average(pool: Callable[..., native.Value]) -> "Rule":
     def rule(lowering: Lowering, node: Node) -> native.Value:
         x, *window = node.args.values()
-        return pool(lowering.builder, lowering.input(node), *window, lowering.rounding, _is_last(x.type))
+        return pool(lowering.builder, lowering.input(node), *window, lowering.rounding, lowering.is_last(x))
 
     return rule
 
 
 def _mean(lowering: Lowering, node: Node) -> native.Value:
     """Torch sums integers in two cases. Any other mean is a float sum, whose result depends on its order."""
-    x, dims = node.inputs[0].type, node.args["dims"]
-    axes = len(x.shape)
+    x, dims = node.inputs[0], node.args["dims"]
+    axes = len(x.type.shape)
     as_qnnpack = lowering.rounding == "qnnpack" and axes == 4 and dims == [2, 3]
     is_innermost = 0 < len(dims) < axes and sorted(dim % axes for dim in dims) == list(range(axes - len(dims), axes))
-    supported(as_qnnpack or (is_innermost and placeholder(x).data.is_contiguous()), "it is a float sum")
+    supported(as_qnnpack or (is_innermost and lowering.is_contiguous(x)), "it is a float sum")
     result = pooling.innermost_mean(lowering.builder, lowering.input(node), len(dims), as_qnnpack)
     return result.view((*result.shape, *[1] * len(dims))) if node.args["keepdim"] else result
 
 
 def _reshape(lowering: Lowering, node: Node) -> native.Value:
-    x, source, result = lowering.input(node), node.inputs[0].type, node.outputs[0].type
-    supported(result.shape and DTYPES[result.dtype] == x.dtype, "it changes the type")
-    supported(math.prod(result.shape) == math.prod(source.shape), "its input was resized in place")
-    x = replace(x, qparams=None if result.scale is None else _qparams(node))
-    if result.shape == source.shape:
+    x, result = lowering.input(node), node.outputs[0].type
+    supported(result.shape and x.shape and DTYPES[result.dtype] == x.dtype, "it changes the type")
+    x, source = replace(x, qparams=None if result.scale is None else _qparams(node)), lowering.whole_shape(x)
+    shape = RESHAPES[node.op](source, **{name: arg for name, arg in node.args.items() if arg is not node.inputs[0]})
+    supported(math.prod(shape) == math.prod(source), "the shape does not fit")
+    if shape is source:
         return x
-    slices = source.shape[0] // x.shape[0]
-    return movement.reshape(lowering.builder, x, (result.shape[0] // slices, *result.shape[1:]))
+    if not lowering.is_contiguous(node.inputs[0]):  # then torch makes a view only if the right axes line up
+        for before, after in product(accumulate(source, mul), accumulate(shape, mul)):
+            guard(before == after)
+    supported(shape[0] % lowering.builder.slices == 0, "it changes the batch size")
+    return movement.reshape(lowering.builder, x, (shape[0] // lowering.builder.slices, *shape[1:]))
+
+
+def _inferred(source: Shape, sizes: Sequence[int]) -> Shape:
+    """`sizes` may hold one -1."""
+    known = math.prod(size for size in sizes if size != -1)
+    supported(known > 0, "a size is invalid")
+    return tuple(math.prod(source) // known if size == -1 else size for size in sizes)
+
+
+def _flattened(shape: Shape, start_dim: int = 0, end_dim: int = -1) -> Shape:
+    start, end = start_dim % len(shape), end_dim % len(shape) + 1
+    return (*shape[:start], math.prod(shape[start:end]), *shape[end:])
+
+
+def _unflattened(shape: Shape, dim: int, sizes: Sequence[int]) -> Shape:
+    axis = dim % len(shape)
+    return (*shape[:axis], *_inferred(shape[axis : axis + 1], sizes), *shape[axis + 1 :])
+
+
+def _squeezed(shape: Shape, dim: int | None = None) -> Shape:
+    return tuple(
+        size for axis, size in enumerate(shape) if not ((dim is None or axis == dim % len(shape)) and size == 1)
+    )
+
+
+def _unsqueezed(shape: Shape, dim: int) -> Shape:
+    axis = dim % (len(shape) + 1)
+    return (*shape[:axis], 1, *shape[axis:])
 
 
 def _split(lowering: Lowering, node: Node) -> list[native.Value]:
-    x, axis = lowering.input(node), split_axis(node)
-    lengths = [value.type.shape[axis] for value in node.outputs]
-    supported(sum(lengths) == x.shape[axis], "its input was reshaped in place")
+    x, axis, count = lowering.input(node), split_axis(node), len(node.outputs)
+    total, lengths = x.shape[axis], node.args.get("split_sizes")
+    if lengths is None:
+        length = node.args["split_size"] if "split_size" in node.args else ceil_div(total, node.args["chunks"])
+        supported(length > 0 and ceil_div(total, length) == count, "it has another number of parts")
+        lengths = [*[length] * (count - 1), total - length * (count - 1)]
+    supported(sum(lengths) == total, "the parts do not fit")
     return [x.narrow(axis, end - length, length) for end, length in zip(accumulate(lengths), lengths, strict=True)]
 
 
@@ -201,10 +257,14 @@ def permutation(node: Node) -> list[int]:
 
 
 Rule = Callable[[Lowering, Node], native.Value | list[native.Value]]
-# These keep the elements in their order, and so the result's shape says all.
-RESHAPES = {
-    *("int_repr", "make_quantized", "cast", "aten::contiguous", "aten::reshape", "aten::view"),
-    *("aten::flatten.using_ints", "aten::unflatten.int", "aten::squeeze", "aten::squeeze.dim", "aten::unsqueeze"),
+# These keep the elements in their order. Each gives the result's shape, from the input's and the other arguments.
+RESHAPES: dict[str, Callable[..., Shape]] = {
+    **dict.fromkeys(("int_repr", "make_quantized", "cast", "aten::contiguous"), lambda shape, **_: shape),
+    **dict.fromkeys(("aten::squeeze", "aten::squeeze.dim"), _squeezed),
+    "aten::flatten.using_ints": _flattened,
+    "aten::reshape": lambda source, shape: _inferred(source, shape),
+    "aten::unflatten.int": _unflattened,
+    "aten::unsqueeze": _unsqueezed,
 }
 PERMUTES = {"aten::permute", "aten::transpose.int"}
 SPLITS = {"aten::chunk", "aten::split.Tensor", "aten::split_with_sizes"}

@@ -1,18 +1,27 @@
 """Gathers the nodes that have native kernels, and compiles each run of them into one call."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from qconvert import native, passes
-from qconvert.ir import Graph, Node, Value
-from qconvert.native.values import extent
+from qconvert.ir import Graph, Node, TensorType, Value
+from qconvert.native.sizes import guard, maximum
+from qconvert.native.values import extent, supported
 from qconvert.runtime.backends.exact import Kernel
 from qconvert.runtime.backends.native.backend import Native
-from qconvert.runtime.backends.native.calls import NativeCall, declare_input
+from qconvert.runtime.backends.native.calls import (
+    Compiled,
+    NativeCall,
+    declare_input,
+    declare_output,
+    guard_layout,
+)
 from qconvert.runtime.backends.native.lowering import (
     PERMUTES,
     RESHAPES,
@@ -22,18 +31,35 @@ from qconvert.runtime.backends.native.lowering import (
     permutation,
     split_axis,
 )
-from qconvert.runtime.executor import GraphInterpreter, operator_of, with_tensors
-from qconvert.runtime.tensors import placeholder
+from qconvert.runtime.executor import (
+    GraphInterpreter,
+    GuardFailed,
+    bind_operator,
+    checked_outputs,
+    operator_of,
+    ranks_of,
+    with_tensors,
+)
+from qconvert.runtime.failures import explained
+from qconvert.runtime.tensors import placeholder, type_of
 
-VIEWS = RESHAPES | PERMUTES | SPLITS  # unless they have to copy
+VIEWS = RESHAPES.keys() | PERMUTES | SPLITS  # unless they have to copy
 SLICE_BYTES = 1 << 19  # of the largest tensor of a slice, so that it stays in a core's own cache
 MOST_SLICED_WEIGHTS = 1 << 25  # each slice reads all weights, which is cheap only from the shared cache
 # These call the same kernels as `torch.ops.aten` does, and parse their arguments in half the time.
 PYTHON_BINDINGS = {
-    f"aten::{overload}": getattr(torch, overload.partition(".")[0])
-    for overload in """add.Tensor batch_norm conv1d conv2d layer_norm matmul mul.Tensor relu sigmoid softmax.int tanh
-    transpose.int""".split()
+    **{
+        f"aten::{overload}": getattr(torch, overload.partition(".")[0])
+        for overload in """add.Tensor batch_norm cat chunk conv1d conv2d div.Scalar div.Tensor embedding index_select
+        layer_norm log1p matmul mul.Scalar mul.Tensor neg permute pow.Tensor_Scalar relu reshape select.int sigmoid
+        softmax.int sqrt squeeze.dim stack sub.Tensor tanh transpose.int unsqueeze""".split()
+    },
+    **{
+        f"aten::{name}": getattr(torch.Tensor, name.partition(".")[0]) for name in ("add_.Tensor", "contiguous", "view")
+    },
+    **{f"aten::{name}": getattr(functional, name) for name in ("gelu", "linear", "scaled_dot_product_attention")},
 }
+Types = dict[Value, TensorType]
 
 
 def gather(backend: Native, graph: Graph) -> Graph:
@@ -46,37 +72,83 @@ def bind(backend: Native, node: Node) -> Kernel | None:
     if node.op in PYTHON_BINDINGS:
         operator = replace(operator_of(node), function=PYTHON_BINDINGS[node.op])
         return operator.kernel(backend, with_tensors(node, lambda value: placeholder(value.type)))
-    return _compile(backend, node.args["graph"]) if node.op == "subgraph" else None
+    if node.op != "subgraph":
+        return None
+    first, *others = (graph := node.args["graph"]).nodes
+    if not others and first.op == "linear_dynamic":  # its own kernel is the same program, and is built already
+        x, layer, reduce_range = first.args.values()
+        call, checked = backend.dynamic_call(layer, len(x.type.shape), reduce_range), bind_operator(backend, first)
+        return lambda x: results[0] if (results := call(x)) else checked(x)
+    return Subgraph(backend, graph)
 
 
-def _compile(backend: Native, graph: Graph) -> Kernel:
-    fused = passes.run_passes(graph, [passes.fuse_epilogues])
+class Subgraph:
+    """Sizes of 1 and memory formats change how torch rounds, and the strides of its results. So for each new pattern of
+    them the nodes run one by one, and a program is built from what they gave.
+    """
 
-    def build(builder: native.Builder, *inputs: native.Value) -> list[native.Value]:
-        lowering = Lowering(backend, builder, dict(zip(graph.inputs, inputs, strict=True)))
-        for node in fused.nodes:
-            lowering.lower(node)
-        return [lowering.values[value] for value in graph.outputs]
+    def __init__(self, backend: Native, graph: Graph) -> None:
+        self._backend, self._fused = backend, passes.run_passes(graph, [passes.fuse_epilogues])
+        parts = (node.args["graph"].nodes if node.op == "float_residual" else [node] for node in graph.nodes)
+        self._graph = Graph(graph.inputs, [node for nodes in parts for node in nodes], graph.outputs)
+        self.call = NativeCall()
+        self._add_program({value: value.type for value in self._graph.last_uses()})
 
-    def node_by_node(*tensors: Any) -> list[Any]:
-        return GraphInterpreter(backend).run(_unfused(graph), tensors)
-
-    inputs, outputs = ([value.type for value in values] for values in (graph.inputs, graph.outputs))
-    try:
-        call = NativeCall(backend.isa, build, inputs, outputs, _count_slices(graph))
-    except native.NoKernel:  # the nodes are too large together
-        return node_by_node
-
-    def kernel(*tensors: Any) -> Any:
-        results = call(*tensors) or node_by_node(*tensors)  # an input's strides may have been changed in place
+    def __call__(self, *tensors: Any) -> Any:
+        results = self.call(*tensors) or self._run_and_compile(tensors)
         return results[0] if len(results) == 1 else results
 
-    return kernel
+    def _run_and_compile(self, tensors: Sequence[Any]) -> list[Any]:
+        interpreter, given = _NotingTypes(self._backend), tuple(map(type_of, tensors))
+        results = interpreter.run(self._graph, tensors)
+        if self.call.takes(*tensors):
+            self._add_program(interpreter.types | dict(zip(self._graph.inputs, given, strict=True)))
+            if self.call.programs and given in self.call.refused:
+                raise GuardFailed  # a node has no kernel at these sizes, and the plan made for them will leave it out
+        return results
+
+    def _add_program(self, types: Types) -> None:
+        self.call.add_program(tuple(types[value] for value in self._graph.inputs), partial(self._compile, types))
+
+    def _compile(self, types: Types) -> Compiled:
+        builder, graph = native.Builder(self._backend.isa, torch.get_num_threads()), self._fused
+        layouts = [builder.layout(types[value].shape, types[value].strides) for value in graph.inputs]
+        for layout in layouts:
+            guard_layout(*layout)
+        batch = samples = layouts[0][0][0]
+        if is_sliced := _is_sliceable(self._graph, types):
+            # The largest tensor is taken to grow as the first input does.
+            largest, first = max(math.prod(x.shape) for x in types.values()), math.prod(types[graph.inputs[0]].shape)
+            largest_sample = maximum(math.prod(layouts[0][0][1:]) * largest // first, 1)
+            samples = builder.slice_batch(batch, maximum(SLICE_BYTES // largest_sample, 1))
+            is_dense = (
+                strides[0] == math.prod(shape[1:]) == extent(shape[1:], strides[1:]) for shape, strides in layouts
+            )
+            supported(all(shape[0] == batch for shape, _ in layouts) and all(is_dense), "a sample is not a whole slice")
+            layouts = [((samples, *shape[1:]), strides) for shape, strides in layouts]
+        inputs = zip(graph.inputs, layouts, strict=True)
+        lowering = Lowering(
+            self._backend, builder, types, {x: declare_input(builder, types[x], *at) for x, at in inputs}
+        )
+        for node in graph.nodes:
+            for value in lowering.lower(node):
+                supported(not is_sliced or value.shape[0] == samples, "it changes the batch size")
+                for size in lowering.whole_shape(value):
+                    guard(size == 1)
+        outputs = [declare_output(builder, lowering.values[x], types[x]) for x in graph.outputs]
+        return Compiled.of(builder, [types[x] for x in graph.inputs], outputs)
 
 
-def _unfused(graph: Graph) -> Graph:
-    parts = (node.args["graph"].nodes if node.op == "float_residual" else [node] for node in graph.nodes)
-    return Graph(graph.inputs, [node for nodes in parts for node in nodes], graph.outputs)
+class _NotingTypes(GraphInterpreter):
+    def __init__(self, backend: Native) -> None:
+        super().__init__(backend)
+        self.types: Types = {}
+
+    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
+        with explained(node.op.partition(".")[0], node.layer, list(args.values())):
+            result = super().run_node(node, args)
+        self.types.update(zip(node.outputs, map(type_of, checked_outputs(result, ranks_of(node))), strict=True))
+        return result
 
 
 def _is_view(node: Node) -> bool:
@@ -85,35 +157,34 @@ def _is_view(node: Node) -> bool:
 
 def _has_kernel(backend: Native, node: Node) -> bool:
     """Found by lowering the node alone."""
-    if node.op not in RULES:
+    if node.op not in RULES or any(value.is_number for value in node.inputs):
         return False
+    nodes = node.args["graph"].nodes if "graph" in node.args else [node]
     builder = native.Builder(backend.isa)
+    types = {value: value.type for each in nodes for value in (*each.inputs, *each.outputs)}
     try:
-        values = {value: declare_input(builder, value.type) for value in node.inputs}
-        Lowering(backend, builder, values).lower(node)
+        values = {x: declare_input(builder, x.type, x.type.shape, x.type.strides) for x in node.inputs}
+        results = Lowering(backend, builder, types, values).lower(node)
     except native.NoKernel:
         return False
-    return values[node.outputs[0]].shape == node.outputs[0].type.shape  # unless its input was reshaped in place
+    return results[0].shape == node.outputs[0].type.shape  # unless its input was reshaped in place
 
 
-def _count_slices(graph: Graph) -> int:
-    """Into how many slices to cut the batch. Each thread then runs the whole program on one slice at a time."""
-    values, batch = list(graph.last_uses()), graph.inputs[0].type.shape[0]
-    weights = sum(node.args["layer"].weight.values.size for node in _unfused(graph).nodes if "layer" in node.args)
-    is_sliceable = (
-        all(len(value.type.shape) > 1 and value.type.shape[0] == batch for value in values)
-        and all(map(_has_batch_outermost, (*graph.inputs, *graph.outputs)))
+def _is_sliceable(graph: Graph, types: Types) -> bool:
+    """Whether each thread can run the whole program on one slice of the batch at a time."""
+    batch = types[graph.inputs[0]].shape[0]
+    weights = sum(math.prod(node.args["layer"].weight.shape) for node in graph.nodes if "layer" in node.args)
+    return (
+        batch > 1
+        and weights <= MOST_SLICED_WEIGHTS
+        and all(len(each.shape) > 1 and each.shape[0] == batch for each in types.values())
+        and all(_has_batch_outermost(types[value]) for value in (*graph.inputs, *graph.outputs))
         and not any(map(_mixes_samples, graph.nodes))
     )
-    if not is_sliceable or weights > MOST_SLICED_WEIGHTS:
-        return 1
-    ideal = max(SLICE_BYTES // max(math.prod(value.type.shape[1:]) for value in values), 1)
-    samples = next((count for count in range(min(ideal, batch), ideal // 4, -1) if batch % count == 0), batch)
-    return batch // samples if batch // samples >= torch.get_num_threads() else 1
 
 
-def _has_batch_outermost(value: Value) -> bool:
-    shape, strides = value.type.shape, value.type.strides
+def _has_batch_outermost(tensor: TensorType) -> bool:
+    shape, strides = tensor.shape, tensor.strides
     return strides[0] == math.prod(shape[1:]) == extent(shape[1:], strides[1:])
 
 

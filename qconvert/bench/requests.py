@@ -1,0 +1,36 @@
+"""The inputs that the contenders are timed on: one, or a stream of them whose sizes are drawn from ranges."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from qconvert.runtime.inputs import seeded_inputs
+
+Request = dict[str, Any]  # as the values of an input file
+Once = Callable[[], Any]
+Contender = Callable[[Request], Once]  # it prepares a call, which alone is timed
+Shapes = Sequence[tuple[tuple[int | range, ...], str]]  # with each input's dtype
+
+
+def changing_axes(shapes: Shapes) -> list[tuple[int, int]]:
+    """Each as the number of an input, and its axis."""
+    sizes = ((index, axis, size) for index, (shape, _) in enumerate(shapes) for axis, size in enumerate(shape))
+    return [(index, axis) for index, axis, size in sizes if isinstance(size, range)]
+
+
+def largest(shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:
+    return [(tuple(size[-1] if isinstance(size, range) else size for size in shape), dtype) for shape, dtype in shapes]
+
+
+def drawn_requests(shapes: Shapes) -> Iterator[Request]:
+    """Inputs that have the same range on the same axis get the same size, as token ids and their mask must."""
+    generator = random.Random(0)
+    ranges = dict.fromkeys((axis, shapes[index][0][axis]) for index, axis in changing_axes(shapes))
+    while True:
+        sizes: dict[Any, Any] = {key: generator.choice(key[1]) for key in ranges}  # type: ignore[arg-type]
+        yield seeded_inputs(
+            [
+                (tuple(sizes.get((axis, size), size) for axis, size in enumerate(shape)), dtype)
+                for shape, dtype in shapes
+            ]
+        )

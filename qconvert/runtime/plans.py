@@ -1,0 +1,117 @@
+"""Keeps the plans of a model, and finds one that holds for a call."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from qconvert import passes
+from qconvert.ir import Graph
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.budget import Budget
+from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, GuardFailed, bind_kernel
+from qconvert.runtime.forking import ForkSafeLock
+from qconvert.runtime.sizes import SizeTracker
+from qconvert.runtime.tensors import layouts_of
+
+MOST_KEYS, PLANS_PER_KEY = 64, 16
+REPEATS_FOR_A_PLAN_OF_ITS_OWN = 8
+# Each of these may run almost to its end before a guard fails, and no size tells which one to try.
+MOST_PLANS_THAT_READ_VALUES = 4
+
+
+def optimized(graph: Graph, backend: Backend) -> Graph:
+    """After the passes that all backends share."""
+    fold_constants = partial(passes.fold_constants, evaluate=GraphInterpreter(backend).evaluate)
+    steps = passes.eliminate_dead_code, fold_constants, passes.functionalize, passes.eliminate_dead_code
+    return passes.run_passes(graph, steps)
+
+
+@dataclass(eq=False)
+class Plan:
+    execution: ExecutionPlan
+    only_for: Hashable | None  # the layouts of the inputs, if it holds for no others
+    reads_values: bool
+    computes_sizes: bool  # if so, a plan for one shape would be faster
+
+    @classmethod
+    def of(cls, graph: Graph, tracker: SizeTracker, layouts: Hashable, expects_these_sizes: bool) -> "Plan":
+        """`layouts` are those that the inputs had before the call."""
+        backend, graph = tracker.interpreter.backend, passes.eliminate_dead_code(graph)
+        computes_sizes = tracker.computes_sizes(graph)
+        # A backend has no fast kernel for an empty tensor, and later calls would keep to the slow one.
+        has_empty = any(0 in value.type.shape for node in graph.nodes if "layer" in node.args for value in node.inputs)
+        if is_fixed := tracker.is_for_these_sizes or has_empty or (computes_sizes and expects_these_sizes):
+            graph = tracker.with_fixed_sizes(graph)
+        graph = backend.optimize(optimized(graph, backend))
+        execution = ExecutionPlan(graph, partial(bind_kernel, backend), may_fail=True)
+        return cls(execution, layouts if is_fixed else None, tracker.has_read_values, computes_sizes and not is_fixed)
+
+
+class Plans:
+    """A key stands for all that a graph depends on and no guard checks: ranks, dtypes, scales and literal arguments.
+
+    Several threads may use it at once.
+    """
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, tuple[Any, ...]] = {}
+        self._not_captured: set[Hashable] = set()
+        self._repeated: tuple[Hashable, int] = None, 0  # the latest key and layouts, and how often in a row
+        self._budget, self._lock = Budget(2 * PLANS_PER_KEY), ForkSafeLock()
+
+    def __getitem__(self, key: Hashable) -> tuple[Any, ...]:
+        return self._by_key.get(key, ())
+
+    def run(self, key: Hashable, plans: tuple[Any, ...], inputs: list[Any]) -> tuple[Any, list[Any]] | None:
+        """The first of the key's `plans` that holds for these inputs, and its outputs. None if one is to be made."""
+        layouts = None
+        for plan in plans:
+            if plan.only_for is not None or plan.computes_sizes:
+                layouts = layouts or layouts_of(inputs)
+                if plan.only_for is None and self._has_settled((key, layouts)):
+                    return None
+                if plan.only_for not in (None, layouts):
+                    continue
+            try:
+                outputs = plan.execution.run(inputs)
+            except GuardFailed:
+                continue
+            if plan is not plans[0] and plan.only_for is None:
+                self._put_first(key, plan)
+            return plan, outputs
+        return None
+
+    def _has_settled(self, case: Hashable) -> bool:
+        latest, count = self._repeated
+        self._repeated = case, count + 1 if case == latest else 1
+        return self._repeated[1] == REPEATS_FOR_A_PLAN_OF_ITS_OWN
+
+    def _put_first(self, key: Hashable, plan: Plan) -> None:
+        """Of its kind. Plans for one shape come before the others, since they are faster, and quickly ruled out."""
+        with self._lock:
+            plans = list(dict.fromkeys([plan, *self._by_key.pop(key, ())]))
+            fixed, general = ([each for each in plans if (each.only_for is None) == kind] for kind in (False, True))
+            self._by_key[key] = (*fixed[:PLANS_PER_KEY], *general[:PLANS_PER_KEY])
+
+    def make(self, key: Hashable, graph: Graph, tracker: SizeTracker, layouts: Hashable) -> Plan:
+        """Many models only ever see one shape. So a key's first plan is for that shape, and its second for all."""
+        has_settled = self._repeated == ((key, layouts), REPEATS_FOR_A_PLAN_OF_ITS_OWN)
+        return Plan.of(graph, tracker, layouts, expects_these_sizes=has_settled or not self[key])
+
+    def is_worth_capturing(self, key: Hashable, inputs: list[Any]) -> bool:
+        return key not in self._not_captured and self._budget.allows((key, layouts_of(inputs)))
+
+    def add(self, key: Hashable, plan: Plan | None) -> None:
+        """None stands for a call that has no graph. No other with its key is then captured."""
+        with self._lock:
+            plans = self._by_key.setdefault(key, ())
+            if plan and plan.reads_values and sum(each.reads_values for each in plans) >= MOST_PLANS_THAT_READ_VALUES:
+                plan, self._by_key[key] = None, ()
+            if plan is None:
+                self._not_captured.add(key)
+            else:
+                self._put_first(key, plan)
+            if len(self._by_key) > MOST_KEYS:
+                del self._by_key[oldest := next(iter(self._by_key))]
+                self._not_captured.discard(oldest)
