@@ -17,8 +17,10 @@ from safetensors import SafetensorError, safe_open
 
 from qconvert.errors import BadFile, Unsupported, about, summary
 from qconvert.formats.containers import STREAM_START, Container, open_container, open_zip, read_member
-from qconvert.formats.decoder import Decoder
+from qconvert.formats.decoder import Decoder, ForeignObject
 from qconvert.formats.files import SAFETENSORS_DTYPES, head, is_safetensors, reading, replacing, write_safetensors
+from qconvert.formats.numpy_records import numpy_value
+from qconvert.formats.records import Record
 from qconvert.model.arrays import Array, named_dtype, require
 
 OUTPUT_SUFFIXES = (".npz", ".npy", ".safetensors")
@@ -87,8 +89,17 @@ def _read(file: BufferedReader, path: Path) -> dict[str, Any]:
     return saved_values(open_container(file))
 
 
+class _InputDecoder(Decoder):
+    def decode_object(self, record: Record, path: str) -> Any:
+        array = numpy_value(record)
+        return super().decode_object(record, path) if array is None else np.asarray(array)
+
+
 def saved_values(container: Container) -> dict[str, Any]:
-    saved = Decoder().decode(container.unpickle())
+    try:
+        saved = _InputDecoder().decode(container.unpickle())
+    except ForeignObject as error:
+        raise Unsupported(error.cause, "Save only tensors, NumPy arrays, numbers and strings in it.") from error
     if isinstance(saved, dict):
         return {str(name): value for name, value in saved.items()}
     return {f"arr_{index}": value for index, value in enumerate(saved if isinstance(saved, list | tuple) else [saved])}

@@ -88,6 +88,15 @@ def test_wide_floats_become_float32_unless_they_overflow(dtype, tmp_path):
         read_inputs(path)
 
 
+def test_numpy_arrays_that_torch_saved_are_read(tmp_path):
+    x = np.asfortranarray(np.arange(6, dtype=np.float32).reshape(2, 3))
+    torch.save({"x": x, "mask": torch.ones(2)}, path := tmp_path / "x.pt")
+    np.testing.assert_array_equal(read_inputs(path)["x"], x, strict=True)
+    torch.save({"x": range(3)}, path)
+    with pytest.raises(QconvertError, match="Save only tensors"):
+        read_inputs(path)
+
+
 def test_a_dtype_that_cannot_be_read_is_named(tmp_path):
     safetensors.torch.save_file({"x": torch.ones(2).to(torch.float8_e4m3fn)}, path := tmp_path / "x.safetensors")
     with pytest.raises(QconvertError, match="dtype F8_E4M3"):
