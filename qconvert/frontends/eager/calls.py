@@ -108,7 +108,10 @@ class LoadedMethod:
         if scope is None or scope.owner is not self.setup:
             return self._call_from_outside(args, kwargs)
         outer, scope.layer = scope.layer, self.layer
-        result = self.__wrapped__(*args, **kwargs)
+        if self.own is None:  # as `__wrapped__`, which would double the cost of this call
+            result = getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+        else:
+            result = self.own(*args, **kwargs)
         scope.layer = outer  # not after an error, which is then reported with the innermost name
         return result
 

@@ -36,6 +36,8 @@ def make_loaded(names: dict[nn.Module, str], setup: Setup) -> None:
 
 def _methods(cls: type) -> list[str]:
     """`forward`, and the public methods that the user's classes add to torch's."""
+    if cls is nn.Identity:  # every fused batch norm is one, and it runs nothing
+        return []
     added = {name for base in cls.__mro__ if not base.__module__.startswith("torch.") for name in vars(base)}
     public = (name for name in sorted(added) if not name.startswith("_") and not hasattr(nn.Module, name))
     own = [name for name in public if inspect.isfunction(inspect.getattr_static(cls, name))]

@@ -124,15 +124,16 @@ def _noted(scope: Scope, operator: Any, args: Any, kwargs: dict[str, Any]) -> QT
         return None
     count = 2 if len(args) > 1 and type(args[1]) is QTensorSubclass else 1
     tensors = args[0] if "::cat" in name else args[:count]
-    others, named = as_literals(args[count:]), as_literals(kwargs.values())
-    if others is None or named is None or not all(type(x) is QTensorSubclass for x in tensors):
+    others, named = as_literals(args[count:]), as_literals(kwargs.values()) if kwargs else ()
+    if others is None or named is None:
         return None
     run, first, place = scope.noted, tensors[0], NOTED[name]
-    # The results of other runs are computed here, since to take their locks within ours could deadlock.
-    if any(
-        (x.run is None or x.run is not run) and (x.value.axis is not None or not x.value.data.is_cpu) for x in tensors
-    ):
-        return None
+    for x in tensors:
+        if type(x) is not QTensorSubclass:
+            return None
+        # The results of other runs are computed here, since to take their locks within ours could deadlock.
+        if (x.run is None or x.run is not run) and (x.value.axis is not None or not x.value.data.is_cpu):
+            return None
     if run is None or run.is_closed:
         run = scope.noted = Run(scope.ops.backend, scope.plans)  # type: ignore[arg-type]
     if name != operator and first.run is not run:  # only a tensor that is not computed surely has no views
@@ -140,7 +141,8 @@ def _noted(scope: Scope, operator: Any, args: Any, kwargs: dict[str, Any]) -> QT
     with run.lock:
         if run.is_closed:
             return None
-        step = Step(name, scope.layer, tuple(map(run.operand, tensors)), others, tuple(zip(kwargs, named, strict=True)))
+        keywords = tuple(zip(kwargs, named, strict=True)) if kwargs else ()
+        step = Step(name, scope.layer, tuple(map(run.operand, tensors)), others, keywords)
         zero_point = others[place] if 0 <= place < len(others) else None
         if place == AS_INPUT:
             zero_point = first.known_zero_point if first.run else first.per_tensor_zero_point()
