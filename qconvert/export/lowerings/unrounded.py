@@ -21,6 +21,7 @@ from qconvert.model import Convolution, Embedding, HalfLinear
 from qconvert.runtime.backends import Kernel
 from qconvert.runtime.backends.embedding_tables import Table, fused_table, table_of
 from qconvert.runtime.backends.exact import Weighted
+from qconvert.runtime.backends.rounding import quantize_scalar
 from qconvert.runtime.executor import operator_of
 from qconvert.runtime.operators import conversion, movement
 from qconvert.runtime.tensors import QParams, QTensor, from_array, tensors_in
@@ -75,9 +76,7 @@ def _clamp(lowering: "FloatLowering", x: QTensor, low: float | None, high: float
     qparams, values = x.qparams, lowering.unrounded(x).data
     if high is None and not low and qparams.zero_point == qparams.bounds[0]:  # a ReLU with nothing left to do
         return Unrounded.of(qparams, values.clone())
-    bounds = [
-        None if each is None else real_value(movement.quantize_scalar(each, qparams), qparams) for each in (low, high)
-    ]
+    bounds = [None if each is None else real_value(quantize_scalar(each, qparams), qparams) for each in (low, high)]
     return Unrounded.of(qparams, values.clamp(*bounds))
 
 

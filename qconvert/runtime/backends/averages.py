@@ -7,7 +7,7 @@ way, and a quarter of all 2x2 averages are exact halves, so this module makes th
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,33 +22,82 @@ AVERAGE_POOLS: Pools = (functional.avg_pool1d, functional.avg_pool2d, functional
 ADAPTIVE_POOLS: Pools = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
 VECTOR_CHANNELS = 16  # the vector width of torch's channels-last kernel with AVX-512
 MOST_GLOBAL_PIXELS = 1 << 16  # float32 holds the sum of so many bytes exactly
+Formula = Literal[
+    "qnnpack", "zero point after", "zero point before", "zero point fused", "sum times factor", "sum over count"
+]
 
 
-def avg_pool(
-    x: QTensor,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor: int | None,
-    rounding: Rounding,
-) -> Tensor:
-    rank, qparams = len(kernel), x.qparams
-    if rank == 1:  # torch pools it as an image of height 1
-        window: Any = [1, *kernel], [1, *stride], [0, *padding], ceil_mode, count_include_pad, divisor
-        return avg_pool(x.with_data(x.data.unsqueeze(-2)), *window, rounding).squeeze(-2)  # type: ignore[call-arg]
+class Windows(NamedTuple):
+    """The arguments of `avg_pool2d` and its like."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    ceil_mode: bool
+    count_include_pad: bool
+    divisor: int | None
+
+    def with_height_of_one(self) -> "Windows":
+        return self._replace(kernel=[1, *self.kernel], stride=[1, *self.stride], padding=[0, *self.padding])
+
+
+class Rule(NamedTuple):
+    """How torch's loop over whole vectors of channels rounds, and how its scalar loop for the other channels does."""
+
+    vector_loop: Formula
+    scalar_loop: Formula
+
+
+ON_QNNPACK = Rule("qnnpack", "qnnpack")
+
+
+def avg_pool_rule(x: QTensor, windows: Windows, rounding: Rounding) -> Rule:
+    """For two or three spatial axes."""
+    rank = len(windows.kernel)
+    if _runs_on_qnnpack(x, rounding) and rank == 2 and not windows.ceil_mode:
+        return ON_QNNPACK
+    is_vectorized = x.ndim == rank + 2 and (rank == 3 or is_channels_last(x.data))
+    return Rule("zero point after" if is_vectorized else "zero point before", "zero point before")
+
+
+def adaptive_rule(x: QTensor, size: Sequence[int], rounding: Rounding) -> Rule:
+    """For two or three spatial axes."""
+    axes = zip(x.shape[-len(size) :], size, strict=True)
+    if _runs_on_qnnpack(x, rounding) and len(size) == 2 and all(count and not length % count for length, count in axes):
+        return ON_QNNPACK
+    if is_channels_last(x.data):
+        return Rule("zero point fused", "zero point before")
+    return Rule("sum times factor", "sum times factor")
+
+
+def mean_rule(x: QTensor, dims: list[int], rounding: Rounding) -> Rule | None:
+    """None if torch sums floats. Otherwise `dims` are the last axes."""
+    if _runs_on_qnnpack(x, rounding) and x.ndim == 4 and dims == [2, 3]:
+        return ON_QNNPACK
+    is_innermost = sorted(dim % max(x.ndim, 1) for dim in dims) == list(range(x.ndim - len(dims), x.ndim))
+    return Rule("sum over count", "sum over count") if is_innermost and x.data.is_contiguous() else None
+
+
+def with_height_of_one(x: QTensor) -> QTensor:
+    """Torch pools a sequence as such an image."""
+    return x.with_data(x.data.unsqueeze(-2))
+
+
+def avg_pool(x: QTensor, windows: Windows, rounding: Rounding) -> Tensor:
+    rank, qparams = len(windows.kernel), x.qparams
+    if rank == 1:
+        return avg_pool(with_height_of_one(x), windows.with_height_of_one(), rounding).squeeze(-2)
 
     def pool(values: Tensor, divisor: int | None) -> Tensor:
-        return AVERAGE_POOLS[rank - 1](values, kernel, stride, padding, ceil_mode, count_include_pad, divisor)
+        return AVERAGE_POOLS[rank - 1](values, *windows._replace(divisor=divisor))
 
-    values = x.data.double().sub_(qparams.zero_point)
+    values, rule = x.data.double().sub_(qparams.zero_point), avg_pool_rule(x, windows, rounding)
     ones = values.new_ones(1, *x.shape[-rank:])
-    sums, divisors = pool(values, 1).float(), (pool(ones, 1) / pool(ones, divisor)).round().float()[0]
-    if _runs_on_qnnpack(x, rounding) and rank == 2 and not ceil_mode:
+    sums, divisors = pool(values, 1).float(), (pool(ones, 1) / pool(ones, windows.divisor)).round().float()[0]
+    if rule == ON_QNNPACK:
         return _as_qnnpack(sums, divisors, qparams)
     result = _as_scalar_loop(sums, divisors, qparams)
-    if x.data.ndim == rank + 2 and (rank == 3 or is_channels_last(x.data)):
+    if rule.vector_loop == "zero point after":
         channels = _vectorized_channels(x.data)
         result[:, channels] = to_integers(sums[:, channels] * divisors.reciprocal(), qparams, shift=qparams.zero_point)
     return result
@@ -57,11 +106,11 @@ def avg_pool(
 def adaptive_avg_pool(x: QTensor, size: Sequence[int], rounding: Rounding) -> Tensor:
     rank, qparams = len(size), x.qparams
     if rank == 1:
-        return adaptive_avg_pool(x.with_data(x.data.unsqueeze(-2)), [1, *size], rounding).squeeze(-2)
+        return adaptive_avg_pool(with_height_of_one(x), [1, *size], rounding).squeeze(-2)
     if list(size) == [1, 1, 1]:
         return mean(x, [-1, -2, -3], True, rounding)
-    lengths = x.shape[-rank:]
-    if list(size) == [1, 1] and not _runs_on_qnnpack(x, rounding) and _is_small_and_vectorized(x.data):
+    lengths, rule = x.shape[-rank:], adaptive_rule(x, size, rounding)
+    if list(size) == [1, 1] and rule != ON_QNNPACK and _is_small_and_vectorized(x.data):
         return _global_average(x)
     extents = [
         _window_lengths(length, count, x.data.device).view(-1, *[1] * (rank - 1 - axis))
@@ -73,10 +122,9 @@ def adaptive_avg_pool(x: QTensor, size: Sequence[int], rounding: Rounding) -> Te
     else:
         sums = (ADAPTIVE_POOLS[rank - 1](x.data.double(), size) * counts).round().long()
     centred = (sums - counts.long() * qparams.zero_point).float()
-    tiles_evenly = all(count and length % count == 0 for length, count in zip(lengths, size, strict=True))
-    if _runs_on_qnnpack(x, rounding) and rank == 2 and tiles_evenly:
+    if rule == ON_QNNPACK:
         return _as_qnnpack(centred, counts, qparams)
-    if not is_channels_last(x.data):
+    if rule.scalar_loop == "sum times factor":
         return to_integers(sums.float() * reduce(torch.div, extents, torch.ones_like(counts)), qparams)
     result, channels = _as_scalar_loop(centred, counts, qparams), _vectorized_channels(x.data)
     result[:, channels] = to_integers(fma(centred[:, channels], _multipliers(counts), qparams.zero_point), qparams)
@@ -84,15 +132,13 @@ def adaptive_avg_pool(x: QTensor, size: Sequence[int], rounding: Rounding) -> Te
 
 
 def mean(x: QTensor, dims: list[int], keepdim: bool, rounding: Rounding) -> Tensor:
-    data, qparams = x.data, x.qparams
-    is_image_mean = _runs_on_qnnpack(x, rounding) and data.ndim == 4 and dims == [2, 3]
-    is_innermost = sorted(dim % max(data.ndim, 1) for dim in dims) == list(range(data.ndim - len(dims), data.ndim))
-    if not (is_image_mean or (is_innermost and data.is_contiguous())):
+    data, qparams, rule = x.data, x.qparams, mean_rule(x, dims, rounding)
+    if rule is None:
         values = x.dequantize()
         return quantize((values if is_channels_last(values) else values.contiguous()).mean(dims, keepdim), qparams)
     sums, count = data.sum(dims, keepdim), math.prod(data.shape[dim] for dim in dims)
     counts = torch.full((), count, dtype=torch.float32, device=data.device)
-    if is_image_mean:
+    if rule == ON_QNNPACK:
         return _as_qnnpack((sums - count * qparams.zero_point).float(), counts, qparams)
     return to_integers(sums.float() / counts, qparams)
 

@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,8 +14,7 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
 from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
-from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import rounding
+from qconvert.runtime.backends import averages, rounding
 from qconvert.runtime.backends.embedding_tables import Bags, Table, sum_as_fbgemm, sum_in_any_order, table_of
 from qconvert.runtime.backends.int_gemm import Accumulator
 from qconvert.runtime.backends.torchao_dynamic import dynamic_kernel
@@ -114,17 +112,18 @@ class Backend:
         self, layer: Dense, source: QParams, target: QParams | None, relu: bool, shape: tuple[int, ...], threads: int
     ) -> Kernel:
         accumulate = self.plan(layer, Accumulator, self.device)
-        channels, rule = self._channels(layer), self.engine.rounding(layer)
+        channels, rule = rounding.Channels.of(layer, self.device), self.engine.rounding(layer)
         axis = -1 if channels.is_linear else 1
         if target is None:
             epilogue = partial(rounding.to_float, channels=channels, input_scale=source.scale, rounding=rule)
             return lambda x: epilogue(accumulate(x.data, x.zero_point)).movedim(-1, axis)
-        requantize = rounding.REQUANTIZERS[rule](channels, source, target, relu)
+        scaling = rounding.SCALINGS[rule](channels, source, target)
+        requantize = partial(rounding.requantize, scaling=scaling, target=target, relu=relu, rounding=rule)
         return lambda x: QTensor.of(target, requantize(accumulate(x.data, x.zero_point)).movedim(-1, axis))
 
     def _dynamic_plan(self, layer: Dense, reduce_range: bool, shape: tuple[int, ...], threads: int) -> Kernel:
         accumulate = self.plan(layer, Accumulator, self.device)
-        channels, rule = self._channels(layer), self.engine.rounding(layer)
+        channels, rule = rounding.Channels.of(layer, self.device), self.engine.rounding(layer)
 
         def kernel(x: Tensor) -> Tensor:
             scale, zero_point = rounding.dynamic_qparams(x, reduce_range)
@@ -150,13 +149,6 @@ class Backend:
         window = (shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding)
         return lambda x: torch.convolution(x, weight, bias, *window, shape.groups)
 
-    def _channels(self, layer: Dense) -> rounding.Channels:
-        bias = np.zeros(layer.out_channels, np.float32) if layer.bias is None else layer.bias
-        scale, is_per_channel = per_output_channel(layer)[0], layer.weight.axis is not None
-        return rounding.Channels(
-            from_array(scale, self.device), from_array(bias, self.device), is_per_channel, isinstance(layer, Linear)
-        )
-
     # Other operators
 
     def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
@@ -169,6 +161,25 @@ class Backend:
         rule = self.engine.rounding()
         return lambda a, b: QTensor.of(target, rounding.add(a, b, target, relu, rule))
 
+    def mul(self, a: QTensor, b: QTensor, target: QParams, relu: bool) -> QTensor:
+        return QTensor.of(target, rounding.mul(a, b, target, relu))
+
+    def cat(self, tensors: list[QTensor], dim: int, target: QParams, relu: bool) -> Kernel:
+        how = target, relu, rounding.is_along_last_channels(tensors, dim)
+        requantizers = [self.shared_plan(self._cat_plan, x.qparams, *how) for x in tensors]
+
+        def kernel(*tensors: QTensor) -> QTensor:
+            parts = [requantize(x).data for requantize, x in zip(requantizers, tensors, strict=True)]
+            return QTensor.of(target, torch.cat(parts, dim))
+
+        return kernel
+
+    def _cat_plan(self, source: QParams, target: QParams, relu: bool, along_last_channels: bool) -> Kernel:
+        requantize = partial(rounding.for_cat, target=target, relu=relu, along_last_channels=along_last_channels)
+        if source.dtype == torch.int32 or (source == target and not relu):
+            return lambda x: QTensor.of(target, requantize(x))
+        return self.look_up(requantize(rounding.every_byte(source)), target)
+
     def elementwise(self, function: Kernel, parameters: tuple[Any, ...], source: QParams, target: QParams) -> Kernel:
         """Applies `function(value, *parameters)` to each element. For 8 bits, it uses a table of all 256 results."""
         if source.dtype == torch.int32:
@@ -176,8 +187,8 @@ class Backend:
         return self.shared_plan(self._table_plan, function, parameters, source, target)
 
     def _table_plan(self, function: Kernel, parameters: tuple[Any, ...], source: QParams, target: QParams) -> Kernel:
-        every_byte = QTensor.of(source, torch.arange(256, device="cpu").to(source.dtype))
-        return self.look_up(rounding.quantize(function(every_byte.dequantize(), *parameters), target), target)
+        results = function(rounding.every_byte(source).dequantize(), *parameters)
+        return self.look_up(rounding.quantize(results, target), target)
 
     def look_up(self, table: Tensor, target: QParams) -> Kernel:
         """`table` has 256 results, indexed by the input's bytes. An int8 input is reinterpreted as uint8."""
@@ -206,3 +217,12 @@ class Backend:
         pool = MAX_POOLS[rank - 1]
         values = x.data.double() if x.qparams.dtype == torch.int32 else x.data.float()
         return x.with_data(pool(values, *window).clamp_(min=x.qparams.bounds[0]).to(x.data.dtype))
+
+    def avg_pool(self, x: QTensor, windows: averages.Windows) -> QTensor:
+        return x.with_data(averages.avg_pool(x, windows, self.engine.rounding()))
+
+    def adaptive_avg_pool(self, x: QTensor, size: Sequence[int]) -> QTensor:
+        return x.with_data(averages.adaptive_avg_pool(x, size, self.engine.rounding()))
+
+    def mean(self, x: QTensor, dims: list[int], keepdim: bool) -> QTensor:
+        return x.with_data(averages.mean(x, dims, keepdim, self.engine.rounding()))

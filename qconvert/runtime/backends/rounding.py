@@ -3,17 +3,18 @@
 Each step is a separate torch operation, and none divides by a scalar, so that all devices give the same bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.engines.base import Rounding
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.engines.base import Dense, Rounding
+from qconvert.model import Linear
+from qconvert.model.layers import per_output_channel
+from qconvert.runtime.tensors import QParams, QTensor, from_array
 
 SMALLEST_DYNAMIC_SCALE = float(np.float32(6.1e-5))
 ONE = np.float32(1)
@@ -52,6 +53,26 @@ def quantize(values: Tensor, qparams: QParams) -> Tensor:
     return to_integers(fma(values.float(), inverse(qparams.scale), qparams.zero_point), qparams)
 
 
+def quantize_scalar(value: float, qparams: QParams) -> int:
+    low, high = qparams.bounds
+    steps = min(high, max(low, value * inverse(qparams.scale) + qparams.zero_point))
+    return min(round(single(steps)), high)
+
+
+def clamp_bounds(qparams: QParams, low: float | None, high: float | None) -> tuple[int, int]:
+    """The integers between which `clamp` keeps a quantized tensor."""
+    lowest, highest = qparams.bounds
+    return (
+        lowest if low is None else quantize_scalar(low, qparams),
+        highest if high is None else quantize_scalar(high, qparams),
+    )
+
+
+def every_byte(qparams: QParams) -> QTensor:
+    """The 256 values of an 8-bit type, in the order of their bytes, from which a table of results is computed."""
+    return QTensor.of(qparams, torch.arange(256, device="cpu").to(qparams.dtype))
+
+
 def vector_dequantize(x: QTensor) -> Tensor:
     """Dequantizes with one fused multiply-add, as the vectorized x86 kernels do."""
     scale = single(x.scale)
@@ -78,44 +99,56 @@ class Channels:
     per_channel: bool
     is_linear: bool
 
+    @classmethod
+    def of(cls, layer: Dense, device: torch.device) -> "Channels":
+        bias = np.zeros(layer.out_channels, np.float32) if layer.bias is None else layer.bias
+        scale, is_per_channel = per_output_channel(layer)[0], layer.weight.axis is not None
+        return cls(from_array(scale, device), from_array(bias, device), is_per_channel, isinstance(layer, Linear))
 
-Requantizer = Callable[[Tensor], Tensor]
+
+class Scaling(NamedTuple):
+    """What takes a layer's sums to steps of its result's scale. `requantize` has each rule's formula."""
+
+    multiplier: Tensor
+    bias: Tensor
+    bias_factor: Tensor | None = None  # fbgemm's, where the weight has one scale
+    input_scale: float = 1.0  # oneDNN's
 
 
-def _fbgemm(channels: Channels, source: QParams, target: QParams, relu: bool) -> Requantizer:
+def _fbgemm(channels: Channels, source: QParams, target: QParams) -> Scaling:
     scale = channels.scale * single(source.scale)
-    multiplier, shift = scale / torch.full_like(scale, target.scale), target.zero_point
+    multiplier = scale / torch.full_like(scale, target.scale)
     if channels.per_channel:
-        bias = channels.bias / scale
-        return lambda sums: to_integers((sums + bias).mul_(multiplier), target, shift=shift, relu=relu)
-    with_bias = partial(fma, channels.bias, scale.reciprocal())
-    return lambda sums: to_integers(with_bias(sums.float()).mul_(multiplier), target, shift=shift, relu=relu)
+        return Scaling(multiplier, channels.bias / scale)
+    return Scaling(multiplier, channels.bias, scale.reciprocal())
 
 
-def _qnnpack(channels: Channels, source: QParams, target: QParams, relu: bool) -> Requantizer:
+def _qnnpack(channels: Channels, source: QParams, target: QParams) -> Scaling:
     scale = channels.scale * single(source.scale)
-    multiplier, shift = scale * inverse(target.scale), target.zero_point
     bias = (channels.bias * scale.reciprocal()).round().double()  # not int32, which overflows in qnnpack
-    return lambda sums: to_integers((sums + bias).float().mul_(multiplier), target, shift=shift, relu=relu)
+    return Scaling(scale * inverse(target.scale), bias)
 
 
-def _onednn(channels: Channels, source: QParams, target: QParams, relu: bool) -> Requantizer:
+def _onednn(channels: Channels, source: QParams, target: QParams) -> Scaling:
     # Torch hands oneDNN the inverses of scales, and oneDNN inverts them back.
-    input_scale, output_inverse = inverse(inverse(source.scale)), inverse(target.scale)
-    scale, bias = channels.scale.reciprocal().reciprocal() if channels.is_linear else channels.scale, channels.bias
-
-    def requantize(sums: Tensor) -> Tensor:
-        values = sums.float().mul_(input_scale).mul_(scale).add_(bias)
-        return to_integers(values.mul_(output_inverse).add_(target.zero_point), target, relu=relu)
-
-    return requantize
+    scale = channels.scale.reciprocal().reciprocal() if channels.is_linear else channels.scale
+    return Scaling(scale, channels.bias, input_scale=inverse(inverse(source.scale)))
 
 
-REQUANTIZERS: dict[Rounding, Callable[[Channels, QParams, QParams, bool], Requantizer]] = {
+SCALINGS: dict[Rounding, Callable[[Channels, QParams, QParams], Scaling]] = {
     "fbgemm": _fbgemm,
     "qnnpack": _qnnpack,
     "onednn": _onednn,
 }
+
+
+def requantize(sums: Tensor, scaling: Scaling, target: QParams, relu: bool, rounding: Rounding) -> Tensor:
+    multiplier, bias, bias_factor, input_scale = scaling
+    if rounding == "onednn":
+        values = sums.float().mul_(input_scale).mul_(multiplier).add_(bias)
+        return to_integers(values.mul_(inverse(target.scale)).add_(target.zero_point), target, relu=relu)
+    with_bias = (sums + bias).float() if bias_factor is None else fma(bias, bias_factor, sums.float())
+    return to_integers(with_bias.mul_(multiplier), target, shift=target.zero_point, relu=relu)
 
 
 def to_float(sums: Tensor, channels: Channels, input_scale: Any, rounding: Rounding) -> Tensor:
@@ -123,14 +156,52 @@ def to_float(sums: Tensor, channels: Channels, input_scale: Any, rounding: Round
     return fma(sums.float(), scale, channels.bias) if rounding == "fbgemm" else sums * scale + channels.bias
 
 
-def add(a: QTensor, b: QTensor, target: QParams, relu: bool, rounding: Rounding) -> Tensor:
+class FixedPoint(NamedTuple):
+    """qnnpack's add multiplies each operand by an integer, and shifts their sum right by so many `bits`."""
+
+    multipliers: list[int]
+    bits: int
+
+
+def fixed_point(a: QParams, b: QParams, target: QParams, rounding: Rounding) -> FixedPoint | None:
+    """None where torch adds in floats. It also does so to broadcast."""
     ratios = [float(np.float32(x.scale) / np.float32(target.scale)) for x in (a, b)]
-    # qnnpack's fixed-point add needs uint8 and a scale ratio in this range. Torch does not use it to broadcast.
-    if rounding == "qnnpack" and target.dtype == torch.uint8 and a.shape == b.shape and 2**-14 <= max(ratios) < 2**8:
-        bits = 21 - int(np.floor(np.log2(max(ratios))))
-        left, right = ((x.data.int() - x.zero_point) * round(r * 2**bits) for x, r in zip((a, b), ratios, strict=True))
+    if not (rounding == "qnnpack" and target.dtype == torch.uint8 and 2**-14 <= max(ratios) < 2**8):
+        return None
+    bits = 21 - int(np.floor(np.log2(max(ratios))))
+    return FixedPoint([round(ratio * 2**bits) for ratio in ratios], bits)
+
+
+def add(a: QTensor, b: QTensor, target: QParams, relu: bool, rounding: Rounding) -> Tensor:
+    if (fixed := fixed_point(a.qparams, b.qparams, target, rounding)) and a.shape == b.shape:
+        left, right = ((x.data.int() - x.zero_point) * by for x, by in zip((a, b), fixed.multipliers, strict=True))
         total = left + right
-        steps = ((total.abs().long() + (1 << bits - 1)) >> bits) * total.sign()
+        steps = ((total.abs().long() + (1 << fixed.bits - 1)) >> fixed.bits) * total.sign()
         return to_integers(steps.float(), target, shift=target.zero_point, relu=relu)
     steps = (vector_dequantize(a) + vector_dequantize(b)).mul_(inverse(target.scale))
     return to_integers(steps, target, shift=target.zero_point, relu=relu)
+
+
+def mul_multiplier(a: QParams, b: QParams, target: QParams) -> float:
+    return single(single(a.scale) * single(b.scale)) * inverse(target.scale)
+
+
+def mul(a: QTensor, b: QTensor, target: QParams, relu: bool) -> Tensor:
+    left, right = (x.data.to(torch.float64 if target.dtype == torch.int32 else torch.float32) for x in (a, b))
+    steps = (left.sub_(a.zero_point) * right.sub_(b.zero_point)).mul_(mul_multiplier(a.qparams, b.qparams, target))
+    return to_integers(steps, target, shift=target.zero_point, relu=relu)
+
+
+def is_along_last_channels(tensors: Sequence[QTensor], dim: int) -> bool:
+    """Whether torch concatenates with its channels-last kernel, which rounds in another order."""
+    return dim == 1 and all(x.data.is_contiguous(memory_format=torch.channels_last) for x in tensors)
+
+
+def for_cat(x: QTensor, target: QParams, relu: bool, along_last_channels: bool) -> Tensor:
+    """One of `cat`'s inputs, with the qparams of its result."""
+    if x.qparams == target and not relu:
+        return x.data
+    if along_last_channels:
+        steps = vector_dequantize(x).mul_(inverse(target.scale))
+        return to_integers(steps, target, shift=target.zero_point, relu=relu)
+    return quantize(x.dequantize().relu() if relu else x.dequantize(), target)

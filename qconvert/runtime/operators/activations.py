@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.runtime.backends import Backend, Kernel
+from qconvert.runtime.backends.rounding import clamp_bounds, quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
-from qconvert.runtime.operators.movement import in_place, int_repr, make_quantized, quantize_scalar, with_out
+from qconvert.runtime.operators.movement import in_place, int_repr, make_quantized, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define, define_by_float_op
 from qconvert.runtime.tensors import QTensor
 
@@ -42,11 +43,7 @@ def activation(
 
 @define(returns_kernel=True, float_op=torch.clamp)
 def clamp(backend: Backend, x: QTensor, low: float | None = None, high: float | None = None) -> Kernel:
-    qparams = x.qparams
-    bounds = [
-        bound if value is None else quantize_scalar(value, qparams)
-        for value, bound in zip((low, high), qparams.bounds, strict=True)
-    ]
+    qparams, bounds = x.qparams, clamp_bounds(x.qparams, low, high)
     return lambda x: QTensor.of(qparams, x.data.clamp(*bounds))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qconvert.errors import BadInput
-from qconvert.runtime.backends import Backend, Kernel, rounding
+from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
 from qconvert.runtime.operators import activations
@@ -24,11 +24,7 @@ def add(backend: Backend, a: QTensor, b: QTensor, scale: float, zero_point: int,
 
 @define(float_op=torch.mul)
 def mul(backend: Backend, a: QTensor, b: QTensor, scale: float, zero_point: int, relu: bool = False) -> QTensor:
-    target = _output_qparams([a, b], scale, zero_point)
-    left, right = (x.data.to(torch.float64 if target.dtype == torch.int32 else torch.float32) for x in (a, b))
-    product = rounding.single(rounding.single(a.scale) * rounding.single(b.scale))
-    steps = (left.sub_(a.zero_point) * right.sub_(b.zero_point)).mul_(product * rounding.inverse(scale))
-    return QTensor.of(target, rounding.to_integers(steps, target, shift=zero_point, relu=relu))
+    return backend.mul(a, b, _output_qparams([a, b], scale, zero_point), relu)
 
 
 @define("quantized::matmul", float_op=torch.matmul)
@@ -43,31 +39,7 @@ def cat(
     target = _output_qparams(tensors, scale, zero_point)
     if not all(x.shape for x in tensors):
         raise BadInput("it concatenates a zero-dimensional tensor")
-    is_channels_last = dim == 1 and all(x.data.is_contiguous(memory_format=torch.channels_last) for x in tensors)
-    requantizers = [
-        backend.shared_plan(_requantizer, backend, x.qparams, target, relu, is_channels_last) for x in tensors
-    ]
-
-    def kernel(*tensors: QTensor) -> QTensor:
-        parts = [requantize(x).data for requantize, x in zip(requantizers, tensors, strict=True)]
-        return QTensor.of(target, torch.cat(parts, dim))
-
-    return kernel
-
-
-def _requantizer(backend: Backend, source: QParams, target: QParams, relu: bool, is_channels_last: bool) -> Kernel:
-    def requantize(x: QTensor) -> QTensor:
-        if is_channels_last:  # torch's kernel for channels-last rounds in a different order
-            steps = rounding.vector_dequantize(x).mul_(rounding.inverse(target.scale))
-            return QTensor.of(target, rounding.to_integers(steps, target, shift=target.zero_point, relu=relu))
-        return QTensor.of(target, rounding.quantize(x.dequantize().relu() if relu else x.dequantize(), target))
-
-    if source == target and not relu:
-        return lambda x: x
-    if source.dtype == torch.int32:
-        return requantize
-    every_byte = QTensor.of(source, torch.arange(256, device="cpu").to(source.dtype))
-    return backend.look_up(requantize(every_byte).data, target)
+    return backend.cat(tensors, dim, target, relu)
 
 
 def _output_qparams(tensors: list[QTensor], scale: float, zero_point: int) -> QParams:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput, Unsupported
-from qconvert.runtime.backends import Backend, rounding
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.rounding import quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define
@@ -66,12 +67,6 @@ def with_out(adapter: Adapter) -> Adapter:
         return ops.call("aten::copy_", out, result)
 
     return wrapper
-
-
-def quantize_scalar(value: float, qparams: QParams) -> int:
-    low, high = qparams.bounds
-    steps = min(high, max(low, value * rounding.inverse(qparams.scale) + qparams.zero_point))
-    return min(round(rounding.single(steps)), high)
 
 
 def on_integers(name: str, ops: Dispatcher, x: QTensor, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
-from qconvert.runtime.backends import Backend, averages
-from qconvert.runtime.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS, Windows
 from qconvert.runtime.backends.exact import MAX_POOLS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.movement import int_repr, make_quantized, move, with_out
@@ -48,18 +48,17 @@ def avg_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> QTensor:
-    window = kernel, stride, padding, ceil_mode, count_include_pad, divisor
-    return x.with_data(averages.avg_pool(x, *window, backend.engine.rounding()))
+    return backend.avg_pool(x, Windows(kernel, stride, padding, ceil_mode, count_include_pad, divisor))
 
 
 @define(float_op=lambda x, size: ADAPTIVE_POOLS[len(size) - 1](x, size))
 def adaptive_avg_pool(backend: Backend, x: QTensor, size: Sizes) -> QTensor:
-    return x.with_data(averages.adaptive_avg_pool(x, size, backend.engine.rounding()))
+    return backend.adaptive_avg_pool(x, size)
 
 
 @define(float_op=torch.mean)
 def mean(backend: Backend, x: QTensor, dims: Sizes, keepdim: bool) -> QTensor:
-    return x.with_data(averages.mean(x, dims, keepdim, backend.engine.rounding()))
+    return backend.mean(x, dims, keepdim)
 
 
 @define_by_float_op(keeps_qparams=True)

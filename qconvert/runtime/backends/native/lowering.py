@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, product
 from operator import mul
 from typing import Any
 
@@ -12,20 +12,21 @@ import torch
 
 from qconvert import native
 from qconvert.engines.base import Dense, Rounding
-from qconvert.ir import Graph, Node, TensorType, Value
+from qconvert.ir import Node, TensorType, Value
 from qconvert.model import HalfLinear
 from qconvert.model.arrays import Array
 from qconvert.native import elementwise, movement, pooling, weighted
-from qconvert.native.elementwise import FULL_RANGE, Bounds
+from qconvert.native.elementwise import Bounds
 from qconvert.native.sizes import guard
 from qconvert.native.values import Shape, ceil_div, memory_order, supported
 from qconvert.runtime.backends.exact import Backend
+from qconvert.runtime.backends.fused import Clamped, FloatResidual, Fused, qparams_of
 from qconvert.runtime.backends.native.backend import Native
 from qconvert.runtime.backends.native.calls import DTYPES
+from qconvert.runtime.backends.rounding import clamp_bounds
 from qconvert.runtime.executor import ranks_of
-from qconvert.runtime.operators.movement import quantize_scalar
 from qconvert.runtime.registry import OPERATORS
-from qconvert.runtime.tensors import QParams, QTensor, is_channels_last, placeholder
+from qconvert.runtime.tensors import QTensor, is_channels_last, placeholder
 
 
 class Lowering:
@@ -76,23 +77,11 @@ class Lowering:
 
 
 def _qparams(node: Node) -> native.QParams:
-    result = node.outputs[0].type
-    assert result.scale is not None and result.zero_point is not None
-    return native.QParams(result.scale, result.zero_point)
+    return native.QParams(*qparams_of(node.outputs[0])[:2])
 
 
-def _bounds(node: Node, clamp: Node | None = None) -> Bounds:
-    """Of a node's own ReLU, followed by a clamp."""
-    bounds = (_qparams(node).zero_point, 255) if node.args.get("relu") else FULL_RANGE
-    if clamp is None:
-        return bounds
-    low, high = _clamp_bounds(clamp)
-    return min(max(bounds[0], low), high), min(max(bounds[1], low), high)
-
-
-def _clamp_bounds(clamp: Node) -> Bounds:
-    qparams, low, high = QParams(*_qparams(clamp)), clamp.args["low"], clamp.args["high"]
-    return 0 if low is None else quantize_scalar(low, qparams), 255 if high is None else quantize_scalar(high, qparams)
+def _target(step: Clamped) -> tuple[native.QParams, Bounds]:
+    return _qparams(step.node), step.bounds
 
 
 def _layer(lowering: Lowering, node: Node) -> tuple[native.Builder, native.Value, Dense, Rounding]:
@@ -104,46 +93,39 @@ def _layer(lowering: Lowering, node: Node) -> tuple[native.Builder, native.Value
 
 
 def _static(lowering: Lowering, node: Node) -> native.Value:
-    return weighted.static(*_layer(lowering, node), _qparams(node), _bounds(node))
+    return weighted.static(*_layer(lowering, node), *_target(Clamped.of(node)))
 
 
 def _dynamic(lowering: Lowering, node: Node) -> native.Value:
     return weighted.dynamic(*_layer(lowering, node), lowering.backend.reduces(node.args["reduce_range"]))
 
 
-def _add(lowering: Lowering, node: Node, clamp: Node | None = None) -> native.Value:
-    a, b = (lowering.values[value] for value in node.inputs)
-    return elementwise.add(lowering.builder, a, b, _qparams(node), _bounds(node, clamp), lowering.rounding)
+def _add(lowering: Lowering, add: Clamped) -> native.Value:
+    a, b = (lowering.values[value] for value in add.node.inputs)
+    return elementwise.add(lowering.builder, a, b, *_target(add), lowering.rounding)
 
 
 def _mul(lowering: Lowering, node: Node) -> native.Value:
     a, b = (lowering.values[value] for value in node.inputs)
-    return elementwise.mul(lowering.builder, a, b, _qparams(node), _bounds(node))
+    return elementwise.mul(lowering.builder, a, b, *_target(Clamped.of(node)))
 
 
 def _fused(lowering: Lowering, node: Node) -> native.Value:
-    graph: Graph = node.args["graph"]
-    clamp_after = {first: second for first, second in pairwise(graph.nodes) if second.op == "clamp"}
-    first, *adds = (each for each in graph.nodes if each.op != "clamp")
-    if first.op == "add":
-        return _add(lowering, first, clamp_after[first])
-    residual = None
-    for add in adds:
-        other = lowering.values[next(value for value in add.inputs if value in graph.inputs)]
-        residual = weighted.Residual(other, _qparams(add), _bounds(add, clamp_after.get(add)), lowering.rounding)
-    return weighted.static(*_layer(lowering, first), _qparams(first), _bounds(first, clamp_after.get(first)), residual)
+    first, add, other = Fused.of(node)
+    if first.node.op == "add":
+        return _add(lowering, first)
+    residual = weighted.Residual(lowering.values[other], *_target(add), lowering.rounding) if add and other else None
+    return weighted.static(*_layer(lowering, first.node), *_target(first), residual)
 
 
 def _float_residual(lowering: Lowering, node: Node) -> native.Value:
-    layer, dequantize, _add, *relu, quantize = node.args["graph"].nodes
-    bounds = (_qparams(quantize).zero_point, 255) if relu else FULL_RANGE
-    return weighted.with_float_residual(
-        *_layer(lowering, layer), lowering.input(dequantize), _qparams(quantize), bounds
-    )
+    layer, other, _, bounds = FloatResidual.of(node)
+    return weighted.with_float_residual(*_layer(lowering, layer), lowering.values[other], _qparams(node), bounds)
 
 
 def _clamp(lowering: Lowering, node: Node) -> native.Value:
-    return elementwise.clamp(lowering.builder, lowering.input(node), _clamp_bounds(node))
+    bounds = clamp_bounds(qparams_of(node.outputs[0]), node.args["low"], node.args["high"])
+    return elementwise.clamp(lowering.builder, lowering.input(node), bounds)
 
 
 def _activation(lowering: Lowering, node: Node) -> native.Value:
@@ -278,7 +260,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("cat", "unequal_cat"), _cat),
     "activation": _activation,
     "adaptive_avg_pool": _average(pooling.adaptive_avg_pool),
-    "add": _add,
+    "add": lambda lowering, node: _add(lowering, Clamped.of(node)),
     "avg_pool": _average(pooling.avg_pool),
     "clamp": _clamp,
     "dequantize": lambda lowering, node: elementwise.dequantize(lowering.builder, lowering.input(node)),
