@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 PARALLEL = -n auto --dist worksteal
+# A process has either Triton's interpreter or its compiler, so the tests that run kernels get their own.
+INTERPRETED = TRITON_INTERPRET=1
+TRITON_TESTS = tests/gpu/test_triton_kernels.py tests/gpu/test_triton_models.py
 export ORT_DISABLE_TELEMETRY = 1
 # Most installed modules are never imported, so bytecode is written on first use. Without it, each process that a test
 # starts would compile torch again.
@@ -46,9 +49,10 @@ ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py runtime/test_
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \
 	formats/test_pt2e.py verify/test_verify_command.py::test_every_step_of_a_correct_model_is_checked_and_passes \
-	scan evaluate float_weights
+	scan evaluate float_weights gpu runtime/test_gpu.py::test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -q $(PARALLEL) -m "not old_kernels" $(addprefix tests/,$(ON_NEWEST))
+	$(INTERPRETED) .venv-newest/bin/pytest -q $(PARALLEL) $(TRITON_TESTS)
 
 # The kernels' own tests, on a copy of the package that is built with AddressSanitizer and UBSan. It needs GCC.
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
@@ -74,13 +78,11 @@ test-all: install
 
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest -q $(PARALLEL)
+	$(INTERPRETED) .venv-lowest/bin/pytest -q $(PARALLEL) $(TRITON_TESTS)
 
-# On a machine with a GPU, in an environment that has a CUDA build of torch and ".[test]".
-MODEL ?= fixtures/digits/digits.pt
-SHAPE ?= 256x1x8x8
+# On a machine with a GPU, in any environment that has a CUDA build of torch, its Triton, and torchvision.
 gpu:
-	$(PYTHON) -m qconvert bench $(MODEL) --shape $(SHAPE) --device cuda --layers
-	$(PYTHON) -m pytest -q -m cuda
+	PYTHONPATH=.:tests:tests/gpu:$$PYTHONPATH $(PYTHON) -u benchmarks/gpu.py
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

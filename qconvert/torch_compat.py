@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_unflatten
@@ -36,6 +37,16 @@ class DispatchMode(TorchDispatchMode):
 def storage_id(tensor: Tensor) -> int:
     """Equal for live tensors that share their memory. Unlike `data_ptr`, it works for fake and empty ones."""
     return tensor.untyped_storage()._cdata
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """Whether torch's kernels take it for channels last. If sizes of 1 make it contiguous too, strides decide."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """On a GPU it does not wait. A failure shows at a later call, as that of an index in torch's own kernels does."""
+    torch._assert_async(condition, message)
 
 
 def schema_of(overload: Any) -> Any:

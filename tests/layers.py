@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
@@ -34,13 +33,7 @@ class Trial:
         return operator(run, x, self.layer, self.scale, self.zero_point, self.relu).data.cpu().int()
 
 
-@st.composite
-def trials(draw, largest_weight=127):
-    """Drawn from one seed, since hypothesis would favour small layers, which take few of a kernel's paths."""
-    return trial(np.random.default_rng(draw(st.integers(0, 2**32))), largest_weight)
-
-
-def trial(random, largest_weight=127):
+def trial(random, largest_weight=127, channels=CHANNELS):
     def pick(*options):
         return options[random.integers(len(options))]
 
@@ -49,7 +42,7 @@ def trial(random, largest_weight=127):
 
     rank = pick(0, 1, 2, 2, 2, 3)
     groups, transposed = pick(1, 1, 2, 3, 16) if rank else 1, bool(rank) and pick(False, False, False, True)
-    inputs, outputs = pick(*CHANNELS) if rank else (pick(1, 7, 64), pick(1, 33))
+    inputs, outputs = pick(*channels) if rank else (pick(1, 7, 64), pick(1, 33))
     kernel, stride, dilation, padding = (
         sizes(1, pick(1, 3, 3, 7 - rank)),
         sizes(1, 3),

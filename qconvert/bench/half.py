@@ -1,4 +1,4 @@
-"""The peer on a GPU: the same graph in float16, channels last, with nothing quantized."""
+"""The peer on a GPU: the same graph in float16, channels last, with nothing quantized, as a CUDA graph."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from qconvert.ir import Node
 from qconvert.model import Convolution, Geometry, HalfLinear
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.backends import Backend, Kernel
+from qconvert.runtime.backends.cuda_graphs import GraphPool, Run
 from qconvert.runtime.executor import ExecutionPlan, bind_kernel, operator_of, with_tensors
 from qconvert.runtime.tensors import from_array, placeholder
 
@@ -24,7 +25,10 @@ def in_float16(compiled: CompiledModel, method: str, args: list[Any], kwargs: di
     graph = capture.graph
     if any(value.storage.is_external and value.type.dtype[0] == "q" for value in graph.last_uses()):
         raise Unsupported("it needs float inputs and constants")
-    return partial(ExecutionPlan(graph, partial(_bind_float16, compiled.backend)).run, capture.inputs)
+    run: Run = ExecutionPlan(graph, partial(_bind_float16, compiled.backend)).run
+    if compiled.device.type == "cuda":
+        run = GraphPool(compiled.device).replaying(graph, run)
+    return partial(run, capture.inputs)
 
 
 def _bind_float16(backend: Backend, node: Node) -> Kernel:

@@ -27,7 +27,7 @@ engine = click.option(
 )
 backend = click.option(
     "--backend",
-    type=click.Choice(["native", "fast", "exact", "legacy"]),
+    type=click.Choice(["native", "fast", "exact", "triton", "legacy"]),
     help="Which kernels do the arithmetic. Default: native on a CPU, exact on a GPU.",
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, deserialize, safe_open
 
 from qconvert import limits
 from qconvert.engines import Engine
@@ -40,6 +39,8 @@ def write(model: Model, engine: Engine, path: Path) -> None:
 
 
 def read(whole: Path | bytes) -> Model:
+    from safetensors import SafetensorError  # not at the top, so that `make gpu` needs nothing but torch
+
     try:
         header, tensors = _from_bytes(whole) if isinstance(whole, bytes) else _from_path(whole)
         is_intact = checksum(entry(header, "manifest", dict), tensors) == entry(header, "checksum")
@@ -63,6 +64,8 @@ def checksum(described: dict[str, Any], tensors: dict[str, Array]) -> str:
 
 
 def _from_path(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    from safetensors import safe_open
+
     with safe_open(path, "numpy") as file:
         header, names, tensors = parsed_header(file.metadata() or {}), file.keys(), {}
         for name in names:
@@ -72,6 +75,8 @@ def _from_path(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def _from_bytes(content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
+    from safetensors import deserialize
+
     parts, tensors = deserialize(content), {}  # it checks the JSON, but does not return the metadata
     end = 8 + int.from_bytes(content[:8], "little")
     header = parsed_header(json.loads(content[8:end]).get("__metadata__") or {})

@@ -11,8 +11,6 @@ from typing import IO
 from uuid import uuid4
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
 
 from qconvert.errors import BadFile, QconvertError, Unsupported, about, summary
 from qconvert.model.arrays import Array
@@ -88,7 +86,7 @@ def replacing(path: Path) -> Iterator[Path]:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         with about(file=path):
             raise QconvertError(
                 f"it cannot be written ({getattr(error, 'strerror', None) or summary(error)})",
@@ -119,6 +117,8 @@ def tensor_name(name: str, taken: dict[str, Array]) -> str:
 
 
 def write_safetensors(tensors: dict[str, Array], path: Path, metadata: dict[str, str] | None = None) -> None:
+    import safetensors.numpy
+
     if (size := len(json.dumps(metadata))) > LARGEST_METADATA:
         cause = (
             f"its plain values and its program take {size:,} bytes, which the header of a safetensors file cannot hold"
@@ -129,5 +129,8 @@ def write_safetensors(tensors: dict[str, Array], path: Path, metadata: dict[str,
     with replacing(path) as draft:
         draft.touch()
         default_mode = draft.stat().st_mode
-        safetensors.numpy.save_file(contiguous, draft, metadata)
+        try:
+            safetensors.numpy.save_file(contiguous, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(error) from error
         draft.chmod(default_mode)  # safetensors creates the file readable only by its owner

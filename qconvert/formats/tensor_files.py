@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from qconvert.errors import BadFile, Unsupported, about, summary
 from qconvert.formats.containers import STREAM_START, Container, open_container, open_zip, read_member
@@ -119,6 +118,8 @@ def _safetensors(path: Path) -> dict[str, Array]:
 
 @contextmanager
 def checked_safetensors(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
     named_dtype("bfloat16")  # registers it with NumPy
     try:
         with safe_open(path, "numpy") as file:

@@ -11,7 +11,7 @@ from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.failures import explained
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.tensors import data_of, placeholder, tensors_in
+from qconvert.runtime.tensors import data_of, placeholder, tensors_in, without_repeats
 from qconvert.script.values import CONTAINERS, leaves, map_leaves
 
 
@@ -90,11 +90,6 @@ def _only_tensors(kernel: Kernel, *inputs: Any) -> list[Any]:
     return tensors_in(kernel(*inputs))
 
 
-def _without_repeats(x: torch.Tensor) -> torch.Tensor:
-    """Torch copies into no expanded tensor."""
-    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
-
-
 class Instruction(NamedTuple):
     kernel: Kernel
     inputs: list[int]  # the slots that hold its tensors and numbers
@@ -145,7 +140,7 @@ class ExecutionPlan:
         value_in = slots.__getitem__
         for kernel, inputs, outputs, ranks, released, overwritten, op, layer in self.instructions:
             if overwritten:
-                backups += [(data, data.clone()) for data in (_without_repeats(data_of(slots[x])) for x in overwritten)]
+                backups += [(data, data.clone()) for data in (without_repeats(data_of(slots[x])) for x in overwritten)]
             try:
                 result = kernel(*map(value_in, inputs))
             except GuardFailed:

@@ -1,12 +1,49 @@
 """Keeps a caller's settings from a model. Its kernels take float32, place their own tensors, and have no gradients."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from qconvert.runtime.forking import ForkSafeLock
 from qconvert.torch_compat import has_autocast, has_function_modes, set_grad_enabled
+
+
+class _WithoutTf32:
+    """TF32 has 10 bits of precision, and is cuDNN's default. Torch's settings are the whole process's, so they are
+    restored when the last of the calls in progress ends."""
+
+    SETTINGS = attrgetter("cuda.matmul", "cudnn.conv", "cudnn.rnn")(torch.backends)
+
+    def __init__(self) -> None:
+        self._lock, self._calls = ForkSafeLock(), 0
+        self._changed: list[Any] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._calls += 1
+            for setting in self.SETTINGS:
+                if setting.fp32_precision == "tf32":
+                    setting.fp32_precision = "ieee"
+                    self._changed.append(setting)
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._calls -= 1
+            while self._changed and not self._calls:
+                setting = self._changed.pop()
+                setting.fp32_precision = "none"  # if a wider setting gave it TF32, it is to follow that again
+                if setting.fp32_precision != "tf32":
+                    setting.fp32_precision = "tf32"
+
+
+_without_tf32 = _WithoutTf32()
+
+
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    return _without_tf32 if device.type == "cuda" else nullcontext()
 
 
 def call_for_inference(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
@@ -14,10 +51,11 @@ def call_for_inference(device: torch.device, function: Callable[..., Any], *args
     if had_gradients := torch.is_grad_enabled():
         set_grad_enabled(False)
     try:
-        if not (has_autocast() or has_function_modes()):
+        if not (has_autocast() or has_function_modes() or device.type == "cuda"):
             return function(*args)
         with ExitStack() as settings:
             settings.enter_context(torch.autocast(device.type, enabled=False))
+            settings.enter_context(without_tf32(device))
             if has_function_modes():
                 settings.enter_context(torch.device("cpu"))
             return function(*args)

@@ -21,7 +21,7 @@ from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.hooks import has_hooks
-from qconvert.runtime.inference import call_for_inference
+from qconvert.runtime.inference import call_for_inference, without_tf32
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.plans import Plan, Plans, optimized
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
@@ -135,7 +135,7 @@ class CompiledModel:
         if capture.unsupported_reason:
             return capture.unsupported_reason
         execution = ExecutionPlan(optimized(capture.graph, self.backend), partial(bind_kernel, backend))
-        if (plan := CallPlan(Plan(execution, None, False, False), capture, before)).changes_state:
+        if (plan := CallPlan(Plan(execution, execution.run, None, False, False), capture, before)).changes_state:
             return "it changes the model's state or an argument"
         return lambda: plan.result(execution.run(tensors_in((call.args, call.kwargs, state))))
 
@@ -145,12 +145,13 @@ class CompiledModel:
         """Run the model's code. `interpreter` runs each node as it is made, so it serves a call of any kind."""
         inputs = tensors_in((call.args, call.kwargs))
         builder = GraphBuilder(interpreter, inputs, lambda x: not is_fake(data_of(x))) if interpreter else None
-        with about(file=self.path), torch.no_grad(), self._lock if self.source.can_be_replayed else nullcontext():
+        lock = self._lock if self.source.can_be_replayed else nullcontext()
+        with about(file=self.path), torch.no_grad(), without_tf32(self.device), lock:
             return self.source.run(dispatcher(self.backend, self.names, builder), call)
 
     def capture(self, call: Call) -> Capture:
         """Run the model's code, and build its graph."""
-        with about(file=self.path), torch.no_grad(), self._lock:
+        with about(file=self.path), torch.no_grad(), without_tf32(self.device), self._lock:
             before = self.source.get_state()
             inputs = tensors_in((call.args, call.kwargs, before))
             builder = GraphBuilder(GraphInterpreter(self.backend), inputs, lambda tensor: True)
@@ -233,7 +234,7 @@ class CallPlan(Plan):
     """A plan, with what turns its flat outputs back into a result and a state."""
 
     def __init__(self, plan: Plan, capture: Capture, state_before: Hashable) -> None:
-        super().__init__(plan.execution, plan.only_for, plan.reads_values, plan.computes_sizes)
+        super().__init__(plan.execution, plan.run, plan.only_for, plan.reads_values, plan.computes_sizes)
         graph, (returned, self._structure) = capture.graph, tree_flatten((capture.result, capture.state))
         self._template = [(_is_output(leaf), None if _is_output(leaf) else leaf) for leaf in returned]
         self._is_one_tensor, count = is_tensor(capture.result), len(tensors_in(capture.state))

@@ -1,6 +1,6 @@
 """Keeps the plans of a model, and finds one that holds for a call."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ def optimized(graph: Graph, backend: Backend) -> Graph:
 @dataclass(eq=False)
 class Plan:
     execution: ExecutionPlan
+    run: Callable[[list[Any]], list[Any]]  # as `execution.run`, which a backend may replay in its own way
     only_for: Hashable | None  # the layouts of the inputs, if it holds for no others
     reads_values: bool
     computes_sizes: bool  # if so, a plan for one shape would be faster
@@ -45,7 +46,9 @@ class Plan:
             graph = tracker.with_fixed_sizes(graph)
         graph = backend.optimize(optimized(graph, backend))
         execution = ExecutionPlan(graph, partial(bind_kernel, backend), may_fail=True)
-        return cls(execution, layouts if is_fixed else None, tracker.has_read_values, computes_sizes and not is_fixed)
+        run = execution.run if tracker.has_read_values else backend.replaying(graph, execution.run)
+        only_for = layouts if is_fixed else None
+        return cls(execution, run, only_for, tracker.has_read_values, computes_sizes and not is_fixed)
 
 
 class Plans:
@@ -74,7 +77,7 @@ class Plans:
                 if plan.only_for not in (None, layouts):
                     continue
             try:
-                outputs = plan.execution.run(inputs)
+                outputs = plan.run(inputs)
             except GuardFailed:
                 continue
             if plan is not plans[0] and plan.only_for is None:

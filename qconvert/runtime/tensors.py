@@ -117,6 +117,16 @@ def data_of(tensor: AnyTensor) -> Tensor:
     return tensor.data if isinstance(tensor, QTensor) else tensor
 
 
+def as_unsigned(x: QTensor) -> QTensor:
+    """The same values as quint8."""
+    return x if x.data.dtype == torch.uint8 else QTensor(x.data.view(torch.uint8) ^ 128, x.scale, x.zero_point + 128)
+
+
+def without_repeats(x: Tensor) -> Tensor:
+    """Torch copies into no expanded tensor."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
+
+
 def is_channels_last(x: Tensor) -> bool:
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     return layout is not None and x.is_contiguous(memory_format=layout)

@@ -15,9 +15,10 @@ from qconvert.engines import ENGINES
 from qconvert.frontends import compile_model
 from qconvert.model.packing import PACKING
 from qconvert.runtime import QTensor
-from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends import Backend, choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.tensors import data_of, tensors_in
 from qconvert.script.values import map_leaves
 
@@ -106,6 +107,52 @@ def test_what_is_made_of_host_tensors_is_on_the_device():
     # What `pad_packed_sequence` does with an unsorted batch.
     _, lengths = run.call("aten::_pad_packed_sequence", x.flatten(0, 1), torch.tensor([2, 2, 2]), False, 0.0, 3)
     assert lengths.device == run.call("aten::cpu", x).device
+
+
+@pytest.fixture
+def precisions():
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    before = [setting.fp32_precision for setting in settings]
+    yield lambda: [setting.fp32_precision for setting in settings]
+    torch.backends.fp32_precision = "none"
+    for setting, precision in zip(settings, before, strict=True):
+        setting.fp32_precision = precision
+
+
+@pytest.mark.parametrize("asks_for_tf32", [None, torch.backends.cuda.matmul, torch.backends])
+def test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings(asks_for_tf32, precisions):
+    if asks_for_tf32:
+        asks_for_tf32.fp32_precision = "tf32"
+    before, gpu = precisions(), torch.device("cuda")
+    assert "tf32" in before and call_for_inference(CPU, precisions) == before
+
+    def after_another_call():
+        call_for_inference(gpu, precisions)
+        return precisions()
+
+    assert "tf32" not in call_for_inference(gpu, after_another_call)
+    with pytest.raises(ZeroDivisionError):
+        call_for_inference(gpu, lambda: 1 / 0)
+    assert precisions() == before
+    if asks_for_tf32 is torch.backends:
+        torch.backends.fp32_precision = "ieee"
+        assert precisions()[0] == "ieee"
+
+
+@pytest.mark.parametrize(("capability", "has_triton"), [((7, 5), True), ((9, 0), False)])
+def test_triton_is_refused_where_it_cannot_run(capability, has_triton, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("qconvert.runtime.backends.triton.find_spec", lambda name: has_triton or None)
+    with pytest.raises(qconvert.QconvertError, match=r"needs Triton .* capability 8\.0.* use exact"):
+        choose_backend("triton", ENGINES["x86"], torch.device("cuda:0"))
+    assert choose_backend(None, ENGINES["x86"], torch.device("cuda:0")).name == "exact"
+
+
+def test_triton_is_refused_on_a_cpu_without_its_interpreter(cli, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    message = cli("bench", RUNNABLE[0], "--shape", "1x3x8x8", "--backend", "triton", status=3).err
+    assert "TRITON_INTERPRET=1" in message and "exact" in message
 
 
 def moved(args):

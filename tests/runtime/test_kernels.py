@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from layers import trials
+from layers import trial as random_trial
 
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
@@ -21,6 +21,12 @@ from qconvert.runtime.dispatcher import Dispatcher
 CPU = torch.device("cpu")
 needs_fast = pytest.mark.skipif("fast" not in available_backends(CPU), reason="needs oneDNN on x86")
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+
+@st.composite
+def trials(draw, largest_weight=127):
+    """Drawn from one seed, since hypothesis would favour small layers, which take few of a kernel's paths."""
+    return random_trial(np.random.default_rng(draw(st.integers(0, 2**32))), largest_weight)
 
 
 def stock_tensor(x):

@@ -9,6 +9,7 @@ import torch
 from qconvert.engines import Engine
 from qconvert.errors import QconvertWarning, Unsupported, summary
 from qconvert.native import available_isas
+from qconvert.runtime.backends import triton
 from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.fast import Fast
 from qconvert.runtime.backends.legacy import Legacy
@@ -23,12 +24,19 @@ def _has_onednn() -> bool:
     return is_x86() and torch.backends.mkldnn.is_available() and hasattr(onednn_ops, "qconv_pointwise")
 
 
+def _triton(engine: Engine, device: torch.device) -> Backend:
+    from qconvert.runtime.backends.triton.backend import Triton  # it imports Triton, which a CPU build of torch lacks
+
+    return Triton(engine, device)
+
+
 NATIVE_NEEDS = "a CPU, and a C compiler when qconvert is installed"
-# Each backend, whether a device has it, and what it needs.
-BACKENDS: dict[str, tuple[type[Backend], Callable[[torch.device], bool], str]] = {
+# Each backend, whether a device has it, and what it needs. The default is the first that the device has.
+BACKENDS: dict[str, tuple[Callable[[Engine, torch.device], Backend], Callable[[torch.device], bool], str]] = {
     "native": (Native, lambda device: device.type == "cpu" and bool(available_isas()), NATIVE_NEEDS),
     "fast": (Fast, lambda device: device.type == "cpu" and _has_onednn(), "an x86 CPU and a torch with oneDNN"),
     "exact": (Backend, lambda device: True, ""),
+    "triton": (_triton, triton.is_available, triton.NEEDS),
     "legacy": (Legacy, lambda device: device.type == "cpu" and bool(stock_engines()), "a CPU and torch's old kernels"),
 }
 

@@ -65,7 +65,7 @@ def adaptive_rule(x: QTensor, size: Sequence[int], rounding: Rounding) -> Rule:
     axes = zip(x.shape[-len(size) :], size, strict=True)
     if _runs_on_qnnpack(x, rounding) and len(size) == 2 and all(count and not length % count for length, count in axes):
         return ON_QNNPACK
-    if is_channels_last(x.data):
+    if x.ndim == len(size) + 2 and is_channels_last(x.data):
         return Rule("zero point fused", "zero point before")
     return Rule("sum times factor", "sum times factor")
 

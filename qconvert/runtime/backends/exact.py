@@ -64,6 +64,10 @@ class Backend:
         """The kernel of a node that `optimize` made, or None for any other node."""
         return None
 
+    def replaying(self, graph: Graph, run: Kernel) -> Kernel:
+        """`run` takes the list of a graph's inputs, and reads no value on the host. The result does the same."""
+        return run
+
     # Layers
 
     def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
@@ -216,6 +220,8 @@ class Backend:
         """`window` is the kernel size, stride, padding, dilation and ceil_mode."""
         pool = MAX_POOLS[rank - 1]
         values = x.data.double() if x.qparams.dtype == torch.int32 else x.data.float()
+        if (rank, x.ndim) == (3, 4):  # torch would take a channels-last one for a batch of images, and refuse it
+            values = values.contiguous()
         return x.with_data(pool(values, *window).clamp_(min=x.qparams.bounds[0]).to(x.data.dtype))
 
     def avg_pool(self, x: QTensor, windows: averages.Windows) -> QTensor:

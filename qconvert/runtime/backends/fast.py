@@ -15,9 +15,6 @@ from qconvert.runtime.backends.exact import Backend, Kernel
 from qconvert.runtime.backends.saturation import parts_needed, saturates
 from qconvert.runtime.tensors import QParams, QTensor
 
-# Adding this rounds a float32 half to even, and leaves the integer in its lowest bits.
-ROUNDER = 1.5 * 2**23
-
 
 class Fast(Backend):
     name = "fast"
@@ -112,4 +109,4 @@ def _parts_for_any_input(layer: Dense) -> int:
 def _quantized(values: Tensor, scale: float, zero_point: int) -> Tensor:
     # With `alpha`, the vector loop is a fused multiply-add. A cast from float to uint8 has no vector loop.
     steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
-    return steps.clamp_(0, 255).add_(ROUNDER).view(torch.int32).to(torch.uint8)
+    return steps.clamp_(0, 255).add_(rounding.ROUNDER).view(torch.int32).to(torch.uint8)

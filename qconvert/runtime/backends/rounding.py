@@ -18,6 +18,8 @@ from qconvert.runtime.tensors import QParams, QTensor, from_array
 
 SMALLEST_DYNAMIC_SCALE = float(np.float32(6.1e-5))
 ONE = np.float32(1)
+# Adding this rounds a float32 half to even, and leaves the integer in its lowest bits.
+ROUNDER = 1.5 * 2**23
 
 
 def single(value: float) -> float:

@@ -14,7 +14,7 @@ from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.runtime.tensors import QParams, QTensor, as_unsigned
 
 HALF_MAX = torch.finfo(torch.float16).max
 DYNAMIC_LINEAR_NAMES = "quantized::linear_dynamic", "quantized::linear_dynamic_fp16", "sparse::qlinear_dynamic"
@@ -25,14 +25,14 @@ def _static(backend: Backend, x: QTensor, layer: Weighted, scale: float, zero_po
     target = x.with_qparams(scale, zero_point)
     if target.dtype == torch.uint8:
         return backend.weighted(layer, x, target, relu)
-    kernel = backend.weighted(layer, _unsigned(x), QParams(scale, zero_point + 128), relu)
-    return lambda x: QTensor.of(target, (kernel(_unsigned(x)).data ^ 128).view(torch.int8))
+    kernel = backend.weighted(layer, as_unsigned(x), QParams(scale, zero_point + 128), relu)
+    return lambda x: QTensor.of(target, (kernel(as_unsigned(x)).data ^ 128).view(torch.int8))
 
 
 def _static_to_float(backend: Backend, x: QTensor, layer: Weighted) -> Kernel:
     _check_integers(x, layer)
-    kernel = backend.weighted(layer, _unsigned(x), None, False)
-    return lambda x: kernel(_unsigned(x))
+    kernel = backend.weighted(layer, as_unsigned(x), None, False)
+    return lambda x: kernel(as_unsigned(x))
 
 
 def _dynamic(backend: Backend, x: Tensor, layer: Weighted | HalfLinear, reduce_range: bool = False) -> Kernel:
@@ -67,10 +67,6 @@ def fake_quantize_dynamic(backend: Backend, result: Tensor, x: Tensor, reduce_ra
     """Torch's dynamic convolution quantizes its result with the qparams that it chose for the input `x`."""
     scale, zero_point = rounding.dynamic_qparams(x, backend.reduces(reduce_range))
     return (((result / scale).round() + zero_point).clamp(0, 255) - zero_point) * scale
-
-
-def _unsigned(x: QTensor) -> QTensor:
-    return x if x.data.dtype == torch.uint8 else QTensor(x.data.view(torch.uint8) ^ 128, x.scale, x.zero_point + 128)
 
 
 def _check_integers(x: QTensor, layer: Weighted) -> None:

@@ -1,0 +1,178 @@
+"""Replays a plan as a CUDA graph once its inputs' shapes repeat, which spares a launch from Python for each kernel."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from qconvert.errors import QconvertError
+from qconvert.ir import Graph
+from qconvert.runtime.forking import ForkSafeLock
+from qconvert.runtime.tensors import QTensor, data_of, is_tensor, layouts_of, storage_of, tensors_in, without_repeats
+from qconvert.torch_compat import is_recording
+
+Run = Callable[[list[Any]], list[Any]]
+CALLS_FOR_A_GRAPH, RECENT_CALLS, GRAPHS_PER_PLAN = 3, 64, 32
+SEES_PAST_ITS_INPUT = "aten::as_strided"  # a graph has only a copy of the input's own elements
+_capturing = ForkSafeLock()  # torch allows one capture at a time in a process
+
+
+class GraphPool:
+    """A model's CUDA graphs share their memory, so they take turns, whichever streams their callers use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.side_stream = device, torch.cuda.Stream(device)
+        self.captured: WeakSet[Captured] = WeakSet()
+        self._lock, self._finished = ForkSafeLock(), torch.cuda.Event()
+
+    def replaying(self, graph: Graph, run: Run) -> Run:
+        has_effects = any(
+            node.is_random or node.op == SEES_PAST_ITS_INPUT or any(x.storage.is_external for x in node.written)
+            for node in graph.nodes
+        )
+        return run if has_effects else _Replayer(self, run)
+
+    @contextmanager
+    def turn(self) -> Iterator[torch.cuda.Stream]:
+        """Gives the caller's stream. What is queued on it within runs after the previous turn."""
+        with self._lock, torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            stream.wait_event(self._finished)
+            try:
+                yield stream
+            finally:
+                self._finished.record(stream)
+
+
+class _Replayer:
+    def __init__(self, pool: GraphPool, run: Run) -> None:
+        self._pool, self._run = pool, run
+        self._graphs: dict[Hashable, Captured | None] = {}  # None for a call that cannot be captured
+        self._recent = deque[int](maxlen=RECENT_CALLS)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        if is_recording() or torch.cuda.is_current_stream_capturing():  # the caller's own graph takes the kernels
+            return self._run(inputs)
+        layouts = layouts_of(inputs)
+        if captured := self._graphs.get(layouts):
+            with self._pool.turn() as stream:
+                return captured.replay(inputs, stream)
+        outputs = self._run(inputs)  # which raises if a guard fails, or an input is bad
+        self._recent.append(hash(layouts))
+        is_repeated = self._recent.count(hash(layouts)) >= CALLS_FOR_A_GRAPH
+        if is_repeated and layouts not in self._graphs and len(self._graphs) < GRAPHS_PER_PLAN:
+            self._graphs[layouts] = None
+            self._graphs[layouts] = self._capture(inputs, outputs)
+        return outputs
+
+    def _capture(self, inputs: list[Any], outputs: list[Any]) -> "Captured | None":
+        # A graph would not notice new values on the host, and a view of an input must be one of the caller's tensor.
+        if any(data_of(x).device != self._pool.device for x in tensors_in([inputs, outputs])):
+            return None
+        given = set(map(storage_of, tensors_in(inputs)))
+        if any(storage_of(x) in given and not any(x is each for each in inputs) for x in tensors_in(outputs)):
+            return None
+        try:
+            with _capturing, self._pool.turn() as stream, torch.inference_mode(False), torch.no_grad():
+                return Captured.of(self._pool, self._run, inputs, stream)
+        except (RuntimeError, QconvertError):  # as for lack of memory. The plan itself has just run.
+            return None
+
+
+class Captured:
+    """A CUDA graph, with the tensors that it reads and writes."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: list[Any], outputs: list[Any], constants: Any) -> None:
+        self.graph, self._inputs, self._outputs, self._constants = graph, inputs, outputs, constants
+        self._streams: set[torch.cuda.Stream] = set()
+
+    @classmethod
+    def of(cls, pool: GraphPool, run: Run, example: list[Any], stream: torch.cuda.Stream) -> "Captured | None":
+        inputs, graph = [_copy_of(x) if is_tensor(x) else x for x in example], torch.cuda.CUDAGraph()
+        pool.side_stream.wait_stream(stream)
+        try:
+            with torch.cuda.stream(pool.side_stream):
+                if _waits_for_device(run, inputs):  # this run also lets cuBLAS and cuDNN set up for the stream
+                    return None
+                other = next(iter(pool.captured), None)  # a memory pool ends with its last graph
+                graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
+                try:
+                    with _NotingConstants(pool.device) as noted:
+                        outputs = run(inputs)
+                finally:
+                    graph.capture_end()
+        finally:
+            stream.wait_stream(pool.side_stream)
+        pool.captured.add(captured := cls(graph, inputs, outputs, noted.constants))
+        return captured
+
+    def replay(self, inputs: list[Any], stream: torch.cuda.Stream) -> list[Any]:
+        if stream not in self._streams:  # so that their memory is not reused while this stream still reads it
+            self._streams.add(stream)
+            for tensor in self._constants.values():
+                tensor.record_stream(stream)
+        for own, given in zip(self._inputs, inputs, strict=True):
+            if is_tensor(own):
+                without_repeats(data_of(own)).copy_(without_repeats(data_of(given)))
+        self.graph.replay()
+        # The results are the caller's own. Those that share their memory in the graph still do.
+        results, copies = {id(own): given for own, given in zip(self._inputs, inputs, strict=True)}, {}
+        for x in tensors_in(self._outputs):
+            if (storage := storage_of(x)) in self._constants:
+                results.setdefault(id(x), x)
+            elif id(x) not in results:
+                if storage not in copies:
+                    copies[storage] = data_of(x).untyped_storage().clone()
+                results[id(x)] = _in_storage(x, copies[storage])
+        return [results[id(x)] if is_tensor(x) else x for x in self._outputs]
+
+
+def _copy_of(x: Any) -> Any:
+    if isinstance(x, QTensor):
+        return x.with_data(_copy_of(x.data))
+    copy = x.new_empty_strided(x.shape, x.stride())
+    without_repeats(copy).copy_(without_repeats(x))
+    return copy
+
+
+def _in_storage(x: Any, storage: torch.UntypedStorage) -> Any:
+    if isinstance(x, QTensor):
+        return x.with_data(_in_storage(x.data, storage))
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def _waits_for_device(run: Run, inputs: list[Any]) -> bool:
+    """Whether the run reads a value, or copies one from the host. A capture would fail, and spoil torch's state."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        caught.clear()  # it warns that it is a prototype
+        try:
+            run(inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("synchronizing" in str(warning.message) for warning in caught)
+
+
+class _NotingConstants(TorchFunctionMode):
+    """Keeps each tensor that a capture uses and did not make. A graph has only its address, and caches evict."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.constants: dict[int, Tensor] = {}  # by storage
+        self._made: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tensors_in([args, kwargs]):
+            if x.device == self._device and storage_of(x) not in self._made:
+                self.constants.setdefault(storage_of(x), x)
+        result = func(*args, **kwargs or {})
+        self._made.update({storage_of(x) for x in tensors_in(result)} - self.constants.keys())
+        return result
