@@ -1,13 +1,18 @@
 """Times each candidate tile on a GPU, and prints the table for qconvert/runtime/backends/triton/tiles.py.
 
-usage: python benchmarks/tune_tiles.py
+usage: python benchmarks/tune_tiles.py [ROW...]
+
+A ROW is a key of the table, such as 128. Most of the time goes into compiling, which all the CPU's cores share.
 
 Afterwards run tests/gpu/test_machine_code.py, which refuses a tile that spills or needs too much shared memory.
 """
 
 import itertools
+import multiprocessing
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -57,12 +62,25 @@ def launcher(backend, batch, inputs, outputs, kernel, size, has_residual):
     return lambda: packed.run(given, finish, result, residual)
 
 
-def fastest(backend, most_outputs, kind):
-    launchers = [launcher(backend, getattr(BATCHES, kind), *layer) for layer in LAYERS[most_outputs]]
-    times = {}
-    for tile in candidates(most_outputs, kind):
-        tiles.TILES[most_outputs] = Tiles(tile, tile)
-        times[tile] = statistics.geometric_mean(do_bench_cudagraph(launch, rep=2) for launch in launchers)
+def launchers(most_outputs, kind, tile):
+    """For each of this row's layers. Each has run once, which leaves its kernel in Triton's cache on disk."""
+    tiles.TILES[most_outputs], backend = Tiles(tile, tile), Triton(ENGINES["fbgemm"], torch.device("cuda", 0))
+    found = [launcher(backend, getattr(BATCHES, kind), *layer) for layer in LAYERS[most_outputs]]
+    for launch in found:
+        launch()
+    return found
+
+
+def compile_for(most_outputs, kind, tile):
+    launchers(most_outputs, kind, tile)
+
+
+def fastest(workers, most_outputs, kind):
+    times = dict.fromkeys(candidates(most_outputs, kind))
+    list(workers.map(partial(compile_for, most_outputs, kind), times))
+    for tile in times:
+        each = [do_bench_cudagraph(launch, rep=2) for launch in launchers(most_outputs, kind, tile)]
+        times[tile] = statistics.geometric_mean(each)
         print(f"{most_outputs} {kind} {tuple(tile)}: {times[tile] * 1000:.1f} us", file=sys.stderr)
     return min(times, key=times.get)
 
@@ -70,9 +88,9 @@ def fastest(backend, most_outputs, kind):
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("This torch sees no GPU.")
-    backend = Triton(ENGINES["fbgemm"], torch.device("cuda", 0))
     print(f"# Tuned on an {torch.cuda.get_device_name(0)}.\nTILES = {{")
-    for most_outputs in LAYERS:
-        large, small = (fastest(backend, most_outputs, kind) for kind in Tiles._fields)
-        print(f"    {most_outputs}: Tiles(Tile{tuple(large)}, Tile{tuple(small)}),")
+    with ProcessPoolExecutor(min(multiprocessing.cpu_count(), 16), multiprocessing.get_context("spawn")) as workers:
+        for most_outputs in map(int, sys.argv[1:] or LAYERS):
+            large, small = (fastest(workers, most_outputs, kind) for kind in Tiles._fields)
+            print(f"    {most_outputs}: Tiles(Tile{tuple(large)}, Tile{tuple(small)}),")
     print("}")

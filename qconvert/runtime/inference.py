@@ -1,7 +1,7 @@
 """Keeps a caller's settings from a model. Its kernels take float32, place their own tensors, and have no gradients."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from operator import attrgetter
 from typing import Any
 
@@ -18,25 +18,31 @@ class _WithoutTf32:
     SETTINGS = attrgetter("cuda.matmul", "cudnn.conv", "cudnn.rnn")(torch.backends)
 
     def __init__(self) -> None:
-        self._lock, self._calls = ForkSafeLock(), 0
-        self._changed: list[Any] = []
+        self._lock, self._calls, self._restoring = ForkSafeLock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             self._calls += 1
+            with suppress(RuntimeError):  # torch will not read the older flag where the newer settings contradict it
+                if torch.backends.cudnn.allow_tf32:  # and `cudnn.flags`, which a model may call, reads it
+                    self._restoring.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                    torch.backends.cudnn.allow_tf32 = False
             for setting in self.SETTINGS:
                 if setting.fp32_precision == "tf32":
+                    self._restoring.callback(_allow_tf32, setting)
                     setting.fp32_precision = "ieee"
-                    self._changed.append(setting)
 
     def __exit__(self, *_: Any) -> None:
         with self._lock:
             self._calls -= 1
-            while self._changed and not self._calls:
-                setting = self._changed.pop()
-                setting.fp32_precision = "none"  # if a wider setting gave it TF32, it is to follow that again
-                if setting.fp32_precision != "tf32":
-                    setting.fp32_precision = "tf32"
+            if not self._calls:
+                self._restoring.close()
+
+
+def _allow_tf32(setting: Any) -> None:
+    setting.fp32_precision = "none"  # if a wider setting gave it TF32, it is to follow that again
+    if setting.fp32_precision != "tf32":
+        setting.fp32_precision = "tf32"
 
 
 _without_tf32 = _WithoutTf32()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from qconvert import passes
 from qconvert.ir import Graph
 from qconvert.runtime.backends import Backend
@@ -46,6 +48,8 @@ class Plan:
             graph = tracker.with_fixed_sizes(graph)
         graph = backend.optimize(optimized(graph, backend))
         execution = ExecutionPlan(graph, partial(bind_kernel, backend), may_fail=True)
+        if backend.device.type == "cuda":  # its constants must be ready for a call on any stream
+            torch.cuda.current_stream(backend.device).synchronize()
         run = execution.run if tracker.has_read_values else backend.replaying(graph, execution.run)
         only_for = layouts if is_fixed else None
         return cls(execution, run, only_for, tracker.has_read_values, computes_sizes and not is_fixed)

@@ -1,7 +1,6 @@
 """When a plan is replayed, and whose memory its results are, against a stand-in for CUDA's graphs and streams."""
 
 import gc
-import warnings
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qconvert import QconvertWarning
 from qconvert.ir import Graph, Node, Storage, TensorType, Value
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import cuda_graphs
@@ -68,7 +68,6 @@ def cuda(monkeypatch):
     replacements = {
         "CUDAGraph": lambda: StandInGraph(log),
         "Event": lambda: event,
-        "Stream": lambda device: StandInStream("side", log),
         "current_stream": lambda: cuda.current,
         "device": nullcontext,
         "stream": nullcontext,
@@ -79,6 +78,7 @@ def cuda(monkeypatch):
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    monkeypatch.setattr(cuda_graphs, "new_stream", lambda device: StandInStream("capture", log))
     cuda.pool = GraphPool(torch.device("cpu"))
     return cuda
 
@@ -130,15 +130,15 @@ def test_each_layout_and_number_has_its_own_graph(cuda):
             (result,) = run(given, factor)
             assert torch.equal(result, given * factor) and result.stride() == (given * factor).stride()
     assert cuda.log.count("replay") == len(calls)
-    assert len({captured.graph.pool() for captured in cuda.pool.captured}) == 1
+    assert len({graph.pool() for graph in cuda.pool.graphs}) == 1
 
 
 def test_graphs_are_bounded(cuda, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "GRAPHS_PER_PLAN", 2)
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     run = warmed_up(cuda, lambda x: [-x], torch.ones(1))
     for length in [2, 3, 4] * (CALLS_FOR_A_GRAPH + 1):
         assert run(torch.ones(length))[0].sum() == -length
-    assert len(cuda.pool.captured) == 2
+    assert len(cuda.pool.graphs) == 2
 
 
 def test_a_replay_waits_for_the_one_before_on_another_stream(cuda):
@@ -158,36 +158,51 @@ def test_a_graph_made_in_inference_mode_serves_calls_outside_it(cuda):
 def test_a_graph_keeps_what_a_cache_drops(cuda):
     cache = {"table": torch.arange(3.0)}
     run, table = warmed_up(cuda, lambda x: [x + cache["table"]], torch.ones(3)), weakref.ref(cache["table"])
-    (captured,) = cuda.pool.captured
-    intermediate = weakref.ref(captured.graph.operators[0][3].untyped_storage())
-    captured.graph.operators.clear()  # a real graph holds no tensor
+    (graph,) = cuda.pool.graphs
+    intermediate = weakref.ref(graph.operators[0][3].untyped_storage())
+    graph.operators.clear()  # a real graph holds no tensor
     cache.clear()
     gc.collect()
     assert table() is not None
-    del run, captured
+    del run
     gc.collect()
     assert table() is None and intermediate() is None
 
 
-def reads_a_value(cuda):
+@pytest.mark.parametrize("variance", [torch.var, torch.ops.aten.var.default])
+def test_a_call_that_waits_for_the_device_runs_as_it_is(cuda, variance, monkeypatch):
+    """Another warning of torch's C++ stands for that of a synchronization."""
+    monkeypatch.setattr(cuda_graphs, "SYNC_WARNING", "degrees of freedom")
+
     def function(x):
         if cuda.sync_mode == "warn":
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-        return [x * x.max().item()]
+            variance(x)
+        return [x * x.item()]
 
-    return function
-
-
-def out_of_memory_in_a_capture(x):
-    if cuda_graphs.is_recording():
-        raise torch.OutOfMemoryError
-    return [x * x.max()]
-
-
-@pytest.mark.parametrize("make", [reads_a_value, lambda cuda: out_of_memory_in_a_capture])
-def test_a_call_that_cannot_be_captured_runs_as_it_is(cuda, make):
-    run = warmed_up(cuda, make(cuda), torch.ones(1))
+    run = warmed_up(cuda, function, torch.ones(1))
     assert run(torch.tensor([3.0])) == [9] and "replay" not in cuda.log and cuda.sync_mode == 0
+
+
+def test_a_capture_that_fails_is_reported_once(cuda):
+    def function(x):
+        if cuda_graphs.is_recording():
+            raise torch.OutOfMemoryError
+        return [x * x]
+
+    with pytest.warns(QconvertWarning, match="could not be captured") as caught:
+        run = warmed_up(cuda, function, torch.ones(1))
+        assert run(torch.tensor([3.0])) == [9]
+    assert len(caught) == 1 and "replay" not in cuda.log
+
+
+def test_a_conjugate_stays_one(cuda):
+    x = torch.tensor([1 + 2j])
+    assert warmed_up(cuda, lambda x: [(x + 0).conj()], x)(x) == [1 - 2j]
+
+
+def test_graphs_can_be_turned_off(cuda, monkeypatch):
+    monkeypatch.setenv("QCONVERT_CUDA_GRAPHS", "0")
+    assert warmed_up(cuda, lambda x: [-x], torch.ones(1))(torch.ones(1)) == [-1] and not cuda.log
 
 
 def test_a_view_of_an_input_stays_one(cuda):

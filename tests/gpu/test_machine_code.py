@@ -11,6 +11,7 @@ from kernel_checks import CHECKS, CPU, image_network, plan_of, transformer
 from native.harness import Draw
 
 from qconvert.engines import ENGINES
+from qconvert.runtime import QTensor
 from qconvert.runtime.backends.triton import launch, tiles
 from qconvert.runtime.backends.triton.backend import Triton
 from qconvert.runtime.dispatcher import Dispatcher
@@ -30,7 +31,7 @@ def count(pattern, code):
 def faults(compiled, capability):
     kernel, arguments = compiled
     sass, ptx, threads = kernel.asm["sass"], kernel.asm["ptx"], 32 * kernel.metadata.num_warps
-    formulas = [arguments.get("FORMULA"), arguments.get("RESIDUAL_FORMULA"), *(arguments.get("RULE") or ())]
+    formulas = map(arguments.get, ("FORMULA", "RESIDUAL_FORMULA", "VECTOR_LOOP", "SCALAR_LOOP"))
     per_element = sum(FUSED.get(formula, 0) for formula in formulas) + (kernel.name == "sum_bag")
     elements = arguments.get("ROWS", 1) * arguments.get("COLUMNS", tiles.ELEMENTS)
     allowed = per_element * elements // threads * (2 if kernel.name == "elementwise" else 1)  # with and without a mask
@@ -93,6 +94,18 @@ def test_offsets_of_64_bits(monkeypatch):
     kernels = kernels_of_an_image_network(80, "qnnpack")
     assert {str(each.arguments["INDEX"]) for each in kernels} == {"int64"}
     assert_sound(kernels, 80)
+
+
+def test_a_size_of_2_to_the_31_reaches_its_kernel_whole():
+    x = QTensor(torch.empty(2**31 + 5, 1, 1, 4, dtype=torch.uint8).movedim(-1, 1), 0.1, 0)  # nothing touches its memory
+    call = Dispatcher(Triton(ENGINES["x86"], CPU)).call
+    with compiling_for(80) as kernels:
+        call("quantized::hardswish", x, 0.1, 0)
+        call("quantized::conv2d", x, kernel_checks.convolution(Draw(0), 4, 1), 0.1, 0)
+        call("aten::max_pool2d", x, [1, 1])
+    for kernel, arguments in kernels:
+        (size,) = (name for name, value in arguments.items() if type(value) is int and value > 2**31)
+        assert kernel.src.signature[size] == "i64" and str(arguments["INDEX"]) == "int64"
 
 
 def test_the_checks_notice_a_product_that_is_fused_with_a_sum(monkeypatch):

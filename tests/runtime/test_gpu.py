@@ -139,6 +139,16 @@ def test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings(asks_for_
         assert precisions()[0] == "ieee"
 
 
+def test_a_model_on_a_gpu_may_set_flags_of_cudnn(precisions):
+    def forward():
+        with torch.backends.cudnn.flags(enabled=False):
+            pass
+        return precisions()
+
+    assert "tf32" not in call_for_inference(torch.device("cuda"), forward)
+    assert torch.backends.cudnn.allow_tf32
+
+
 @pytest.mark.parametrize(("capability", "has_triton"), [((7, 5), True), ((9, 0), False)])
 def test_triton_is_refused_where_it_cannot_run(capability, has_triton, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

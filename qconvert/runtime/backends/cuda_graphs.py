@@ -1,25 +1,30 @@
 """Replays a plan as a CUDA graph once its inputs' shapes repeat, which spares a launch from Python for each kernel."""
 
+import ctypes
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, QconvertWarning, summary
 from qconvert.ir import Graph
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.tensors import QTensor, data_of, is_tensor, layouts_of, storage_of, tensors_in, without_repeats
 from qconvert.torch_compat import is_recording
 
 Run = Callable[[list[Any]], list[Any]]
-CALLS_FOR_A_GRAPH, RECENT_CALLS, GRAPHS_PER_PLAN = 3, 64, 32
+CALLS_FOR_A_GRAPH, RECENT_CALLS, MOST_GRAPHS = 3, 64, 128
 SEES_PAST_ITS_INPUT = "aten::as_strided"  # a graph has only a copy of the input's own elements
+SYNC_WARNING = "called a synchronizing CUDA operation"
+CU_STREAM_NON_BLOCKING = 1
 _capturing = ForkSafeLock()  # torch allows one capture at a time in a process
 
 
@@ -27,16 +32,21 @@ class GraphPool:
     """A model's CUDA graphs share their memory, so they take turns, whichever streams their callers use."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.side_stream = device, torch.cuda.Stream(device)
-        self.captured: WeakSet[Captured] = WeakSet()
+        self.device = device
+        # They all end together, since torch frees the workspace that cuBLAS has for a stream with any of its graphs.
+        self.graphs: list[torch.cuda.CUDAGraph] = []
         self._lock, self._finished = ForkSafeLock(), torch.cuda.Event()
+
+    @cached_property
+    def capture_stream(self) -> torch.cuda.Stream:
+        return new_stream(self.device)
 
     def replaying(self, graph: Graph, run: Run) -> Run:
         has_effects = any(
             node.is_random or node.op == SEES_PAST_ITS_INPUT or any(x.storage.is_external for x in node.written)
             for node in graph.nodes
         )
-        return run if has_effects else _Replayer(self, run)
+        return run if has_effects or os.environ.get("QCONVERT_CUDA_GRAPHS") == "0" else _Replayer(self, run)
 
     @contextmanager
     def turn(self) -> Iterator[torch.cuda.Stream]:
@@ -48,6 +58,14 @@ class GraphPool:
                 yield stream
             finally:
                 self._finished.record(stream)
+
+
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    """`torch.cuda.Stream` hands out the same 32 in turn, and a capture would swallow another thread's work on one."""
+    handle = ctypes.c_void_p()
+    if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), CU_STREAM_NON_BLOCKING):
+        raise RuntimeError(f"cuStreamCreate returned {status}")
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 class _Replayer:
@@ -66,22 +84,27 @@ class _Replayer:
         outputs = self._run(inputs)  # which raises if a guard fails, or an input is bad
         self._recent.append(hash(layouts))
         is_repeated = self._recent.count(hash(layouts)) >= CALLS_FOR_A_GRAPH
-        if is_repeated and layouts not in self._graphs and len(self._graphs) < GRAPHS_PER_PLAN:
+        if is_repeated and layouts not in self._graphs and max(len(self._graphs), len(self._pool.graphs)) < MOST_GRAPHS:
             self._graphs[layouts] = None
             self._graphs[layouts] = self._capture(inputs, outputs)
         return outputs
 
     def _capture(self, inputs: list[Any], outputs: list[Any]) -> "Captured | None":
         # A graph would not notice new values on the host, and a view of an input must be one of the caller's tensor.
-        if any(data_of(x).device != self._pool.device for x in tensors_in([inputs, outputs])):
+        tensors = list(map(data_of, tensors_in([inputs, outputs])))
+        if any(x.device != self._pool.device or x.is_conj() or x.is_neg() for x in tensors):
             return None
         given = set(map(storage_of, tensors_in(inputs)))
         if any(storage_of(x) in given and not any(x is each for each in inputs) for x in tensors_in(outputs)):
             return None
+        if any(isinstance(x, QTensor) and x.axis is not None for x in outputs):  # its scales would be the graph's
+            return None
         try:
             with _capturing, self._pool.turn() as stream, torch.inference_mode(False), torch.no_grad():
                 return Captured.of(self._pool, self._run, inputs, stream)
-        except (RuntimeError, QconvertError):  # as for lack of memory. The plan itself has just run.
+        except (RuntimeError, OSError, QconvertError) as error:  # as for lack of memory. The plan itself has just run.
+            message = f"a CUDA graph could not be captured ({summary(error)}), so calls of this shape run without one."
+            warnings.warn(message, QconvertWarning, stacklevel=1)
             return None
 
 
@@ -95,22 +118,21 @@ class Captured:
     @classmethod
     def of(cls, pool: GraphPool, run: Run, example: list[Any], stream: torch.cuda.Stream) -> "Captured | None":
         inputs, graph = [_copy_of(x) if is_tensor(x) else x for x in example], torch.cuda.CUDAGraph()
-        pool.side_stream.wait_stream(stream)
+        pool.capture_stream.wait_stream(stream)
         try:
-            with torch.cuda.stream(pool.side_stream):
+            with torch.cuda.stream(pool.capture_stream):
                 if _waits_for_device(run, inputs):  # this run also lets cuBLAS and cuDNN set up for the stream
                     return None
-                other = next(iter(pool.captured), None)  # a memory pool ends with its last graph
-                graph.capture_begin(other.graph.pool() if other else None, capture_error_mode="thread_local")
+                graph.capture_begin(pool.graphs[0].pool() if pool.graphs else None, capture_error_mode="thread_local")
                 try:
                     with _NotingConstants(pool.device) as noted:
                         outputs = run(inputs)
                 finally:
                     graph.capture_end()
+                    pool.graphs.append(graph)
         finally:
-            stream.wait_stream(pool.side_stream)
-        pool.captured.add(captured := cls(graph, inputs, outputs, noted.constants))
-        return captured
+            stream.wait_stream(pool.capture_stream)
+        return cls(graph, inputs, outputs, noted.constants)
 
     def replay(self, inputs: list[Any], stream: torch.cuda.Stream) -> list[Any]:
         if stream not in self._streams:  # so that their memory is not reused while this stream still reads it
@@ -135,7 +157,7 @@ class Captured:
 
 def _copy_of(x: Any) -> Any:
     if isinstance(x, QTensor):
-        return x.with_data(_copy_of(x.data))
+        return replace(x, data=_copy_of(x.data))
     copy = x.new_empty_strided(x.shape, x.stride())
     without_repeats(copy).copy_(without_repeats(x))
     return copy
@@ -143,7 +165,7 @@ def _copy_of(x: Any) -> Any:
 
 def _in_storage(x: Any, storage: torch.UntypedStorage) -> Any:
     if isinstance(x, QTensor):
-        return x.with_data(_in_storage(x.data, storage))
+        return replace(x, data=_in_storage(x.data, storage))
     return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
@@ -154,10 +176,18 @@ def _waits_for_device(run: Run, inputs: list[Any]) -> bool:
         torch.cuda.set_sync_debug_mode("warn")
         caught.clear()  # it warns that it is a prototype
         try:
-            run(inputs)
+            _PassingOnWarnings.apply(lambda: run(inputs))
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    return any("synchronizing" in str(warning.message) for warning in caught)
+    return any(SYNC_WARNING in str(warning.message) for warning in caught)
+
+
+class _PassingOnWarnings(torch.autograd.Function):
+    """Torch 2.11 prints the warnings of `torch.ops` to stderr, unless they arise within a call such as `apply`."""
+
+    @staticmethod
+    def forward(context: Any, function: Callable[[], Any]) -> None:
+        function()
 
 
 class _NotingConstants(TorchFunctionMode):

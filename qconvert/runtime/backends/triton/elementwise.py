@@ -15,6 +15,7 @@ from qconvert.runtime.backends.triton.formulas import Binary, BinaryFormula, Ope
 from qconvert.runtime.backends.triton.launch import decoded, device_function, encoded, index_type, kernel, launch
 from qconvert.runtime.backends.triton.tiles import ELEMENTS, VECTOR_BYTES
 from qconvert.runtime.tensors import QParams
+from qconvert.torch_compat import suggests_channels_last
 
 
 def quantize(values: Tensor, qparams: QParams) -> Tensor:
@@ -44,8 +45,9 @@ def look_up(x: Tensor, table: Tensor) -> Tensor:
 
 def cat(parts: Sequence[Tensor], tables: Sequence[Tensor], axis: int) -> Tensor:
     shape = [*parts[0].shape[:axis], sum(x.shape[axis] for x in parts), *parts[0].shape[axis + 1 :]]
-    result, start = strides.empty_in_format_of(parts, shape), 0
-    is_last, step = not result.is_contiguous(), result.stride(axis)
+    is_last = all(map(suggests_channels_last, parts))
+    result = strides.empty(shape, is_last, parts[0])
+    start, step = 0, result.stride(axis)
     # Unlike other sizes, the numbers of channels rarely change, so the kernel may be compiled for their alignment.
     unit = math.gcd(VECTOR_BYTES, *(x.shape[1] for x in parts)) if is_last else 1
     for x, table in zip(parts, tables, strict=True):

@@ -1,6 +1,5 @@
 """How kernels are defined and launched, so that none is compiled again for a new size."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,10 @@ _interpreter = ForkSafeLock()  # it keeps the running kernel in global variables
 
 def kernel(function: Callable[..., None]) -> Any:
     """Its `int` parameters stay variables. Triton would compile it again for 1, and for multiples of 16."""
-    parameters = inspect.signature(function).parameters
-    return triton.jit(function, do_not_specialize=[name for name, each in parameters.items() if each.annotation is int])
+    sizes = [name for name, annotation in function.__annotations__.items() if annotation is int]
+    for name in sizes:  # Triton takes `int` for 32 bits, and would cut off a larger number
+        del function.__annotations__[name]
+    return triton.jit(function, do_not_specialize=sizes)
 
 
 def device_function(function: Callable[..., Any]) -> Any:

@@ -83,7 +83,8 @@ def _pool(x: Tensor, axes: list[Axis], constants: Average | None, rule: Rule | N
         pixels=pixels,
         channel_units=channels // unit,
         taps=math.prod(axis.kernel for axis in axes),
-        RULE=rule,
+        VECTOR_LOOP=rule and rule.vector_loop,
+        SCALAR_LOOP=rule and rule.scalar_loop,
         IS_ADAPTIVE=is_adaptive,
         LOWEST=torch.iinfo(x.dtype).min,
         UNIT=unit,
@@ -104,7 +105,8 @@ def pool(
     pixels: int,
     channel_units: int,
     taps: int,
-    RULE: tl.constexpr,
+    VECTOR_LOOP: tl.constexpr,
+    SCALAR_LOOP: tl.constexpr,
     IS_ADAPTIVE: tl.constexpr,
     LOWEST: tl.constexpr,
     UNIT: tl.constexpr,
@@ -152,9 +154,9 @@ def pool(
         y = tl.max(total, 1, keep_dims=True).to(result.dtype.element_ty)
     else:
         sums = tl.sum(total, 1, keep_dims=True)
-        y = _averaged(sums, starts, ends, axes, average, RULE.scalar_loop)
-        if RULE.vector_loop != RULE.scalar_loop:
-            in_vectors = _averaged(sums, starts, ends, axes, average, RULE.vector_loop)
+        y = _averaged(sums, starts, ends, axes, average, SCALAR_LOOP)
+        if VECTOR_LOOP != SCALAR_LOOP:
+            in_vectors = _averaged(sums, starts, ends, axes, average, VECTOR_LOOP)
             y = tl.where(channel < channels // VECTOR_CHANNELS * VECTOR_CHANNELS, in_vectors, y)
         y = formulas.as_stored(y, result)
     tl.store(result + pixel * channels + channel, y, mask)

@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from qconvert.native.values import channels_last, dense_strides
-from qconvert.torch_compat import suggests_channels_last
 
 
 def empty(shape: Sequence[int], is_last: bool, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Channels last or contiguous."""
     order = channels_last(len(shape)) if is_last else range(len(shape))
     return like.new_empty_strided(shape, dense_strides(tuple(shape), order), dtype=dtype)
-
-
-def empty_in_format_of(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """For the result of `cat` or of a pooling."""
-    return empty(shape, all(map(suggests_channels_last, tensors)), tensors[0])
 
 
 def empty_for_elementwise(operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -20,19 +20,13 @@ class Axis(NamedTuple):
 
 @device_function
 def decoded_axes(axes: tl.tuple) -> tl.tuple:
-    found: tl.tuple = ()
-    for index in tl.static_range(len(axes)):
-        sizes = axes[index]
-        axis = Axis(
-            decoded(sizes[0]),
-            decoded(sizes[1]),
-            decoded(sizes[2]),
-            decoded(sizes[3]),
-            decoded(sizes[4]),
-            decoded(sizes[5]),
-        )
-        found += (axis,)
-    return found
+    return [_decoded_axis(sizes) for sizes in axes]
+
+
+@device_function
+def _decoded_axis(sizes: tl.tuple) -> Axis:
+    input_size, output_size, kernel, stride, padding, dilation = [decoded(size) for size in sizes]
+    return Axis(input_size, output_size, kernel, stride, padding, dilation)
 
 
 @device_function
