@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from qconvert.errors import QconvertError, QconvertWarning, summary
 from qconvert.ir import Graph
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.tensors import QTensor, data_of, is_tensor, layouts_of, storage_of, tensors_in, without_repeats
-from qconvert.torch_compat import is_recording
+from qconvert.torch_compat import is_recording, with_function_modes
 
 Run = Callable[[list[Any]], list[Any]]
 CALLS_FOR_A_GRAPH, RECENT_CALLS, MOST_GRAPHS = 3, 64, 128
@@ -101,22 +101,29 @@ class _Replayer:
             return None
         try:
             with _capturing, self._pool.turn() as stream, torch.inference_mode(False), torch.no_grad():
-                return Captured.of(self._pool, self._run, inputs, stream)
+                return Captured.of(self._pool, self._run, inputs, outputs, stream)
         except (RuntimeError, OSError, QconvertError) as error:  # as for lack of memory. The plan itself has just run.
             message = f"a CUDA graph could not be captured ({summary(error)}), so calls of this shape run without one."
             warnings.warn(message, QconvertWarning, stacklevel=1)
             return None
 
 
+@dataclass(eq=False)
 class Captured:
     """A CUDA graph, with the tensors that it reads and writes."""
 
-    def __init__(self, graph: torch.cuda.CUDAGraph, inputs: list[Any], outputs: list[Any], constants: Any) -> None:
-        self.graph, self._inputs, self._outputs, self._constants = graph, inputs, outputs, constants
-        self._streams: set[torch.cuda.Stream] = set()
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    outputs: list[Any]
+    made: list[Any]  # the outputs that each replay overwrites
+    read: list[Tensor]  # all that it reads from outside its memory pool
+    streams: set[torch.cuda.Stream] = field(default_factory=set)
 
     @classmethod
-    def of(cls, pool: GraphPool, run: Run, example: list[Any], stream: torch.cuda.Stream) -> "Captured | None":
+    def of(
+        cls, pool: GraphPool, run: Run, example: list[Any], results: list[Any], stream: torch.cuda.Stream
+    ) -> "Captured | None":
+        """`results` are those of an ordinary run on the `example`. None if the run waits for the device."""
         inputs, graph = [_copy_of(x) if is_tensor(x) else x for x in example], torch.cuda.CUDAGraph()
         pool.capture_stream.wait_stream(stream)
         try:
@@ -125,34 +132,32 @@ class Captured:
                     return None
                 graph.capture_begin(pool.graphs[0].pool() if pool.graphs else None, capture_error_mode="thread_local")
                 try:
-                    with _NotingConstants(pool.device) as noted:
+                    with with_function_modes(), _NotingConstants(pool.device) as noted:
                         outputs = run(inputs)
                 finally:
                     graph.capture_end()
                     pool.graphs.append(graph)
         finally:
             stream.wait_stream(pool.capture_stream)
-        return cls(graph, inputs, outputs, noted.constants)
+        earlier = set(map(storage_of, tensors_in(results)))  # what both runs return is the model's own
+        made = [x for x in tensors_in(outputs) if storage_of(x) not in earlier and not any(x is y for y in inputs)]
+        return cls(graph, inputs, outputs, made, list(noted.constants.values()))
 
     def replay(self, inputs: list[Any], stream: torch.cuda.Stream) -> list[Any]:
-        if stream not in self._streams:  # so that their memory is not reused while this stream still reads it
-            self._streams.add(stream)
-            for tensor in self._constants.values():
+        if stream not in self.streams:  # so that their memory is not reused while this stream still reads it
+            self.streams.add(stream)
+            for tensor in self.read:
                 tensor.record_stream(stream)
-        for own, given in zip(self._inputs, inputs, strict=True):
+        for own, given in zip(self.inputs, inputs, strict=True):
             if is_tensor(own):
                 without_repeats(data_of(own)).copy_(without_repeats(data_of(given)))
         self.graph.replay()
         # The results are the caller's own. Those that share their memory in the graph still do.
-        results, copies = {id(own): given for own, given in zip(self._inputs, inputs, strict=True)}, {}
-        for x in tensors_in(self._outputs):
-            if (storage := storage_of(x)) in self._constants:
-                results.setdefault(id(x), x)
-            elif id(x) not in results:
-                if storage not in copies:
-                    copies[storage] = data_of(x).untyped_storage().clone()
-                results[id(x)] = _in_storage(x, copies[storage])
-        return [results[id(x)] if is_tensor(x) else x for x in self._outputs]
+        storages = {storage_of(x): data_of(x).untyped_storage() for x in self.made}
+        copies = {key: storage.clone() for key, storage in storages.items()}
+        results = {id(x): _in_storage(x, copies[storage_of(x)]) for x in self.made}
+        results |= {id(own): given for own, given in zip(self.inputs, inputs, strict=True) if is_tensor(own)}
+        return [results.get(id(x), x) for x in self.outputs]
 
 
 def _copy_of(x: Any) -> Any:

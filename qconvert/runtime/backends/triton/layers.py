@@ -124,22 +124,20 @@ class PackedLayer:
 
     def run(self, x: Input, finish: Finish, result: Tensor, residual: Tensor | None = None) -> Tensor:
         """`result` and `residual` are laid out as `empty_result` is."""
-        window, rows, size = self.window, result.numel() // self.out_channels, x.integers.shape[1:-1]
-        axes: Any = ()
-        if window:
-            axes = zip(
-                size, result.shape[2:], window.kernel, window.stride, window.before, window.dilation, strict=True
-            )
-        reach = [abs(each) for each in (*window.padded_size(size), *window.before)] if window else []
+        integers, size, axes, reach = self._as_loaded(x.integers), x.integers.shape[1:-1], [], []
+        if window := self.window:
+            parts = size, result.shape[2:], window.kernel, window.stride, window.before, window.dilation
+            axes = [encoded(*axis) for axis in zip(*parts, strict=True)]
+            reach = [abs(each) for each in (*window.padded_size(size), *window.before)]
         arguments = {
-            "x": (integers := self._as_loaded(x.integers)),
+            "x": integers,
             "weight": self.weight,
             "residual": residual,
             "result": result,
             "dynamic_qparams": x.dynamic_qparams,
             "epilogue": finish.epilogue,
-            "axes": tuple(encoded(*axis) for axis in axes),
-            "rows": rows,
+            "axes": tuple(axes),
+            "rows": result.numel() // self.out_channels,
             "zero_point": x.zero_point,
             "FORMULA": finish.formula,
             "RESIDUAL_FORMULA": finish.residual_formula,
