@@ -91,7 +91,9 @@ def save_with_weights_file(is_in_branch, location="weights.bin"):
 @pytest.mark.parametrize("is_in_branch", [False, True])
 def test_onnx_needs_all_of_its_weights_file(is_in_branch):
     save_with_weights_file(is_in_branch)
-    assert onnxruntime.InferenceSession("model.onnx").run(None, {})[0][-1] == 299
+    options = onnxruntime.SessionOptions()  # before 1.28 it fails to fold an If that holds a weight
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert onnxruntime.InferenceSession("model.onnx", options).run(None, {})[0][-1] == 299
     assert examine(Path("model.onnx")).status == "fine"
     os.truncate("weights.bin", os.path.getsize("weights.bin") - 1)
     assert_unreadable("model.onnx", "weights.bin is cut short")

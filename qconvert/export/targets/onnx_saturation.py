@@ -5,6 +5,8 @@ exact there, but three times as slow with VNNI. So an `If` chooses the type, by 
 on such a CPU. A runtime folds that when it loads the file, and keeps one side. The weights are stored once.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -40,10 +42,14 @@ def choose_weights_by_cpu(model: ir.Model) -> None:
     for node in nodes:
         (result,), owner = node.outputs, node.graph
         assert owner is not None
+        unsigned_inputs = _with_uint8_weight(node, sign_bit)
         # onnxruntime fuses a DequantizeLinear only with its sole user, and copies shared ones before it folds the If.
         uses = list(result.uses())
         for group in [[use] for use in uses] if node.op_type == "DequantizeLinear" else [uses]:
-            sides = {"then_branch": _side(node, None), "else_branch": _side(node, sign_bit)}
+            sides = {
+                "then_branch": _side(node, node.inputs, "int8"),
+                "else_branch": _side(node, unsigned_inputs, "uint8"),
+            }
             owner.insert_before(node, choice := ir.node("If", [is_exact], sides, name=node.name))
             choice.outputs[0].type, choice.outputs[0].shape = result.type, result.shape
             for user, place in group:
@@ -109,16 +115,24 @@ def _probe(graph: ir.Graph) -> ir.Value:
     return is_exact.outputs[0]
 
 
-def _side(node: ir.Node, sign_bit: ir.Value | None) -> ir.Graph:
-    """A copy of the node. With `sign_bit`, its weight and zero point are uint8: flipping that bit adds 128 to each."""
-    inputs, nodes = list(node.inputs), list[ir.Node]()
-    for place in WEIGHT_AND_ZERO_POINT[node.op_type] if sign_bit else ():
+def _with_uint8_weight(node: ir.Node, sign_bit: ir.Value) -> list[ir.Value | None]:
+    """The node's inputs. Flipping that bit adds 128 to the weight and to its zero point.
+
+    That is done before the `If`, since onnxruntime 1.24 to 1.27 cannot load a weight that they folded within one.
+    """
+    inputs = list(node.inputs)
+    for place in WEIGHT_AND_ZERO_POINT[node.op_type]:
         cast = ir.node("Cast", [inputs[place]], {"to": ir.DataType.UINT8})
-        nodes += [cast, ir.node("BitwiseXor", [*cast.outputs, sign_bit])]
-        inputs[place] = nodes[-1].outputs[0]
+        node.prepend([cast, flipped := ir.node("BitwiseXor", [*cast.outputs, sign_bit])])
+        inputs[place] = flipped.outputs[0]
+    return inputs
+
+
+def _side(node: ir.Node, inputs: Sequence[ir.Value | None], name: str) -> ir.Graph:
+    """A copy of the node, with these inputs."""
     copy = ir.node(node.op_type, inputs, node.attributes)
     copy.outputs[0].type, copy.outputs[0].shape = node.outputs[0].type, node.outputs[0].shape
-    return ir.Graph([], copy.outputs, nodes=[*nodes, copy], name="uint8" if sign_bit else "int8")
+    return ir.Graph([], copy.outputs, nodes=[copy], name=name)
 
 
 def _initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
