@@ -14,8 +14,13 @@ def reshape(
     None if it does not take them.
     """
 
-def run(program: bytearray, externals: list[Memory], workspace: Memory, parallel_for: int, /) -> int:
-    """Run a Program, and return 0. If the workspace is too small, run nothing and return the size that it needs."""
+def run(
+    program: bytearray, externals: list[Memory], workspace: Memory, parallel_for: int, seconds: Memory = (0, 0), /
+) -> int:
+    """Run a Program, and return 0. If the workspace is too small, run nothing and return the size that it needs.
+
+    `seconds` has a float64 for each instruction, to which its time is added.
+    """
 
 def sum_bags(
     isa: int,

@@ -66,13 +66,13 @@ class Program:
         return kernels.reshape(self.address, layouts, threads if torch_parallel_for() else 1)
 
 
-def run(reshaped: bytearray, externals: list[Memory]) -> None:
+def run(reshaped: bytearray, externals: list[Memory], *seconds: Memory) -> None:
     """`externals` are the inputs and outputs, in the order in which they were declared."""
     try:
         workspace = _idle_workspaces.pop()
     except IndexError:
         workspace = (0, 0), None
-    while needed := kernels.run(reshaped, externals, workspace[0], torch_parallel_for()):
+    while needed := kernels.run(reshaped, externals, workspace[0], torch_parallel_for(), *seconds):
         workspace = (0, 0), None  # freed first, so that the old and the new never add up
         try:
             memory = aligned_empty(needed)
@@ -81,6 +81,13 @@ def run(reshaped: bytearray, externals: list[Memory]) -> None:
         workspace = (memory.ctypes.data, needed), memory
     if workspace[0][1] <= MOST_IDLE_BYTES:
         _idle_workspaces.append(workspace)
+
+
+def timed_run(reshaped: bytearray, externals: list[Memory]) -> list[float]:
+    """Returns the seconds that each instruction took."""
+    seconds = np.zeros(structs.Program.c_type.from_buffer(reshaped).length)
+    run(reshaped, externals, (seconds.ctypes.data, seconds.nbytes))
+    return seconds.tolist()
 
 
 class _Words:

@@ -67,6 +67,18 @@ def test_multiply_adds_are_those_that_torch_counts_in_the_float_model(cli, tmp_p
             assert each["share_of_peak"] == pytest.approx(1000 * each["multiply_adds"] / each["milliseconds"] / peak)
 
 
+def test_layers_are_the_fused_steps_of_the_native_program(cli):
+    def steps(backend):
+        options = ["--input", INPUT, "--seconds", 0, "--backend", backend, "--only", backend, "--json", "--layers"]
+        return json.loads(cli("bench", MODEL, *options).out)["layers"]
+
+    fused, alone = steps("native"), steps("exact")
+    assert "static+add" in {each["operator"] for each in fused} - {each["operator"] for each in alone}
+    counts = [{each["layer"]: each["multiply_adds"] for each in x if each["multiply_adds"]} for x in (fused, alone)]
+    assert counts[0] == counts[1] and counts[0].keys() == read(MODEL).layers.keys()
+    assert all(each["milliseconds"] > 0 for each in fused if each["multiply_adds"])
+
+
 def test_only_chooses_baselines(cli):
     shape = "x".join(map(str, inputs_of(MODEL)[0].shape))
     table = cli("bench", MODEL, "--shape", shape, "--seconds", 0, "--backend", "exact", "--only", "exact").out

@@ -134,6 +134,13 @@ def test_c_checks_each_instruction_against_its_operands_at_every_call():
     assert [built.reshape([(length,), (1,)], 1) is not None for length in (8, 9, 10)] == [False, True, True]
 
 
+def test_c_refuses_too_little_room_for_the_times_of_instructions():
+    images, seconds = torch.empty(SHAPE), np.zeros(2)
+    externals = [(x.data_ptr(), x.nbytes) for x in (images, images)]
+    with pytest.raises(ValueError, match="too small"):
+        program.run(reshaped(residual_network(), images, 1), externals, (seconds.ctypes.data, seconds.nbytes))
+
+
 def test_c_refuses_another_number_of_buffers():
     with pytest.raises(ValueError, match="number of buffers"):
         program.run(reshaped(residual_network(), torch.empty(SHAPE), 1), [])

@@ -130,14 +130,17 @@ static PyObject *threads_failed(void) {
 static PyObject *run(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *sized, *externals;
-    Memory workspace;
+    Memory workspace, seconds = {0};
     Run call;
-    if (!PyArg_ParseTuple(args, "YO!O&O&", &sized, &PyList_Type, &externals, read_memory, &workspace, read_address,
-                          &call.parallel_for))
+    if (!PyArg_ParseTuple(args, "YO!O&O&|O&", &sized, &PyList_Type, &externals, read_memory, &workspace, read_address,
+                          &call.parallel_for, read_memory, &seconds))
         return NULL;
     const Program *program = call.program = (const Program *)PyByteArray_AsString(sized);
     if (!(call.isa = isa_numbered(program->isa))) return NULL;
     if (!require(call.parallel_for || program->threads == 1, "several threads need torch's")) return NULL;
+    if ((call.seconds = seconds.address) &&
+        !require(seconds.bytes / (int64_t)sizeof(double) >= program->length, "a buffer is too small"))
+        return NULL;
     if (workspace.bytes < workspace_bytes(program)) return PyLong_FromLongLong(workspace_bytes(program));
 
     uintptr_t *addresses = PyMem_Malloc((size_t)program->externals * sizeof *addresses);

@@ -98,7 +98,7 @@ static bool run_steps(Steps *steps) {
         if (rows != steps->rows && !set_rows(steps, rows)) return false;
         const int64_t first = op->is_reversed ? op->rows - done - rows : done;
         uint8_t *workspace = steps->workspace + -(uintptr_t)steps->workspace % CACHE_LINE;
-        const Run run = {(const Program *)steps->words, op->isa, externals, workspace, op->torch->parallel_for};
+        const Run run = {(const Program *)steps->words, op->isa, externals, workspace, op->torch->parallel_for, NULL};
         const float *from_input = op->from_input + first * gate_count(op) * op->hidden_size;
         if (!run_program(&run) || !(op->cell ? lstm_step : gru_step)(steps, from_input)) return false;
         memcpy(op->output + first * op->hidden_size, op->hidden, (size_t)(rows * op->hidden_size) * sizeof(float));

@@ -3,6 +3,7 @@
 #include "run.h"
 
 #include <stdatomic.h>
+#include <time.h>
 
 #ifdef _WIN32
 #include <windows.h>
@@ -54,6 +55,17 @@ static Call call_of(const Run *run, const Instruction *instruction, int64_t slic
     };
 }
 
+// The first thread keeps the time. It is busy or waiting for the whole call, so its times add up to the call's.
+static int64_t read_clock(const Run *run, int64_t thread) {
+    struct timespec now;
+    if (!run->seconds || thread || !timespec_get(&now, TIME_UTC)) return 0;
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void add_time(const Run *run, int64_t thread, int64_t instruction, int64_t start) {
+    if (start) run->seconds[instruction] += (double)(read_clock(run, thread) - start) * 1e-9;
+}
+
 static void run_whole_slices(int64_t thread, int64_t end, void *context) {
     (void)end;  // a thread that is given several indices needs only the memory of the first
     const Run *run = context;
@@ -61,9 +73,11 @@ static void run_whole_slices(int64_t thread, int64_t end, void *context) {
     for (int64_t slice; (slice = atomic_fetch_add(&next->value, 1)) < whole_slices(run->program);) {
         for (int64_t i = 0; i < run->program->length; i++) {
             const Instruction *instruction = &run->program->instructions[i];
+            const int64_t start = read_clock(run, thread);
             Call call = call_of(run, instruction, slice, thread, thread);
             for (int64_t task = 0; task < instruction->tasks; task++)
                 run->isa->kernels[instruction->opcode](&call, task);
+            add_time(run, thread, i, start);
         }
     }
 }
@@ -96,6 +110,7 @@ static void run_shared_slices(int64_t thread, int64_t end, void *context) {
     for (int64_t slice = whole_slices(run->program); slice < run->program->slices; slice++) {
         for (int64_t i = 0; i < run->program->length; i++) {
             const Instruction *instruction = &run->program->instructions[i];
+            const int64_t start = read_clock(run, thread);
             Call call = call_of(run, instruction, slice, 0, thread);
             int64_t done = 0;
             for (int64_t turn = 0; turn < threads; turn++) {
@@ -108,6 +123,7 @@ static void run_shared_slices(int64_t thread, int64_t end, void *context) {
             first += instruction->tasks;
             if (done) atomic_fetch_add(&finished->value, done);
             wait_for(finished, first);
+            add_time(run, thread, i, start);
         }
     }
 }

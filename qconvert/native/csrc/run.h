@@ -14,6 +14,7 @@ typedef struct {
     const uintptr_t *externals;
     uint8_t *workspace;        // of workspace_bytes(program)
     ParallelFor parallel_for;  // may be NULL if the program has one thread
+    double *seconds;           // NULL, or for each instruction a total to which its time is added
 } Run;
 
 int64_t workspace_bytes(const Program *program);

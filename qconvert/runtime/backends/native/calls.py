@@ -1,6 +1,6 @@
 """Calls native programs on torch tensors."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qconvert import native
-from qconvert.ir import TensorType
+from qconvert.ir import Node, TensorType
 from qconvert.native import movement, program
 from qconvert.native.sizes import guard
 from qconvert.native.values import Shape, dense_strides, memory_order, supported
@@ -57,6 +57,7 @@ class Compiled:
     program: native.Program
     dtypes: list[torch.dtype]  # of the inputs
     outputs: list[tuple[torch.dtype, native.QParams | None]]
+    nodes: Sequence[Node] = ()  # in a subgraph's program, the one that each instruction belongs to
 
     @classmethod
     def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.Value]) -> "Compiled":
@@ -86,8 +87,8 @@ class NativeCall:
         """Whether a program could run on these."""
         return not is_recording() and all(is_plain(data_of(x)) for x in tensors)
 
-    def __call__(self, *tensors: Any) -> list[Any] | None:
-        """Returns None, and runs nothing, if no program takes the tensors."""
+    def __call__(self, *tensors: Any, seconds: defaultdict[Node, float] | None = None) -> list[Any] | None:
+        """Returns None, and runs nothing, if no program takes the tensors. Each node's time is added to `seconds`."""
         if is_recording():  # a trace would hold only the allocation of the results
             return None
         traits: list[Any] = [torch.get_num_threads()]
@@ -102,13 +103,17 @@ class NativeCall:
             if (sized := self._with_sizes(traits)) is None:
                 return None
             self._latest = traits, sized
-        _, reshaped, outputs = sized
+        compiled, reshaped, outputs = sized
         results = []
         for shape, strides, dtype, qparams in outputs:
             data = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
             externals.append((data.data_ptr(), data.nbytes))
             results.append(data if qparams is None else QTensor(data, *qparams))
-        program.run(reshaped, externals)
+        if seconds is None:
+            program.run(reshaped, externals)
+        else:
+            for node, taken in zip(compiled.nodes, program.timed_run(reshaped, externals), strict=True):
+                seconds[node] += taken
         return results
 
     def _with_sizes(self, traits: list[Any]) -> tuple[Compiled, bytearray, list[Any]] | None:

@@ -1,6 +1,7 @@
 """Gathers the nodes that have native kernels, and compiles each run of them into one call."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -98,6 +99,12 @@ class Subgraph:
         results = self.call(*tensors) or self._run_and_compile(tensors)
         return results[0] if len(results) == 1 else results
 
+    def seconds_of_steps(self, *tensors: Any) -> dict[Node, float]:
+        """Runs the program, and times each node that has instructions. Empty if no program takes the tensors."""
+        seconds = defaultdict[Node, float](float)
+        self.call(*tensors, seconds=seconds)
+        return seconds
+
     def _run_and_compile(self, tensors: Sequence[Any]) -> list[Any]:
         interpreter, given = _NotingTypes(self._backend), tuple(map(type_of, tensors))
         results = interpreter.run(self._graph, tensors)
@@ -130,13 +137,16 @@ class Subgraph:
         lowering = Lowering(
             self._backend, builder, types, {x: declare_input(builder, types[x], *at) for x, at in inputs}
         )
+        nodes: list[Node] = []
         for node in graph.nodes:
             for value in lowering.lower(node):
                 supported(not is_sliced or value.shape[0] == samples, "it changes the batch size")
                 for size in lowering.whole_shape(value):
                     guard(size == 1)
+            nodes += [node] * (len(builder.instructions) - len(nodes))
         outputs = [declare_output(builder, lowering.values[x], types[x]) for x in graph.outputs]
-        return Compiled.of(builder, [types[x] for x in graph.inputs], outputs)
+        nodes += graph.nodes[-1:] * (len(builder.instructions) - len(nodes))  # the copies of results
+        return replace(Compiled.of(builder, [types[x] for x in graph.inputs], outputs), nodes=nodes)
 
 
 class _NotingTypes(GraphInterpreter):
