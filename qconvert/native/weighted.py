@@ -49,7 +49,7 @@ def static(
 
 
 def static_to_float(builder: Builder, x: Value, layer: Dense, rounding: Rounding) -> Value:
-    return _to_float(builder, x, elementwise.constant_qparams(x.quantized), layer, rounding)
+    return to_float(builder, x, elementwise.constant_qparams(x.quantized), layer, rounding)
 
 
 def with_float_residual(
@@ -64,10 +64,11 @@ def with_float_residual(
 
 
 def dynamic(builder: Builder, x: Value, layer: Dense, rounding: Rounding, reduce_range: bool) -> Value:
-    return _to_float(builder, *elementwise.quantize_dynamic(builder, x, reduce_range), layer, rounding)
+    return to_float(builder, *elementwise.quantize_dynamic(builder, x, reduce_range), layer, rounding)
 
 
-def _to_float(builder: Builder, x: Value, qparams: Value, layer: Dense, rounding: Rounding) -> Value:
+def to_float(builder: Builder, x: Value, qparams: Value, layer: Dense, rounding: Rounding) -> Value:
+    """`qparams` is the operand that holds those of `x`."""
     weights = packed(layer, builder.isa)
     return _apply(builder, x, qparams, layer, weights, epilogues.to_float(builder, layer, weights, rounding), FLOAT32)
 

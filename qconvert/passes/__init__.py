@@ -9,6 +9,7 @@ from qconvert.passes.fold_constants import fold_constants
 from qconvert.passes.functionalize import functionalize
 from qconvert.passes.fuse_epilogues import fuse_epilogues
 from qconvert.passes.fuse_float_residuals import fuse_float_residuals
+from qconvert.passes.gather_dynamic_layers import gather_dynamic_layers
 from qconvert.passes.partition import partition
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "functionalize",
     "fuse_epilogues",
     "fuse_float_residuals",
+    "gather_dynamic_layers",
     "partition",
     "run_passes",
 ]

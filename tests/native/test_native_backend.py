@@ -1,6 +1,7 @@
 """The native backend gives the bits and the strides of the exact one, node by node and as a compiled plan."""
 
 import warnings
+from ctypes import sizeof
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,8 @@ import qconvert
 from qconvert import passes
 from qconvert.engines import ENGINES, choose_engine
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
+from qconvert.native import program as native_program
+from qconvert.native import structs
 from qconvert.runtime import backends
 from qconvert.runtime.backends import choose_backend
 from qconvert.runtime.backends.native import subgraphs
@@ -180,6 +183,35 @@ def test_a_residual_network_with_a_head_is_one_call():
         )
 
     assert check_program(program, Draw(0).floats((2, 8, 5, 5))) == ["subgraph"]
+
+
+@pytest.mark.parametrize("between, calls, quantizations", [("aten::sin", 1, 2), ("aten::mul_", 2, 3)])
+def test_dynamic_layers_share_a_quantized_input_unless_it_is_written(between, calls, quantizations, monkeypatch):
+    """The last layer has no `reduce_range`, so it cannot take the integers of the others."""
+    draw = Draw(0)
+    layers = [Linear(weight(draw, outputs, 8), None) for outputs in (3, 5, 7)]
+
+    def program(call, x):
+        x = call("aten::cos", x)
+        first = call("quantized::linear_dynamic", x, layers[0], True)
+        other = call(between, x, 3) if between.endswith("_") else call(between, first)
+        later = [call("quantized::linear_dynamic", x, layer, layer is layers[1]) for layer in layers[1:]]
+        return first, other, later
+
+    x = draw.floats((4, 8))
+    assert check_program(program, x).count("subgraph") == calls
+    _, plan = compiled(program, choose_backend("native", ENGINES["fbgemm"], CPU), x)
+    opcodes, run = [], native_program.run
+
+    def noting_opcodes(reshaped, externals):
+        header = structs.Program.c_type.from_buffer(reshaped)
+        instructions = (structs.Instruction.c_type * header.length).from_buffer(reshaped, sizeof(header))
+        opcodes.extend(each.opcode for each in instructions)
+        run(reshaped, externals)
+
+    monkeypatch.setattr(native_program, "run", noting_opcodes)
+    plan.execution.run([x])
+    assert opcodes.count(structs.Opcode.QUANTIZE) == quantizations
 
 
 def test_a_write_through_a_view_reaches_its_base():

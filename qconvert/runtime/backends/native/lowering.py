@@ -42,6 +42,8 @@ class Lowering:
         """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
         self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
+        # The integers and qparams of each input of dynamic layers, with and without `reduce_range`.
+        self.dynamic_inputs: dict[tuple[Value, bool], tuple[native.Value, native.Value]] = {}
 
     def lower(self, node: Node) -> list[native.Value]:
         supported(all(value.type.dtype in DTYPES for value in node.outputs), "it has no kernel for this type")
@@ -97,7 +99,11 @@ def _static(lowering: Lowering, node: Node) -> native.Value:
 
 
 def _dynamic(lowering: Lowering, node: Node) -> native.Value:
-    return weighted.dynamic(*_layer(lowering, node), lowering.backend.reduces(node.args["reduce_range"]))
+    builder, x, layer, rounding = _layer(lowering, node)
+    key = node.inputs[0], lowering.backend.reduces(node.args["reduce_range"])
+    if key not in lowering.dynamic_inputs:
+        lowering.dynamic_inputs[key] = elementwise.quantize_dynamic(builder, x, key[1])
+    return weighted.to_float(builder, *lowering.dynamic_inputs[key], layer, rounding)
 
 
 def _add(lowering: Lowering, add: Clamped) -> native.Value:

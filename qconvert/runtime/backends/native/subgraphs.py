@@ -66,7 +66,8 @@ Types = dict[Value, TensorType]
 def gather(backend: Native, graph: Graph) -> Graph:
     can_compile = partial(_has_kernel, backend)
     fuse = partial(passes.fuse_float_residuals, can_compile=can_compile)
-    return passes.run_passes(graph, [fuse, partial(passes.partition, can_compile=can_compile, is_view=_is_view)])
+    partition = partial(passes.partition, can_compile=can_compile, is_view=_is_view)
+    return passes.run_passes(graph, [fuse, passes.gather_dynamic_layers, partition])
 
 
 def bind(backend: Native, node: Node) -> Kernel | None:

@@ -1,0 +1,22 @@
+"""Moves the dynamic linear layers that read one input next to each other, such as a transformer's query, key and value.
+
+A backend can then run them in one call, and quantize that input once. No layer moves across a node that writes. It may
+move across a guard, since it takes every input that the first layer takes.
+"""
+
+from qconvert.ir import Graph, Node, Value
+
+
+def gather_dynamic_layers(graph: Graph) -> Graph:
+    groups: list[list[Node]] = []
+    readers: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        if node.writes:
+            readers.clear()
+        if node.op != "linear_dynamic" or len(node.inputs) != 1:
+            groups.append([node])
+        elif node.inputs[0] in readers:
+            readers[node.inputs[0]].append(node)
+        else:
+            groups.append(readers.setdefault(node.inputs[0], [node]))
+    return Graph(graph.inputs, [node for group in groups for node in group], graph.outputs)
