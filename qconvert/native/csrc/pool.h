@@ -52,8 +52,15 @@ static void max_pool_kernel(Call *call, int64_t task) {
     const Pool *pool = call->parameters;
     const Range pixels = task_range(&pool->span, task);
     const int64_t channels = pool->channels;
-    for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
-        const Box box = box_of(call, pixel);
+    const PoolAxis across = pool->axes[POOL_AXES - 1];
+    Box box = {0};
+    for (int64_t pixel = pixels.begin, column = pixel % across.output_size; pixel < pixels.end; pixel++) {
+        // box_of divides, which takes longer than a small window does. Most windows are their neighbor's, moved.
+        const int64_t last = column * across.stride - across.padding + (across.kernel - 1) * across.dilation;
+        if (column && box.count[POOL_AXES - 1] == across.kernel && last < across.input_size)
+            box.first += across.stride * channels;
+        else box = box_of(call, pixel);
+        if (++column == across.output_size) column = 0;
         for (int64_t channel = 0; channel < channels; channel += BLOCK) {
             Bytes largest = splat_bytes(0);
             EACH_PIXEL(box, at) largest = max_bytes(largest, load_bytes(box.first + at + channel, channels - channel));
