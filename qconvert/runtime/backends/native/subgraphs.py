@@ -47,6 +47,7 @@ from qconvert.runtime.tensors import placeholder, type_of
 VIEWS = RESHAPES.keys() | PERMUTES | SPLITS  # unless they have to copy
 SLICE_BYTES = 1 << 19  # of the largest tensor of a slice, so that it stays in a core's own cache
 MOST_SLICED_WEIGHTS = 1 << 25  # each slice reads all weights, which is cheap only from the shared cache
+PAIRED_WEIGHTS = 8  # with weights so many times a sample's largest tensor, it pays to read them for two at once
 # These call the same kernels as `torch.ops.aten` does, and parse their arguments in half the time.
 PYTHON_BINDINGS = {
     **{
@@ -128,7 +129,8 @@ class Subgraph:
             # The largest tensor is taken to grow as the first input does.
             largest, first = max(math.prod(x.shape) for x in types.values()), math.prod(types[graph.inputs[0]].shape)
             largest_sample = maximum(math.prod(layouts[0][0][1:]) * largest // first, 1)
-            samples = builder.slice_batch(batch, maximum(SLICE_BYTES // largest_sample, 1))
+            in_pairs = (PAIRED_WEIGHTS * largest_sample < _weight_count(self._graph)) * (batch >= 2 * builder.threads)
+            samples = builder.slice_batch(batch, maximum(SLICE_BYTES // largest_sample, 1 + in_pairs))
             is_dense = (
                 strides[0] == math.prod(shape[1:]) == extent(shape[1:], strides[1:]) for shape, strides in layouts
             )
@@ -181,13 +183,16 @@ def _has_kernel(backend: Native, node: Node) -> bool:
     return results[0].shape == node.outputs[0].type.shape  # unless its input was reshaped in place
 
 
+def _weight_count(graph: Graph) -> int:
+    return sum(math.prod(node.args["layer"].weight.shape) for node in graph.nodes if "layer" in node.args)
+
+
 def _is_sliceable(graph: Graph, types: Types) -> bool:
     """Whether each thread can run the whole program on one slice of the batch at a time."""
     batch = types[graph.inputs[0]].shape[0]
-    weights = sum(math.prod(node.args["layer"].weight.shape) for node in graph.nodes if "layer" in node.args)
     return (
         batch > 1
-        and weights <= MOST_SLICED_WEIGHTS
+        and _weight_count(graph) <= MOST_SLICED_WEIGHTS
         and all(len(each.shape) > 1 and each.shape[0] == batch for each in types.values())
         and all(_has_batch_outermost(types[value]) for value in (*graph.inputs, *graph.outputs))
         and not any(map(_mixes_samples, graph.nodes))
