@@ -1,6 +1,6 @@
 Memory = tuple[int, int]  # an address, and a size in bytes. (0, 0) stands for an absent buffer.
 
-def isas() -> list[tuple[str, int, int, int, int, int, int]]:
+def isas() -> list[tuple[str, int, int, int, int, int, int, int, int]]:
     """The name and sizes of each instruction set that this CPU runs, slowest first."""
 
 def struct_sizes() -> dict[str, int]:

@@ -12,11 +12,12 @@ from qconvert.model.arrays import Array
 from qconvert.native import structs
 from qconvert.native.builder import Builder
 from qconvert.native.elementwise import ONE, Bounds, saturation
-from qconvert.native.structs import Formula
+from qconvert.native.structs import Finish, Formula
 from qconvert.native.values import QParams, checked, supported
 from qconvert.native.weights import PackedWeights
 
 LARGEST_PRODUCT = 255 * 255
+IN_TILE = {Formula.REQUANTIZE_FBGEMM: Finish.IN_TILE_FBGEMM, Formula.REQUANTIZE_ONEDNN: Finish.IN_TILE_ONEDNN}
 
 
 class Constants(NamedTuple):
@@ -29,6 +30,10 @@ class Constants(NamedTuple):
     output_multiplier: Any = ONE
 
 
+def _largest_sum(layer: Dense) -> int:
+    return LARGEST_PRODUCT * (prod(layer.weight.shape) // layer.out_channels)
+
+
 def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
     scale = weight_scale * input_scale
     if layer.weight.axis is None:
@@ -39,8 +44,7 @@ def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, ou
 def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
     scale = weight_scale * input_scale
     multiplier, bias = scale * (ONE / output_scale), np.rint(bias * (ONE / scale))
-    largest_sum = LARGEST_PRODUCT * (prod(layer.weight.shape) // layer.out_channels)
-    if float(np.abs(bias).max()) + largest_sum < 2**31:  # then it is fbgemm's formula, with the bias in the sum
+    if float(np.abs(bias).max()) + _largest_sum(layer) < 2**31:  # then it is fbgemm's formula, with the bias in the sum
         return Constants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
     return Constants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)
 
@@ -77,8 +81,21 @@ def to_uint8(
     is_never_nan = np.isfinite(factors).all() and factors.all() and not np.isnan(constants.bias).any()
     supported(is_never_nan, "the scales can give NaN, which `exact` clamps in another way")
     epilogue = _struct(builder, weights, constants)
+    if constants.formula in IN_TILE and _largest_result(layer, constants) < 2**30:
+        epilogue.finish = IN_TILE[constants.formula]
     epilogue.saturation = saturation(result.zero_point, bounds)
     return epilogue
+
+
+def _largest_result(layer: Dense, constants: Constants) -> float:
+    """In size, for any inputs. It takes the kernel's steps in float32, and overflows if one can."""
+    integer_bias = 0 if constants.integer_bias is None else int(np.abs(constants.integer_bias).max())
+    accumulator = np.float32(min(_largest_sum(layer) + integer_bias, 2**31))
+    scale, bias = np.abs(constants.scale), np.abs(constants.bias)
+    with np.errstate(all="ignore"):
+        if constants.formula == Formula.REQUANTIZE_ONEDNN:
+            return float(((accumulator * constants.input_scale * scale + bias) * constants.output_multiplier).max())
+        return float(((bias * abs(constants.bias_multiplier) + accumulator) * scale).max())
 
 
 def to_float(builder: Builder, layer: Dense, weights: PackedWeights, rounding: Rounding) -> Any:

@@ -28,6 +28,8 @@ class Isa(NamedTuple):
     name: str
     lanes: int
     depth: int
+    step_depth: int
+    depthwise_depth: int
     tile_rows: int
     tile_vectors: int
     input_bytes: int
@@ -37,6 +39,11 @@ class Isa(NamedTuple):
     def block(self) -> int:
         """The number of output channels that a task computes."""
         return BLOCK_VECTORS * self.lanes
+
+    @property
+    def has_routes(self) -> bool:
+        """Whether each step of its inner product chooses among routes, and needs to know which could overflow."""
+        return self.step_depth != self.depth
 
     @property
     def reads_uint8(self) -> bool:

@@ -12,6 +12,7 @@ Arithmetic = IntEnum("Arithmetic", "ADD_FBGEMM ADD_QNNPACK MUL", start=0)
 Formula = IntEnum(
     "Formula", "REQUANTIZE_FBGEMM REQUANTIZE_ONEDNN REQUANTIZE_WIDE_BIAS FLOAT_FUSED FLOAT_UNFUSED", start=0
 )
+Finish = IntEnum("Finish", "IN_STRIP IN_TILE_FBGEMM IN_TILE_ONEDNN", start=0)
 Averaging = IntEnum(
     "Averaging", "ZERO_POINT_AFTER ZERO_POINT_BEFORE ZERO_POINT_FUSED SUM_TIMES_FACTOR SUM_OVER_FACTOR", start=0
 )
@@ -86,7 +87,7 @@ ChooseQParams = _struct("ChooseQParams", (c_int64, "ranges steps"))
 Epilogue = _struct(
     "Epilogue",
     (c_void_p, "integer_bias bias scale"),
-    (c_int32, "formula"),
+    (c_int32, "formula finish"),
     (c_float, "bias_multiplier input_scale output_multiplier"),
     (Saturation, "saturation"),
     (Binary, "add"),
@@ -99,7 +100,8 @@ Conv = _struct(
     (c_int64, "in_channels"),
     (c_int64 * CONV_AXES, "output_size window_step"),
     (c_int64, "pixels chunk window_pixels is_staged groups group_inputs group_outputs padded_outputs taps tap_length"),
-    (c_void_p, "weights weight_sums"),
+    (c_int64, "patch_chunk"),
+    (c_void_p, "weights overflows weight_sums"),
     (Epilogue, "epilogue"),
     (c_int64 * 0, "tap_offsets"),
 )

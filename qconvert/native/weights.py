@@ -11,6 +11,7 @@ from qconvert.engines.base import Dense
 from qconvert.model import Convolution, Geometry, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.model.layers import per_output_channel
+from qconvert.native import bounds
 from qconvert.native.library import Isa
 from qconvert.native.structs import Opcode
 from qconvert.native.values import Shape, aligned, aligned_empty, ceil_div, round_up, supported
@@ -32,6 +33,8 @@ class PackedWeights:
     taps: Array
     tap_length: int
     weights: Array
+    overflows: Array | None  # if the instruction set has routes
+    largest_sum: int | None  # in size, with any uint8 inputs. Only 3x3 layers need it.
     sums: Array  # this and the next two have a value for each padded output channel
     scale: Array
     bias: Array
@@ -109,19 +112,22 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
     sums = weight.sum(axis=(2, 3), dtype=np.int32)
     parts = _int8_parts(weight)
     weight, taps = np.concatenate(parts, axis=2), np.concatenate([taps] * len(parts))
-    opcode = Opcode.DEPTHWISE if is_depthwise else Opcode.CONV
+    opcode, overflows, largest_sum = Opcode.DEPTHWISE if is_depthwise else Opcode.CONV, None, None
     if is_depthwise and kernel == [3, 3] and len(parts) == 1:  # by column, each padded to whole steps
-        opcode, height = Opcode.DEPTHWISE_3X3, round_up(3, isa.depth)
+        opcode, height = Opcode.DEPTHWISE_3X3, round_up(3, isa.depthwise_depth)
         weight = _padded(weight.reshape(-1, 3, 3).swapaxes(1, 2), (groups * outputs, 3, height))
         taps = _padded(taps.reshape(3, 3, 2).swapaxes(0, 1), (3, height, 2)).reshape(-1, 2)
     if is_depthwise:
         groups, outputs, inputs = 1, groups * outputs, groups * outputs
         padded_outputs, tap_length = round_up(outputs, isa.block), 1
-        taps = _padded(taps, (round_up(len(taps), isa.depth), len(kernel)))
+        taps = _padded(taps, (round_up(len(taps), isa.depthwise_depth), len(kernel)))
         weights = _depthwise_blocks(_padded(weight.reshape(outputs, -1), (padded_outputs, len(taps))), isa)
     else:
-        padded_outputs, tap_length = round_up(outputs, isa.lanes), round_up(weight.shape[-1], isa.depth)
-        weights = _panels(_padded(weight, (groups, padded_outputs, len(taps), tap_length)), isa)
+        padded_outputs, tap_length = round_up(outputs, isa.lanes), round_up(weight.shape[-1], isa.step_depth)
+        weight = np.ascontiguousarray(_padded(weight, (groups, padded_outputs, len(taps), tap_length)))
+        weights = _panels(weight, isa)
+        overflows = bounds.overflows(weight, isa) if isa.has_routes else None
+        largest_sum = bounds.largest_sum(weight) if kernel == [3, 3] else None
 
     def per_channel(values: Array) -> Array:
         """The kernels read a whole block from any channel on, so one more block follows."""
@@ -131,7 +137,9 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
     sizes = groups, inputs, outputs, padded_outputs, tuple(kernel)
     bias = np.zeros(layer.out_channels, np.float32) if layer.bias is None else layer.bias
     scale, bias = (aligned(values[per_channel(channels)]) for values in (per_output_channel(layer)[0], bias))
-    return PackedWeights(opcode, *sizes, taps, tap_length, weights, per_channel(sums), scale, bias)
+    return PackedWeights(
+        opcode, *sizes, taps, tap_length, weights, overflows, largest_sum, per_channel(sums), scale, bias
+    )
 
 
 def _centered(layer: Dense) -> Array:
@@ -171,7 +179,7 @@ def _by_phase(weight: Array, geometry: Geometry) -> Array:
 def _panels(weight: Array, isa: Isa) -> Array:
     """From (groups, out, taps, tap length) to (groups, panels, steps, channels in the panel, depth)."""
     groups, outputs = weight.shape[:2]
-    steps = np.ascontiguousarray(weight).reshape(groups, outputs, -1).view(f"V{isa.depth}")
+    steps = weight.reshape(groups, outputs, -1).view(f"V{isa.depth}")
     width, memory = isa.tile_vectors * isa.lanes, aligned_empty(weight.size).view(np.int8)
     result = memory.view(steps.dtype).reshape(steps.shape)
     for start in range(0, outputs, width):
@@ -196,7 +204,8 @@ def _unpacked(weights: PackedWeights, isa: Isa, shape: Shape) -> Array:
 
 def _depthwise_blocks(weight: Array, isa: Isa) -> Array:
     """From (channels, taps) to (blocks, steps, channels in the block, depth)."""
-    return aligned(weight.reshape(-1, isa.block, weight.shape[1] // isa.depth, isa.depth).swapaxes(1, 2))
+    depth = isa.depthwise_depth
+    return aligned(weight.reshape(-1, isa.block, weight.shape[1] // depth, depth).swapaxes(1, 2))
 
 
 def _padded(array: Array, shape: Shape) -> Array:

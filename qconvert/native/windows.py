@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qconvert.native import structs
+from qconvert.native import structs, winograd
 from qconvert.native.builder import Builder
-from qconvert.native.sizes import any_of, maximum, minimum
+from qconvert.native.sizes import any_of, maximum, minimum, where
 from qconvert.native.values import MOST_BYTES, Shape, Value, ceil_div, dense_strides, extent, round_up, supported
 from qconvert.native.weights import PackedWeights
 
@@ -75,6 +75,10 @@ def emit_conv(
     longest = minimum(_longest_walk(chunk - 1, output_size, window_step) * channels, last_window)
     builder.need_scratch(is_staged * (longest + maximum(reach, window_pixels * channels)) * isa.input_bytes)
 
+    patches = winograd.split(builder, weights, windows.stride, windows.dilation, (x.shape[0], *windows.output_size))
+    builder.need_scratch(patches.scratch_bytes)
+    chunks = where(patches.chunk > 0, patches.chunks, ceil_div(pixels, chunk))
+
     padded_channels, depth = weights.groups * weights.padded_outputs, len(tap_offsets) * weights.tap_length
     conv = structs.Conv(
         input_size=input_size,
@@ -94,12 +98,16 @@ def emit_conv(
         taps=len(tap_offsets),
         tap_length=weights.tap_length,
         tap_offsets=tap_offsets,
+        patch_chunk=patches.chunk,
         weights=builder.table(weights.weights, np.int8, padded_channels * depth),
         weight_sums=builder.table(weights.sums, np.int32, padded_channels + isa.block),
         epilogue=epilogue,
     )
+    if weights.overflows is not None:
+        steps = padded_channels // isa.lanes * depth // isa.step_depth
+        conv.overflows = builder.table(weights.overflows, np.uint8, steps)
     work = (pixels + 4) * padded_channels * (depth + 32) // (2 * isa.lanes * isa.depth)
-    builder.emit(weights.opcode, ceil_div(pixels, chunk) * blocks, conv, output, x, residual, qparams, work=work)
+    builder.emit(weights.opcode, chunks * blocks, conv, output, x, residual, qparams, work=work)
 
 
 def _longest_walk(count: int, size: Shape, steps: list[int]) -> int:

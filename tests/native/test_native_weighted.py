@@ -158,6 +158,19 @@ def test_biases_and_results_far_beyond_int32_saturate(engine, weight_scale, outp
     assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
 
 
+@pytest.mark.parametrize("engine", ENGINE_NAMES)
+@pytest.mark.parametrize("weight_scale, bias", [(1e5, 0), (0.003, 1e9), (10.0, 5e8)])
+def test_one_channel_beyond_int32_leaves_the_others_as_they_were(engine, weight_scale, bias):
+    """Such a layer cannot requantize its sums in registers."""
+    draw = Draw(0)
+    scales, biases = np.full(70, 0.003, np.float32), np.float32(draw.random.uniform(-1, 1, 70))
+    scales[33], biases[33] = weight_scale, bias
+    weight = QuantizedArray(draw.random.integers(-128, 128, (70, 9), np.int8), scales, np.zeros(70, int), 0)
+    layer, x, qparams = Linear(weight, biases), draw.quantized((31, 9), QParams(0.03, 57)), QParams(0.04, 100)
+    expected, rounding = exact(engine, "quantized::linear", x, layer, *qparams), ENGINES[engine].rounding(layer)
+    assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
+
+
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_the_largest_products_do_not_saturate(weight):
     layer = Linear(QuantizedArray(np.full((3, 1024), weight, np.int8), 1.0, 0), None)

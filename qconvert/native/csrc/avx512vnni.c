@@ -10,26 +10,32 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512vl,avx512vnni")
 #define DEPTH 4
 #define TILE_ROWS 6
 #define TILE_VECTORS 4
+#define TILE_PATCHES 8
 #define INPUT_OFFSET 0
 
 typedef int32_t Ints __attribute__((vector_size(64)));
 typedef float Floats __attribute__((vector_size(64)));
-typedef __m512i Bytes, Inputs, Weights;
+typedef __m512i Bytes, Inputs, Weights, Wide;
 typedef uint8_t Input;
 
 INLINE Ints dot(Ints sums, Inputs inputs, Weights weights) {
-    // With the intrinsic, GCC copies the sums between registers at every step.
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-    return sums;
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, inputs, weights);
 }
 
 INLINE Weights load_weights(const int8_t *address) { return _mm512_loadu_si512(address); }
 
-INLINE Inputs broadcast_inputs(const Input *address) {
+INLINE Inputs broadcast_inputs(const void *address) {
     int32_t four;
     memcpy(&four, address, sizeof four);
     return _mm512_set1_epi32(four);
 }
+
+INLINE Ints dot_wide(Ints sums, Wide inputs, Wide weights) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+    return sums;
+}
+
+INLINE Wide broadcast_wide(const int16_t *address) { return broadcast_inputs(address); }
 
 // Packing and unpacking work within 128-bit segments. This reorders groups of four bytes to make up for that.
 INLINE __m512i transpose_groups(__m512i bytes) {
@@ -55,10 +61,11 @@ INLINE Bytes min_bytes(Bytes a, Bytes b) { return _mm512_min_epu8(a, b); }
 INLINE Bytes max_bytes(Bytes a, Bytes b) { return _mm512_max_epu8(a, b); }
 INLINE Bytes splat_bytes(int32_t value) { return _mm512_set1_epi8((char)value); }
 
+INLINE Bytes upper_half(Bytes values) { return _mm512_castsi256_si512(_mm512_extracti64x4_epi64(values, 1)); }
+INLINE Ints round_in_range(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
+
 // NaN passes through the minimum, and it and very negative values convert to INT32_MIN.
-INLINE Ints round_to_ints(Floats values) {
-    return (Ints)_mm512_cvtps_epi32(_mm512_min_ps(_mm512_set1_ps(ROUNDING_LIMIT), values));
-}
+INLINE Ints round_to_ints(Floats values) { return round_in_range(min_floats(_mm512_set1_ps(ROUNDING_LIMIT), values)); }
 
 INLINE Ints widen(const uint8_t *address) { return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)address)); }
 

@@ -6,23 +6,20 @@ BEGIN_TARGET("avx2,fma,avxvnni")
 
 #define ISA isa_avxvnni
 #define ISA_NAME "avxvnni"
-#define DEPTH 4
-typedef uint8_t Input;
+#define TILE_ROWS 6
 
 #include "avx256.h"
 
 INLINE Ints dot(Ints sums, Inputs inputs, Weights weights) {
-    // With the intrinsic, GCC copies the sums between registers at every step. {vex} avoids the AVX-512 encoding.
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, inputs, weights);
+}
+
+INLINE Ints dot_wide(Ints sums, Wide inputs, Wide weights) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
     return sums;
 }
 
 INLINE Weights load_weights(const int8_t *address) { return load_256(address); }
-
-// Unpacking works within 128-bit segments, so the even groups of four bytes move to the first segment.
-INLINE __m256i load_tap(const Input *address) {
-    return _mm256_permutevar8x32_epi32(load_256(address), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-}
 
 INLINE void interleave_taps(Inputs inputs[4], const Input *const taps[DEPTH]) {
     const __m256i a = load_tap(taps[0]), b = load_tap(taps[1]), c = load_tap(taps[2]), d = load_tap(taps[3]);

@@ -1,16 +1,40 @@
 // From int32 accumulators to a layer's output, rounded step by step as each engine rounds.
 
-// Accumulators pass from the inner product to the epilogue in strips that stay in the first-level cache.
+// A task works in strips, which stay in the first-level cache. Sums that a tile does not finish wait there.
 enum { STRIP_ROWS = 24 };
 
 // Up to STRIP_ROWS output pixels by up to BLOCK output channels.
 typedef struct {
     Ints sums[STRIP_ROWS][BLOCK_VECTORS];
     Ints initial[BLOCK_VECTORS];  // what each row of sums starts from
+    Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
+    Bytes low, high;
+    const Epilogue *op;
     int64_t rows, channels;
     int64_t padded_channel;  // where its channels begin in the weights and the per-channel arrays
     int64_t output_offset;   // of its first element
+    int64_t step;            // from one pixel of the output to the next
+    uint8_t *output;         // the whole tensor
+    uintptr_t ahead, pace;   // the weights to fetch next, and how far that moves for each cache line that is read
 } Strip;
+
+// Sets what the strips of one block of channels share. The products will be of the inputs minus `offset`.
+INLINE void begin_block(Strip *strip, const Call *call, int64_t group, int64_t channel, int32_t offset) {
+    const Conv *conv = call->parameters;
+    const Epilogue *op = strip->op = &conv->epilogue;
+    strip->low = splat_bytes(op->saturation.low), strip->high = splat_bytes(op->saturation.high);
+    strip->channels = min(conv->group_outputs - channel, BLOCK);
+    strip->padded_channel = group * conv->padded_outputs + channel;
+    strip->output = call->output, strip->step = conv->groups * conv->group_outputs;
+    EACH_VECTOR(v, BLOCK_VECTORS) {
+        const int64_t at = strip->padded_channel + v * LANES;
+        strip->scale[v] = load_floats(op->scale + at, LANES), strip->bias[v] = load_floats(op->bias + at, LANES);
+        // sum((x - zero_point) * w) is sum((x - offset) * w) + (offset - zero_point) * sum(w).
+        const UnsignedInts sums = (UnsignedInts)load_ints(conv->weight_sums + at);
+        const UnsignedInts bias = (UnsignedInts)load_ints(op->integer_bias + at);
+        strip->initial[v] = (Ints)((uint32_t)(offset - call->qparams->zero_point) * sums + bias);
+    }
+}
 
 // qnnpack adds its bias as an integer. This does so for a bias that could overflow int32.
 INLINE Floats add_in_double(Ints sums, Floats bias) {
@@ -22,66 +46,89 @@ INLINE Floats add_in_double(Ints sums, Floats bias) {
     return load_floats(floats, LANES);
 }
 
-INLINE Ints requantize(const Epilogue *op, Formula formula, Ints sums, Floats scale, Floats bias) {
-    if (formula == REQUANTIZE_WIDE_BIAS) return round_to_ints(add_in_double(sums, bias) * scale);
+// The value that is then rounded.
+INLINE Floats rescale(const Epilogue *op, Formula formula, Ints sums, Floats scale, Floats bias) {
+    if (formula == REQUANTIZE_WIDE_BIAS) return add_in_double(sums, bias) * scale;
     if (formula == REQUANTIZE_FBGEMM)
-        return round_to_ints(fused_multiply_add(bias, splat(op->bias_multiplier), to_floats(sums)) * scale);
+        return fused_multiply_add(bias, splat(op->bias_multiplier), to_floats(sums)) * scale;
     const Floats values = to_floats(sums) * op->input_scale * scale + bias;
-    return round_to_ints(values * op->output_multiplier + (float)op->saturation.zero_point);
+    return values * op->output_multiplier + (float)op->saturation.zero_point;
 }
 
-INLINE void requantize_vectors(const Epilogue *parameters, Formula formula, int vectors, const Strip *strip,
-                               uint8_t *output, int64_t step) {
-    const Epilogue op = *parameters;  // a copy can stay in registers, since no store can change it
-    const int64_t rows = strip->rows, channels = strip->channels;
-    Saturation saturation = op.saturation;
-    if (formula == REQUANTIZE_ONEDNN) saturation.zero_point = 0;  // it is added before rounding
-    Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
-    EACH_VECTOR(v, vectors) {
-        scale[v] = load_floats(op.scale + strip->padded_channel + v * LANES, LANES);
-        bias[v] = load_floats(op.bias + strip->padded_channel + v * LANES, LANES);
+INLINE Bytes saturate_as(const Epilogue *op, Formula formula, const Ints block[BLOCK_VECTORS], const Strip *strip) {
+    const int32_t zero_point = formula == REQUANTIZE_ONEDNN ? 0 : op->saturation.zero_point;  // `rescale` adds that one
+    return min_bytes(max_bytes(narrow(block, zero_point), strip->low), strip->high);
+}
+
+// Where the tiles go that begin at vector `first` of a strip. It can stay in registers, since no store can change it.
+typedef struct {
+    Strip *strip;
+    Epilogue op;
+    uint8_t *output;
+    int64_t step, channels;
+    int first;
+} Destination;
+
+INLINE Destination destination_of(Strip *strip, int first) {
+    uint8_t *output = strip->output + strip->output_offset + first * LANES;
+    return (Destination){strip, *strip->op, output, strip->step, strip->channels - first * LANES, first};
+}
+
+INLINE void finish_tile(Finish finish, int rows, int vectors, Ints sums[][BLOCK_VECTORS], Destination to,
+                        int64_t first_row) {
+    if (finish == IN_STRIP) {
+        EACH_ROW(row, rows) EACH_VECTOR(v, vectors) to.strip->sums[first_row + row][to.first + v] = sums[row][v];
+        return;
     }
-    for (int64_t row = 0; row < rows; row++) {
+    const Formula formula = finish == IN_TILE_FBGEMM ? REQUANTIZE_FBGEMM : REQUANTIZE_ONEDNN;
+    const Floats *scale = to.strip->scale + to.first, *bias = to.strip->bias + to.first;
+    const int sharers = vectors == BLOCK_VECTORS / 2 && rows % 2 == 0 ? 2 : 1;  // the rows that fill one block
+    EACH_ROW(group, rows / sharers) {
         Ints block[BLOCK_VECTORS] = {0};
-        EACH_VECTOR(v, vectors) block[v] = requantize(&op, formula, strip->sums[row][v], scale[v], bias[v]);
-        store_bytes(output + row * step, saturate(block, saturation), channels);
+        EACH_ROW(row, sharers) EACH_VECTOR(v, vectors) {
+            const Floats values = rescale(&to.op, formula, sums[group * sharers + row][v], scale[v], bias[v]);
+            block[row * vectors + v] = round_in_range(values);
+        }
+        const Bytes bytes = saturate_as(&to.op, formula, block, to.strip);
+        EACH_ROW(row, sharers) {
+            uint8_t *output = to.output + (first_row + group * sharers + row) * to.step;
+            store_part(output, row ? upper_half(bytes) : bytes, vectors * LANES, to.channels);
+        }
     }
 }
 
-INLINE void requantize_strip(const Epilogue *op, Formula formula, const Strip *strip, uint8_t *output, int64_t step) {
-    switch (ceil_div(strip->channels, LANES)) {
-        case 1: requantize_vectors(op, formula, 1, strip, output, step); break;
-        case 2: requantize_vectors(op, formula, 2, strip, output, step); break;
-        case 3: requantize_vectors(op, formula, 3, strip, output, step); break;
-        default: requantize_vectors(op, formula, 4, strip, output, step);
+static void requantize_strip(const Strip *strip, uint8_t *output) {
+    const Epilogue *op = strip->op;
+    for (int64_t row = 0; row < strip->rows; row++) {
+        Ints block[BLOCK_VECTORS] = {0};
+        for (int v = 0; v * LANES < strip->channels; v++)
+            block[v] = round_to_ints(rescale(op, op->formula, strip->sums[row][v], strip->scale[v], strip->bias[v]));
+        store_bytes(output + row * strip->step, saturate_as(op, op->formula, block, strip), strip->channels);
     }
 }
 
-static void dequantize_strip(const Epilogue *op, float input_scale, const Strip *strip, float *output, int64_t step) {
-    const bool is_fused = op->formula == FLOAT_FUSED;
-    const int64_t rows = strip->rows, channels = strip->channels;
-    for (int64_t channel = 0; channel < channels; channel += LANES) {
-        const Floats scale = load_floats(op->scale + strip->padded_channel + channel, LANES) * input_scale;
-        const Floats bias = load_floats(op->bias + strip->padded_channel + channel, LANES);
-        for (int64_t row = 0; row < rows; row++) {
-            const Floats sums = to_floats(strip->sums[row][channel / LANES]);
-            const Floats values = is_fused ? fused_multiply_add(sums, scale, bias) : sums * scale + bias;
-            store_floats(output + row * step + channel, values, channels - channel);
+static void dequantize_strip(const Strip *strip, float input_scale, float *output) {
+    const bool is_fused = strip->op->formula == FLOAT_FUSED;
+    const int64_t rows = strip->rows, channels = strip->channels, step = strip->step;
+    Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
+    EACH_VECTOR(v, BLOCK_VECTORS) scale[v] = strip->scale[v] * input_scale, bias[v] = strip->bias[v];
+    for (int64_t row = 0; row < rows; row++) {
+        EACH_VECTOR(v, BLOCK_VECTORS) {
+            if (v * LANES >= channels) continue;  // these sums were never written
+            const Floats sums = to_floats(strip->sums[row][v]);
+            const Floats values = is_fused ? fused_multiply_add(sums, scale[v], bias[v]) : sums * scale[v] + bias[v];
+            store_floats(output + row * step + v * LANES, values, channels - v * LANES);
         }
     }
 }
 
 // The roundings are those of dequantize_strip, dequantize_kernel, a float add and quantize_kernel.
-static void add_float_residual(const Epilogue *parameters, float input_scale, const Strip *strip, uint8_t *output,
-                               const uint8_t *residual, int64_t step) {
-    const Epilogue op = *parameters;  // a copy can stay in registers, since no store can change it
-    const int64_t rows = strip->rows, channels = strip->channels;
+static void add_float_residual(const Strip *strip, float input_scale, uint8_t *output, const uint8_t *residual) {
+    const Epilogue op = *strip->op;  // a copy can stay in registers, since no store can change it
+    const int64_t rows = strip->rows, channels = strip->channels, step = strip->step;
     const Floats inverse = splat(op.output_multiplier), zero_point = splat((float)op.saturation.zero_point);
     Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
-    EACH_VECTOR(v, BLOCK_VECTORS) {
-        scale[v] = load_floats(op.scale + strip->padded_channel + v * LANES, LANES) * input_scale;
-        bias[v] = load_floats(op.bias + strip->padded_channel + v * LANES, LANES);
-    }
+    EACH_VECTOR(v, BLOCK_VECTORS) scale[v] = strip->scale[v] * input_scale, bias[v] = strip->bias[v];
     for (int64_t row = 0; row < rows; row++) {
         Ints block[BLOCK_VECTORS];
         load_block(block, residual + row * step, channels);
@@ -97,26 +144,21 @@ static void add_float_residual(const Epilogue *parameters, float input_scale, co
     }
 }
 
+// Does what finish_tile has left.
 OUT_OF_LINE void finish_strip(const Call *call, const Strip *strip) {
-    const Conv *conv = call->parameters;
-    const Epilogue *op = &conv->epilogue;
-    const int64_t step = conv->groups * conv->group_outputs;
+    const Epilogue *op = strip->op;
+    const int64_t step = strip->step;
     const bool is_float = op->formula == FLOAT_FUSED || op->formula == FLOAT_UNFUSED;
     if (is_float && !call->other) {
-        dequantize_strip(op, call->qparams->scale, strip, (float *)call->output + strip->output_offset, step);
+        dequantize_strip(strip, call->qparams->scale, (float *)call->output + strip->output_offset);
         return;
     }
-    uint8_t *output = (uint8_t *)call->output + strip->output_offset;
+    uint8_t *output = strip->output + strip->output_offset;
     if (is_float) {
-        const uint8_t *other = (const uint8_t *)call->other + strip->output_offset;
-        add_float_residual(op, call->qparams->scale, strip, output, other, step);
+        add_float_residual(strip, call->qparams->scale, output, (const uint8_t *)call->other + strip->output_offset);
         return;
     }
-    switch (op->formula) {
-        case REQUANTIZE_FBGEMM: requantize_strip(op, REQUANTIZE_FBGEMM, strip, output, step); break;
-        case REQUANTIZE_ONEDNN: requantize_strip(op, REQUANTIZE_ONEDNN, strip, output, step); break;
-        default: requantize_strip(op, REQUANTIZE_WIDE_BIAS, strip, output, step);
-    }
+    if (op->finish == IN_STRIP) requantize_strip(strip, output);
     if (!call->other) return;
     // The residual is added to the requantized output, so fusing the add changes no bit.
     const uint8_t *residual = (const uint8_t *)call->other + strip->output_offset;

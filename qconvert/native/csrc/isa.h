@@ -30,7 +30,8 @@
 #endif
 
 // An INLINE function is specialized for its constant arguments, and UNROLL then keeps its arrays in registers.
-#if defined(__GNUC__)
+// A sanitized build does without both, since it would be slow to compile.
+#if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
@@ -41,11 +42,23 @@
 #endif
 #if defined(__clang__)
 #define UNROLL PRAGMA(clang loop unroll(full))
-#elif defined(__GNUC__)
+#elif defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
 #define UNROLL PRAGMA(GCC unroll 16)
 #else
 #define UNROLL
 #endif
+
+#define EACH_VECTOR(v, count) UNROLL for (int v = 0; v < (count); v++)
+#define EACH_ROW(row, count) UNROLL for (int row = 0; row < (count); row++)
+
+enum { BLOCK_VECTORS = 4 };  // so many vectors of int32 narrow to one of bytes
+
+// What a dense product knows when it chooses the route of a step.
+typedef struct {
+    const uint8_t *overflows;
+    uint64_t step;          // its index in them
+    unsigned recent_large;  // a bit for each of the latest steps: whether an input was 128 or more
+} Routes;
 
 // Rounding limits its argument to this first. It is beyond any uint8 result, and safe to convert to an integer.
 #define ROUNDING_LIMIT 1024.0f

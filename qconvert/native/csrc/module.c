@@ -17,8 +17,9 @@ static PyObject *describe_isas(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(isa_count);
     for (int i = 0; list && i < isa_count; i++) {
         const Isa *isa = isas[i];
-        PyObject *item = Py_BuildValue("siiiiii", isa->name, isa->lanes, isa->depth, isa->tile_rows, isa->tile_vectors,
-                                       isa->input_bytes, isa->input_offset);
+        PyObject *item = Py_BuildValue("siiiiiiii", isa->name, isa->lanes, isa->depth, isa->step_depth,
+                                       isa->depthwise_depth, isa->tile_rows, isa->tile_vectors, isa->input_bytes,
+                                       isa->input_offset);
         if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
     }
     return list;

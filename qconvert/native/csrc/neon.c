@@ -14,12 +14,14 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define DEPTH 4
 #define TILE_ROWS 6
 #define TILE_VECTORS 4
+#define TILE_PATCHES 8
 #define INPUT_OFFSET 128
 
 typedef int32x4_t Ints;
 typedef float32x4_t Floats;
 typedef uint8x16_t Bytes;
 typedef int8x16_t Inputs, Weights;
+typedef int16x8_t Wide;
 typedef int8_t Input;
 
 INLINE Ints dot(Ints sums, Inputs inputs, Weights weights) { return vdotq_s32(sums, inputs, weights); }
@@ -29,6 +31,15 @@ INLINE Inputs broadcast_inputs(const Input *address) {
     int32_t four;
     memcpy(&four, address, sizeof four);
     return vreinterpretq_s8_s32(vdupq_n_s32(four));
+}
+
+INLINE Ints dot_wide(Ints sums, Wide inputs, Wide weights) {
+    const Ints low = vmull_s16(vget_low_s16(inputs), vget_low_s16(weights));
+    return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(inputs, weights)));
+}
+
+INLINE Wide broadcast_wide(const int16_t *address) {
+    return vreinterpretq_s16_s8(broadcast_inputs((const Input *)address));
 }
 
 INLINE void interleave_taps(Inputs inputs[4], const Input *const taps[DEPTH]) {
@@ -48,8 +59,11 @@ INLINE Bytes min_bytes(Bytes a, Bytes b) { return vminq_u8(a, b); }
 INLINE Bytes max_bytes(Bytes a, Bytes b) { return vmaxq_u8(a, b); }
 INLINE Bytes splat_bytes(int32_t value) { return vdupq_n_u8((uint8_t)value); }
 
+INLINE Bytes upper_half(Bytes values) { return vextq_u8(values, values, 8); }
+INLINE Ints round_in_range(Floats values) { return vcvtnq_s32_f32(values); }
+
 // The maximum replaces NaN, and the conversion saturates.
-INLINE Ints round_to_ints(Floats values) { return vcvtnq_s32_f32(vmaxnmq_f32(values, vdupq_n_f32(-ROUNDING_LIMIT))); }
+INLINE Ints round_to_ints(Floats values) { return round_in_range(vmaxnmq_f32(values, vdupq_n_f32(-ROUNDING_LIMIT))); }
 
 INLINE Ints widen(const uint8_t *address) {
     uint32_t four;

@@ -7,6 +7,7 @@
 #define DEPTH 16
 #define TILE_ROWS 2
 #define TILE_VECTORS 2
+#define TILE_PATCHES 2
 #define INPUT_OFFSET 0
 
 // Compilers vectorize these short loops only if they have not unrolled them first.
@@ -25,6 +26,9 @@ typedef struct {
 typedef struct {
     int16_t at[DEPTH];
 } Inputs, Weights;
+typedef struct {
+    int16_t at[DEPTH / 2];
+} Wide;
 
 INLINE Ints dot(Ints sums, Inputs inputs, Weights weights) {
     int32_t products = 0;
@@ -42,6 +46,18 @@ INLINE Inputs broadcast_inputs(const Input *address) {
     Inputs inputs;
     memcpy(&inputs, address, sizeof inputs);
     return inputs;
+}
+
+INLINE Ints dot_wide(Ints sums, Wide inputs, Wide weights) {
+    uint32_t total = (uint32_t)sums;
+    KEEP_LOOP for (int i = 0; i < DEPTH / 2; i++) total += (uint32_t)(inputs.at[i] * weights.at[i]);
+    return (int32_t)total;
+}
+
+INLINE Wide broadcast_wide(const int16_t *address) {
+    Wide values;
+    memcpy(&values, address, sizeof values);
+    return values;
 }
 
 INLINE void interleave_taps(Inputs inputs[4], const Input *const taps[DEPTH]) {
@@ -70,8 +86,11 @@ INLINE Bytes splat_bytes(int32_t value) {
     return bytes;
 }
 
+INLINE Bytes upper_half(Bytes values) { return (Bytes){{values.at[2], values.at[3]}}; }
+INLINE Ints round_in_range(Floats value) { return (int32_t)rintf(value); }
+
 INLINE Ints round_to_ints(Floats value) {
-    return (int32_t)rintf(min_floats(max_floats(value, -ROUNDING_LIMIT), ROUNDING_LIMIT));
+    return round_in_range(min_floats(max_floats(value, -ROUNDING_LIMIT), ROUNDING_LIMIT));
 }
 
 INLINE Ints widen(const uint8_t *address) { return *address; }

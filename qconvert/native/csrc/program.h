@@ -54,10 +54,13 @@ typedef struct {
 // How accumulators become outputs. epilogue.h has the formulas.
 typedef enum { REQUANTIZE_FBGEMM, REQUANTIZE_ONEDNN, REQUANTIZE_WIDE_BIAS, FLOAT_FUSED, FLOAT_UNFUSED } Formula;
 
+// The two usual formulas are applied while the sums are in registers, if their results always fit int32.
+typedef enum { IN_STRIP, IN_TILE_FBGEMM, IN_TILE_ONEDNN, FINISHES } Finish;
+
 typedef struct {
     const int32_t *integer_bias;  // these three have a value for each padded output channel
     const float *bias, *scale;
-    int32_t formula;
+    int32_t formula, finish;
     float bias_multiplier, input_scale, output_multiplier;
     Saturation saturation;
     Binary add;  // of the residual, if the instruction has one
@@ -66,10 +69,14 @@ typedef struct {
     int32_t residual_zero_point;
 } Epilogue;
 
+// What the weights of one step of a panel could do to sums of 16 bits: of two products with any inputs, and of four
+// products with inputs below 128.
+enum { PAIRS_OVERFLOW = 1, FOURS_OVERFLOW = 2 };
+
 // A convolution over a channels-last input. A linear layer is one with a 1x1 kernel.
 //
 // Offsets count elements of the padded input. A window is read as `taps` runs of `tap_length` adjacent elements.
-// A task computes one block of output channels for one chunk of output pixels.
+// A task computes one block of output channels for one chunk of output pixels, or of Winograd's patches.
 typedef struct {
     int64_t input_size[CONV_AXES], padding[CONV_AXES], padded_size[CONV_AXES], in_channels;
     int64_t output_size[CONV_AXES], window_step[CONV_AXES], pixels, chunk;
@@ -77,7 +84,9 @@ typedef struct {
     int64_t is_staged;      // whether each chunk's input is first padded and converted into scratch memory
     int64_t groups, group_inputs, group_outputs, padded_outputs;
     int64_t taps, tap_length;
+    int64_t patch_chunk;  // unless it is 0, winograd.h computes the layer, in chunks of so many patches
     const int8_t *weights;
+    const uint8_t *overflows;  // for each vector of output channels and each step, if the inner product has routes
     const int32_t *weight_sums;
     Epilogue epilogue;
     int64_t tap_offsets[];
@@ -200,7 +209,7 @@ typedef void (*Kernel)(Call *call, int64_t task);
 // The kernels for one instruction set, and the sizes that decide how weights are packed for them.
 typedef struct {
     const char *name;
-    int lanes, depth, tile_rows, tile_vectors, input_bytes, input_offset;
+    int lanes, depth, step_depth, depthwise_depth, tile_rows, tile_vectors, input_bytes, input_offset;
     Kernel kernels[OPCODES];
     void (*sum_bags)(int64_t begin, int64_t end, void *bags);
 } Isa;

@@ -1,6 +1,14 @@
 // Loads and stores. Those with a `count` touch no memory beyond it, so no buffer needs spare bytes at its end.
 
-#define EACH_VECTOR(v, count) UNROLL for (int v = 0; v < (count); v++)
+// C's operators work on these as on Ints. Unsigned arithmetic wraps.
+#if LANES > 1
+#define AS_VECTOR __attribute__((vector_size(4 * LANES)))
+#else
+#define AS_VECTOR
+#endif
+typedef uint32_t UnsignedInts AS_VECTOR;
+typedef int16_t Shorts AS_VECTOR;
+typedef uint16_t UnsignedShorts AS_VECTOR;
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
@@ -49,6 +57,12 @@ INLINE void store_bytes(void *address, Bytes values, int64_t count) {
     else memcpy(address, &values, sizeof values);
 }
 
+// The same for a `count` that is usually the constant `most`.
+INLINE void store_part(void *address, Bytes values, int most, int64_t count) {
+    if (count < most) store_first_bytes(address, values, count);
+    else memcpy(address, &values, (size_t)most);
+}
+
 // Reads min(count, BLOCK) bytes as integers. The rest are zero.
 INLINE void load_block(Ints block[BLOCK_VECTORS], const uint8_t *address, int64_t count) {
     Bytes padded;
@@ -71,6 +85,22 @@ INLINE void store_floats(float *address, Floats values, int64_t count) {
     Bytes bytes;
     memcpy(&bytes, &values, sizeof bytes);
     store_bytes(address, bytes, count * (int64_t)sizeof(float));
+}
+
+// Reads min(count, sizeof(Shorts)) bytes. The rest are zero.
+INLINE UnsignedShorts load_shorts(const void *address, int64_t count) {
+    const Bytes bytes = load_bytes(address, min(count, sizeof(Shorts)));
+    UnsignedShorts values;
+    memcpy(&values, &bytes, sizeof values);
+    return values;
+}
+
+INLINE void store_shorts(int16_t *address, Shorts values) { memcpy(address, &values, sizeof values); }
+
+INLINE Wide load_wide(const int16_t *address) {
+    Wide values;
+    memcpy(&values, address, sizeof values);
+    return values;
 }
 
 INLINE Bytes clamp_bytes(Bytes values, Saturation to) {
