@@ -12,7 +12,7 @@ SUM_LIMIT = 1 << 25  # the kernel recovers only sums that are smaller
 CHUNK_PATCHES, CHUNK_CHANNELS = 32, 8192  # so that a chunk's sums and inputs stay in a core's own cache
 
 # The cost of a product of 16-bit factors, in percent of the direct kernel's. NEON's is counted, and the others timed.
-PRODUCT_COSTS = {"plain": 140, "avx2": 140, "avxvnni": 200, "avx512vnni": 200, "neon": 800}
+PRODUCT_COSTS = {"plain": 140, "avx2": 140, "avxvnni": 240, "avx512vnni": 240, "neon": 800}
 # Transforming the weights costs as much as the products of so many more patches. Transforming a patch costs as much as
 # the products of so many more channels, on each side.
 WEIGHT_COST, PATCH_COST = 4, 10
