@@ -23,7 +23,8 @@ from unittest import mock
 
 import torch
 import triton
-from kernel_checks import CHECKS, DEVICE, assert_identical, plan_of, run_seeds
+from graphs import plan_of
+from kernel_checks import CHECKS, DEVICE, assert_identical, run_seeds
 from torch import nn
 from torch.ao import quantization
 from torch.nn import functional

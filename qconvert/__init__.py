@@ -36,6 +36,7 @@ def load(
     device: "str | torch.device | None" = None,
     backend: str | None = None,
     engine: str | None = None,
+    like_torch: str | None = None,
     key: str | None = None,
 ) -> "torch.nn.Module":
     """Open a quantized PyTorch file or an artifact as a module that runs on plain tensors.
@@ -43,6 +44,7 @@ def load(
     The first three arguments are those of `torch.jit.load`, and `device` is another name for `map_location`.
     A state dict needs `model`, its float architecture, and gives a copy of that with its layers replaced.
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
+    `like_torch` names the release of torch, such as "2.16", whose rounding of float inputs to follow.
     """
     from qconvert.frontends import compile_model, loaded_module
 
@@ -50,7 +52,7 @@ def load(
         remedy = 'Give a dict to fill, such as {"labels.txt": ""}.'
         raise BadInput(f"_extra_files is a {type(_extra_files).__name__}", remedy)
     device, saved = _device(map_location, device), read(path, key=key)
-    loaded = loaded_module(compile_model(saved, model, device, backend, engine))
+    loaded = loaded_module(compile_model(saved, model, device, backend, engine, like_torch=like_torch))
     if _extra_files:
         _extra_files.update({name: saved.extra_files.get(name, b"") for name in _extra_files})
     return loaded

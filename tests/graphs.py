@@ -8,7 +8,9 @@ from qconvert.runtime.backends import Backend
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import tensors_in
+from qconvert.runtime.plans import Plan
+from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
+from qconvert.runtime.tensors import layouts_of, tensors_in
 
 BACKEND = Backend(ENGINES["fbgemm"], CPU)
 TABLE = torch.linspace(-1, 1, 6).reshape(2, 3)
@@ -25,3 +27,11 @@ def graph_of(program):
 
 def quantized(call, x):
     return call("aten::quantize_per_tensor", x, 0.05, 128, torch.quint8)
+
+
+def plan_of(program, backend, *inputs):
+    """`program` takes a function that calls torch's operators by name, and the inputs."""
+    tracker = SizeTracker(backend, list(inputs))
+    with tracker.watching():
+        result = program(TrackingDispatcher(backend, builder=tracker).call, *inputs)
+    return Plan.of(tracker.finish(tensors_in(result)), tracker, layouts_of(inputs), expects_these_sizes=False)

@@ -55,6 +55,7 @@ class Race:
 @options.device
 @options.backend
 @options.engine
+@options.like_torch
 @options.model
 @options.key
 @options.as_json

@@ -39,6 +39,7 @@ class Request:
     device: str
     backend: str | None
     engine: str | None
+    like_torch: str | None
     architecture: str | None
     key: str | None
 
@@ -177,9 +178,8 @@ def _model_runner(path: Path, request: Request, engine: str | None = None, key: 
     model = read(path, key=key)
     may_be_for_another = request.float_path or request.other_file
     architecture = None if model.program and may_be_for_another else request.architecture
-    compiled = opening.compiled_model(
-        model, architecture, device=request.device, backend=request.backend, engine=engine, module=request.module
-    )
+    choices = {"device": request.device, "backend": request.backend, "like_torch": request.like_torch}
+    compiled = opening.compiled_model(model, architecture, engine=engine, module=request.module, **choices)
     return opening.runner_of(compiled, request.method)
 
 

@@ -9,7 +9,7 @@ from qconvert.cli.batch import is_named_as_model
 from qconvert.errors import BadFile, QconvertError
 from qconvert.formats import read
 
-MODEL_OPTIONS = ("module", "method", "device", "backend", "engine", "architecture", "key", "only", "with_layers")
+MODEL_OPTIONS = "module method device backend engine like_torch architecture key only with_layers".split()
 
 
 def is_export(path: Path) -> bool:

@@ -73,6 +73,7 @@ def show(description: dict[str, Any]) -> None:
         "file": description["file"],
         "artifact": description["artifact"]
         and "format {format_version}, for {engine}".format(**description["artifact"]),
+        "like torch": description["like_torch"],
         "source" if description["artifact"] else "kind": description["container"]
         + (f", {description['form']}" if description["archive_version"] is None else ""),
         "key": description["key"],

@@ -21,7 +21,7 @@ def open_model(file: Path, *, key: str | None = None, **choices: Any) -> Compile
 
 
 def compiled_model(model: Model, architecture: str | None = None, **choices: Any) -> CompiledModel:
-    """`architecture` is the PKG:NAME of --model. `choices` are the device, backend, engine and module."""
+    """`architecture` is the PKG:NAME of --model. `choices` are the device, backend, engine, module and like_torch."""
     if architecture is None:
         return compile_model(model, **choices)
     from qconvert.frontends.eager import import_architecture
@@ -77,4 +77,4 @@ def runner_of(compiled: CompiledModel, method: str) -> ModelRunner:
 
 
 def choices(compiled: CompiledModel) -> str:
-    return f"engine {compiled.engine.name}, backend {compiled.backend.name}, device {compiled.device}"
+    return f"engine {compiled.engine.describe()}, backend {compiled.backend.name}, device {compiled.device}"

@@ -12,6 +12,8 @@ from typing import Any
 import click
 
 from qconvert.engines import ENGINES
+from qconvert.engines.releases import DEFAULT_RELEASE, release_of
+from qconvert.errors import QconvertError
 from qconvert.formats.files import is_same_file
 
 # The reader checks that a file exists, so that a missing file exits as bad input (3), not as wrong usage (2).
@@ -24,6 +26,21 @@ engine = click.option(
     "--engine",
     type=click.Choice(list(ENGINES)),
     help="Whose weight layout and rounding to use. Default: the artifact's, else the first that supports every layer.",
+)
+
+
+def _release(context: Any, option: Any, version: str | None) -> str | None:
+    try:
+        return None if version is None else release_of(version)
+    except QconvertError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+like_torch = click.option(
+    "--like-torch",
+    metavar="RELEASE",
+    callback=_release,
+    help=f"Round inputs as this release of torch does, such as 2.16. Default: the artifact's, else {DEFAULT_RELEASE}.",
 )
 backend = click.option(
     "--backend",
@@ -97,7 +114,7 @@ def parse_share(context: Any, option: Any, text: str | None) -> float | None:
 
 def runtime(command: Any) -> Any:
     """The options that choose which model runs, and how."""
-    return module(method(device(backend(engine(model(key(command)))))))
+    return module(method(device(backend(engine(like_torch(model(key(command))))))))
 
 
 def output(what: str, required: bool = True) -> Callable[[Any], Any]:

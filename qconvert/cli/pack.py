@@ -20,6 +20,7 @@ from qconvert.model.tree import FOLDED
 @options.files
 @options.output("The artifact, or a folder for several.")
 @options.engine
+@options.like_torch
 @options.key
 @options.model
 @options.jobs
@@ -27,6 +28,7 @@ def pack(
     paths: tuple[Path, ...],
     output: Path,
     engine: str | None,
+    like_torch: str | None,
     key: str | None,
     architecture: str | None,
     jobs: int | None,
@@ -41,7 +43,7 @@ def pack(
       qconvert pack old.pt -o model.safetensors --engine qnnpack
     """
     places = destinations(paths, output, ".safetensors")
-    work = partial(pack_file, engine=engine, key=key, architecture=architecture)
+    work = partial(pack_file, engine=engine, key=key, architecture=architecture, like_torch=like_torch)
     outcomes = batch.work_on(work, list(places.items()), "Packing", jobs)
     for outcome in outcomes:
         for line in outcome.result or ():
@@ -51,7 +53,12 @@ def pack(
 
 @collector_paused()  # until the model is freed, so that the collector never scans it
 def pack_file(
-    file: Path, destination: Destination, engine: str | None, key: str | None, architecture: str | None = None
+    file: Path,
+    destination: Destination,
+    engine: str | None,
+    key: str | None,
+    architecture: str | None = None,
+    like_torch: str | None = None,
 ) -> list[str]:
     model, output = read_converted(file, key, architecture), destination.path
     if key is not None and not model.lacks:
@@ -61,12 +68,15 @@ def pack_file(
     else:
         _check_destination(destination, model)
     layout = outline(model)
-    chosen = choose_engine(layout, engine)
+    chosen = choose_engine(layout, engine, like_torch)
     artifact.write(model, chosen, output)
     layers = terminal.counted(len(layout.layers), "layer")
     done = f"{layers} kept as trained, to be converted with --model" if model.lacks else f"{layers} packed"
     kept = ", with the file's other entries" * bool(model.others)
-    return [f"{output}: {done} for {chosen.name}{kept}", *(f"  not kept: {what}" for what in _not_kept(model, key))]
+    return [
+        f"{output}: {done} for {chosen.describe()}{kept}",
+        *(f"  not kept: {what}" for what in _not_kept(model, key)),
+    ]
 
 
 def read_converted(file: Path, key: str | None, architecture: str | None) -> Model:

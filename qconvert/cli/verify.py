@@ -32,6 +32,7 @@ class Request:
     device: str
     backend: str | None
     engine: str | None
+    like_torch: str | None
     architecture: str | None
     key: str | None
 
@@ -141,9 +142,8 @@ def verify_file(file: Path, request: Request) -> Report:
     from qconvert.verify import check
 
     def example_of(model: "Model", engine: str | None, architecture: str | None) -> "ModelCall":
-        compiled = opening.compiled_model(
-            model, architecture, device=request.device, backend=request.backend, engine=engine, module=request.module
-        )
+        choices = {"device": request.device, "backend": request.backend, "like_torch": request.like_torch}
+        compiled = opening.compiled_model(model, architecture, engine=engine, module=request.module, **choices)
         given = opening.example_call(compiled, request.method, request.input_path, request.shapes)
         return check.ModelCall(compiled, request.method, *given)
 
@@ -169,6 +169,7 @@ def verify_file(file: Path, request: Request) -> Report:
         max_steps=request.max_steps,
         strict=request.strict,
         engine=request.engine,
+        like_torch=request.like_torch,
         backend=request.backend,
         device=request.device,
     )

@@ -21,8 +21,11 @@ def unsupported_layers(engine: Engine, layers: dict[str, Layer]) -> dict[str, st
     return {name: reason for name, layer in layers.items() if (reason := engine.unsupported_reason(layer))}
 
 
-def choose_engine(model: Model, name: str | None = None) -> Engine:
-    """The named engine, else the one an artifact was packed for, else the default for its layers."""
+def choose_engine(model: Model, name: str | None = None, like_torch: str | None = None) -> Engine:
+    """The named engine, else the one an artifact was packed for, else the default for its layers.
+
+    It rounds its inputs `like_torch`, else as an artifact was packed to.
+    """
     layers = model.layers
     name = name or model.engine or _default_engine(model, layers)
     if name not in ENGINES:
@@ -33,7 +36,7 @@ def choose_engine(model: Model, name: str | None = None) -> Engine:
         more = f" ({len(others)} more layers are unsupported too)" if others else ""
         with about(file=model.path, layer=layer):
             raise Unsupported(f"{name} cannot run it, because {reason}{more}", f"Use --engine {' or '.join(capable)}.")
-    return ENGINES[name]
+    return ENGINES[name].like(model.like_torch if like_torch is None else like_torch)
 
 
 def _default_engine(model: Model, layers: dict[str, Layer]) -> str:

@@ -1,11 +1,13 @@
 """An engine is a weight layout, a rounding rule, and the limits and bugs of torch's engine of that name."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from qconvert.engines.releases import DEFAULT_RELEASE, ZeroPoint, input_rounding, release_of
 from qconvert.model import Convolution, Geometry, HalfLinear, Layer, Linear, SparseLinear
 from qconvert.model.arrays import Array, require
 
@@ -64,6 +66,18 @@ class Engine(ABC):
     has_pooling_bugs = False  # whether stock torch pools with qnnpack's kernels, whose bugs `verify` reports
     # Which pairs of products stock torch sums in int16 without VNNI: any neighbours, or only within a kernel position.
     int16_pairs: Literal["neighbours", "within a tap"] | None = None
+    like_torch = DEFAULT_RELEASE  # the release of torch that it rounds float inputs as
+
+    def like(self, version: str | None) -> "Engine":
+        """This engine as it is in that release of torch, or without one, as it is."""
+        if version is None:
+            return self
+        engine = copy.copy(self)
+        engine.like_torch = release_of(version)
+        return engine
+
+    def describe(self) -> str:
+        return self.name + f" like torch {self.like_torch}" * (self.like_torch != DEFAULT_RELEASE)
 
     def for_layer(self, layer: Layer | None) -> "Engine":
         """The engine that packs and rounds this layer. Only x86 delegates to another."""
@@ -80,6 +94,12 @@ class Engine(ABC):
     def rounding(self, layer: Dense | None = None) -> Rounding:
         """The rounding rule for this layer or, without a layer, for operators that have no weights."""
         return self.for_layer(layer).rounding_rule
+
+    def input_rounding(self, dynamic_layer: Dense | None = None) -> ZeroPoint:
+        """Of this dynamic layer or, without a layer, of `quantize_per_tensor`."""
+        found = input_rounding(self.like_torch)
+        is_fbgemms = isinstance(dynamic_layer, Linear) and self.rounding(dynamic_layer) == "fbgemm"
+        return found.fbgemm_dynamic if is_fbgemms else found.quantize
 
     def stored(self, values: Array) -> Array:
         """int8 values in the engine's own integer type."""

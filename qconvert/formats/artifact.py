@@ -12,6 +12,7 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.engines import Engine
+from qconvert.engines.releases import DEFAULT_RELEASE
 from qconvert.errors import BadFile, Unsupported, summary
 from qconvert.formats import manifest, wrong_format
 from qconvert.formats.files import SAFETENSORS_DTYPES, write_safetensors
@@ -20,13 +21,15 @@ from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.model.own_operators import has_own_operators
 
-FORMAT_VERSIONS = (1, 2, 3)
+FORMAT_VERSIONS = (1, 2, 3, 4)
 # Use a single key: safetensors writes several keys in an order that changes from run to run.
 METADATA_KEY = "qconvert"
 
 
-def format_version(model: Model) -> int:
+def format_version(model: Model, engine: Engine) -> int:
     """The lowest version that holds the model, so that older releases read all that they can run, and no more."""
+    if engine.like_torch != DEFAULT_RELEASE:
+        return 4
     if model.others or model.trained:
         return 3
     return 2 if has_own_operators(model) or any(isinstance(each, TorchaoLinear) for _, each in model.walk()) else 1
@@ -34,7 +37,8 @@ def format_version(model: Model) -> int:
 
 def write(model: Model, engine: Engine, path: Path) -> None:
     described, tensors = manifest.describe(model, engine)
-    header = {"format_version": format_version(model), "checksum": checksum(described, tensors), "manifest": described}
+    version = format_version(model, engine)
+    header = {"format_version": version, "checksum": checksum(described, tensors), "manifest": described}
     write_safetensors(tensors, path, {METADATA_KEY: _compact_json(header)})
 
 

@@ -15,6 +15,7 @@ def describe(model: Model) -> dict[str, Any]:
     return {
         "file": model.path,
         "artifact": model.engine and {"format_version": model.format_version, "engine": model.engine},
+        "like_torch": model.like_torch,
         "container": origin.container,
         "form": origin.form,
         "sha256": origin.sha256,

@@ -10,6 +10,7 @@ import numpy as np
 from qconvert import limits
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import LayerSpec, stored_weight
+from qconvert.engines.releases import DEFAULT_RELEASE, release_of
 from qconvert.errors import BadFile, Unsupported, about
 from qconvert.formats.containers import FLOAT8_DTYPES
 from qconvert.formats.files import tensor_name
@@ -46,6 +47,8 @@ def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Ar
         "versions": model.versions,
         "program": model.program and {"version": model.program.version, "sources": model.program.texts},
     }
+    if engine.like_torch != DEFAULT_RELEASE:
+        described["like_torch"] = engine.like_torch
     if model.others:
         described["checkpoint"] = model.others.described | {"tensors": list(model.others.tensors)}
     if model.trained:
@@ -71,6 +74,8 @@ def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
         {name: reader.take_tensor(tensor).tobytes() for name, tensor in extra_files.items()},
         engine,
     )
+    if "like_torch" in described:
+        model.like_torch = release_of(entry(described, "like_torch", str))
     if "checkpoint" in described:
         model.others = _other_entries(entry(described, "checkpoint", dict), tensors)
     if "trained" in described:

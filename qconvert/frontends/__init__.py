@@ -16,6 +16,7 @@ def compile_model(
     backend: str | None = None,
     engine: str | None = None,
     module: str | None = None,
+    like_torch: str | None = None,
 ) -> CompiledModel:
     """A state dict needs its float `architecture`. A TorchScript file has its own code.
 
@@ -26,10 +27,11 @@ def compile_model(
         with about(file=model.path):
             raise Unsupported(f"its graph cannot run by itself: {model.obstacle}", remedy)
     if architecture is None:
-        return CompiledModel(model, ScriptSource(), device, backend, engine, module)
+        return CompiledModel(model, ScriptSource(), device, backend, engine, module, like_torch)
     from qconvert.frontends.eager import EagerSource
 
-    compiled = CompiledModel(model, source := EagerSource(architecture), device, backend, engine, module)
+    source = EagerSource(architecture)
+    compiled = CompiledModel(model, source, device, backend, engine, module, like_torch)
     source.setup.engine, source.setup.backend_name, source.setup.backend = compiled.engine, backend, compiled.backend
     return compiled
 

@@ -130,7 +130,7 @@ class LoadedModule(nn.Module):
         model, name = self._compiled, _source(self._compiled).class_name(self._instance)
         if self._instance is not _source(self._compiled).root:
             return name
-        return f"{name}, engine={model.engine.name}, backend={model.backend.name}, device={model.device}"
+        return f"{name}, engine={model.engine.describe()}, backend={model.backend.name}, device={model.device}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Called by `to`, `cuda` and `half`."""

@@ -35,7 +35,7 @@ def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTI
         if is_safetensors(file):
             model = artifact.read(path)
             if output and not is_in_place:
-                artifact.write(model, ENGINES[str(model.engine)], output)
+                artifact.write(model, ENGINES[str(model.engine)].like(model.like_torch), output)
             return Report()
         contents, report = _migrated(file, conv_version)
         if is_in_place and not report.is_stale:

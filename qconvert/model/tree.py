@@ -57,6 +57,7 @@ class Model:
     versions: dict[str, int] = field(default_factory=dict)
     extra_files: dict[str, bytes] = field(default_factory=dict)
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
+    like_torch: str | None = None  # the release whose rounding an artifact was packed for, unless that is the default
     path: str | None = None  # of the file that was read, for messages
     obstacle: str = ""  # why a pickled GraphModule has no `program`
     format_version: int | None = None  # of the artifact that was read

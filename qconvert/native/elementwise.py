@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.engines.base import Rounding
+from qconvert.engines.releases import ZeroPoint
 from qconvert.model.arrays import Array
 from qconvert.native import structs
 from qconvert.native.builder import Builder
@@ -31,12 +32,13 @@ def constant_qparams(qparams: QParams) -> Value:
     return Value.constant(np.array([tuple(checked(qparams))], "f4,i4"))
 
 
-def quantize(builder: Builder, x: Value, qparams: QParams) -> Value:
+def quantize(builder: Builder, x: Value, qparams: QParams, zero_point: ZeroPoint = "fused") -> Value:
     x = _dense_floats(builder, x)
-    return _map(builder, Opcode.QUANTIZE, _span(x), x, UINT8, qparams, None, constant_qparams(qparams))
+    parameters = structs.Quantize(_span(x), int(zero_point == "after"))
+    return _map(builder, Opcode.QUANTIZE, parameters, x, UINT8, qparams, None, constant_qparams(qparams))
 
 
-def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool) -> tuple[Value, Value]:
+def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool, zero_point: ZeroPoint) -> tuple[Value, Value]:
     """The integers, and the operand that holds the qparams which span the input."""
     x = _dense_floats(builder, x)
     tasks = ceil_div(x.size, TASK_ELEMENTS)
@@ -45,7 +47,8 @@ def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool) -> tuple[Va
     builder.emit(
         Opcode.CHOOSE_QPARAMS, 1, structs.ChooseQParams(tasks, 127 if reduce_range else 255), qparams, ranges, work=0
     )
-    return _map(builder, Opcode.QUANTIZE, _span(x), x, UINT8, None, None, qparams), qparams
+    parameters = structs.Quantize(_span(x), int(zero_point == "after"))
+    return _map(builder, Opcode.QUANTIZE, parameters, x, UINT8, None, None, qparams), qparams
 
 
 def dequantize(builder: Builder, x: Value) -> Value:

@@ -49,7 +49,7 @@ FOOTPRINTS: dict[Opcode, Callable[[Any, bool], Footprint]] = {
     Opcode.BINARY: lambda op, _: Footprint(op.span.count, op.span.count, op.span.count),
     Opcode.CLAMP: lambda op, _: Footprint(op.span.count, op.span.count),
     Opcode.LOOK_UP: lambda span, _: Footprint(span.count, span.count, 256),
-    Opcode.QUANTIZE: lambda span, _: Footprint(span.count, 4 * span.count, 0, QPARAMS_BYTES),
+    Opcode.QUANTIZE: lambda op, _: Footprint(op.span.count, 4 * op.span.count, 0, QPARAMS_BYTES),
     Opcode.DEQUANTIZE: lambda span, _: Footprint(4 * span.count, span.count, 0, QPARAMS_BYTES),
     Opcode.MIN_MAX: lambda span, _: Footprint(MIN_MAX_BYTES * ceil_div(span.count, span.chunk), 4 * span.count),
     Opcode.CHOOSE_QPARAMS: lambda op, _: Footprint(QPARAMS_BYTES, MIN_MAX_BYTES * op.ranges),

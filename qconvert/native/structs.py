@@ -83,6 +83,7 @@ Binary = _struct(
     (Saturation, "saturation"),
 )
 Clamp = _struct("Clamp", (Span, "span"), (Saturation, "saturation"))
+Quantize = _struct("Quantize", (Span, "span"), (c_int64, "adds_zero_point_after"))
 ChooseQParams = _struct("ChooseQParams", (c_int64, "ranges steps"))
 Epilogue = _struct(
     "Epilogue",
@@ -92,7 +93,7 @@ Epilogue = _struct(
     (Saturation, "saturation"),
     (Binary, "add"),
     (c_float, "residual_scale"),
-    (c_int32, "residual_zero_point"),
+    (c_int32, "residual_zero_point adds_zero_point_after"),
 )
 Conv = _struct(
     "Conv",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qconvert.engines.base import Dense, Rounding
+from qconvert.engines.releases import ZeroPoint
 from qconvert.model import Convolution
 from qconvert.native import elementwise, epilogues
 from qconvert.native.builder import Builder
@@ -53,18 +54,28 @@ def static_to_float(builder: Builder, x: Value, layer: Dense, rounding: Rounding
 
 
 def with_float_residual(
-    builder: Builder, x: Value, layer: Dense, rounding: Rounding, other: Value, qparams: QParams, bounds: Bounds
+    builder: Builder,
+    x: Value,
+    layer: Dense,
+    rounding: Rounding,
+    other: Value,
+    qparams: QParams,
+    bounds: Bounds,
+    zero_point: ZeroPoint = "fused",
 ) -> Value:
     """`other` is dequantized and added to the layer's float result, and only the sum is quantized."""
     supported(not geometry_of(layer).transposed and other.shape == _output_shape(x, layer), "the shapes differ")
     weights = packed(layer, builder.isa)
     epilogue = epilogues.to_sum(builder, layer, weights, rounding, x.quantized, other.quantized, qparams, bounds)
+    epilogue.adds_zero_point_after = int(zero_point == "after")
     result = _apply(builder, x, elementwise.constant_qparams(x.quantized), layer, weights, epilogue, UINT8, other)
     return replace(result, qparams=qparams)
 
 
-def dynamic(builder: Builder, x: Value, layer: Dense, rounding: Rounding, reduce_range: bool) -> Value:
-    return to_float(builder, *elementwise.quantize_dynamic(builder, x, reduce_range), layer, rounding)
+def dynamic(
+    builder: Builder, x: Value, layer: Dense, rounding: Rounding, reduce_range: bool, zero_point: ZeroPoint = "fused"
+) -> Value:
+    return to_float(builder, *elementwise.quantize_dynamic(builder, x, reduce_range, zero_point), layer, rounding)
 
 
 def to_float(builder: Builder, x: Value, qparams: Value, layer: Dense, rounding: Rounding) -> Value:

@@ -54,11 +54,12 @@ class CompiledModel:
         backend: str | None = None,
         engine: str | None = None,
         module: str | None = None,
+        like_torch: str | None = None,
     ) -> None:
         """With `module`, that submodule is the root. The default engine is still the whole model's."""
         self.source, self.path, self._backend_name = source, model.path, backend
         with about(file=self.path):
-            self.engine = choose_engine(source.open(model), engine)
+            self.engine = choose_engine(source.open(model), engine, like_torch)
             if module:
                 source.select(module)
         self.move_to(device)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from qconvert.engines import choose_engine
+from qconvert.engines.releases import ROUNDINGS, input_rounding
 from qconvert.errors import QconvertError, QconvertWarning, about
 from qconvert.formats.tensor_files import read_values
 from qconvert.model import Convolution, Layer, Linear, Model
@@ -83,6 +84,7 @@ def verify(
     max_steps: int = 1,
     strict: bool = False,
     engine: str | None = None,
+    like_torch: str | None = None,
     backend: str | None = None,
     device: str = "cpu",
 ) -> Report:
@@ -94,7 +96,7 @@ def verify(
     if example:
         kernels = example.compiled.backend
     else:
-        kernels = choose_backend(backend, choose_engine(model, engine), choose_device(device))
+        kernels = choose_backend(backend, choose_engine(model, engine, like_torch), choose_device(device))
     report = Report(str(model.path), kernels.engine.name, kernels.name, str(kernels.device), max_steps, strict)
     checker = Checker(report, kernels)
     _check_whole_model(model, checker, has_input=example is not None)
@@ -141,17 +143,19 @@ def _check_example(
 ) -> None:
     comparisons, results = checker.report.comparisons, StepResults(checker.backend)
     expected = named_outputs(read_values(expect)) if expect else None
-    # A call may change the model's state, so the plan and an export are each checked on a copy.
+    # A call may change the model's state, so the plan, an export and another rounding are each checked on a copy.
     copy = example.compiled.copy()
-    uncalled = replace(example, compiled=example.compiled.copy()) if isinstance(against, Path) else None
+    uncalled = replace(example, compiled=example.compiled.copy()) if isinstance(against, Path) or expect else None
     if isinstance(against, ModelCall):
         checker.on_step = results.keep
     outputs = example.outputs(checker)
     if example.compiled.source.can_be_replayed and (fault := _plan_fault(example, copy, outputs)):
         checker.add(layer="", operator="replay", verdict="failed", reason=fault)
     if expected is not None:
-        comparisons.append(end_to_end.comparison("expect", str(expect), outputs, expected, tolerance))
-    if uncalled:
+        comparisons.append(found := end_to_end.comparison("expect", str(expect), outputs, expected, tolerance))
+        if found.worst_error and uncalled and (release := _release_that_gives(expected, uncalled)):
+            found.summary += f"; --like-torch {release} gives exactly these outputs"
+    if uncalled and isinstance(against, Path):
         from qconvert.verify.exported import compare_with_export  # imported late, since it takes a second
 
         call = uncalled.compiled, uncalled.method, uncalled.args, uncalled.kwargs
@@ -160,11 +164,25 @@ def _check_example(
         comparisons.append(_compare_with_model(against, outputs, results, tolerance))
 
 
+def _release_that_gives(expected: list[Output], uncalled: ModelCall) -> str | None:
+    """A release of torch whose other rounding of inputs leaves no difference at all."""
+    engine = uncalled.compiled.engine
+    for release in (each for each in reversed(ROUNDINGS) if input_rounding(each) != input_rounding(engine.like_torch)):
+        other = uncalled.compiled.copy()
+        other.engine = engine.like(release)
+        other.move_to(other.device)  # which makes its backend anew
+        with warnings.catch_warnings(action="ignore", category=QconvertWarning):  # the checked call already warned
+            outputs = replace(uncalled, compiled=other).outputs()
+        if end_to_end.comparison("expect", "", outputs, expected, Tolerance()).worst_error == 0:
+            return release
+    return None
+
+
 def _compare_with_model(
     other: ModelCall, outputs: list[Output], steps: StepResults, tolerance: Tolerance
 ) -> Comparison:
     uncalled, other_steps = replace(other, compiled=other.compiled.copy()), StepResults(other.compiled.backend)
-    reference = f"{other.compiled.path} on {other.compiled.engine.name}"
+    reference = f"{other.compiled.path} on {other.compiled.engine.describe()}"
     found = end_to_end.comparison("against", reference, outputs, other.outputs(other_steps), tolerance)
     found.first_difference = steps.first_difference(other_steps)
     if found.passed and found.first_difference and steps.operators == other_steps.operators:

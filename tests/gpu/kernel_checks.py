@@ -9,11 +9,13 @@ from unittest import mock
 
 import numpy as np
 import torch
+from graphs import plan_of
 from layers import CHANNELS, trial
 from native.harness import ENGINE_NAMES, Draw
 from triton.runtime.jit import KernelInterface
 
 from qconvert.engines import ENGINES
+from qconvert.engines.releases import ROUNDINGS
 from qconvert.model import Convolution, Embedding, Geometry, Linear, QuantizedArray
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import Backend
@@ -22,9 +24,7 @@ from qconvert.runtime.backends.triton.backend import Triton
 from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators import weighted
-from qconvert.runtime.plans import Plan
-from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
-from qconvert.runtime.tensors import data_of, layouts_of, tensors_in, type_of, without_repeats
+from qconvert.runtime.tensors import data_of, tensors_in, type_of, without_repeats
 from qconvert.script.values import map_leaves
 
 CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def assert_identical(got, expected):
 
 
 def backends(draw):
-    engine = ENGINES[draw.pick(*ENGINE_NAMES)]
+    engine = ENGINES[draw.pick(*ENGINE_NAMES)].like(draw.pick(*ROUNDINGS))
     return Triton(engine, DEVICE), Backend(engine, CPU)
 
 
@@ -259,14 +259,6 @@ def convolution(draw, inputs, outputs, size=1, groups=1, stride=1):
 def linear(draw, inputs, outputs):
     weight = QuantizedArray(draw.random.integers(-128, 128, (outputs, inputs), np.int8), 0.02 / np.sqrt(inputs), 0)
     return Linear(weight, draw.random.standard_normal(outputs).astype(np.float32))
-
-
-def plan_of(program, backend, *inputs):
-    """`program` takes a function that calls torch's operators by name, and the inputs."""
-    tracker = SizeTracker(backend, list(inputs))
-    with tracker.watching():
-        result = program(TrackingDispatcher(backend, builder=tracker).call, *inputs)
-    return Plan.of(tracker.finish(tensors_in(result)), tracker, layouts_of(inputs), expects_these_sizes=False)
 
 
 def fused_layers(draw):

@@ -7,7 +7,8 @@ import kernel_checks
 import pytest
 import torch
 from compiling import compiling_for
-from kernel_checks import CHECKS, CPU, image_network, plan_of, transformer
+from graphs import plan_of
+from kernel_checks import CHECKS, CPU, image_network, transformer
 from native.harness import Draw
 
 from qconvert.engines import ENGINES

@@ -4,6 +4,7 @@ import pytest
 import torch
 from architectures import ConvNet
 from cases import CONVNET, RUNNABLE, case_id, inputs_of
+from graphs import plan_of
 from kernel_checks import (
     CPU,
     DEVICE,
@@ -12,7 +13,6 @@ from kernel_checks import (
     image_network,
     launches,
     on_device,
-    plan_of,
     torch_operators,
     transformer,
 )

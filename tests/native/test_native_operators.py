@@ -9,6 +9,8 @@ import torch
 from harness import Draw, QTensor, all_axes, assert_same_bits, batch_and_pixels, exact
 
 from qconvert.native import QParams, elementwise, movement, pooling
+from qconvert.runtime import tensors
+from qconvert.runtime.backends import rounding
 
 ROUNDINGS = ("fbgemm", "qnnpack")  # also the names of engines
 
@@ -31,19 +33,21 @@ def test_quantize(seed):
     qparams, x = draw.qparams(), draw.floats(draw_shape(draw), 4)
     if seed % 2:  # on ties, or next to them
         x.copy_(((x / qparams.scale).round() + 0.5) * qparams.scale)
+    zero_point = "after" if seed % 4 > 1 else "fused"
     assert_same_bits(
-        lambda x: exact("x86", "aten::quantize_per_tensor", x, *qparams, torch.quint8),
-        lambda builder, x: elementwise.quantize(builder, x, qparams),
+        lambda x: QTensor(rounding.quantize(x, tensors.QParams(*qparams), zero_point), *qparams),
+        lambda builder, x: elementwise.quantize(builder, x, qparams, zero_point),
         x,
         draw=draw,
         growing=all_axes(x),
     )
 
 
-def test_quantize_saturates_infinities_and_gives_0_for_nan():
+@pytest.mark.parametrize("zero_point", ["fused", "after"])
+def test_quantize_saturates_infinities_and_gives_0_for_nan(zero_point):
     x, qparams = torch.tensor([math.inf, 3e38, 1e10, -1e10, -math.inf, math.nan]), QParams(0.1, 9)
     expected = QTensor(torch.tensor([255, 255, 255, 0, 0, 0], dtype=torch.uint8), *qparams)
-    assert_same_bits(lambda x: expected, lambda builder, x: elementwise.quantize(builder, x, qparams), x)
+    assert_same_bits(lambda x: expected, lambda builder, x: elementwise.quantize(builder, x, qparams, zero_point), x)
 
 
 @pytest.mark.parametrize("seed", range(10))

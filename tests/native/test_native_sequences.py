@@ -69,7 +69,7 @@ def test_time_steps(seed, kind, gates, parts):
     size, reduce_range = draw.pick(1, 5, 16, 37, 64, 128), draw.pick(False, True)
     integers = draw.random.integers(-128, 128, (gates * size, size), np.int8)
     layer = Linear(QuantizedArray(integers, np.array(0.002), np.array(0)), torch.randn(gates * size).numpy())
-    products = [sequences.hidden_product(layer, isa, EXACT.engine.rounding(layer), reduce_range) for isa in ISAS]
+    products = [sequences.hidden_product(layer, isa, EXACT.engine, reduce_range) for isa in ISAS]
     for _ in range(3):
         batch, length, reverse = draw.pick(1, 2, 9), draw.pick(1, 4, 12), draw.pick(False, True)
         batch_sizes = draw.pick(None, [batch, *sorted(draw.sizes(length - 1, 1, batch), reverse=True)])

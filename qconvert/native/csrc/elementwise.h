@@ -66,8 +66,15 @@ static void look_up_kernel(Call *call, int64_t task) {
     for (int64_t i = range.begin; i < range.end; i++) output[i] = table[input[i]];
 }
 
+INLINE Ints quantize(Floats values, Floats inverse_scale, Floats zero_point, bool adds_zero_point_after) {
+    if (!adds_zero_point_after) return round_to_ints(fused_multiply_add(values, inverse_scale, zero_point));
+    const Floats rounder = splat(0x1.8p23f);  // a sum with it has no fraction, and NaN stays NaN
+    return round_to_ints((values * inverse_scale + rounder) - (rounder - zero_point));
+}
+
 static void quantize_kernel(Call *call, int64_t task) {
-    const Range range = task_range(call->parameters, task);
+    const Quantize op = *(const Quantize *)call->parameters;
+    const Range range = task_range(&op.span, task);
     const Floats inverse = splat(1.0f / call->qparams->scale), zero_point = splat((float)call->qparams->zero_point);
     const float *input = call->input;
     uint8_t *output = call->output;
@@ -75,7 +82,7 @@ static void quantize_kernel(Call *call, int64_t task) {
         Ints block[BLOCK_VECTORS];
         EACH_VECTOR(v, BLOCK_VECTORS) {
             const int64_t at = min(i + v * LANES, range.end);
-            block[v] = round_to_ints(fused_multiply_add(load_floats(input + at, range.end - at), inverse, zero_point));
+            block[v] = quantize(load_floats(input + at, range.end - at), inverse, zero_point, op.adds_zero_point_after);
         }
         store_bytes(output + i, narrow(block, 0), range.end - i);
     }

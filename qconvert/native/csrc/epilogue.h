@@ -138,7 +138,7 @@ static void add_float_residual(const Strip *strip, float input_scale, uint8_t *o
             const Floats values =
                 op.formula == FLOAT_FUSED ? fused_multiply_add(sums, scale[v], bias[v]) : sums * scale[v] + bias[v];
             const Floats other = to_floats(block[v] - op.residual_zero_point) * op.residual_scale;
-            block[v] = round_to_ints(fused_multiply_add(values + other, inverse, zero_point));
+            block[v] = quantize(values + other, inverse, zero_point, op.adds_zero_point_after);
         }
         store_bytes(output + row * step, clamp_bytes(narrow(block, 0), op.saturation), channels);
     }

@@ -46,6 +46,12 @@ typedef struct {
     Saturation saturation;
 } Clamp;
 
+// Releases of torch add the zero point either in a fused multiply-add, or after rounding.
+typedef struct {
+    Span span;
+    int64_t adds_zero_point_after;
+} Quantize;
+
 typedef struct {
     int64_t ranges;  // the number of (min, max) pairs in the input
     int64_t steps;   // 255, or 127 with reduce_range
@@ -66,7 +72,7 @@ typedef struct {
     Binary add;  // of the residual, if the instruction has one
     // With a float formula, a residual is dequantized with these and added instead, and the sum is quantized.
     float residual_scale;
-    int32_t residual_zero_point;
+    int32_t residual_zero_point, adds_zero_point_after;
 } Epilogue;
 
 // What the weights of one step of a panel could do to sums of 16 bits: of two products with any inputs, and of four

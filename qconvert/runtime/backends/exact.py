@@ -129,10 +129,14 @@ class Backend:
         accumulate = self.plan(layer, Accumulator, self.device)
         channels, rule = rounding.Channels.of(layer, self.device), self.engine.rounding(layer)
 
+        is_fused = self.engine.input_rounding(layer) == "fused"
+
         def kernel(x: Tensor) -> Tensor:
             scale, zero_point = rounding.dynamic_qparams(x, reduce_range)
             zero_point = zero_point.nan_to_num()  # -inf in `x` makes it NaN, whose conversion to int32 is undefined
-            integers = rounding.to_integers(rounding.fma(x, scale.reciprocal().double(), zero_point), QParams(1, 0))
+            inverse = scale.reciprocal()
+            steps = rounding.fma(x, inverse.double(), zero_point) if is_fused else (x * inverse).round_() + zero_point
+            integers = rounding.to_integers(steps, QParams(1, 0))
             values = rounding.to_float(accumulate(integers, zero_point.int()), channels, scale, rule)
             return values if channels.is_linear else values.movedim(-1, 1)
 
@@ -156,7 +160,7 @@ class Backend:
     # Other operators
 
     def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
-        return QTensor.of(qparams, rounding.quantize(values, qparams))
+        return QTensor.of(qparams, rounding.quantize(values, qparams, self.engine.input_rounding()))
 
     def dequantize(self, x: QTensor) -> Tensor:
         return x.dequantize()
@@ -169,7 +173,7 @@ class Backend:
         return QTensor.of(target, rounding.mul(a, b, target, relu))
 
     def cat(self, tensors: list[QTensor], dim: int, target: QParams, relu: bool) -> Kernel:
-        how = target, relu, rounding.is_along_last_channels(tensors, dim)
+        how = target, relu, rounding.is_along_last_channels(tensors, dim), self.engine.input_rounding()
         requantizers = [self.shared_plan(self._cat_plan, x.qparams, *how) for x in tensors]
 
         def kernel(*tensors: QTensor) -> QTensor:
@@ -178,11 +182,10 @@ class Backend:
 
         return kernel
 
-    def _cat_plan(self, source: QParams, target: QParams, relu: bool, along_last_channels: bool) -> Kernel:
-        requantize = partial(rounding.for_cat, target=target, relu=relu, along_last_channels=along_last_channels)
+    def _cat_plan(self, source: QParams, target: QParams, relu: bool, *how: Any) -> Kernel:
         if source.dtype == torch.int32 or (source == target and not relu):
-            return lambda x: QTensor.of(target, requantize(x))
-        return self.look_up(requantize(rounding.every_byte(source)), target)
+            return lambda x: QTensor.of(target, rounding.for_cat(x, target, relu, *how))
+        return self.look_up(rounding.for_cat(rounding.every_byte(source), target, relu, *how), target)
 
     def elementwise(self, function: Kernel, parameters: tuple[Any, ...], source: QParams, target: QParams) -> Kernel:
         """Applies `function(value, *parameters)` to each element. For 8 bits, it uses a table of all 256 results."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert.engines.base import Dense
+from qconvert.engines.releases import ZeroPoint
 from qconvert.model import Convolution, Linear
 from qconvert.model.layers import per_output_channel
 from qconvert.runtime.backends import onednn, rounding, tables
@@ -60,7 +61,7 @@ class Fast(Backend):
         parts = self.plan(layer, parts_needed, saturates() and not reduce_range)  # 7-bit inputs cannot saturate
         epilogue = onednn.Epilogue(torch.from_numpy(per_output_channel(layer)[0]), bias)
         product = self._linear(layer, shape, epilogue, parts)
-        steps = 127 if reduce_range else 255
+        steps, rule = 127 if reduce_range else 255, self.engine.input_rounding(layer)
 
         def kernel(x: Tensor) -> Tensor:
             extremes = x.aminmax()
@@ -69,14 +70,14 @@ class Fast(Backend):
             if not rounding.SMALLEST_DYNAMIC_SCALE < scale < math.inf:
                 return exactly(x)
             zero_point = round(-low / scale)
-            return product(_quantized(x, scale, zero_point), scale, zero_point)
+            return product(_quantized(x, scale, zero_point, rule), scale, zero_point)
 
         return kernel
 
     def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
         if qparams.dtype != torch.uint8:
             return super().quantize(values, qparams)
-        return QTensor.of(qparams, _quantized(values.float(), qparams.scale, qparams.zero_point))
+        return QTensor.of(qparams, _quantized(values.float(), *qparams[:2], self.engine.input_rounding()))
 
     def add(self, a: QTensor, b: QTensor, target: QParams, relu: bool) -> Kernel:
         count = a.data.numel()
@@ -106,7 +107,10 @@ def _parts_for_any_input(layer: Dense) -> int:
     return parts_needed(layer, saturates() and not (is_depthwise and fits_int8))
 
 
-def _quantized(values: Tensor, scale: float, zero_point: int) -> Tensor:
-    # With `alpha`, the vector loop is a fused multiply-add. A cast from float to uint8 has no vector loop.
-    steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
+def _quantized(values: Tensor, scale: float, zero_point: int, rule: ZeroPoint) -> Tensor:
+    if rule == "fused":  # with `alpha`, the vector loop is a fused multiply-add
+        steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
+    else:
+        steps = (values * rounding.inverse(scale)).round_().add_(zero_point)
+    # A cast from float to uint8 has no vector loop.
     return steps.clamp_(0, 255).add_(rounding.ROUNDER).view(torch.int32).to(torch.uint8)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import Dense, bias_in_accumulator_steps
+from qconvert.engines.releases import DEFAULT_RELEASE
+from qconvert.errors import Unsupported
 from qconvert.model import Convolution, Geometry, Linear
 from qconvert.runtime.backends import tables
 from qconvert.runtime.backends.exact import Backend, Kernel
@@ -31,6 +33,9 @@ class Legacy(Backend):
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
+        if engine.like_torch != DEFAULT_RELEASE:
+            cause = f"the legacy backend rounds as the installed torch does, and not like torch {engine.like_torch}"
+            raise Unsupported(cause, "Use another backend.")
         available = stock_engines()
         self.stock = ENGINES[engine.name if engine.name in available else available[0]]
         with warnings.catch_warnings(action="ignore"):  # use up torch's one-time deprecation warning for quint8

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qconvert.engines.base import Dense, Rounding
+from qconvert.engines.releases import ZeroPoint
 from qconvert.model import Linear
 from qconvert.model.layers import per_output_channel
 from qconvert.runtime.tensors import QParams, QTensor, from_array
@@ -51,7 +52,9 @@ def to_integers(steps: Tensor, qparams: QParams, *, shift: int = 0, relu: bool =
     return steps.clamp_(qparams.zero_point if relu else low, high).to(qparams.dtype)
 
 
-def quantize(values: Tensor, qparams: QParams) -> Tensor:
+def quantize(values: Tensor, qparams: QParams, zero_point: ZeroPoint = "fused") -> Tensor:
+    if zero_point == "after":  # as a fused sum too, so that the result has the same strides
+        return to_integers(fma(values.float(), inverse(qparams.scale), 0), qparams, shift=qparams.zero_point)
     return to_integers(fma(values.float(), inverse(qparams.scale), qparams.zero_point), qparams)
 
 
@@ -199,11 +202,11 @@ def is_along_last_channels(tensors: Sequence[QTensor], dim: int) -> bool:
     return dim == 1 and all(x.data.is_contiguous(memory_format=torch.channels_last) for x in tensors)
 
 
-def for_cat(x: QTensor, target: QParams, relu: bool, along_last_channels: bool) -> Tensor:
+def for_cat(x: QTensor, target: QParams, relu: bool, along_last_channels: bool, zero_point: ZeroPoint) -> Tensor:
     """One of `cat`'s inputs, with the qparams of its result."""
     if x.qparams == target and not relu:
         return x.data
     if along_last_channels:
         steps = vector_dequantize(x).mul_(inverse(target.scale))
         return to_integers(steps, target, shift=target.zero_point, relu=relu)
-    return quantize(x.dequantize().relu() if relu else x.dequantize(), target)
+    return quantize(x.dequantize().relu() if relu else x.dequantize(), target, zero_point)

@@ -99,6 +99,7 @@ class Native(Backend):
 
     def _dynamic_kernel(self, layer: Dense, rank: int, reduce_range: bool) -> Kernel:
         build = partial(weighted.dynamic, layer=layer, rounding=self.engine.rounding(layer), reduce_range=reduce_range)
+        build = partial(build, zero_point=self.engine.input_rounding(layer))
         return self._layer_kernel(
             layer, build, lambda: self._dynamic_plan(self._dense(layer, rank), reduce_range, (), 1)
         )
@@ -109,9 +110,7 @@ class Native(Backend):
     def time_steps(self, layer: Linear | HalfLinear, reduce_range: bool, *args: Any) -> Any:
         if isinstance(layer, HalfLinear):
             return None
-        product = self.plan(
-            layer, sequences.hidden_product, self.isa, self.engine.rounding(layer), self.reduces(reduce_range)
-        )
+        product = self.plan(layer, sequences.hidden_product, self.isa, self.engine, self.reduces(reduce_range))
         return sequences.time_steps(product, *args)
 
     def sum_bags(self, table: Table, bags: Bags) -> Tensor:
@@ -126,7 +125,9 @@ class Native(Backend):
         exact = partial(super().quantize, qparams=qparams)
         if qparams.dtype != torch.uint8:
             return exact
-        build = partial(elementwise.quantize, qparams=native.QParams(*qparams[:2]))
+        build = partial(
+            elementwise.quantize, qparams=native.QParams(*qparams[:2]), zero_point=self.engine.input_rounding()
+        )
         return self._kernel(build, _elementwise_order, lambda: exact)
 
     def dequantize(self, x: QTensor) -> Tensor:

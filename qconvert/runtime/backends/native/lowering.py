@@ -1,7 +1,7 @@
 """From a graph's nodes to native instructions. A rule raises `NoKernel` for a node that it does not take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate, product
 from operator import mul
@@ -42,8 +42,8 @@ class Lowering:
         """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
         self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
-        # The integers and qparams of each input of dynamic layers, with and without `reduce_range`.
-        self.dynamic_inputs: dict[tuple[Value, bool], tuple[native.Value, native.Value]] = {}
+        # The integers and qparams of each input of dynamic layers, for each way in which they quantize it.
+        self.dynamic_inputs: dict[tuple[Value, Hashable], tuple[native.Value, native.Value]] = {}
 
     def lower(self, node: Node) -> list[native.Value]:
         supported(all(value.type.dtype in DTYPES for value in node.outputs), "it has no kernel for this type")
@@ -100,9 +100,10 @@ def _static(lowering: Lowering, node: Node) -> native.Value:
 
 def _dynamic(lowering: Lowering, node: Node) -> native.Value:
     builder, x, layer, rounding = _layer(lowering, node)
-    key = node.inputs[0], lowering.backend.reduces(node.args["reduce_range"])
+    how = lowering.backend.reduces(node.args["reduce_range"]), lowering.backend.engine.input_rounding(layer)
+    key = node.inputs[0], how
     if key not in lowering.dynamic_inputs:
-        lowering.dynamic_inputs[key] = elementwise.quantize_dynamic(builder, x, key[1])
+        lowering.dynamic_inputs[key] = elementwise.quantize_dynamic(builder, x, *how)
     return weighted.to_float(builder, *lowering.dynamic_inputs[key], layer, rounding)
 
 
@@ -126,7 +127,13 @@ def _fused(lowering: Lowering, node: Node) -> native.Value:
 
 def _float_residual(lowering: Lowering, node: Node) -> native.Value:
     layer, other, _, bounds = FloatResidual.of(node)
-    return weighted.with_float_residual(*_layer(lowering, layer), lowering.values[other], _qparams(node), bounds)
+    result = _qparams(node), bounds, lowering.backend.engine.input_rounding()
+    return weighted.with_float_residual(*_layer(lowering, layer), lowering.values[other], *result)
+
+
+def _quantize(lowering: Lowering, node: Node) -> native.Value:
+    zero_point = lowering.backend.engine.input_rounding()
+    return elementwise.quantize(lowering.builder, lowering.input(node), _qparams(node), zero_point)
 
 
 def _clamp(lowering: Lowering, node: Node) -> native.Value:
@@ -275,5 +282,5 @@ RULES: dict[str, Rule] = {
     "max_pool": _max_pool,
     "mean": _mean,
     "mul": _mul,
-    "quantize": lambda lowering, node: elementwise.quantize(lowering.builder, lowering.input(node), _qparams(node)),
+    "quantize": _quantize,
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert import native
-from qconvert.engines.base import Rounding
+from qconvert.engines import Engine
 from qconvert.model import Linear
 from qconvert.native import bags, movement, weighted
 from qconvert.native.library import kernels, torch_functions, torch_threads
@@ -42,10 +42,11 @@ def sum_bags(isa: native.Isa, table: bags.Table, given: Bags) -> Tensor | None:
     return output if table.sum_bags(isa, *memories, is_pruned) else None
 
 
-def hidden_product(layer: Linear, isa: native.Isa, rounding: Rounding, reduce_range: bool) -> native.Program:
+def hidden_product(layer: Linear, isa: native.Isa, engine: Engine, reduce_range: bool) -> native.Program:
     builder = native.Builder(isa)
     x = builder.input(*builder.layout((2, layer.in_channels), (layer.in_channels, 1)), native.FLOAT32)
-    movement.output(builder, weighted.dynamic(builder, x, layer, rounding, reduce_range), (0, 1))
+    result = weighted.dynamic(builder, x, layer, engine.rounding(layer), reduce_range, engine.input_rounding(layer))
+    movement.output(builder, result, (0, 1))
     return builder.build()
 
 

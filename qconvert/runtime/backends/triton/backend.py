@@ -117,8 +117,10 @@ class Triton(Backend):
             values = packed.with_channels_on_last_axis(x).contiguous()
             qparams = dynamic.choose_qparams(values, reduce_range)
             padding = (qparams[1] - 128).to(torch.int8).repeat(PADDING_BYTES) if packed.window else None
-            integers = Input(elementwise.quantize_dynamic(values, qparams), padding, 0, qparams)
-            return packed.run(integers, finish, packed.empty_result(shape, x, torch.float32))
+            integers = elementwise.quantize_dynamic(values, qparams, self.engine.input_rounding(layer))
+            return packed.run(
+                Input(integers, padding, 0, qparams), finish, packed.empty_result(shape, x, torch.float32)
+            )
 
         return kernel
 
@@ -133,7 +135,7 @@ class Triton(Backend):
 
     def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
         if qparams.dtype in BYTES and self.takes(values, dtypes=FLOATS):
-            return QTensor.of(qparams, elementwise.quantize(values, qparams))
+            return QTensor.of(qparams, elementwise.quantize(values, qparams, self.engine.input_rounding()))
         return super().quantize(values, qparams)
 
     def dequantize(self, x: QTensor) -> Tensor:
@@ -174,7 +176,8 @@ class Triton(Backend):
 
         return kernel
 
-    def _cat_table(self, source: QParams, *how: Any) -> Tensor:
+    def _cat_table(self, source: QParams, target: QParams, relu: bool, along_last_channels: bool) -> Tensor:
+        how = target, relu, along_last_channels, self.engine.input_rounding()
         return rounding.for_cat(rounding.every_byte(source), *how).to(self.device)
 
     # Pooling

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import triton.language as tl
 
 from qconvert.engines.base import Rounding
+from qconvert.engines.releases import ZeroPoint
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.fused import Bounds
 from qconvert.runtime.backends.triton import has_version
@@ -22,10 +23,12 @@ class Target(NamedTuple):
     zero_point: float
     low: float
     high: float
+    adds_zero_point_after: float  # 1 or 0, for `quantize`
 
     @classmethod
-    def of(cls, qparams: QParams, bounds: Bounds | None = None) -> "Target":
-        return cls(rounding.inverse(qparams.scale), *map(float, (qparams.zero_point, *(bounds or qparams.bounds))))
+    def of(cls, qparams: QParams, bounds: Bounds | None = None, zero_point: ZeroPoint = "fused") -> "Target":
+        numbers = qparams.zero_point, *(bounds or qparams.bounds), zero_point == "after"
+        return cls(rounding.inverse(qparams.scale), *map(float, numbers))
 
 
 class Operand(NamedTuple):
@@ -91,8 +94,9 @@ def as_stored(integers: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 
 @device_function
 def quantize(values: tl.tensor, target: Target) -> tl.tensor:
-    steps = fma(values, target.inverse_scale, target.zero_point)
-    return to_integers(tl.where(steps == steps, steps, 0.0), 0.0, target)  # NaN becomes 0, as on a CPU
+    shift = target.zero_point * target.adds_zero_point_after
+    steps = fma(values, target.inverse_scale, target.zero_point - shift)
+    return to_integers(tl.where(steps == steps, steps, -shift), shift, target)  # NaN becomes 0, as on a CPU
 
 
 @device_function

@@ -101,7 +101,7 @@ def _layer_kernel(backend: Triton, node: Node) -> Attempt:
     if node.op == "float_residual":
         _, other, _, bounds = FloatResidual.of(node)
         residual = Operand(rounding.single(qparams_of(other).scale), float(qparams_of(other).zero_point))
-        constants = Binary(Operand(1.0, 0.0), residual, Target.of(target, bounds))
+        constants = Binary(Operand(1.0, 0.0), residual, Target.of(target, bounds, backend.engine.input_rounding()))
         finish = packed.to_float(source.scale, rule).with_residual(constants, "float add")
     else:
         own, add, other = Fused.of(node)
