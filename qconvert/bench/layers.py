@@ -20,6 +20,7 @@ from qconvert.runtime.operators import reported_name
 from qconvert.runtime.tensors import tensors_in
 
 ROUNDS = 9
+CALLS = "calls of the C kernels"  # the row for the time of those calls that is not spent in a step
 
 
 @dataclass
@@ -45,19 +46,29 @@ class Timer(GraphInterpreter):
         milliseconds, result = timed(lambda: kernel(*tensors), self.backend.device)
         # A subgraph writes to none of its inputs, so it can run again, this time with the clock in C.
         steps = kernel.seconds_of_steps(*tensors) if isinstance(kernel, Subgraph) else {}
-        for step, seconds in (steps or {node: milliseconds / 1000}).items():
-            parts = _parts(step)
-            key = step.layer, "+".join(reported_name(part.op) for part in parts)
-            self.milliseconds[key] = self.milliseconds.get(key, 0) + 1000 * seconds
-            self.multiply_adds[key] += sum(map(_multiply_adds, parts))
+        for step, seconds in steps.items():
+            self._add(step.layer, _name(step), 1000 * seconds, _multiply_adds_of_parts(step))
+        if steps:
+            self._add("", CALLS, max(milliseconds - 1000 * sum(steps.values()), 0), 0)
+        elif node.outputs:
+            self._add(node.layer, _name(node), milliseconds, _multiply_adds_of_parts(node))
+        else:  # in an interpreted call, a node gets its outputs only after it has run
+            self._add(node.layer, _name(node), milliseconds, _multiply_adds(node, [*tensors, *tensors_in(result)]))
         return result
+
+    def _add(self, layer: str, operator: str, milliseconds: float, multiply_adds: int) -> None:
+        self.milliseconds[layer, operator] = self.milliseconds.get((layer, operator), 0) + milliseconds
+        self.multiply_adds[layer, operator] += multiply_adds
 
 
 def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[LayerTime]:
     """Slowest first. `peak` is in multiply-adds a second."""
     args, kwargs = job.bind(job.example)
     capture = compiled.graph_of(job.method, args, kwargs)
-    graph = capture.graph if capture.unsupported_reason else compiled.backend.optimize(capture.graph)
+    # A float class calls its dynamic layers one by one, and only its static ones are fused.
+    has_dynamic = any(node.op.endswith("_dynamic") for node in capture.graph.nodes)
+    is_fused = not capture.unsupported_reason and (compiled.source.can_be_replayed or not has_dynamic)
+    graph = compiled.backend.optimize(capture.graph) if is_fused else capture.graph
     # An interpreted call makes new nodes each time, so only a graph's kernels are kept.
     bind = lru_cache(0 if capture.unsupported_reason else None)(partial(bind_kernel, compiled.backend))
     timers = [Timer(compiled.backend, bind) for _ in range(ROUNDS)]
@@ -79,9 +90,17 @@ def _parts(node: Node) -> list[Node]:
     return [part for each in node.args["graph"].nodes for part in _parts(each)] if "graph" in node.args else [node]
 
 
-def _multiply_adds(node: Node) -> int:
+def _name(node: Node) -> str:
+    return "+".join(reported_name(part.op) for part in _parts(node))
+
+
+def _multiply_adds_of_parts(node: Node) -> int:
+    return sum(_multiply_adds(part, [x.type for x in (*part.inputs, *part.outputs)]) for part in _parts(node))
+
+
+def _multiply_adds(node: Node, inputs_and_outputs: list[Any]) -> int:
     """Each output meets one slice of the weight. In a transposed convolution, each input does."""
     if not isinstance(layer := node.args.get("layer"), Convolution | Linear):
         return 0
-    value = node.inputs[0] if isinstance(layer, Convolution) and layer.transposed else node.outputs[-1]
-    return math.prod(value.type.shape) * math.prod(layer.weight.shape[1:])
+    tensor = inputs_and_outputs[0 if isinstance(layer, Convolution) and layer.transposed else -1]
+    return math.prod(tensor.shape) * math.prod(layer.weight.shape[1:])

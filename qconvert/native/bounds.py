@@ -17,16 +17,18 @@ PIECE_BYTES = 1 << 17  # so that NumPy's temporaries stay in the cache
 
 
 def largest_sum(weight: Array) -> int:
-    """In size, over all output channels."""
-    return 255 * max(int(side.sum(axis=1, dtype=np.int64).max()) for sides in _sides(weight, 1) for side in sides)
+    """In absolute value, over all output channels."""
+    return 255 * max(int(side.sum(axis=1, dtype=np.int64).max()) for sides in _by_sign(weight, 1) for side in sides)
 
 
 def overflows(weight: Array, isa: Isa) -> Array:
-    """The flags of csrc/program.h. Those of a panel, which is two vectors, stand in the place of its first.
+    """The flags of csrc/program.h. A panel is two vectors of channels. The kernel reads the flags of the first,
+    so those of the second are joined to them.
 
     A step has eight weights of each channel. Its pairs are neighbors, and its fours are 0, 1, 4, 5 and 2, 3, 6, 7.
     """
-    flags = np.concatenate([_flags(pos, isa) | _flags(neg, isa) for pos, neg in _sides(weight, isa.lanes)])
+    assert (isa.tile_vectors, isa.step_depth) == (2, 8)
+    flags = np.concatenate([_flags(pos, isa) | _flags(neg, isa) for pos, neg in _by_sign(weight, isa.lanes)])
     by_group = flags.reshape(len(weight), -1, flags.shape[1])
     by_group[:, :-1:2] |= by_group[:, 1::2]
     return flags
@@ -44,8 +46,8 @@ def _flags(side: Array, isa: Isa) -> Array:
     return exceeds(pairs, 255, 4) * np.uint8(PAIRS_OVERFLOW) | exceeds(fours, 127, 2) * np.uint8(FOURS_OVERFLOW)
 
 
-def _sides(weight: Array, multiple: int) -> Iterator[tuple[Array, Array]]:
-    """The sizes of the positive weights and of the negative ones, as uint8, for a multiple of channels at a time."""
+def _by_sign(weight: Array, multiple: int) -> Iterator[tuple[Array, Array]]:
+    """The positive weights and the negated negative ones, as uint8, for a multiple of channels at a time."""
     rows = weight.reshape(weight.shape[0] * weight.shape[1], -1)
     count = (PIECE_BYTES // (multiple * rows.shape[1]) + 1) * multiple
     for start in range(0, len(rows), count):

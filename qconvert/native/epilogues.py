@@ -30,7 +30,8 @@ class Constants(NamedTuple):
     output_multiplier: Any = ONE
 
 
-def _largest_sum(layer: Dense) -> int:
+def _any_sum_bound(layer: Dense) -> int:
+    """From the layer's shape alone, whatever its weights and zero points."""
     return LARGEST_PRODUCT * (prod(layer.weight.shape) // layer.out_channels)
 
 
@@ -44,7 +45,9 @@ def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, ou
 def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
     scale = weight_scale * input_scale
     multiplier, bias = scale * (ONE / output_scale), np.rint(bias * (ONE / scale))
-    if float(np.abs(bias).max()) + _largest_sum(layer) < 2**31:  # then it is fbgemm's formula, with the bias in the sum
+    if (
+        float(np.abs(bias).max()) + _any_sum_bound(layer) < 2**31
+    ):  # then it is fbgemm's formula, with the bias in the sum
         return Constants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
     return Constants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)
 
@@ -88,9 +91,9 @@ def to_uint8(
 
 
 def _largest_result(layer: Dense, constants: Constants) -> float:
-    """In size, for any inputs. It takes the kernel's steps in float32, and overflows if one can."""
+    """In absolute value, for any inputs. It takes the kernel's steps in float32, and overflows if one can."""
     integer_bias = 0 if constants.integer_bias is None else int(np.abs(constants.integer_bias).max())
-    accumulator = np.float32(min(_largest_sum(layer) + integer_bias, 2**31))
+    accumulator = np.float32(min(_any_sum_bound(layer) + integer_bias, 2**31))
     scale, bias = np.abs(constants.scale), np.abs(constants.bias)
     with np.errstate(all="ignore"):
         if constants.formula == Formula.REQUANTIZE_ONEDNN:

@@ -34,7 +34,7 @@ class PackedWeights:
     tap_length: int
     weights: Array
     overflows: Array | None  # if the instruction set has routes
-    largest_sum: int | None  # in size, with any uint8 inputs. Only 3x3 layers need it.
+    largest_sum: int | None  # in absolute value, with any uint8 inputs. Only 3x3 layers need it.
     sums: Array  # this and the next two have a value for each padded output channel
     scale: Array
     bias: Array

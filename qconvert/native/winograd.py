@@ -35,8 +35,8 @@ def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Sha
     patches = batch * ceil_div(height, PATCH) * ceil_div(width, PATCH)
     most_patches = max(min(CHUNK_PATCHES, CHUNK_CHANNELS // inputs), 1)
     # Small chunks transform the weights more often, so they are only for the slices that the threads share.
-    sharers = maximum(ceil_div(builder.threads * (builder.slices % builder.threads), builder.slices), 1)
-    for_threads = ceil_div(sharers, ceil_div(outputs, isa.block))
+    threads_per_slice = maximum(ceil_div(builder.threads * (builder.slices % builder.threads), builder.slices), 1)
+    for_threads = ceil_div(threads_per_slice, ceil_div(outputs, isa.block))
     chunk = ceil_div(patches, round_up(ceil_div(patches, most_patches), for_threads))
     chunks = ceil_div(patches, chunk)
 

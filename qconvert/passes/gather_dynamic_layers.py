@@ -6,6 +6,8 @@ move across a guard, since it takes every input that the first layer takes.
 
 from qconvert.ir import Graph, Node, Value
 
+MOST_TOGETHER = 3  # since their results are then in memory at once, however late each is needed
+
 
 def gather_dynamic_layers(graph: Graph) -> Graph:
     groups: list[list[Node]] = []
@@ -15,8 +17,9 @@ def gather_dynamic_layers(graph: Graph) -> Graph:
             readers.clear()
         if node.op != "linear_dynamic" or len(node.inputs) != 1:
             groups.append([node])
-        elif node.inputs[0] in readers:
+        elif 0 < len(readers.get(node.inputs[0], [])) < MOST_TOGETHER:
             readers[node.inputs[0]].append(node)
         else:
-            groups.append(readers.setdefault(node.inputs[0], [node]))
+            groups.append([node])
+            readers[node.inputs[0]] = groups[-1]
     return Graph(graph.inputs, [node for group in groups for node in group], graph.outputs)

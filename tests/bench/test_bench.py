@@ -79,6 +79,20 @@ def test_layers_are_the_fused_steps_of_the_native_program(cli):
     assert all(each["milliseconds"] > 0 for each in fused if each["multiply_adds"])
 
 
+@pytest.mark.old_kernels
+def test_layers_of_a_call_that_has_no_graph(cli, tmp_path):
+    class Positives(nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            return y[y > 0]
+
+    model = torch.ao.quantization.quantize_dynamic(Positives(nn.Linear(8, 4)))
+    torch.jit.trace(model, torch.ones(2, 8)).save(path := tmp_path / "positives.pt")
+    options = ["--shape", "2x8", "--seconds", 0, "--only", "exact", "--json", "--layers"]
+    layers = json.loads(cli("bench", path, *options).out)["layers"]
+    assert [each["multiply_adds"] for each in layers if each["multiply_adds"]] == [2 * 8 * 4]
+
+
 def test_only_chooses_baselines(cli):
     shape = "x".join(map(str, inputs_of(MODEL)[0].shape))
     table = cli("bench", MODEL, "--shape", shape, "--seconds", 0, "--backend", "exact", "--only", "exact").out

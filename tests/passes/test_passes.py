@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from graphs import BACKEND, TABLE, graph_of, quantized
 
 from qconvert import passes
+from qconvert.model import Linear, QuantizedArray
 from qconvert.runtime import QTensor
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
@@ -90,3 +92,13 @@ def test_a_write_to_an_input_stays():
     builder = GraphBuilder(GraphInterpreter(BACKEND), [x], lambda tensor: False)
     graph = builder.finish([Dispatcher(BACKEND, builder=builder).call("aten::relu_", x)])
     assert [node.op for node in passes.functionalize(graph).nodes] == ["clamp", "assign"]
+
+
+def test_few_dynamic_layers_are_gathered_since_their_results_take_memory():
+    layer = Linear(QuantizedArray(np.ones((2, 3), np.int8), 0.1, 0), None)
+
+    def program(call, x):
+        return [call("aten::sum", call("quantized::linear_dynamic", x, layer)) for _ in range(7)]
+
+    gathered = passes.gather_dynamic_layers(graph_of(program))
+    assert "".join("L" if node.op == "linear_dynamic" else "s" for node in gathered.nodes) == "LLLsssLLLsssLs"

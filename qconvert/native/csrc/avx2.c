@@ -1,5 +1,5 @@
 // AVX2. Its uint8 x int8 instruction adds each two neighboring products in 16 bits, and saturates. So each step of a
-// dense product takes the fastest of three routes that its very inputs and weights prove exact.
+// dense product takes one of three routes, and only one that its very inputs and weights prove exact.
 #include "isa.h"
 
 #if BUILDS_X86

@@ -82,16 +82,16 @@ INLINE void finish_tile(Finish finish, int rows, int vectors, Ints sums[][BLOCK_
     }
     const Formula formula = finish == IN_TILE_FBGEMM ? REQUANTIZE_FBGEMM : REQUANTIZE_ONEDNN;
     const Floats *scale = to.strip->scale + to.first, *bias = to.strip->bias + to.first;
-    const int sharers = vectors == BLOCK_VECTORS / 2 && rows % 2 == 0 ? 2 : 1;  // the rows that fill one block
-    EACH_ROW(group, rows / sharers) {
+    const int block_rows = vectors == BLOCK_VECTORS / 2 && rows % 2 == 0 ? 2 : 1;  // the rows that fill one block
+    EACH_ROW(group, rows / block_rows) {
         Ints block[BLOCK_VECTORS] = {0};
-        EACH_ROW(row, sharers) EACH_VECTOR(v, vectors) {
-            const Floats values = rescale(&to.op, formula, sums[group * sharers + row][v], scale[v], bias[v]);
+        EACH_ROW(row, block_rows) EACH_VECTOR(v, vectors) {
+            const Floats values = rescale(&to.op, formula, sums[group * block_rows + row][v], scale[v], bias[v]);
             block[row * vectors + v] = round_in_range(values);
         }
         const Bytes bytes = saturate_as(&to.op, formula, block, to.strip);
-        EACH_ROW(row, sharers) {
-            uint8_t *output = to.output + (first_row + group * sharers + row) * to.step;
+        EACH_ROW(row, block_rows) {
+            uint8_t *output = to.output + (first_row + group * block_rows + row) * to.step;
             store_part(output, row ? upper_half(bytes) : bytes, vectors * LANES, to.channels);
         }
     }

@@ -35,7 +35,8 @@ INLINE Inputs broadcast_inputs(const Input *address) {
 
 INLINE Ints dot_wide(Ints sums, Wide inputs, Wide weights) {
     const Ints low = vmull_s16(vget_low_s16(inputs), vget_low_s16(weights));
-    return vaddq_s32(sums, vpaddq_s32(low, vmull_high_s16(inputs, weights)));
+    const uint32x4_t products = (uint32x4_t)vpaddq_s32(low, vmull_high_s16(inputs, weights));
+    return (Ints)vaddq_u32((uint32x4_t)sums, products);  // unsigned, since it may wrap
 }
 
 INLINE Wide broadcast_wide(const int16_t *address) {

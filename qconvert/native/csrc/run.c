@@ -1,5 +1,6 @@
 // While a batch has a slice for every thread, each thread runs whole slices, which stay in its cache.
 // The threads share each remaining slice: they split every instruction's tasks, and wait for each other after it.
+#define _POSIX_C_SOURCE 200809L  // for clock_gettime
 #include "run.h"
 
 #include <stdatomic.h>
@@ -55,10 +56,15 @@ static Call call_of(const Run *run, const Instruction *instruction, int64_t slic
     };
 }
 
-// The first thread keeps the time. It is busy or waiting for the whole call, so its times add up to the call's.
+// The first thread keeps the time. Where threads take whole slices, that is the time of its own.
 static int64_t read_clock(const Run *run, int64_t thread) {
     struct timespec now;
-    if (!run->seconds || thread || !timespec_get(&now, TIME_UTC)) return 0;
+    if (!run->seconds || thread) return 0;
+#ifdef _WIN32
+    timespec_get(&now, TIME_UTC);
+#else
+    clock_gettime(CLOCK_MONOTONIC, &now);
+#endif
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 

@@ -68,7 +68,8 @@ INLINE void transform_inputs(Shorts x[SIDE]) {
     x[1] = a + b, x[2] = a - b, x[3] = c + d, x[4] = c - d;
 }
 
-// Weights end within 128 * 7 * 7. The six positions lack the factors 6, -4, -4, 1, 1 and 24, over 24.
+// The rows of Winograd's matrix G, each scaled to small integers, so weights end within 128 * 7 * 7. The true rows are
+// these times 6, -4, -4, 1, 1 and 24, divided by 24. transform_sums applies those factors.
 INLINE Shorts transform_weights(int position, Shorts first, Shorts second, Shorts third) {
     switch (position) {
         case 0: return first;
@@ -80,7 +81,7 @@ INLINE Shorts transform_weights(int position, Shorts first, Shorts second, Short
     }
 }
 
-// It makes up for those factors, and leaves 24 times the results in the first four places.
+// It leaves 24 times the results in the first four places.
 INLINE void transform_sums(UnsignedInts x[SIDE]) {
     const UnsignedInts a = 4 * (x[1] + x[2]), b = 4 * (x[1] - x[2]), c = x[3] + x[4], d = x[3] - x[4];
     x[0] = 6 * x[0] + c - a;
