@@ -45,7 +45,7 @@ test: lint
 ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py runtime/test_loaded_module.py \
 	runtime/test_forward_hooks.py runtime/test_load_arguments.py native/test_native_backend.py::test_every_operator \
 	frontends/test_state_dicts.py frontends/test_float_class.py frontends/test_torchao_weights.py \
-	frontends/test_repeated_calls.py frontends/test_saving.py native/test_native_sequences.py \
+	frontends/test_repeated_calls.py frontends/test_saving.py native/test_native_sequences.py engines/test_releases.py \
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \
 	formats/test_pt2e.py verify/test_verify_command.py::test_every_step_of_a_correct_model_is_checked_and_passes \
@@ -57,7 +57,7 @@ test-newest: .venv-newest/installed
 
 # The kernels' own tests, on a copy of the package that is built with AddressSanitizer and UBSan. It needs GCC.
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZED_TESTS = $(addprefix tests/native/test_native_,weighted.py operators.py programs.py sequences.py)
+SANITIZED_TESTS = $(addprefix tests/native/test_native_,weighted.py operators.py programs.py routes.py sequences.py)
 test-sanitized: install
 	rm -rf build/sanitized
 	QCONVERT_CFLAGS="$(SANITIZERS) -O1 -g1 -fno-wrapv -Werror" \
