@@ -49,7 +49,7 @@ class Race:
 )
 @click.option("--seconds", type=click.FloatRange(0), default=5.0, show_default=True, help="How long to measure.")
 @click.option("--threads", type=click.IntRange(1), help="Default: torch's, which is one for each core.")
-@click.option("--layers", "with_layers", is_flag=True, help="Also time each layer, against the CPU's int8 peak.")
+@click.option("--layers", "with_layers", is_flag=True, help="Also time each step, against the CPU's int8 peak.")
 @options.module
 @options.method
 @options.device
