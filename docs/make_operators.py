@@ -1,17 +1,13 @@
-"""Writes operators.md and the catalog's list from the runtime's entries. A test fails when either is out of date."""
+"""Writes operators.md from the catalog and the runtime's adapters. A test fails when the page is out of date."""
 
 from pathlib import Path
 
 from qconvert.model import catalog
 from qconvert.model.packing import PACKING
-from qconvert.runtime.operators import QUANTIZED_ONLY, TORCHVISION
-from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS
+from qconvert.runtime.registry import QUANTIZED_ADAPTERS
 from qconvert.script.builtins import BUILTINS
 
 PAGE = Path(__file__).with_name("operators.md")
-LIST = Path(catalog.__file__).with_name("adapted_operators.txt")
-# A program cannot write these two kinds of name; the interpreter makes them.
-NAMES = {name for name in ADAPTERS if not name.endswith(".old") and name != "method::tolist"}
 INTRODUCTION = """\
 # Operators
 
@@ -41,13 +37,13 @@ def table(heading, columns, rows):
 
 def page():
     quantized = {
-        "Quantized layers and functions, with every overload": QUANTIZED_ONLY,
+        "Quantized layers and functions, with every overload": catalog.QUANTIZED_ONLY,
         "Packing, unpacking, and the methods of packed objects": PACKING,
         "Float operators that also take quantized tensors": QUANTIZED_ADAPTERS,
     }
     others = catalog.FLOAT_GROUPS | {
-        "Detection": TORCHVISION,
-        "With a rule of our own": NAMES - QUANTIZED_ONLY - PACKING.keys() - TORCHVISION,
+        "Detection": catalog.TORCHVISION,
+        "With a rule of our own": catalog.WITH_OWN_RULE,
         "Numbers, lists, dicts, strings": BUILTINS,
     }
     tables = [
@@ -60,4 +56,3 @@ def page():
 
 if __name__ == "__main__":
     PAGE.write_text(page())
-    LIST.write_text("".join(f"{name}\n" for name in sorted(NAMES)))

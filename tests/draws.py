@@ -138,9 +138,9 @@ def call_ours(name, arguments, backend, engine):
     return call_with(Dispatcher(backend), name, arguments)
 
 
-def feeding(interpreter, dispatcher=Dispatcher):
+def feeding(interpreter):
     """A dispatcher whose nodes this interpreter runs."""
-    return dispatcher(interpreter.backend, builder=GraphBuilder(interpreter, [], lambda tensor: True))
+    return Dispatcher(interpreter.backend, builder=GraphBuilder(interpreter, [], lambda tensor: True))
 
 
 def call_with(ops, name, arguments):

@@ -2,15 +2,16 @@
 
 import numpy as np
 import torch
-from draws import CPU, feeding
+from draws import CPU
 
 from qconvert.engines import ENGINES
+from qconvert.ir.ops import op_def
 from qconvert.model import Convolution, Embedding, Geometry, Linear, QuantizedArray, RecurrentCell
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import choose_backend
-from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.verify.nodes import CheckedDispatcher, Checker
 from qconvert.verify.report import Report
-from qconvert.verify.steps import CheckedDispatcher, Checker, is_step
 
 
 def normal(*shape):
@@ -57,13 +58,13 @@ def checked(name, *args, backend=None, engine="cuda", spoil=None):
     """The report of one call. The cuda engine takes any layer, on any device."""
     report = Report("model", engine, "", "cpu", max_steps=1, strict=False)
 
-    class Spoiling(GraphInterpreter):
-        def run_node(self, node, args):
-            result = super().run_node(node, args)
-            return spoil(result) if spoil and is_step(node) else result
+    class Spoiling(Dispatcher):
+        def apply(self, operator, args, kwargs):
+            result = super().apply(operator, args, kwargs)
+            return spoil(result) if spoil and op_def(operator.name).computes else result
 
-    class SpoiltChecker(Checker, Spoiling): ...
+    class SpoiltDispatcher(CheckedDispatcher, Spoiling): ...
 
-    checker = SpoiltChecker(report, choose_backend(backend, ENGINES[engine], CPU))
-    feeding(checker, CheckedDispatcher).call(name, *args)
+    checker = Checker(report, choose_backend(backend, ENGINES[engine], CPU))
+    SpoiltDispatcher(checker.backend, checker=checker).call(name, *args)
     return report

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from qconvert.errors import Unsupported
 from qconvert.ir import Node
+from qconvert.ir.ops import op_def
 from qconvert.model import Convolution, Geometry, HalfLinear
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.backends import Backend, Kernel
@@ -36,10 +37,10 @@ def _bind_float16(backend: Backend, node: Node) -> Kernel:
     operator, args = operator_of(node), with_tensors(node, lambda value: placeholder(value.type))
     if node.op in KERNELS:
         return KERNELS[node.op]
-    if node.op.startswith(("conv_", "linear_")) and node.op.endswith(("_dynamic", "_weight_only")):
+    if op_def(node.op).takes_floats:
         layer = _layer_kernel(args["layer"], args["x"].ndim - 2, backend.device)
         return lambda x: layer(x.half()).float()
-    if node.op in ("conv", "linear"):
+    if op_def(node.op).mode == "static":
         kernel = _layer_kernel(args["layer"], len(args["x"].shape) - 2, backend.device)
     elif operator.float_op:
         float_kernel = operator.float_kernel(args)

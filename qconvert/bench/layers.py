@@ -1,39 +1,41 @@
-"""Times each step of a call as the backend fuses it, and compares its speed with the machine's int8 peak."""
+"""Times each node of a call as the backend fuses it, and compares its speed with the machine's int8 peak."""
 
 import math
 import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 from qconvert.bench.baselines import Job
 from qconvert.bench.timing import timed
 from qconvert.ir import Node
+from qconvert.ir.ops import op_def, reported_name
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.backends.native.subgraphs import Subgraph
+from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter, bind_kernel
-from qconvert.runtime.operators import reported_name
+from qconvert.runtime.registry import Operator
 from qconvert.runtime.tensors import tensors_in
 
 ROUNDS = 9
-CALLS = "calls of the C kernels"  # the row for the time of those calls that is not spent in a step
+CALLS = "calls of the C kernels"  # the row for the time of those calls that is not spent in a node
 
 
 @dataclass
 class LayerTime:
     layer: str
-    operator: str  # those of a fused step are joined by +
+    operator: str  # those of a fused node are joined by +
     milliseconds: float
     multiply_adds: int | None  # of an int8 convolution or linear layer
     share_of_peak: float | None
 
 
 class Timer(GraphInterpreter):
-    """Totals for each layer and operator."""
+    """Runs a graph, and adds up the time of each layer and operator."""
 
     def __init__(self, backend: Backend, bind: Callable[[Node], Kernel]) -> None:
         super().__init__(backend)
@@ -45,20 +47,32 @@ class Timer(GraphInterpreter):
         kernel, tensors = self._bind(node), tensors_in(args)
         milliseconds, result = timed(lambda: kernel(*tensors), self.backend.device)
         # A subgraph writes to none of its inputs, so it can run again, this time with the clock in C.
-        steps = kernel.seconds_of_steps(*tensors) if isinstance(kernel, Subgraph) else {}
-        for step, seconds in steps.items():
-            self._add(step.layer, _name(step), 1000 * seconds, _multiply_adds_of_parts(step))
-        if steps:
-            self._add("", CALLS, max(milliseconds - 1000 * sum(steps.values()), 0), 0)
-        elif node.outputs:
-            self._add(node.layer, _name(node), milliseconds, _multiply_adds_of_parts(node))
-        else:  # in an interpreted call, a node gets its outputs only after it has run
-            self._add(node.layer, _name(node), milliseconds, _multiply_adds(node, [*tensors, *tensors_in(result)]))
+        parts = kernel.seconds_of_nodes(*tensors) if isinstance(kernel, Subgraph) else {}
+        for part, seconds in parts.items():
+            self.add(part.layer, _name(part), 1000 * seconds, _multiply_adds_of_parts(part))
+        if parts:
+            self.add("", CALLS, max(milliseconds - 1000 * sum(parts.values()), 0), 0)
+        else:
+            self.add(node.layer, _name(node), milliseconds, _multiply_adds_of_parts(node))
         return result
 
-    def _add(self, layer: str, operator: str, milliseconds: float, multiply_adds: int) -> None:
+    def add(self, layer: str, operator: str, milliseconds: float, multiply_adds: int) -> None:
         self.milliseconds[layer, operator] = self.milliseconds.get((layer, operator), 0) + milliseconds
         self.multiply_adds[layer, operator] += multiply_adds
+
+
+class _TimedDispatcher(Dispatcher):
+    """Times the nodes of a call that has no graph, while the model's code runs."""
+
+    def __init__(self, *args: Any, timer: Timer) -> None:
+        super().__init__(*args)
+        self._timer = timer
+
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        milliseconds, result = timed(partial(super().apply, operator, args, kwargs), self.backend.device)
+        count = _multiply_adds(operator.named(args, kwargs), tensors_in((args, result)))
+        self._timer.add(self.layer_of(args), reported_name(operator.name), milliseconds, count)
+        return result
 
 
 def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[LayerTime]:
@@ -66,15 +80,15 @@ def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[L
     args, kwargs = job.bind(job.example)
     capture = compiled.graph_of(job.method, args, kwargs)
     # A float class calls its dynamic layers one by one, and only its static ones are fused.
-    has_dynamic = any(node.op.endswith("_dynamic") for node in capture.graph.nodes)
+    has_dynamic = any(op_def(node.op).mode == "dynamic" for node in capture.graph.nodes)
     is_fused = not capture.unsupported_reason and (compiled.source.can_be_replayed or not has_dynamic)
     graph = compiled.backend.optimize(capture.graph) if is_fused else capture.graph
-    # An interpreted call makes new nodes each time, so only a graph's kernels are kept.
-    bind = lru_cache(0 if capture.unsupported_reason else None)(partial(bind_kernel, compiled.backend))
+    bind = cache(partial(bind_kernel, compiled.backend))
     timers = [Timer(compiled.backend, bind) for _ in range(ROUNDS)]
     for timer in timers:
         if capture.unsupported_reason:
-            compiled.interpret(compiled.prepare(job.method, args, kwargs), timer)
+            dispatcher: Any = partial(_TimedDispatcher, timer=timer)
+            compiled.interpret(compiled.prepare(job.method, args, kwargs), dispatcher=dispatcher)
         else:
             timer.run(graph, capture.inputs)
     times = []
@@ -86,7 +100,7 @@ def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[L
 
 
 def _parts(node: Node) -> list[Node]:
-    """The operators that a fused step or a subgraph stands for."""
+    """The operators that a fused node or a subgraph stands for."""
     return [part for each in node.args["graph"].nodes for part in _parts(each)] if "graph" in node.args else [node]
 
 
@@ -95,12 +109,12 @@ def _name(node: Node) -> str:
 
 
 def _multiply_adds_of_parts(node: Node) -> int:
-    return sum(_multiply_adds(part, [x.type for x in (*part.inputs, *part.outputs)]) for part in _parts(node))
+    return sum(_multiply_adds(part.args, [x.type for x in (*part.inputs, *part.outputs)]) for part in _parts(node))
 
 
-def _multiply_adds(node: Node, inputs_and_outputs: list[Any]) -> int:
-    """Each output meets one slice of the weight. In a transposed convolution, each input does."""
-    if not isinstance(layer := node.args.get("layer"), Convolution | Linear):
+def _multiply_adds(args: dict[str, Any], inputs_and_outputs: list[Any]) -> int:
+    """Each output element takes one slice of the weight. In a transposed convolution, each input element does."""
+    if not isinstance(layer := args.get("layer"), Convolution | Linear):
         return 0
     tensor = inputs_and_outputs[0 if isinstance(layer, Convolution) and layer.transposed else -1]
     return math.prod(tensor.shape) * math.prod(layer.weight.shape[1:])

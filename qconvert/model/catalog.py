@@ -3,8 +3,7 @@
 This is an allow-list: no other name is looked up in torch. No listed operator touches files, network or process.
 """
 
-from pathlib import Path
-
+from qconvert.model.packing import PACKING
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.program import Program
 
@@ -30,12 +29,11 @@ RANDOM = _named(
     randint_like randn randn_like random_ randperm rrelu rrelu_ uniform_""",
 )
 # The shape of the result can depend on the values of the input.
-FLOAT_SHAPED_BY_VALUES = _named(
+SHAPED_BY_VALUES = _named(
     "aten",
     "_pack_padded_sequence _pad_packed_sequence _unique _unique2 argwhere bincount masked_select nonzero nonzero_numpy "
     "one_hot repeat_interleave tensor_split unique_consecutive unique_dim unique_dim_consecutive",
 )
-SHAPED_BY_VALUES = FLOAT_SHAPED_BY_VALUES | {"nms"}  # with the runtime's own operators
 
 # Float operators, which run as torch's operator of the same name.
 FLOAT_GROUPS = {
@@ -123,12 +121,61 @@ FLOAT_GROUPS = {
     ),
     "Simulated quantization": _named("aten", "fake_quantize_per_channel_affine fake_quantize_per_tensor_affine"),
     "Random": RANDOM,
-    "Shaped by values": FLOAT_SHAPED_BY_VALUES,
+    "Shaped by values": SHAPED_BY_VALUES,
 }
 FLOAT = frozenset().union(*FLOAT_GROUPS.values())
 
-# Operators that have an adapter in the runtime. `python docs/make_operators.py` regenerates the file.
-ADAPTED = frozenset(Path(__file__).with_name("adapted_operators.txt").read_text().split())
+# The operators that exist only for quantized tensors and packed layers.
+QUANTIZED_ONLY = frozenset().union(
+    _named(
+        "quantized",
+        """add add_out add_relu add_relu_out add_scalar add_scalar_out add_scalar_relu add_scalar_relu_out batch_norm
+        batch_norm1d batch_norm1d_relu batch_norm2d batch_norm2d_relu batch_norm3d batch_norm3d_relu batch_norm_relu cat
+        cat_out cat_relu cat_relu_out celu clamp conv1d conv1d_dynamic conv1d_relu conv2d conv2d_add conv2d_add_relu
+        conv2d_dynamic conv2d_relu conv3d conv3d_dynamic conv3d_relu conv_transpose1d conv_transpose1d_dynamic
+        conv_transpose2d conv_transpose2d_dynamic conv_transpose3d conv_transpose3d_dynamic dropout elu embedding_4bit
+        embedding_bag_2bit_prepack embedding_bag_2bit_rowwise_offsets embedding_bag_2bit_unpack embedding_bag_4bit
+        embedding_bag_4bit_prepack embedding_bag_4bit_rowwise_offsets embedding_bag_4bit_unpack embedding_bag_byte
+        embedding_bag_byte_prepack embedding_bag_byte_rowwise_offsets embedding_bag_byte_unpack embedding_byte
+        group_norm hardswish instance_norm layer_norm leaky_relu linear linear_dynamic linear_dynamic_fp16
+        linear_dynamic_fp16_unpacked_weight linear_leaky_relu linear_relu linear_relu_dynamic linear_relu_dynamic_fp16
+        linear_tanh linear_with_input_q_dq_qweight_dq_output_fp32 linear_with_input_q_dq_qweight_dq_relu_output_fp32
+        matmul max_pool1d max_pool2d mul mul_out mul_relu mul_relu_out mul_scalar mul_scalar_out mul_scalar_relu
+        mul_scalar_relu_out prelu quantized_gru_cell_dynamic quantized_lstm_cell_dynamic quantized_rnn_relu_cell_dynamic
+        quantized_rnn_tanh_cell_dynamic relu6 sigmoid softmax threshold""",
+    ),
+    _named("sparse", "qlinear qlinear_dynamic qlinear_relu qlinear_relu_dynamic"),
+    _named("qconvert", "conv_dynamic conv_to_float conv_weight_only linear_to_float linear_weight_only"),
+    _named(
+        "aten",
+        """_choose_qparams_per_tensor _empty_affine_quantized _index_put_impl_ _make_per_channel_quantized_tensor
+        _make_per_tensor_quantized_tensor _prelu_kernel dequantize int_repr q_per_channel_axis q_per_channel_scales
+        q_per_channel_zero_points q_scale q_zero_point qscheme quantize_per_channel quantize_per_tensor
+        quantize_per_tensor_dynamic quantized_batch_norm quantized_gru quantized_lstm quantized_max_pool1d
+        quantized_max_pool2d quantized_max_pool3d""",
+    ),
+)
+TORCHVISION = _named("torchvision", "nms qnms qroi_align roi_align")
+# Queries of a tensor's metadata, casts, and other operators that cannot be passed straight to torch.
+WITH_OWN_RULE = frozenset().union(
+    _named(
+        "prim",
+        """NumToTensor abs data device dtype is_cpu is_cuda is_meta is_mkldnn is_mps is_nested is_quantized is_sparse
+        is_vulkan is_xla is_xpu itemsize layout nbytes requires_grad shape""",
+    ),
+    _named(
+        "aten",
+        """Bool Float FloatImplicit Int IntImplicit ScalarImplicit __interpolate __upsample __upsample_bilinear
+        __upsample_nearest _cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short
+        _convolution _pack_padded_sequence _reshape_alias _unsafe_view alpha_dropout alpha_dropout_ as_tensor cpu cuda
+        detach_ dim dropout dropout_ element_size empty empty_like feature_alpha_dropout feature_alpha_dropout_
+        feature_dropout feature_dropout_ get_device is_complex is_contiguous is_floating_point is_leaf is_same_size
+        is_signed item len new_empty numel promote_types requires_grad_ result_type size stft stride tensor to view
+        view_as""",
+    ),
+)
+# The operators that have an adapter in the runtime. A test checks that the runtime has exactly these.
+ADAPTED = QUANTIZED_ONLY | TORCHVISION | WITH_OWN_RULE | PACKING.keys()
 
 # Torch's quantized operators that qconvert does not run, by reason.
 LEFT_OUT = {

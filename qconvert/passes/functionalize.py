@@ -7,16 +7,15 @@ give `z` itself. Any other write stays, and later passes must not move a node ac
 from collections import Counter, defaultdict
 
 from qconvert.ir import Graph, Node, Storage, Value
-
-ELEMENTWISE = ("activation", "clamp")
+from qconvert.ir.ops import op_def
 
 
 def functionalize(graph: Graph) -> Graph:
     last_uses = graph.last_uses()
     use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
-    views: dict[Storage, list[Value]] = defaultdict(list)  # those that were made so far
+    views: dict[Storage, list[Value]] = defaultdict(list)  # the values that each storage has so far
     viewed: set[Storage] = set()
-    elementwise_of = {node.outputs[0]: node.inputs for node in graph.nodes if node.op in ELEMENTWISE}
+    elementwise_of = {node.outputs[0]: node.inputs for node in graph.nodes if op_def(node.op).is_elementwise}
     replacements: dict[Value, Value] = {}
 
     def is_removable(index: int, assign: Node) -> bool:
@@ -24,9 +23,9 @@ def functionalize(graph: Graph) -> Graph:
         if target.storage.is_external or source.storage.is_external or source.type != assign.outputs[0].type:
             return False
         is_temporary = views[source.storage] == [source] and use_counts[source] == 1 and not source.storage.is_written
-        # At other sizes a view may have gaps, which the result of an operator has not.
+        # At other sizes a view may have gaps between its elements, while an operator's result is always dense.
         is_whole = target.storage not in viewed
-        # And any other source, as of `copy_`, may have another shape there.
+        # Only an element-wise result surely has the target's shape at other sizes. The source of `copy_` may not.
         return (
             is_temporary
             and is_whole

@@ -6,11 +6,11 @@ The result is one `fused` node. It holds the original nodes, so a kernel for it 
 from collections import Counter
 
 from qconvert.ir import Graph, Node
+from qconvert.ir.ops import layers_in
 from qconvert.passes.subgraphs import subgraph_node
 
-LAYERS = ("conv", "linear")
 EPILOGUES = (("clamp",), ("add",), ("clamp", "add"), ("add", "clamp"), ("clamp", "add", "clamp"))
-PATTERNS = {("add", "clamp"), *((layer, *epilogue) for layer in LAYERS for epilogue in EPILOGUES)}
+PATTERNS = {("add", "clamp"), *((layer, *epilogue) for layer in layers_in("static") for epilogue in EPILOGUES)}
 
 
 def fuse_epilogues(graph: Graph) -> Graph:

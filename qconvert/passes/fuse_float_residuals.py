@@ -9,29 +9,29 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from qconvert.ir import Graph, Node, Value
+from qconvert.ir.ops import layers_in
 from qconvert.passes.eliminate_dead_code import eliminate_dead_code
 from qconvert.passes.subgraphs import subgraph_node
 
-LAYERS = ("conv_to_float", "linear_to_float")
-
 
 def fuse_float_residuals(graph: Graph, can_compile: Callable[[Node], bool]) -> Graph:
-    if any(node.writes for node in graph.nodes):  # the layer moves down to the quantizer
+    if any(node.writes for node in graph.nodes):  # fusing moves the layer down to the quantizer, perhaps across a write
         return graph
     use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     producers = {value: node for node in graph.nodes for value in node.outputs}
 
-    def only_for_one(value: Value, *ops: str) -> Node | None:
+    def sole_producer(value: Value, *ops: str) -> Node | None:
+        """The node that makes the value, if it is one of `ops` and the value has only one use."""
         node = producers.get(value)
         return node if node and node.op in ops and use_counts[value] == 1 else None
 
     def fused(quantize: Node) -> Node:
-        relu = only_for_one(quantize.inputs[0], "aten::relu")
-        add = only_for_one((relu or quantize).inputs[0], "aten::add.Tensor")
+        relu = sole_producer(quantize.inputs[0], "aten::relu")
+        add = sole_producer((relu or quantize).inputs[0], "aten::add.Tensor")
         if add is None or len(add.inputs) != 2 or add.args.get("alpha", 1) != 1:
             return quantize
         for first, second in (add.inputs, add.inputs[::-1]):
-            layer, other = only_for_one(first, *LAYERS), producers.get(second)
+            layer, other = sole_producer(first, *layers_in("static_to_float")), producers.get(second)
             if layer and other and other.op == "dequantize":
                 chain = [layer, other, add, *filter(None, [relu]), quantize]
                 node = subgraph_node("float_residual", chain, quantize.outputs)

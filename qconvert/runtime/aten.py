@@ -4,22 +4,20 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from qconvert.errors import Unsupported
+from qconvert.ir.ops import op_def
 from qconvert.model import Layer, RecurrentCell, catalog
 from qconvert.runtime.backends import Backend
-from qconvert.runtime.registry import Operator, define
+from qconvert.runtime.registry import Operator, OperatorRunner, define
 from qconvert.runtime.tensors import dtype_name, is_tensor
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import Device, map_leaves
 from qconvert.torch_compat import has_kernel, schema_of, schemas_named
-
-if TYPE_CHECKING:
-    from qconvert.runtime.dispatcher import Dispatcher
 
 INTEGERS, FLOATS = (int, torch.SymInt), (float, torch.SymFloat)
 BOOLS = (bool, torch.SymBool)
@@ -48,7 +46,7 @@ KwargTypes = tuple[tuple[str, Signature], ...]
 
 
 @dataclass(frozen=True)
-class Parameter:
+class SchemaArgument:
     name: str
     kind: str  # a key of KINDS; for a list, that of its items
     is_list: bool
@@ -70,7 +68,7 @@ class Parameter:
         return given in allowed and (not self.is_list or self.length is not None)
 
 
-def call_float(ops: "Dispatcher", name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_float(ops: OperatorRunner, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """`name` is one of `catalog.FLOAT`."""
     operator, parameters = _resolve(name, *_signatures(args, kwargs))
     args = tuple(_convert(ops, parameter, value) for parameter, value in zip(parameters.values(), args, strict=False))
@@ -93,7 +91,7 @@ def to_device(backend: Backend, x: Tensor) -> Tensor:
     return x.to(backend.device)
 
 
-def _moved(ops: "Dispatcher", x: Tensor) -> Tensor:
+def _moved(ops: OperatorRunner, x: Tensor) -> Tensor:
     return x if x.device == ops.backend.device else to_device(ops, x)
 
 
@@ -146,7 +144,7 @@ def has_data_dependent_shape(op: str, args: dict[str, Any]) -> bool:
     if name == "aten::index":
         return any(index is not None and index.dtype in MASKS for index in args["indices"])
     is_listed = name in catalog.SHAPED_BY_VALUES or (name == "aten::where" and len(args) == 1)
-    return is_listed or _has_unlisted_tag(op, torch.Tag.dynamic_output_shape)
+    return is_listed or op_def(op).is_shaped_by_values or _has_unlisted_tag(op, torch.Tag.dynamic_output_shape)
 
 
 @cache
@@ -171,7 +169,7 @@ def _signatures(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[ArgType
 
 
 @lru_cache(4096)
-def _resolve(name: str, args: ArgTypes, kwargs: KwargTypes) -> tuple[Operator, dict[str, Parameter]]:
+def _resolve(name: str, args: ArgTypes, kwargs: KwargTypes) -> tuple[Operator, dict[str, SchemaArgument]]:
     for leniently in (False, True):
         for operator, parameters in _overloads(name):
             if _takes(parameters, args, kwargs, leniently):
@@ -183,7 +181,7 @@ def _resolve(name: str, args: ArgTypes, kwargs: KwargTypes) -> tuple[Operator, d
     )
 
 
-def _takes(parameters: dict[str, Parameter], args: ArgTypes, kwargs: KwargTypes, leniently: bool) -> bool:
+def _takes(parameters: dict[str, SchemaArgument], args: ArgTypes, kwargs: KwargTypes, leniently: bool) -> bool:
     positional = [parameter.name for parameter in parameters.values() if not parameter.is_keyword]
     given = dict(zip(positional, args, strict=False), **dict(kwargs))
     required = {parameter.name for parameter in parameters.values() if parameter.is_required}
@@ -192,22 +190,22 @@ def _takes(parameters: dict[str, Parameter], args: ArgTypes, kwargs: KwargTypes,
 
 
 @cache
-def _overloads(name: str) -> list[tuple[Operator, dict[str, Parameter]]]:
+def _overloads(name: str) -> list[tuple[Operator, dict[str, SchemaArgument]]]:
     packet = getattr(torch.ops.aten, name.removeprefix("aten::"), None)
     overloads = [getattr(packet, key) for key in packet.overloads()] if packet else []
     return [(aten_operator(each.name()), _parameters(schema_of(each))) for each in overloads if has_kernel(each)]
 
 
-def _parameters(schema: Any) -> dict[str, Parameter]:
+def _parameters(schema: Any) -> dict[str, SchemaArgument]:
     return {argument.name: _parameter(argument) for argument in schema.arguments}
 
 
-def _parameter(argument: Any) -> Parameter:
+def _parameter(argument: Any) -> SchemaArgument:
     kinds, inner = [argument.real_type.kind()], argument.real_type
     while kinds[-1] in ("OptionalType", "ListType"):
         inner = inner.getElementType()
         kinds.append(inner.kind())
-    return Parameter(
+    return SchemaArgument(
         argument.name,
         kinds[-1],
         is_list="ListType" in kinds,
@@ -220,7 +218,7 @@ def _parameter(argument: Any) -> Parameter:
 
 
 NUMBER_KINDS = ("IntType", "SymIntType", "FloatType", "NumberType")
-CONVERTERS: dict[str, Callable[["Dispatcher", Any], Any]] = {
+CONVERTERS: dict[str, Callable[[OperatorRunner, Any], Any]] = {
     **dict.fromkeys(NUMBER_KINDS, lambda ops, value: ops.number(value)),
     "DeviceObjType": lambda ops, value: ops.backend.device,  # replaces the device that a trace recorded
     "ScalarTypeType": lambda ops, value: plain_dtype(value),
@@ -229,7 +227,7 @@ CONVERTERS: dict[str, Callable[["Dispatcher", Any], Any]] = {
 }
 
 
-def _convert(ops: "Dispatcher", parameter: Parameter, value: Any) -> Any:
+def _convert(ops: OperatorRunner, parameter: SchemaArgument, value: Any) -> Any:
     convert = CONVERTERS.get(parameter.kind)
     if parameter.kind not in NUMBER_KINDS:
         value = map_leaves(guarded, value)

@@ -1,7 +1,7 @@
 """Routes a call of one of torch's operators, by name, through its adapter to the runtime's operators."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from qconvert.errors import Unsupported
 from qconvert.model import catalog
@@ -58,3 +58,25 @@ class Dispatcher:
 
     def layer_of(self, args: Any) -> str:
         return next((self.names[id(value)] for value in args if id(value) in self.names), self.layer)
+
+
+class ExecutedNode(NamedTuple):
+    """An operator that has just run, with the very tensors that it was given and that it returned."""
+
+    op: str
+    args: dict[str, Any]
+    result: Any
+    layer: str
+
+
+class WatchedDispatcher(Dispatcher):
+    """Shows each node to `watch` before the model's code goes on, so it serves calls that no graph can replay."""
+
+    def __init__(self, *args: Any, watch: Callable[[ExecutedNode], None]) -> None:
+        super().__init__(*args)
+        self._watch = watch
+
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().apply(operator, args, kwargs)
+        self._watch(ExecutedNode(operator.name, operator.named(args, kwargs), result, self.layer_of(args)))
+        return result

@@ -9,18 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
+from qconvert.ir.ops import OPS
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.script.values import map_leaves
-
-if TYPE_CHECKING:
-    from qconvert.runtime.dispatcher import Dispatcher
 
 Adapter = Callable[..., Any]
 OPERATORS: dict[str, "Operator"] = {}
@@ -35,8 +33,20 @@ OUTPUT_QPARAMS = [
 ]
 
 
+class OperatorRunner(Protocol):
+    """The part of a `Dispatcher` that an operator needs in order to be called."""
+
+    backend: Backend
+
+    def apply(self, operator: "Operator", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def number(self, value: Any) -> Any: ...
+
+
 @dataclass(eq=False, frozen=True)
 class Operator:
+    """How to run an operator: one of `ir.ops.OPS`, or an ATen overload."""
+
     name: str
     function: Callable[..., Any]  # takes the backend first, unless `is_aten`
     parameters: tuple[inspect.Parameter, ...]
@@ -47,7 +57,7 @@ class Operator:
     modules: Mapping[str, str] = field(default_factory=dict)  # nn.Module class -> attributes to pass as arguments
     torch_names: tuple[str, ...] = ()  # torch's operators that take the same arguments
 
-    def __call__(self, ops: "Dispatcher", /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, ops: OperatorRunner, /, *args: Any, **kwargs: Any) -> Any:
         """Applies the operator. TorchScript may pass a one-element tensor where a number is expected."""
         if any(isinstance(value, Tensor) for index in self._numbers for value in args[index : index + 1]):
             args = tuple(ops.number(value) if index in self._numbers else value for index, value in enumerate(args))
@@ -105,7 +115,7 @@ class Operator:
 
 
 def define(*torch_names: str, name: str = "", **traits: Any) -> Callable[[Callable[..., Any]], Operator]:
-    """Makes an operator from a function that takes the backend and then the operator's arguments."""
+    """Registers the kernel of the `OpDef` with this name: a function of the backend and the operator's arguments."""
 
     def decorate(function: Callable[..., Any]) -> Operator:
         _, *parameters = inspect.signature(function).parameters.values()
@@ -117,7 +127,7 @@ def define(*torch_names: str, name: str = "", **traits: Any) -> Callable[[Callab
 def define_by_float_op(
     *torch_names: str, keeps_qparams: bool = False, **traits: Any
 ) -> Callable[[Callable[..., Tensor]], Operator]:
-    """Makes a quantized operator from a float function, with the output's scale and zero point as last arguments.
+    """Registers a float function as a kernel. The operator takes its arguments, and then `scale` and `zero_point`.
 
     With `keeps_qparams` the input's are used instead, and the function must commute with scaling, as a mean does.
     """
@@ -134,7 +144,8 @@ def define_by_float_op(
 
 
 def _register(name: str, function: Any, parameters: list[Any], torch_names: tuple[str, ...], **traits: Any) -> Operator:
-    operator = OPERATORS[name] = Operator(name, function, tuple(parameters), torch_names=torch_names, **traits)
+    traits |= {"torch_names": torch_names, "writes": OPS[name].writes}
+    operator = OPERATORS[name] = Operator(name, function, tuple(parameters), **traits)
     ADAPTERS.update(dict.fromkeys(torch_names, operator))
     return operator
 
@@ -146,7 +157,7 @@ def function_of_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwa
     if len(args) >= count and all(value is hole for value in args[:count]):  # the usual case, and much faster
         rest = args[count:]
         return lambda *tensors: function(*tensors, *rest, **kwargs)
-    # Each hole is an argument, or an item of one, as a size is of a shape.
+    # A hole is either a whole argument or an item of a list, such as one size of a shape.
     items = [[index for index, item in enumerate(arg) if item is hole] if type(arg) is list else [] for arg in args]
     places = [(index, inner) for index, inner in enumerate(items) if inner or args[index] is hole]
 
@@ -167,7 +178,7 @@ def function_of_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwa
 
 
 def _bound_for_each_layout(bind: Callable[..., Kernel], example: list[Any]) -> Kernel:
-    """A kernel is for one shape and memory format. This keeps the latest, which at first is that of the example."""
+    """A kernel holds for one shape and memory format, so this binds a new one whenever those change."""
 
     def layouts(tensors: Any) -> Any:
         return [(data.shape, data.stride()) for data in map(data_of, tensors)], torch.get_num_threads()

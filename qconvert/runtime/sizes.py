@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qconvert.ir import NUMBER, Graph, Node, Storage, TensorType, Value
+from qconvert.ir.ops import REARRANGING, VIEWING
 from qconvert.passes import fix_sizes
 from qconvert.runtime.aten import changes_shape_in_place, has_data_dependent_shape, may_return_view
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.builder import GraphBuilder, varies
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter, GuardFailed
-from qconvert.runtime.operators.movement import MOVING
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator, define
 from qconvert.runtime.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.script.builtins import ARGUMENT_ERRORS, BUILTINS
@@ -46,7 +46,7 @@ SIZE_QUERIES = {
     *("prim::shape", "prim::nbytes"),
 }
 # Adapters that pass their numbers on to operators, and never look at them.
-PASSING_NUMBERS_ON = {f"aten::{name}" for name in (*MOVING, "view", "_unsafe_view", "empty", "new_empty")}
+PASSING_NUMBERS_ON = {f"aten::{name}" for name in (*REARRANGING, *VIEWING, "empty", "new_empty")}
 PASSING_NUMBERS_ON |= {"prim::NumToTensor"}
 NUMBER_CASTS = {f"aten::{name}": f"aten::{name}" for name in ("Bool", "Float", "Int", "ScalarImplicit")} | {
     "aten::FloatImplicit": "aten::Float",

@@ -25,7 +25,7 @@ LAYER_NOT_CALIBRATED = f"it was never calibrated: its output scale is 1. {REMEDY
 
 
 def has_quantizer(model: Model) -> bool:
-    """A file without one is a part of a model, or a layer whose scale was set by hand."""
+    """A file without a quantizer is a part of a model, or a layer whose scale was set by hand."""
     if model.program:
         return "aten::quantize_per_tensor" in model.program.operators
     return bool(_quantizer_scales(model))
@@ -45,7 +45,7 @@ def was_never_calibrated(model: Model) -> bool:
 
 
 def is_uncalibrated(operator: str, args: dict[str, Any], answer: Answer) -> bool:
-    """Whether a step rounds fractions at a scale of its own that is 1. That scale is right for an input of pixels."""
+    """Whether a node rounds fractions at a scale of its own that is 1. That scale is right for an input of pixels."""
     return operator != "quantize" and args.get("scale") == UNCALIBRATED_SCALE and bool((answer.real % 1).any())
 
 
@@ -57,7 +57,7 @@ def _scales_in_code(program: Program) -> list[float]:
 
 
 def _quantizer_scales(model: Model) -> list[float]:
-    """Those of a state dict that belong to no layer with weights."""
+    """The scales in a state dict that belong to no layer with weights."""
     of_modules = [scale for name, (scale, _) in output_qparams(model).items() if name not in model.layers]
     of_fx = [np.asarray(value) for path, value in model.walk() if FX_INPUT_SCALE.search(path)]
     return of_modules + [each.item() for each in of_fx if each.size == 1]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,18 @@ from qconvert.model.catalog import unsupported_operators
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.backends import choose_backend, choose_device
-from qconvert.runtime.builder import GraphBuilder
-from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.dispatcher import Dispatcher, WatchedDispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.submodules import is_within, layers_within
 from qconvert.script.values import map_leaves
 from qconvert.verify import calibration, end_to_end, hazards
-from qconvert.verify.layer_differences import Follower, StepResults
+from qconvert.verify.layer_differences import Follower, NodeResults
 from qconvert.verify.layouts import has_right_layout
+from qconvert.verify.nodes import CheckedDispatcher, Checker
 from qconvert.verify.oracles.weighted import Weighted
 from qconvert.verify.outputs import Output, named_outputs
 from qconvert.verify.report import Comparison, Report
 from qconvert.verify.seeded import UNUSED_QPARAMS, SeededInputs
-from qconvert.verify.steps import CheckedDispatcher, Checker
 
 
 @dataclass
@@ -45,13 +44,12 @@ class ModelCall:
     args: list[Any]
     kwargs: dict[str, Any]
 
-    def outputs(self, interpreter: GraphInterpreter | None = None) -> list[Output]:
-        """The outputs when the model is interpreted node by node."""
+    def outputs(self, dispatcher: Any = Dispatcher) -> list[Output]:
+        """The outputs when the model's code runs, node by node. `dispatcher` is the class that runs each node."""
         with warnings.catch_warnings(), self._calling():
             warnings.filterwarnings("ignore", ".*torch.cat is given", QconvertWarning)  # it becomes a hazard
             call = self.compiled.prepare(self.method, *deepcopy((self.args, self.kwargs)))
-            dispatcher = CheckedDispatcher if isinstance(interpreter, Checker) else Dispatcher
-            return named_outputs(self.compiled.interpret(call, interpreter, dispatcher))
+            return named_outputs(self.compiled.interpret(call, dispatcher=dispatcher))
 
     def plan_outputs(self) -> list[Output]:
         """The outputs of an ordinary call. The first one captures a graph, and later ones run its plan."""
@@ -117,7 +115,7 @@ def verify(
         if isinstance(layer, Convolution | Linear) and not has_right_layout(kernels.engine, layer):
             reason = f"its packed weight is not in the layout of {report.engine}"
             checker.add(layer=name, operator="layout", verdict="failed", reason=reason)
-    if any((step.oracle or "").startswith("float") for step in report.steps):
+    if any((check.oracle or "").startswith("float") for check in report.steps):
         report.notes.append(
             "An oracle marked float is onnxruntime's float operator, between DequantizeLinear and QuantizeLinear "
             "where the step takes integers: onnxruntime has no quantized one that fits."
@@ -141,14 +139,14 @@ def _check_whole_model(model: Model, checker: Checker, has_input: bool) -> None:
 def _check_example(
     example: ModelCall, checker: Checker, expect: Path | None, against: Any, tolerance: Tolerance
 ) -> None:
-    comparisons, results = checker.report.comparisons, StepResults(checker.backend)
+    comparisons, results = checker.report.comparisons, NodeResults()
     expected = named_outputs(read_values(expect)) if expect else None
     # A call may change the model's state, so the plan, an export and another rounding are each checked on a copy.
     copy = example.compiled.copy()
     uncalled = replace(example, compiled=example.compiled.copy()) if isinstance(against, Path) or expect else None
     if isinstance(against, ModelCall):
-        checker.on_step = results.keep
-    outputs = example.outputs(checker)
+        checker.on_node = results.keep
+    outputs = example.outputs(partial(CheckedDispatcher, checker=checker))
     if example.compiled.source.can_be_replayed and (fault := _plan_fault(example, copy, outputs)):
         checker.add(layer="", operator="replay", verdict="failed", reason=fault)
     if expected is not None:
@@ -179,14 +177,16 @@ def _release_that_gives(expected: list[Output], uncalled: ModelCall) -> str | No
 
 
 def _compare_with_model(
-    other: ModelCall, outputs: list[Output], steps: StepResults, tolerance: Tolerance
+    other: ModelCall, outputs: list[Output], results: NodeResults, tolerance: Tolerance
 ) -> Comparison:
-    uncalled, other_steps = replace(other, compiled=other.compiled.copy()), StepResults(other.compiled.backend)
+    uncalled, other_results = replace(other, compiled=other.compiled.copy()), NodeResults()
     reference = f"{other.compiled.path} on {other.compiled.engine.describe()}"
-    found = end_to_end.comparison("against", reference, outputs, other.outputs(other_steps), tolerance)
-    found.first_difference = steps.first_difference(other_steps)
-    if found.passed and found.first_difference and steps.operators == other_steps.operators:
-        uncalled.outputs(follower := Follower(other.compiled.backend, steps, tolerance))
+    other_outputs = other.outputs(partial(WatchedDispatcher, watch=other_results.keep))
+    found = end_to_end.comparison("against", reference, outputs, other_outputs, tolerance)
+    found.first_difference = results.first_difference(other_results)
+    if found.passed and found.first_difference and results.operators == other_results.operators:
+        follower = Follower(other.compiled.backend, results, tolerance)
+        uncalled.outputs(partial(WatchedDispatcher, watch=follower.follow))
         if follower.difference:
             found.passed, found.first_difference = False, follower.difference
     return found
@@ -210,7 +210,7 @@ def _plan_fault(example: ModelCall, copy: CompiledModel, checked: list[Output]) 
 def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: SeededInputs, has_input: bool) -> None:
     checker.is_seeded = True
     for name, layer in layers.items():
-        ops = Dispatcher(checker.backend, builder=GraphBuilder(checker, [], lambda tensor: True))
+        ops = WatchedDispatcher(checker.backend, watch=checker.check_node)
         ops.layer = name
         with explained("the check on seeded inputs", name, []):
             for operator, *args in seeded.calls(name, layer):

@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import bias_in_accumulator_steps
+from qconvert.ir.ops import op_def
 from qconvert.model import Layer
 from qconvert.verify.oracles.answer import Answer, Quantized
 from qconvert.verify.oracles.pooling import Sizes
@@ -26,10 +27,10 @@ REMEDIES = {
 }
 
 
-def of_step(
+def of_node(
     engine: Engine, name: str, operator: str, args: tuple[Any, ...], answer: Answer, seeded: bool
 ) -> Iterator[Hazard]:
-    """The hazards of one step. Bias overflow and clipping are skipped for seeded inputs, whose scale is made up."""
+    """The hazards of one node. Bias overflow and clipping are skipped for seeded inputs, whose scale is made up."""
     layer = next((value for value in args if isinstance(value, Layer)), None)
     if isinstance(layer, Weighted):
         if bug := engine.known_bug(layer):
@@ -39,7 +40,7 @@ def of_step(
             given = "for seeded inputs up to 255" if seeded else "for this input"
             detail = f"{where}, stock torch's 16-bit sums change {percent(found.share)} of its outputs {given}"
             yield _hazard("saturation", name, detail, found.share)
-        if operator in ("conv", "linear") and not seeded:
+        if op_def(operator).mode == "static" and not seeded:
             yield from bias_overflow(name, layer, args[0].qparams.scale, "its input scale")
     is_qnnpack_pool = operator in QNNPACK_POOL_BUGS and engine.has_pooling_bugs
     if is_qnnpack_pool and args[0].is_bytes and not args[0].offset and (bug := QNNPACK_POOL_BUGS[operator](*args[1:])):

@@ -1,24 +1,23 @@
 """Compares the layers of two models: where they first differ at all, and whether any differs by more than rounding."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from qconvert.ir import Node
+from qconvert.ir.ops import op_def
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance, compare
 from qconvert.runtime.backends import Backend
-from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import QTensor, data_of, flat_arrays, tensors_in
+from qconvert.runtime.dispatcher import ExecutedNode
+from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, flat_arrays, tensors_in
 from qconvert.verify.judge import FLOAT_STEP
+from qconvert.verify.nodes import is_empty, label, layer_of
 from qconvert.verify.report import Difference, percent
-from qconvert.verify.steps import is_empty, is_step, label, layer_of
 
 
 @dataclass
-class StepResult:
+class NodeResult:
     layer: str
     operator: str
     has_weights: bool
@@ -26,35 +25,28 @@ class StepResult:
     step: float  # the unit of error: the scale, or a share of a float result's largest value
 
 
-class StepResults(GraphInterpreter):
+class NodeResults:
     """Keeps each quantized node's result, to find the first layer at which two models differ."""
 
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self.steps: list[StepResult] = []
+    def __init__(self) -> None:
+        self.nodes: list[NodeResult] = []
 
     @property
     def operators(self) -> list[str]:
-        return [each.operator for each in self.steps]
+        return [each.operator for each in self.nodes]
 
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if is_step(node) and not is_empty(result):
-            self.keep(node, result)
-        return result
-
-    def keep(self, node: Node, result: Any) -> None:
-        for first in tensors_in(result)[:1]:
-            values = flat_arrays(first)[0].copy()  # a later step may overwrite it
+    def keep(self, node: ExecutedNode) -> None:
+        if (first := _compared_result(node)) is not None:
+            values = flat_arrays(first)[0].copy()  # a later node may overwrite it
             scale = getattr(first, "scale", None)
             step = scale if isinstance(scale, float) else FLOAT_STEP * (float(np.abs(values).max()) or 1.0)
-            self.steps.append(StepResult(node.layer, label(node), layer_of(node) is not None, values, step))
+            self.nodes.append(NodeResult(node.layer, label(node), layer_of(node) is not None, values, step))
 
-    def first_difference(self, other: "StepResults") -> Difference | None:
-        """Pairs steps in order, since freezing drops names. If the operators differ, only steps with weights count."""
-        ours, theirs = self.steps, other.steps
+    def first_difference(self, other: "NodeResults") -> Difference | None:
+        """Pairs nodes in order, since freezing drops names. If the operators differ, only nodes with weights count."""
+        ours, theirs = self.nodes, other.nodes
         if self.operators != other.operators:
-            ours, theirs = ([each for each in steps if each.has_weights] for steps in (ours, theirs))
+            ours, theirs = ([each for each in nodes if each.has_weights] for nodes in (ours, theirs))
         for one, two in zip(ours, theirs, strict=False):
             if one.values.shape != two.values.shape:
                 return Difference(one.layer, f"{one.operator}: shape {one.values.shape} against {two.values.shape}")
@@ -68,26 +60,26 @@ class StepResults(GraphInterpreter):
         return None
 
 
-class Follower(GraphInterpreter):
-    """Goes on from the other model's result after each step, so that each is judged on the same input."""
+def _compared_result(node: ExecutedNode) -> AnyTensor | None:
+    """The first tensor that the node returns, if the node does quantized arithmetic and its result is not empty."""
+    return next(iter(tensors_in(node.result)), None) if op_def(node.op).computes and not is_empty(node.result) else None
 
-    def __init__(self, backend: Backend, leader: StepResults, tolerance: Tolerance) -> None:
-        super().__init__(backend)
-        self._leading_steps, self._tolerance = iter(leader.steps), tolerance
+
+class Follower:
+    """Overwrites each node's result with the other model's, so that the next node is judged on the same input."""
+
+    def __init__(self, backend: Backend, leader: NodeResults, tolerance: Tolerance) -> None:
+        self.backend, self._leading_nodes, self._tolerance = backend, iter(leader.nodes), tolerance
         self.difference: Difference | None = None  # the first that is over the tolerance
 
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if is_step(node) and not is_empty(result) and not self.difference:
-            for first, leading in zip(tensors_in(result)[:1], self._leading_steps, strict=False):
-                self._follow(first, leading)
-        return result
-
-    def _follow(self, own: Any, leading: StepResult) -> None:
+    def follow(self, node: ExecutedNode) -> None:
+        own = _compared_result(node)
+        if own is None or self.difference or (leading := next(self._leading_nodes, None)) is None:
+            return
         values = flat_arrays(own)[0]
         if np.array_equal(values, leading.values, equal_nan=True):
             return
-        # Flat, since a layer's largest value is no answer.
+        # The values are flattened, so that a layer's channels are not taken for class scores.
         found = compare([leading.values.ravel()], [values.ravel()], self._tolerance)
         if not found.ok:
             self.difference = Difference(leading.layer, f"{leading.operator}, on the same input: {found.describe()}")

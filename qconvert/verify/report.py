@@ -11,7 +11,9 @@ WHOLE_MODEL = "(model)"  # shown in place of a layer's name for the root module
 
 
 @dataclass
-class Step:
+class Check:
+    """The verdict on one node, or on one property of the model. Reports and their JSON list these as `steps`."""
+
     index: int
     layer: str
     operator: str
@@ -75,21 +77,21 @@ class Report:
     device: str
     max_steps: int
     strict: bool
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Check] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
-        """A float model has no steps, so only a comparison of its outputs checks anything."""
+        """A float model has no nodes to check, so only a comparison of its outputs checks anything."""
         is_compared = not self.steps and any(each.mean_error is not None for each in self.comparisons)
-        return all(step.oracle is None for step in self.steps) and not is_compared
+        return all(check.oracle is None for check in self.steps) and not is_compared
 
     @property
     def failures(self) -> list[str]:
         """One line for each reason why the verification failed."""
-        found = [f"layer {step.name}: {step.reason}" for step in self.steps if step.verdict != "passed"]
+        found = [f"layer {check.name}: {check.reason}" for check in self.steps if check.verdict != "passed"]
         found += ["no quantized step was checked"] * self.is_empty
         found += [comparison.describe() for comparison in self.comparisons if not comparison.passed]
         return found + [f"layer {each.name}: {each.kind}: {each.detail}" for each in self.hazards if self.strict]
@@ -98,15 +100,15 @@ class Report:
     def passed(self) -> bool:
         return not self.failures
 
-    def worst_first(self) -> list[Step]:
+    def worst_first(self) -> list[Check]:
         return sorted(
             self.steps,
-            key=lambda step: (VERDICTS.index(step.verdict), -(step.worst_error or 0), -(step.differing or 0)),
+            key=lambda check: (VERDICTS.index(check.verdict), -(check.worst_error or 0), -(check.differing or 0)),
         )
 
     def summary(self) -> str:
-        """One line of counts. Failures that do not belong to a step come first."""
-        counts = Counter(step.verdict for step in self.steps)
+        """One line of counts. Failures that do not belong to a check come first."""
+        counts = Counter(check.verdict for check in self.steps)
         parts = [f"the --{each.kind} comparison failed" for each in self.comparisons if not each.passed]
         parts += ["--strict allows no hazard"] * (self.strict and bool(self.hazards))
         parts += ["no quantized step was checked"] * self.is_empty

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qconvert import limits
+from qconvert.ir.ops import op_def
 from qconvert.model import (
     Convolution,
     Embedding,
@@ -31,7 +32,6 @@ ZERO_POINT = 119  # odd and off-centre, so that a kernel that ignores it or assu
 RANDOM_ITEMS, MOST_ROWS = 3, 4096
 INPUT_SPREAD, OUTPUT_SPREAD = 74, 40  # standard deviations: of uniform bytes, and the aim for the output bytes
 UNUSED_QPARAMS = (1.0, 0)  # the placeholder scale and zero point that a dynamic layer saves
-TAKING_FLOATS = ("conv_dynamic", "conv_weight_only", "linear_weight_only")
 
 
 class SeededInputs:
@@ -43,7 +43,7 @@ class SeededInputs:
         }
         # The layers that are known to take floats through an operator that torch does not have.
         self._own_operators: dict[Layer, str] = {
-            each.layer: each.operator for each in own_calls(model) if each.operator in TAKING_FLOATS
+            each.layer: each.operator for each in own_calls(model) if op_def(each.operator).takes_floats
         }
         self._own_operators |= {
             layer: "linear_torchao_dynamic" if layer.quantizer else "linear_weight_only"

@@ -12,9 +12,9 @@ from verify_calls import checked
 
 import qconvert
 from qconvert.errors import BadInput
+from qconvert.model.catalog import TORCHVISION
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import boxes
-from qconvert.runtime.operators import TORCHVISION
 from qconvert.runtime.tensors import data_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -6,8 +6,8 @@ from draws import CPU, Made, call_ours
 from golden import golden_rows, parse_rows, row_id
 
 from qconvert.model import catalog
+from qconvert.model.catalog import QUANTIZED_ONLY
 from qconvert.runtime.backends import available_backends
-from qconvert.runtime.operators import QUANTIZED_ONLY
 from qconvert.runtime.tensors import QTensor, data_of
 from qconvert.script.values import leaves
 

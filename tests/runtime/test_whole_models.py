@@ -141,7 +141,7 @@ def test_a_machine_without_onednn_has_a_correct_default_backend(monkeypatch):
 
 def test_the_catalog_lists_what_the_runtime_has():
     runtime_only = {name for name in ADAPTERS if name.endswith(".old")} | {"method::tolist"}
-    assert ADAPTERS.keys() - runtime_only == catalog.ADAPTED, "run docs/make_operators.py"
+    assert ADAPTERS.keys() - runtime_only == catalog.ADAPTED, "list the name in model/catalog.py"
     assert QUANTIZED_ADAPTERS.keys() <= catalog.FLOAT
     assert [name for name in catalog.FLOAT if not hasattr(torch.ops.aten, name.removeprefix("aten::"))] in (
         [],

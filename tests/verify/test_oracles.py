@@ -22,6 +22,7 @@ from verify_calls import (
     weight,
 )
 
+from qconvert.ir.ops import OPS, ops_where
 from qconvert.model import HalfLinear, Linear, QuantizedArray
 from qconvert.runtime import QTensor, operators
 from qconvert.runtime.registry import OPERATORS
@@ -164,8 +165,9 @@ def test_the_oracle_does_not_saturate():
     assert answer.real.tolist() == [[64 * 255 * 127] * 2] and answer.integers.tolist() == [[127, 127]]
 
 
-def test_every_operator_of_the_runtime_has_an_oracle():
-    assert not OPERATORS.keys() - oracles.ORACLES.keys() - oracles.NO_QUANTIZED_ARITHMETIC
+def test_every_operator_has_a_kernel_and_an_oracle_if_it_computes():
+    assert OPERATORS.keys() == OPS.keys()
+    assert oracles.ORACLES.keys() == set(ops_where(lambda op: op.computes))
     assert operators.activations.FUNCTIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
 
 

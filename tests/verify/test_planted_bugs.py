@@ -6,21 +6,22 @@ import pytest
 import torch
 from architectures import ARCHITECTURE
 from cases import CASES, CONVNET
-from draws import CPU, call_with, feeding
+from draws import CPU, call_with
 from golden import golden_rows, row_id
 from verify_calls import OUT, STATE, X, Y, checked, linear, normal
 
 from qconvert.engines import ENGINES
+from qconvert.model.catalog import QUANTIZED_ONLY
 from qconvert.runtime import operators
 from qconvert.runtime.backends import available_backends, choose_backend
-from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter
+from qconvert.runtime.executor import ExecutionPlan
 from qconvert.runtime.model import CompiledModel
-from qconvert.runtime.operators import QUANTIZED_ONLY
-from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS
+from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator
 from qconvert.script.values import map_leaves
-from qconvert.verify import mapping, oracles
+from qconvert.verify import oracles
+from qconvert.verify.expected_nodes import rule_of
+from qconvert.verify.nodes import CheckedDispatcher, Checker
 from qconvert.verify.report import Report
-from qconvert.verify.steps import CheckedDispatcher, Checker
 
 LSTM, GRU, BAGS = (CASES / "torch-2.13" / name for name in ("lstm_dynamic", "gru_dynamic", "embedding_8bit"))
 
@@ -39,11 +40,9 @@ def zeroed(value):
 
 
 def spoil_operator(monkeypatch, name, spoil):
-    right = GraphInterpreter.run_node
+    right = Operator.run
     monkeypatch.setattr(
-        GraphInterpreter,
-        "run_node",
-        lambda self, node, args: (spoil if node.op == name else _same)(right(self, node, args)),
+        Operator, "run", lambda self, *args: (spoil if self.name == name else _same)(right(self, *args))
     )
 
 
@@ -201,11 +200,11 @@ def test_every_operator_row_passes_when_no_bug_is_planted(row):
     for backend, call in zip(available_backends(CPU), row.calls(), strict=False):
         report = Report("model", row.engine, backend, "cpu", max_steps=1, strict=False)
         checker = Checker(report, choose_backend(backend, ENGINES[row.engine], CPU))
-        call_with(feeding(checker, CheckedDispatcher), row.name, call.arguments)
+        call_with(CheckedDispatcher(checker.backend, checker=checker), row.name, call.arguments)
         assert [step.reason for step in report.steps if step.verdict == "failed"] == []
 
 
 def test_every_quantized_operator_that_computes_has_a_rule():
     only_moves = """quantized::dropout aten::_empty_affine_quantized aten::_index_put_impl_ aten::int_repr aten::qscheme
         aten::_make_per_channel_quantized_tensor aten::_make_per_tensor_quantized_tensor""".split()
-    assert {name for name in QUANTIZED_ONLY if "::q_" not in name and not mapping.rule_of(name)} == set(only_moves)
+    assert {name for name in QUANTIZED_ONLY if "::q_" not in name and not rule_of(name)} == set(only_moves)

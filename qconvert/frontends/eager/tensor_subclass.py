@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from qconvert.errors import Unsupported
 from qconvert.frontends.eager.noted import AS_INPUT, NOTED, Run, Step, as_literals
 from qconvert.frontends.eager.scope import CURRENT, Scope
+from qconvert.ir.ops import REARRANGING
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.operators import movement
@@ -292,7 +293,7 @@ METADATA = set(
     is_meta is_mkldnn is_nested is_sparse layout len ndim ndimension nelement numel requires_grad shape size
     stride""".split()
 )
-MOVING: dict[str, Any] = dict.fromkeys([*movement.MOVING, "T", "data"]) | {"view": _view}
+MOVING: dict[str, Any] = dict.fromkeys([*REARRANGING, "T", "data"]) | {"view": _view}
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
 PYTHON_ADAPTERS: dict[str, Callable[..., Any]] = {
     "dtype": lambda x: getattr(torch, QUANTIZED_NAMES[x.value.integer_type]),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput, Unsupported
+from qconvert.ir.ops import REARRANGING
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.backends.rounding import quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
@@ -15,13 +16,6 @@ from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, def
 from qconvert.runtime.tensors import INTEGERS_OF, QParams, QTensor, data_of, dtype_name, integer_type
 from qconvert.script.values import map_leaves
 
-# These only rearrange elements, so every result keeps the input's scale and zero point.
-MOVING = """adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_to channel_shuffle chunk clone
-contiguous detach diagonal dsplit expand flatten flip fliplr flipud gather hsplit index index_select lift_fresh
-moveaxis movedim mT narrow numpy_T permute pixel_shuffle pixel_unshuffle ravel
-reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
-replication_pad3d reshape roll rot90 select slice split split_with_sizes squeeze swapaxes swapdims t tensor_split
-tile transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze vsplit""".split()
 RESHAPING_IN_PLACE = "squeeze_ t_ transpose_ unsqueeze_".split()
 # These return values, which keep the input's qparams, and may also return indices.
 SELECTING = "max min sort topk".split()
@@ -39,7 +33,7 @@ def make_quantized(backend: Backend, data: Tensor, scale: float, zero_point: int
     return QTensor(data, scale, zero_point)
 
 
-@define(writes=("target",))
+@define()
 def assign(backend: Backend, target: QTensor, source: QTensor) -> QTensor:
     """Copies in place. As in torch, the target also takes the source's scale and zero point."""
     if target.qparams.dtype != source.qparams.dtype:
@@ -157,7 +151,7 @@ ADAPTERS |= {
     "aten::_index_put_impl_": lambda ops, *args: ops.call("aten::index_put_", *args[:4]),
 }
 QUANTIZED_ADAPTERS |= {
-    **{f"aten::{name}": with_out(partial(move, f"aten::{name}")) for name in MOVING},
+    **{f"aten::{name}": with_out(partial(move, f"aten::{name}")) for name in REARRANGING},
     **{f"aten::{name}": partial(_modify, f"aten::{name}") for name in RESHAPING_IN_PLACE},
     **{f"aten::{name}": with_out(partial(_select, f"aten::{name}")) for name in SELECTING},
     **{f"aten::{name}": with_out(partial(_compare, f"aten::{name}")) for name in COMPARING},

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
+from qconvert.ir.ops import NEAREST
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS, Windows
 from qconvert.runtime.backends.exact import MAX_POOLS
@@ -19,7 +20,6 @@ from qconvert.runtime.tensors import QTensor
 from qconvert.script.values import leaves
 
 Sizes = list[int]
-NEAREST = [f"aten::{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 
 
 def _float_max_pool(x: Tensor, kernel: Sizes, *window: Any) -> Tensor:
@@ -197,7 +197,7 @@ QUANTIZED_ADAPTERS |= {
     **{f"aten::avg_pool{rank}d": partial(_avg_pool, rank) for rank in RANKS},
     **{f"aten::adaptive_avg_pool{rank}d": with_out(partial(_adaptive_pool, rank)) for rank in RANKS},
     **{f"aten::_adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in (2, 3)},
-    **{name: partial(_nearest, name) for name in NEAREST},
+    **{f"aten::{name}": partial(_nearest, f"aten::{name}") for name in NEAREST},
     "aten::mean": with_out(_mean),
     "aten::std": with_out(_std),
     "aten::upsample_bilinear2d": _bilinear,

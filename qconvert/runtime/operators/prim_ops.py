@@ -188,7 +188,7 @@ def _unchanged(ops: Dispatcher, x: Any, *_: Any, **__: Any) -> Any:
     return x
 
 
-PRIM_ADAPTERS: dict[str, Adapter] = {
+ADAPTERS |= {
     "aten::size": lambda ops, x, dim=None: list(x.shape) if dim is None else x.shape[dim],
     "aten::stride": lambda ops, x, dim=None: list(data_of(x).stride()) if dim is None else data_of(x).stride(dim),
     "aten::dim": lambda ops, x: x.ndim,
@@ -252,4 +252,3 @@ PRIM_ADAPTERS: dict[str, Adapter] = {
     **{f"aten::{name}.old": partial(_old_linspace, f"aten::{name}") for name in ("linspace", "logspace")},
     "aten::full.old": _old_full,
 }
-ADAPTERS |= PRIM_ADAPTERS

@@ -1,11 +1,12 @@
 """The argument and result types of oracles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from qconvert.ir.ops import OPS
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
 
@@ -88,6 +89,20 @@ class Context:
 
     def reduces(self, reduce_range: bool) -> bool:
         return reduce_range and self.rounding != "qnnpack"
+
+
+Oracle = TypeVar("Oracle", bound=Callable[..., Answer])
+ORACLES: dict[str, Callable[..., Answer]] = {}
+
+
+def oracle(*names: str) -> Callable[[Oracle], Oracle]:
+    """Registers a function as the oracle of the `OpDef`s with these names, or else of the one with its own name."""
+
+    def register(function: Oracle) -> Oracle:
+        ORACLES.update({OPS[name].name: function for name in names or [function.__name__]})
+        return function
+
+    return register
 
 
 def in_float(operator: str, real: Array, qparams: QParams, relu: bool = False) -> Answer:

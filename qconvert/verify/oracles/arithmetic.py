@@ -8,9 +8,10 @@ import numpy as np
 
 from qconvert.model.arrays import Array, QuantizedArray
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, dynamic_qparams, in_float, is_tie
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, dynamic_qparams, in_float, is_tie, oracle
 
 
+@oracle()
 def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: np.dtype[Any]) -> Answer:
     if np.isnan(x).any():
         raise ort.NoAnswer("its input holds NaN, which quantizes to an arbitrary integer")
@@ -18,11 +19,13 @@ def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: n
     return Answer("QuantizeLinear", x.astype(np.float32), qparams)
 
 
+@oracle()
 def choose_qparams(context: Context, x: Array, reduce_range: bool) -> Answer:
     scale, zero_point, _ = dynamic_qparams(x, context.reduces(reduce_range))
     return Answer("NumPy", np.array([scale]), states=[Answer("NumPy", np.array([zero_point]), name="zero point")])
 
 
+@oracle()
 def quantize_per_channel(
     context: Context, x: Array, scale: Array, zero_point: Array, axis: int, dtype: np.dtype[Any]
 ) -> Answer:
@@ -37,6 +40,7 @@ def quantize_per_channel(
     return Answer("QuantizeLinear", real, margin=is_tie(x / step) * step)
 
 
+@oracle()
 def dequantize(context: Context, x: Quantized | QuantizedArray) -> Answer:
     if isinstance(x, Quantized):
         return Answer("DequantizeLinear", x.real())
@@ -71,6 +75,7 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
 }
 
 
+@oracle()
 def activation(
     context: Context, x: Quantized, scale: float, zero_point: int, function: str, parameters: tuple[Any, ...]
 ) -> Answer:
@@ -83,16 +88,19 @@ def activation(
     return in_float(operator, real, qparams)
 
 
+@oracle()
 def clamp(context: Context, x: Quantized, low: float | None = None, high: float | None = None) -> Answer:
     bounds = (None if bound is None else float(bound) for bound in (low, high))
     return in_float("Clip", ort.run("Clip", x.real(), *bounds), x.qparams)
 
 
+@oracle()
 def prelu(context: Context, x: Quantized, weight: Quantized, scale: float, zero_point: int) -> Answer:
     slope = weight.real().reshape(-1, *[1] * (x.values.ndim - 2))
     return in_float("PRelu", ort.run("PRelu", x.real(), slope), x.with_qparams(scale, zero_point))
 
 
+@oracle()
 def softmax(context: Context, x: Quantized, dim: int, scale: float, zero_point: int) -> Answer:
     return in_float("Softmax", ort.run("Softmax", x.real(), axis=dim), x.with_qparams(scale, zero_point))
 
@@ -107,6 +115,12 @@ def binary(
     return Answer(f"QLinear{operator}", real, qparams, integers, relu=relu)
 
 
+oracle("add")(partial(binary, "Add"))
+oracle("mul")(partial(binary, "Mul"))
+oracle("matmul")(partial(binary, "MatMul"))
+
+
+@oracle("cat", "unequal_cat")
 def cat(
     context: Context, tensors: list[Quantized], dim: int, scale: float, zero_point: int, relu: bool = False
 ) -> Answer:

@@ -4,9 +4,10 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
 
 
+@oracle()
 def nms(context: Context, boxes: Array | Quantized, scores: Array | Quantized, iou_threshold: float) -> Answer:
     boxes, scores = (each.values if isinstance(each, Quantized) else each for each in (boxes, scores))
     if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:  # which NonMaxSuppression does not take
@@ -36,6 +37,7 @@ def _suppressed_one_by_one(boxes: Array, scores: Array, iou_threshold: float) ->
     return np.array(kept, np.int64)
 
 
+@oracle()
 def roi_align(
     context: Context,
     x: Array | Quantized,

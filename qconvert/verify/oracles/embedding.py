@@ -5,10 +5,11 @@ import numpy as np
 from qconvert.model import Embedding
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context
+from qconvert.verify.oracles.answer import Answer, Context, oracle
 
 
-def look_up(context: Context, layer: Embedding, indices: Array) -> Answer:
+@oracle()
+def embedding(context: Context, layer: Embedding, indices: Array) -> Answer:
     table, rows = layer.weight, indices.reshape(-1)
     scale = table.scale[rows].astype(np.float32)
     offset = -table.zero_point[rows].astype(np.float32) * scale
@@ -17,6 +18,7 @@ def look_up(context: Context, layer: Embedding, indices: Array) -> Answer:
     return _rows(ort.run("Gather", table.values, rows), scale, offset, table.bits, indices.shape)
 
 
+@oracle()
 def embedding_fused(context: Context, fused: Array, indices: Array, bits: int) -> Answer:
     """Each row of bytes ends in its scale and offset."""
     rows, dtype = ort.run("Gather", fused, indices.reshape(-1)), np.dtype(np.float32 if bits == 8 else np.float16)
@@ -25,6 +27,7 @@ def embedding_fused(context: Context, fused: Array, indices: Array, bits: int) -
     return _rows(values, scale, offset, bits, indices.shape)
 
 
+@oracle()
 def embedding_prepack(context: Context, values: Array, bits: int) -> Answer:
     """The bytes that fbgemm writes for each row: its integers, lowest bits first, then its scale and its minimum."""
     if not np.isfinite(values).all():
@@ -44,6 +47,7 @@ def embedding_prepack(context: Context, values: Array, bits: int) -> Answer:
     return Answer("NumPy", np.concatenate([packed, scale.view(np.uint8), low.view(np.uint8)], -1).astype(np.float32))
 
 
+@oracle()
 def embedding_bag(
     context: Context,
     table: Embedding | Array,
@@ -58,7 +62,7 @@ def embedding_bag(
     if mapping is not None and mapping.size > 1:
         factors, indices = factors * (mapping[indices] >= 0), mapping[indices].clip(0)
     is_layer = isinstance(table, Embedding)
-    found = look_up(context, table, indices) if is_layer else embedding_fused(context, table, indices, bits)  # type: ignore[arg-type]
+    found = embedding(context, table, indices) if is_layer else embedding_fused(context, table, indices, bits)  # type: ignore[arg-type]
     rows = found.real * factors[..., None]
     if offsets is None or rows.ndim == 3:
         return Answer("float ReduceSum", ort.run("ReduceSum", rows, np.array([1]), keepdims=0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
 
 Affine = Array | None
 
@@ -21,6 +21,7 @@ def _normalized(rows: Array, eps: float) -> Array:
     return ort.run("LayerNormalization", rows.astype(np.float64), np.ones(rows.shape[-1]), epsilon=float(eps))
 
 
+@oracle()
 def batch_norm(
     context: Context,
     x: Quantized,
@@ -37,6 +38,7 @@ def batch_norm(
     return in_float("BatchNormalization", real, x.with_qparams(scale, zero_point))
 
 
+@oracle()
 def layer_norm(
     context: Context,
     x: Quantized,
@@ -52,6 +54,7 @@ def layer_norm(
     return in_float("LayerNormalization", real, x.with_qparams(scale, zero_point))
 
 
+@oracle()
 def group_norm(
     context: Context, x: Quantized, groups: int, weight: Affine, bias: Affine, eps: float, scale: float, zero_point: int
 ) -> Answer:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float
+from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
 
 Sizes = list[int]
 SAMPLING_MODES, SAMPLING_EDGES = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
@@ -32,6 +32,7 @@ def _padded(values: Array, before: Sizes, after: Sizes, fill: float) -> Array:
     return np.pad(values, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=fill)
 
 
+@oracle()
 def max_pool(
     context: Context, x: Quantized, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Answer:
@@ -44,6 +45,7 @@ def max_pool(
     return Answer("MaxPool", replace(x, values=pooled).real(), x.qparams, pooled)
 
 
+@oracle()
 def avg_pool(
     context: Context,
     x: Quantized,
@@ -71,6 +73,7 @@ def avg_pool(
     return Answer("QLinearAveragePool", real, x.qparams, integers[item])
 
 
+@oracle()
 def adaptive_avg_pool(context: Context, x: Quantized, size: Sizes) -> Answer:
     x, item = _batched(x, len(size))
     real = x.real()
@@ -90,10 +93,12 @@ def _mean(values: Array, dims: Sizes, keepdim: bool) -> Array:
     return ort.run("ReduceMean", values.astype(np.float64), np.array(dims, np.int64), keepdims=int(keepdim))
 
 
+@oracle()
 def mean(context: Context, x: Quantized, dims: Sizes, keepdim: bool) -> Answer:
     return in_float("ReduceMean", _mean(x.real(), dims, keepdim), x.qparams)
 
 
+@oracle()
 def std(context: Context, x: Quantized, dims: Sizes, correction: float, keepdim: bool) -> Answer:
     real, count = x.real(), math.prod(x.values.shape[dim] for dim in dims)
     if count <= correction:
@@ -102,6 +107,7 @@ def std(context: Context, x: Quantized, dims: Sizes, correction: float, keepdim:
     return in_float("ReduceMean", np.sqrt(variance), x.qparams)
 
 
+@oracle()
 def bilinear(context: Context, x: Quantized, size: Sizes, align_corners: bool, scales: list[float | None]) -> Answer:
     real, corners = x.real(), "align_corners" if align_corners else "half_pixel"
     for axis, (count, scale) in enumerate(zip(size, scales, strict=True), 2):
@@ -123,6 +129,7 @@ def bilinear(context: Context, x: Quantized, size: Sizes, align_corners: bool, s
     return in_float("Resize", real, x.qparams)
 
 
+@oracle()
 def grid_sample(context: Context, x: Quantized, grid: Array, mode: int, padding: int, align_corners: bool) -> Answer:
     how = {"mode": SAMPLING_MODES[mode], "padding_mode": SAMPLING_EDGES[padding], "align_corners": int(align_corners)}
     return in_float("GridSample", ort.run("GridSample", x.real(), grid.astype(np.float32), **how), x.qparams)

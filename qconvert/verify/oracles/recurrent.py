@@ -8,7 +8,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context
+from qconvert.verify.oracles.answer import Answer, Context, oracle
 from qconvert.verify.oracles.weighted import FLOAT_NOISE, dynamic
 
 # (input product, hidden product, hidden, cell) -> (next hidden, next cell, the share of the cell that is kept)
@@ -40,6 +40,7 @@ GATES: dict[str, Gates] = {
 }
 
 
+@oracle()
 def gates(context: Context, from_input: Array, from_hidden: Array, state: list[Array], kind: str) -> Answer:
     """One time step of a cell module, such as LSTMCell."""
     hidden, cell, _ = GATES[kind](from_input, from_hidden, state[0], state[-1])
@@ -47,6 +48,7 @@ def gates(context: Context, from_input: Array, from_hidden: Array, state: list[A
     return Answer("float gates", hidden, margin=FLOAT_NOISE, states=states)
 
 
+@oracle()
 def rnn_layer(
     context: Context,
     from_input: Array,
@@ -63,18 +65,18 @@ def rnn_layer(
     inputs, given = from_input.reshape(sum(sizes), -1), outputs.reshape(sum(sizes), width)
     slices = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
     hidden, cell, cell_margin = state[0].copy(), state[-1].copy(), np.zeros_like(state[0])
-    real, margin, steps = np.empty_like(given), np.empty_like(given), []
+    real, margin, products = np.empty_like(given), np.empty_like(given), []
     for time in reversed(slices) if reverse else slices:
         batch = slice(time.stop - time.start)
-        step = dynamic(context, hidden[batch], hidden_layer, reduce_range)
+        product = dynamic(context, hidden[batch], hidden_layer, reduce_range)
         # A bound on the gates' slope, and so on the error from a hidden value that rounds either way at a tie.
-        steepness = 1 + np.abs(cell[batch]) + np.abs(hidden[batch]) + np.abs(step.real[:, -width:])
-        moved = np.broadcast_to(step.margin, step.real.shape).reshape(len(step.real), -1, width).sum(axis=1)
-        real[time], cell[batch], kept = GATES[kind](inputs[time], step.real, hidden[batch], cell[batch])
+        steepness = 1 + np.abs(cell[batch]) + np.abs(hidden[batch]) + np.abs(product.real[:, -width:])
+        moved = np.broadcast_to(product.margin, product.real.shape).reshape(len(product.real), -1, width).sum(axis=1)
+        real[time], cell[batch], kept = GATES[kind](inputs[time], product.real, hidden[batch], cell[batch])
         margin[time] = cell_margin[batch] = cell_margin[batch] * kept + (moved + FLOAT_NOISE) * steepness
         hidden[batch] = given[time]
-        steps.append(step)
+        products.append(product)
     real, margin = real.reshape(outputs.shape), margin.reshape(outputs.shape)
-    oracle = f"{step.oracle}, float gates"
-    states = [Answer(oracle, hidden), *[Answer(oracle, cell, margin=cell_margin)] * (kind == "lstm")]
-    return Answer(oracle, real, margin=margin, time_steps=steps, states=states)
+    name = f"{product.oracle}, float gates"
+    states = [Answer(name, hidden), *[Answer(name, cell, margin=cell_margin)] * (kind == "lstm")]
+    return Answer(name, real, margin=margin, time_steps=products, states=states)

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from qconvert.ir.ops import layers_in
 from qconvert.model import Convolution, Geometry, HalfLinear, Linear, SparseLinear, TorchaoLinear
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
@@ -15,6 +16,7 @@ from qconvert.verify.oracles.answer import (
     Quantized,
     dynamic_qparams,
     is_tie,
+    oracle,
     quantize,
     unsigned,
 )
@@ -98,6 +100,7 @@ def _plain_weight(weight: Array, groups: int) -> Array:
     return np.flip(swapped, tuple(range(2, weight.ndim)))
 
 
+@oracle(*layers_in("static"))
 def static(
     context: Context, x: Quantized, layer: Weighted, scale: float, zero_point: int, relu: bool = False
 ) -> Answer:
@@ -117,12 +120,14 @@ def static(
     return replace(answer, oracle="QGemm", integers=integers.reshape(answer.real.shape))
 
 
+@oracle(*layers_in("static_to_float"))
 def static_to_float(context: Context, x: Quantized, layer: Weighted) -> Answer:
     product = Product.of(layer, x)
     margin = FLOAT_NOISE * product.along_channels(np.abs(product.bias))
     return Answer(product.operator, product.real(), margin=margin, operand=x)
 
 
+@oracle("conv_dynamic", "linear_dynamic")
 def dynamic(context: Context, x: Array, layer: Weighted | HalfLinear, reduce_range: bool = False) -> Answer:
     if isinstance(layer, HalfLinear):
         return _in_floats("MatMul", x, layer.weight.astype(np.float32).T, 0.0 if layer.bias is None else layer.bias)
@@ -138,6 +143,7 @@ def dynamic(context: Context, x: Array, layer: Weighted | HalfLinear, reduce_ran
     return answer
 
 
+@oracle("linear_torchao_dynamic")
 def torchao_dynamic(context: Context, x: Array, layer: TorchaoLinear) -> Answer:
     """QuantizeLinear along the rows, with each row's zero point, and then the integer product."""
     quantizer, rows = layer.quantizer, x.reshape(-1, x.shape[-1])
@@ -162,6 +168,7 @@ def torchao_dynamic(context: Context, x: Array, layer: TorchaoLinear) -> Answer:
     return Answer("MatMulInteger", real.reshape(shape), margin=margin.reshape(shape))
 
 
+@oracle(*layers_in("weight_only"))
 def weight_only(context: Context, x: Array, layer: Weighted) -> Answer:
     quantized, bias = layer.weight, np.float32(0) if layer.bias is None else layer.bias
     qparams = quantized.scale.astype(np.float32), quantized.zero_point.astype(np.int8)
@@ -184,6 +191,7 @@ def _in_floats(operator: str, x: Array, weight: Array, bias: Any, **attributes: 
     return Answer(f"float {operator}", ort.run(operator, x, weight, **attributes) + bias, margin=margin)
 
 
+@oracle()
 def fake_quantize_dynamic(context: Context, result: Array, x: Array, reduce_range: bool) -> Answer:
     qparams = dynamic_qparams(x, context.reduces(reduce_range))
     margin = is_tie(result / np.float32(qparams.scale)) * qparams.scale

@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each file, and a case for each step, comparison and hazard."""
+"""JUnit XML: a suite for each file, and a case for each check, comparison and hazard."""
 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -27,9 +27,9 @@ def junit(results: Results) -> bytes:
 
 
 def _add_cases(suite: Element, report: Report) -> None:
-    for step in report.steps:
-        text = step.reason or f"worst error against {step.oracle}, in steps: {step.worst_error:g}"
-        _case(suite, f"{step.index} {step.name}: {step.operator}", OUTCOMES[step.verdict], text)
+    for check in report.steps:
+        text = check.reason or f"worst error against {check.oracle}, in steps: {check.worst_error:g}"
+        _case(suite, f"{check.index} {check.name}: {check.operator}", OUTCOMES[check.verdict], text)
     if report.is_empty:
         _case(suite, "a step is checked", "failure", "no quantized step was checked")
     for each in report.comparisons:

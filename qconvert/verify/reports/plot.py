@@ -1,4 +1,4 @@
-"""A picture of each step's error, in the order in which the steps ran."""
+"""A picture of each node's error, in the order in which the nodes ran."""
 
 import io
 import warnings
@@ -13,7 +13,7 @@ from qconvert.errors import printable
 from qconvert.verify.report import Report
 from qconvert.verify.reports import Results
 
-MOST_FILES, MOST_STEPS = 6, 100
+MOST_FILES, MOST_CHECKS = 6, 100
 ROW_HEIGHT, FRAME_HEIGHT, WIDTH = 0.19, 1.5, 11  # inches
 STYLES = {"passed": ("#3b76af", "o"), "failed": ("#d1342f", "X"), "unchecked": ("#8a8a8a", "s")}
 # Never parse a layer's name as math, and make SVG output reproducible.
@@ -21,10 +21,10 @@ SETTINGS: Any = {"text.parse_math": False, "text.usetex": False, "svg.hashsalt":
 
 
 def plot(results: Results, suffix: str) -> bytes:
-    """If there are too many files or steps, only the worst are drawn."""
+    """If there are too many files or checks, only the worst are drawn."""
     reports = sorted((each for each in results.values() if isinstance(each, Report)), key=lambda each: each.passed)
     shown, output = reports[:MOST_FILES], io.BytesIO()
-    heights = [FRAME_HEIGHT + ROW_HEIGHT * min(len(report.steps), MOST_STEPS) for report in shown] or [FRAME_HEIGHT]
+    heights = [FRAME_HEIGHT + ROW_HEIGHT * min(len(report.steps), MOST_CHECKS) for report in shown] or [FRAME_HEIGHT]
     # A name may have letters that the font lacks.
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings(action="ignore"):
         figure = Figure((WIDTH, sum(heights) + 0.4), layout="constrained")
@@ -38,20 +38,20 @@ def plot(results: Results, suffix: str) -> bytes:
 
 
 def _draw(panel: Any, report: Report) -> None:
-    steps = sorted(report.worst_first()[:MOST_STEPS], key=lambda step: step.index)
+    checks = sorted(report.worst_first()[:MOST_CHECKS], key=lambda check: check.index)
     errors, shares = panel.subplots(1, 2, sharey=True)
-    for place, step in enumerate(steps):
-        colour, marker = STYLES[step.verdict]
-        for axes, value in ((errors, step.worst_error or 0), (shares, 100 * (step.differing or 0))):
+    for place, check in enumerate(checks):
+        colour, marker = STYLES[check.verdict]
+        for axes, value in ((errors, check.worst_error or 0), (shares, 100 * (check.differing or 0))):
             axes.barh(place, value, 0.16, color=colour)
             axes.plot(value, place, marker=marker, color=colour, markersize=6, clip_on=False, zorder=3)
     errors.set_yticks(
-        range(len(steps)), [f"{shortened(step.name, 40)}  ({step.operator})" for step in steps], fontsize=8
+        range(len(checks)), [f"{shortened(check.name, 40)}  ({check.operator})" for check in checks], fontsize=8
     )
-    for tick, step in zip(errors.get_yticklabels(), steps, strict=True):
-        tick.set_color("black" if step.verdict == "passed" else STYLES[step.verdict][0])
-    errors.set_ylim(len(steps) - 0.3, -0.7)
-    largest = max([report.max_steps, 1, *(step.worst_error or 0 for step in steps)])
+    for tick, check in zip(errors.get_yticklabels(), checks, strict=True):
+        tick.set_color("black" if check.verdict == "passed" else STYLES[check.verdict][0])
+    errors.set_ylim(len(checks) - 0.3, -0.7)
+    largest = max([report.max_steps, 1, *(check.worst_error or 0 for check in checks)])
     _scale(errors, "worst error, in steps", 1, 2 * largest)
     _scale(shares, "values that differ, in percent", 0.001, 100)
     shares.tick_params(left=False)
@@ -60,7 +60,7 @@ def _draw(panel: Any, report: Report) -> None:
         Line2D([], [], color=colour, marker=mark, linestyle="", label=name) for name, (colour, mark) in STYLES.items()
     ]
     panel.legend(handles=[*keys, limit], loc="outside lower center", ncols=4, frameon=False)
-    part = f"; the {len(steps)} worst are drawn" if len(steps) < len(report.steps) else ""
+    part = f"; the {len(checks)} worst are drawn" if len(checks) < len(report.steps) else ""
     panel.suptitle(f"{shortened(report.file, 90)}: {'passed' if report.passed else 'FAILED'}\n{report.summary()}{part}")
 
 

@@ -13,6 +13,7 @@ import torch
 from qconvert import native
 from qconvert.engines.base import Dense, Rounding
 from qconvert.ir import Node, TensorType, Value
+from qconvert.ir.ops import layers_in
 from qconvert.model import HalfLinear
 from qconvert.model.arrays import Array
 from qconvert.native import elementwise, movement, pooling, weighted
@@ -267,9 +268,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(PERMUTES, lambda lowering, node: lowering.input(node).permute(permutation(node))),
     **dict.fromkeys(SPLITS, _split),
-    **dict.fromkeys(("conv", "linear"), _static),
+    **dict.fromkeys(layers_in("static"), _static),
     **dict.fromkeys(("conv_dynamic", "linear_dynamic"), _dynamic),
-    **dict.fromkeys(("conv_to_float", "linear_to_float"), lambda *both: weighted.static_to_float(*_layer(*both))),
+    **dict.fromkeys(layers_in("static_to_float"), lambda *both: weighted.static_to_float(*_layer(*both))),
     **dict.fromkeys(("cat", "unequal_cat"), _cat),
     "activation": _activation,
     "adaptive_avg_pool": _average(pooling.adaptive_avg_pool),

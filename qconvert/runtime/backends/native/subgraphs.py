@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from qconvert import native, passes
 from qconvert.ir import Graph, Node, TensorType, Value
+from qconvert.ir.ops import op_def
 from qconvert.native.sizes import guard, maximum
 from qconvert.native.values import extent, supported
 from qconvert.runtime.backends.exact import Kernel
@@ -101,7 +102,7 @@ class Subgraph:
         results = self.call(*tensors) or self._run_and_compile(tensors)
         return results[0] if len(results) == 1 else results
 
-    def seconds_of_steps(self, *tensors: Any) -> dict[Node, float]:
+    def seconds_of_nodes(self, *tensors: Any) -> dict[Node, float]:
         """Runs the program, and times each node that has instructions. Empty if no program takes the tensors."""
         seconds = defaultdict[Node, float](float)
         self.call(*tensors, seconds=seconds)
@@ -210,5 +211,5 @@ def _mixes_samples(node: Node) -> bool:
         return permutation(node)[0] != 0
     if node.op in SPLITS:
         return split_axis(node) == 0
-    broadcasts = node.op in ("add", "mul") and len({len(value.type.shape) for value in node.inputs}) > 1
-    return broadcasts or node.op.endswith("_dynamic")
+    broadcasts = op_def(node.op).is_elementwise and len({len(value.type.shape) for value in node.inputs}) > 1
+    return broadcasts or op_def(node.op).mode == "dynamic"

@@ -9,7 +9,7 @@ import torch
 
 from qconvert import passes
 from qconvert.ir import Graph, Node, Value
-from qconvert.passes.fuse_epilogues import LAYERS
+from qconvert.ir.ops import op_def
 from qconvert.passes.subgraphs import subgraph_node
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.exact import Kernel
@@ -36,7 +36,7 @@ def _keep_layers(graph: Graph) -> Graph:
     """Afterwards the fused nodes are those with a kernel here, and every static layer on quint8 is one."""
     nodes = []
     for node in graph.nodes:
-        if node.op in LAYERS and _is_quint8(node):
+        if op_def(node.op).mode == "static" and _is_quint8(node):
             nodes.append(subgraph_node("fused", [node], node.outputs))
         else:
             nodes += node.args["graph"].nodes if node.op == "fused" and not _is_quint8(node) else [node]

@@ -1,4 +1,4 @@
-"""Runs each quantized node's oracle on the node's arguments, and reports the comparison as a step."""
+"""Runs each quantized node's oracle on the node's arguments, and adds the comparison to the report."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,50 +8,44 @@ import numpy as np
 import torch
 
 from qconvert.errors import summary
-from qconvert.ir import Node
+from qconvert.ir.ops import op_def, reported_name
 from qconvert.model import Convolution, Layer
 from qconvert.runtime.backends import Backend
-from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.operators import reported_name
+from qconvert.runtime.dispatcher import ExecutedNode, WatchedDispatcher
 from qconvert.runtime.tensors import QTensor, data_of, dtype_name, tensors_in, to_numpy
 from qconvert.script.values import leaves, map_leaves
 from qconvert.verify import calibration, hazards, mapping
 from qconvert.verify.judge import measure
-from qconvert.verify.oracles import NO_QUANTIZED_ARITHMETIC, ORACLES
+from qconvert.verify.oracles import ORACLES
 from qconvert.verify.oracles.answer import Context, Quantized
 from qconvert.verify.oracles.ort import NoAnswer
-from qconvert.verify.report import Hazard, Report, Step
+from qconvert.verify.report import Check, Hazard, Report
 
 
-class Checker(GraphInterpreter):
+class Checker:
     def __init__(self, report: Report, backend: Backend) -> None:
-        super().__init__(backend)
-        self.report, self.engine = report, backend.engine
+        self.report, self.backend, self.engine = report, backend, backend.engine
         self.is_seeded = False  # whether the inputs are made up
         self.checks_calibration = False
-        self.executed: list[mapping.ExecutedNode] | None = None  # the nodes of the torch operator that is running
-        self.on_step: Callable[[Node, Any], None] = lambda node, result: None
+        self.on_node: Callable[[ExecutedNode], None] = lambda node: None
         self._reached: set[Layer | str] = set()
         self._hazards: dict[tuple[str, str], Hazard] = {}
 
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if self.executed is not None:
-            self.executed.append(mapping.ExecutedNode(node.op.partition(".")[0], args, result))
-        if is_step(node) and not is_empty(args if node.op == "nms" else result):  # to keep no box may be wrong
-            self.on_step(node, result)
+    def check_node(self, node: ExecutedNode) -> None:
+        # An empty result has nothing to check, unless its shape is the answer: `nms` may wrongly drop every box.
+        op = op_def(node.op)
+        if op.computes and not is_empty(node.args if op.is_shaped_by_values else node.result):
+            self.on_node(node)
             place = {"layer": node.layer, "operator": label(node), "seeded": self.is_seeded}
             with self._failing_on_error(**place), np.errstate(all="ignore"):
-                self._check(node, args, result, **place)
-        return result
+                self._compare_with_oracle(node, **place)
 
     def has_reached(self, name: str, layer: Layer) -> bool:
         """Matches by identity, for a layer with two names, or by name, for a layer that was copied into a `--model`."""
         return layer in self._reached or name in self._reached
 
     def add(self, **fields: Any) -> None:
-        self.report.steps.append(Step(len(self.report.steps), **fields))
+        self.report.steps.append(Check(len(self.report.steps), **fields))
 
     def warn(self, found: Iterable[Hazard]) -> None:
         """Add hazards to the report. Of several of one kind in one layer, only the worst is kept."""
@@ -67,28 +61,28 @@ class Checker(GraphInterpreter):
             if fault := mapping.fault(name, args, kwargs, executed, result):
                 self.add(layer=layer, operator=name, verdict="failed", reason=f"for {name}, {fault}")
 
-    def _check(self, node: Node, named: dict[str, Any], result: Any, **place: Any) -> None:
+    def _compare_with_oracle(self, node: ExecutedNode, **place: Any) -> None:
         layer, operator = layer_of(node), node.op
         if layer is not None:
             self._reached |= {layer, node.layer}
-        args, result = map_leaves(for_oracle, (tuple(named.values()), result))
+        args, result = map_leaves(for_oracle, (tuple(node.args.values()), node.result))
         try:
             answer = ORACLES[operator](Context(self.engine.rounding(), result), *args)
         except NoAnswer as error:
             self.add(**place, verdict="unchecked", reason=f"not checked: {error}. Give another --input")
             return
         found = measure(list(leaves(result)), answer, self.report.max_steps)
-        self.warn(hazards.of_step(self.engine, node.layer, operator, args, answer, place["seeded"]))
+        self.warn(hazards.of_node(self.engine, node.layer, operator, args, answer, place["seeded"]))
         figures = {"worst_error": found.worst_error, "differing": found.differing, "reason": found.fault}
         self.add(**place, **figures, oracle=answer.oracle, verdict="failed" if found.fault else "passed")
-        if self.checks_calibration and not self.is_seeded and calibration.is_uncalibrated(operator, named, answer):
+        if self.checks_calibration and not self.is_seeded and calibration.is_uncalibrated(operator, node.args, answer):
             self.add(
                 layer=node.layer, operator="calibration", verdict="failed", reason=calibration.LAYER_NOT_CALIBRATED
             )
 
     @contextmanager
     def _failing_on_error(self, **place: Any) -> Iterator[None]:
-        """An exception in a check fails that step. Outside `run_node`, it would be reported as the model's error."""
+        """An exception fails the check. If it got out, it would be reported as an error of the model."""
         try:
             yield
         except Exception as error:
@@ -97,37 +91,41 @@ class Checker(GraphInterpreter):
             self.add(**place, verdict="failed", reason=reason)
 
 
-class CheckedDispatcher(Dispatcher):
-    """Collects the nodes of each quantized torch operator for the mapping check. Its interpreter is a `Checker`."""
+class CheckedDispatcher(WatchedDispatcher):
+    """Checks each node, and checks that each of torch's quantized operators has run the right nodes."""
+
+    def __init__(self, *args: Any, checker: Checker) -> None:
+        super().__init__(*args, watch=self._check_node)
+        self._checker = checker
+        self._executed: list[ExecutedNode] | None = None  # the nodes of the torch operator that is running
+
+    def _check_node(self, node: ExecutedNode) -> None:
+        if self._executed is not None:
+            self._executed.append(node)
+        self._checker.check_node(node)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        checker = self.builder and self.builder.interpreter
-        assert isinstance(checker, Checker)
-        if checker.executed is not None or not mapping.is_quantized(name, (args, kwargs)):
+        if self._executed is not None or not mapping.is_quantized(name, (args, kwargs)):
             return super().call(name, *args, **kwargs)
-        executed = checker.executed = []
+        executed = self._executed = []
         try:
             result = super().call(name, *args, **kwargs)
         finally:
-            checker.executed = None
+            self._executed = None
         layer = self.layer_of([value for each in executed for value in each.args.values()])
-        checker.check_mapping(name, layer, args, kwargs, executed, result)
+        self._checker.check_mapping(name, layer, args, kwargs, executed, result)
         return result
-
-
-def is_step(node: Node) -> bool:
-    return "::" not in node.op and node.op not in NO_QUANTIZED_ARITHMETIC
 
 
 def is_empty(result: Any) -> bool:
     return any(not data_of(tensor).numel() for tensor in tensors_in(result))
 
 
-def layer_of(node: Node) -> Layer | None:
+def layer_of(node: ExecutedNode) -> Layer | None:
     return next((value for value in node.args.values() if isinstance(value, Layer)), None)
 
 
-def label(node: Node) -> str:
+def label(node: ExecutedNode) -> str:
     """The operator's name in reports."""
     layer = layer_of(node)
     if node.op in ("activation", "rnn_layer", "gates"):
@@ -135,9 +133,10 @@ def label(node: Node) -> str:
     if layer is None:
         return reported_name(node.op).replace("_", " ")
     kind = "transposed convolution" if isinstance(layer, Convolution) and layer.transposed else layer.kind
-    if node.op.endswith("_weight_only"):
+    mode = op_def(node.op).mode
+    if mode == "weight_only":
         return f"weight-only {kind}"
-    return f"dynamic {kind}" if node.op.endswith("_dynamic") and "float16" not in kind else kind
+    return f"dynamic {kind}" if mode == "dynamic" and "float16" not in kind else kind
 
 
 def for_oracle(value: Any) -> Any:
