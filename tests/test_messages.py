@@ -18,11 +18,11 @@ def test_nothing_gets_out_of_a_quiet_block_and_all_is_restored_after_an_error(ca
     with pytest.raises(KeyError), quietly() as printed:
         print("from Python")
         os.write(2, b"from C++")
-        logging.error("logged")
+        logging.getLogger("library").error("logged")
         warnings.warn("warned", stacklevel=1)
         raise KeyError
     os.write(2, b"after")
-    logging.error("after")
+    logging.getLogger("library").error("after")
     assert printed.getvalue() == "from Python\n"
     assert capfd.readouterr() == ("", "after")
     assert caplog.messages == ["after"] and not recwarn.list
