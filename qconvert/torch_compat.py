@@ -1,18 +1,18 @@
 """Every private API of torch that qconvert uses, so that a new release of torch can break only this file."""
 
 import ctypes
-import sys
-import traceback
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from operator import attrgetter
-from typing import Any, TypeVar
+from functools import partial
+from operator import attrgetter, truediv
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_unflatten
 
@@ -273,21 +273,108 @@ def is_metadata_assertion(target: Any) -> bool:
     return target is torch.ops.aten._assert_tensor_metadata.default
 
 
-def formula_and_guards(size: torch.SymInt) -> tuple[Any, dict[Any, str | None]]:
-    """A size as a sympy expression, and all that the trace assumed of any size, with the file that asked."""
-    environment = size.node.shape_env
-    files = {environment.replace(each.expr): each.sloc.framework_loc for each in environment.guards}
-    return size.node.expr, {guard: getattr(place, "filename", None) for guard, place in files.items()}
+def formula_of(number: Any) -> Any:
+    """A symbolic number, or a plain size, as a sympy expression."""
+    import sympy
+
+    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
+
+
+def hint_of(number: Any) -> Any:
+    """A symbolic number's value in the example, without a guard. It is 0 if it depends on a tensor's values."""
+    if isinstance(number, int):
+        return number
+    return (
+        number.node.pytype(number.node.expr) if number.node.expr.is_number else number.node.hint or number.node.pytype()
+    )
+
+
+def guards_behind(shapes: Any) -> list[Any]:
+    """All that was assumed of any size while these symbolic shapes were traced."""
+    symbol = next((size for shape in shapes for size in shape if isinstance(size, torch.SymInt)), None)
+    return [] if symbol is None else [symbol.node.shape_env.replace(each.expr) for each in symbol.node.shape_env.guards]
+
+
+class Watcher(Protocol):
+    def on_question(self, formula: Any, answer: Callable[[], Any]) -> Any: ...
+
+    def on_assumption(self, formula: Any) -> None: ...
+
+
+class SymbolicTensors:
+    """Fake tensors whose sizes may be symbols. A watcher sees each use of a symbol's value, and may answer it."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        class WatchedShapeEnv(ShapeEnv):
+            watcher: Watcher | None = None
+
+            def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+                answer = partial(super().evaluate_sym_node, node, *args, **kwargs)
+                return self.watcher.on_question(node.expr, answer) if self.watcher else answer()
+
+            def guard_or_defer_runtime_assert(self, formula: Any, *args: Any, **kwargs: Any) -> bool:
+                if self.watcher:
+                    self.watcher.on_assumption(formula)
+                return super().guard_or_defer_runtime_assert(formula, *args, **kwargs)
+
+        self._shapes = WatchedShapeEnv()
+        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True, export=True)
+        self.has_symbols = False
+
+    def input(self, tensor: Tensor, name: str, axes: set[int]) -> Tensor:
+        """A fake tensor with a symbol for the size of each of `axes`."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+        self.has_symbols |= bool(axes)
+        kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(tensor.ndim)]
+        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+        return self._mode.from_tensor(tensor, source=ConstantSource(name), symbolic_context=context)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        with untraced():
+            return self._mode.from_tensor(tensor, static_shapes=True)
+
+    @contextmanager
+    def as_in_export(self) -> Iterator[None]:
+        """Within, operators give fake tensors, and a model's code finds all that torch.export would set up for it."""
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler, _override_builtin_ops
+        from torch._export.utils import _compiling_state_context
+        from torch.export._trace import _ignore_backend_decomps
+
+        with (
+            _compiling_state_context(),
+            _ignore_backend_decomps(),
+            _override_builtin_ops(),
+            enable_python_dispatcher(),
+            self._mode,
+            _NonStrictTorchFunctionHandler(),
+        ):
+            yield
+
+    @contextmanager
+    def watched_by(self, watcher: Watcher) -> Iterator[None]:
+        self._shapes.watcher = watcher
+        try:
+            yield
+        finally:
+            self._shapes.watcher = None
+
+    def simplified(self, formula: Any) -> Any:
+        """With one symbol in place of any others that have turned out to be equal to it."""
+        return self._shapes.replace(formula)
+
+    def guards(self) -> list[Any]:
+        return [self.simplified(each.expr) for each in self._shapes.guards]
 
 
 def cond_operator() -> Any:
     from torch._higher_order_ops.cond import cond_op
 
     return cond_op
-
-
-def is_higher_order(target: Any) -> bool:
-    return isinstance(target, torch._ops.HigherOrderOperator)
 
 
 def symbols_in(values: Any) -> set[Any]:
@@ -303,29 +390,20 @@ def is_tensor_assertion(func: Any) -> bool:
     return func in (torch._assert, torch._assert_async, assertion_operator())
 
 
-def evaluated(formula: Any, sizes: dict[Any, torch.SymInt]) -> Any:
-    """A sympy expression, with these sizes for its symbols. Nothing is assumed of the result."""
+def evaluated(formula: Any, numbers: dict[Any, Any]) -> Any:
+    """A sympy expression, with these plain or symbolic numbers for its symbols. Nothing is assumed of the result."""
     from torch.utils._sympy.interp import sympy_interp
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, sizes, formula)
+    class OnNumbers(PythonReferenceAnalysis):
+        int_truediv = staticmethod(truediv)
+        trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+    return sympy_interp(OnNumbers, numbers, formula)
 
 
 def assertion_operator() -> Any:
     return torch.ops.aten._assert_async.msg
-
-
-def is_assertion(target: Any) -> bool:
-    aten = torch.ops.aten
-    kinds = aten._assert_scalar.default, aten.sym_constrain_range_for_size.default
-    return target in kinds or is_metadata_assertion(target)
-
-
-def is_known_equal(first: Any, second: Any) -> bool:
-    """Of two sizes, without assuming anything about them."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(first == second)
 
 
 def depends_on_values(number: Any) -> bool:
@@ -333,28 +411,3 @@ def depends_on_values(number: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     return isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) and bool(free_unbacked_symbols(number))
-
-
-@contextmanager
-def deciding_unknowns(decide: Callable[[torch.SymBool, Any], bool]) -> Iterator[None]:
-    """Within, `decide` is given each condition outside torch that depends on a tensor's values, with its formula."""
-    from unittest import mock
-
-    from torch.fx.experimental.symbolic_shapes import uninteresting_files
-
-    uninteresting_files().add(__file__)  # so that a guard still names the file that asked
-    uninteresting_files().discard("<string>")  # a model may be defined by `exec`, or with `python -c`
-    original = torch.SymBool.__bool__
-
-    def truth(condition: torch.SymBool) -> bool:
-        try:
-            return original(condition)
-        except Exception as error:
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            asker = next(frame for frame in frames if frame.f_code.co_name != "__bool__").f_globals["__name__"]
-            if not is_data_dependent_error(error) or asker.startswith("torch."):
-                raise
-        return decide(condition, condition.node.expr)
-
-    with mock.patch.object(torch.SymBool, "__bool__", truth):
-        yield

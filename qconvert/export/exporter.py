@@ -1,26 +1,28 @@
-"""Traces a model, writes it to a temporary folder, checks the file, and only then moves it into place."""
+"""Captures a model, runs a target's passes, and writes the file. It is moved into place only once it is checked."""
 
 import contextlib
-import io
-import logging
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
-from qconvert.export.analysis import Analysis, analyze
-from qconvert.export.branches.input_checks import SizeCheck
+from qconvert.export.analysis import repeatable_outputs
+from qconvert.export.capture import CapturedModel, capture
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
 from qconvert.export.checks.self_check import SelfCheck
+from qconvert.export.input_checks import SizeCheck
+from qconvert.export.passes.layers import settle_layers
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.signature import Axis, Example
-from qconvert.export.sizes.dynamic import DynamicSizes, free_axes
+from qconvert.export.sizes.dynamic import free_axes
 from qconvert.export.state.search import with_state
 from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.targets import SUFFIXES, TARGETS
@@ -28,6 +30,9 @@ from qconvert.export.targets.base import Request, Target
 from qconvert.export.tracing import Trace, trace
 from qconvert.formats.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
+from qconvert.messages import quietly
+from qconvert.model import RecurrentCell
+from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Agreement, Tolerance
 from qconvert.runtime.tensors import flat_arrays
@@ -77,6 +82,8 @@ def export(
         if chosen is None or model.device.type != "cpu":
             raise Unsupported(f"an export is made on the CPU, as {' or '.join(SUFFIXES)}")
         chosen.require()
+        model = copy(model)  # it shares all but the plans
+        model.plans.expect_any_size()
         example = Example.of(model, method, args, kwargs)
         required = {example.axis(*axis) for axis in dynamic}
         if required and not chosen.has_dynamic_axes:
@@ -114,6 +121,7 @@ class _Job:
     output_names: Sequence[str]
     tolerance: Tolerance | None
     warnings: list[str] = field(default_factory=list)
+    latest: tuple[CapturedModel, set[Axis]] | None = None  # the latest capture, and the axes that it was to leave free
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
@@ -122,7 +130,7 @@ class _Job:
             try:
                 with torch.no_grad():
                     stateful = with_state(example, initial, known)
-                    return self._with_free_batch(stateful, analyze(stateful))
+                    return self._with_free_batch(stateful, repeatable_outputs(stateful))
             except MoreState as error:
                 if error.names <= known:
                     raise
@@ -130,20 +138,20 @@ class _Job:
             finally:
                 initial.restore()
 
-    def _with_free_batch(self, example: Example, analysis: Analysis) -> Exported:
+    def _with_free_batch(self, example: Example, expected: list[Array]) -> Exported:
         """Export with every batch axis dynamic. After a failure, fix the batch axes at fault and try again."""
         growing = {(example.state_inputs[place], axis) for place, axis in example.state.growing}
         if growing and not self.target.has_dynamic_axes:
             raise UnfitState([min(growing)[0]], f"which changes its size, and a {self.path.suffix} has fixed sizes")
-        batch_axes = analysis.batch_axes if self.target.has_dynamic_axes else set()
+        batch_axes = self._batch_axes(example) if self.target.has_dynamic_axes else set()
         optional, reason = batch_axes - self.required, ""
         while True:
             try:
-                with _quietly(), symbolic_ones():
-                    exported = self._attempt(example, analysis, self.required | growing, optional)
+                with quietly(), symbolic_ones():
+                    exported = self._attempt(example, expected, self.required | growing, optional)
             except _ResizedState as error:
                 state = replace(example.state, growing=example.state.growing | error.axes)
-                return self._with_free_batch(replace(example, state=state), analysis)
+                return self._with_free_batch(replace(example, state=state), expected)
             except MoreState:
                 raise
             except (Unsupported, CheckFailed) as error:
@@ -160,49 +168,81 @@ class _Job:
             self.warnings.append(f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}.")
         return exported
 
+    def _batch_axes(self, example: Example) -> set[Axis]:
+        """The first axis of each input. A recurrent layer's batch is its second, unless it was built `batch_first`."""
+        if example.state_inputs:  # its first values are for one size of batch
+            return set()
+        leading = {(name, index) for name, tensor in example.inputs.items() for index in range(min(tensor.ndim, 2))}
+        batches = set()
+        if any(isinstance(layer, RecurrentCell) for layer, _ in example.model.source.named):
+            with contextlib.suppress(Unsupported), quietly(), symbolic_ones():  # `_attempt` reports what is wrong
+                captured = self._captured(*free_axes(example, leading | self.required))
+                batches = {each.subs(captured.sizes.at(example.inputs)) for each in captured.recurrent_batches}
+        matching = {(name, index) for name, index in leading if example.inputs[name].shape[index] in batches}
+        return matching | {(name, 0) for name, _ in leading if not matching & {(name, 0), (name, 1)}}
+
+    def _captured(self, example: Example, axes: set[Axis], shared: list[set[Axis]]) -> CapturedModel:
+        """The model's code runs again only if the latest graph does not hold for this example."""
+        if self.latest:
+            captured, free = self.latest
+            if captured.example.state is example.state and axes <= free and captured.sizes.hold_for(example.inputs):
+                return captured
+        captured = capture(example, axes, shared, self.target.has_branches)
+        captured.require_all_state()
+        self.latest = captured, axes
+        return captured
+
+    def _traced(
+        self, captured: CapturedModel, example: Example, axes: set[Axis], size_checks: Sequence[SizeCheck] = ()
+    ) -> Trace:
+        graph = settle_layers(captured.graph, example.model.backend)
+        for each in self.target.passes:
+            graph = each(graph)
+        names = self._output_names(captured)
+        return trace(graph, example, names, captured.sizes, axes, self.target.decompositions, size_checks)
+
     def _attempt(
         self,
         example: Example,
-        analysis: Analysis,
+        expected: list[Array],
         required: set[Axis],
         optional: set[Axis],
         size_checks: Sequence[SizeCheck] = (),
     ) -> Exported:
         inputs, target = example.inputs, self.target
         traced_example, axes, shared = free_axes(example, required | optional)
-
-        def trace_on(each: Example, checks: Sequence[SizeCheck] = ()) -> Trace:
-            return trace(each, target.lowering(example.model.engine), axes, target.has_branches, shared, checks)
-
-        traced = trace_on(traced_example, size_checks)
-        if traced.resized_state:
-            raise _ResizedState(traced.resized_state)
-        self._rename_outputs(traced, len(example.state_inputs))
-        sizes = DynamicSizes(traced_example, traced.program)
+        captured = self._captured(traced_example, axes, shared)
+        if captured.changes.resized:
+            raise _ResizedState(captured.changes.resized)
+        traced = self._traced(captured, traced_example, axes, size_checks)
+        sizes = traced.sizes
         # If torch fixed a batch axis, the trace is still usable, unless that axis was enlarged from 1 for tracing.
         changed = {(name, i) for name, i in axes if traced_example.inputs[name].shape[i] != inputs[name].shape[i]}
         if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
             names = axis_names(sorted(fixed & required or fixed))
             raise NotDynamic(fixed, f"{names} cannot vary: {FIXED_BY_MODEL}")
         written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.weights))
-        check = SelfCheck(example, analysis.outputs, target, written.file, self.tolerance)
+        check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance)
         verdict = check.on_example()
         constant = check.constant_outputs()
-        has_more_to_try = verdict.ok and (example.state_inputs or traced.paths > 1 or constant)
+        has_more_to_try = verdict.ok and (example.state_inputs or captured.paths > 1 or constant)
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
             remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
             raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
         with contextlib.ExitStack() as folders:
 
-            def write_aside(each: Example, its_trace: Trace) -> ExportedFile:
+            def write_aside(other: CapturedModel) -> tuple[Trace, ExportedFile]:
                 folder = folders.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                request = Request(its_trace, Path(folder, self.path.name), flat_arrays(each.inputs), self.weights)
-                return target.write(request).file
+                its_trace, arrays = self._traced(other, other.example, axes), flat_arrays(other.example.inputs)
+                return its_trace, target.write(
+                    Request(its_trace, Path(folder, self.path.name), arrays, self.weights)
+                ).file
 
-            needed_checks = try_other_sizes(check, traced_example, traced, sizes, trace_on, write_aside)
+            recapture = partial(capture, axes=axes, shared=shared, may_branch=target.has_branches)
+            needed_checks = try_other_sizes(check, traced_example, captured, traced, recapture, write_aside)
         if needed_checks and not size_checks:
-            return self._attempt(example, analysis, required, optional, needed_checks)
-        self.warnings = [each for each in (written.warning, *self._remarks(traced, constant)) if each]
+            return self._attempt(example, expected, required, optional, needed_checks)
+        self.warnings = [each for each in (written.warning, *self._remarks(captured, constant)) if each]
         if example.state_inputs:
             first_values = dict(zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True))
             write_named_arrays(first_values, self.draft.with_name(self.path.with_suffix(".state.npz").name))
@@ -215,36 +255,25 @@ class _Job:
         state = example.state_inputs
         return Exported(files, shapes, traced.outputs, verdict.agreement, verdict.layers, state, written.notes)
 
-    def _rename_outputs(self, traced: Trace, state_count: int) -> None:
-        names, own = list(self.output_names), traced.outputs[: len(traced.outputs) - state_count]
-        if names and len(names) not in (len(own), len(traced.outputs)):
-            cause = f"--output-names gives {len(names)}, and the number of the model's outputs is {len(own)}"
+    def _output_names(self, captured: CapturedModel) -> list[str]:
+        given, usual = list(self.output_names), captured.outputs
+        own = usual[: len(usual) - len(captured.example.state_inputs)]
+        if given and len(given) not in (len(own), len(usual)):
+            cause = f"--output-names gives {len(given)}, and the number of the model's outputs is {len(own)}"
             raise BadInput(cause, f"Give one name for each of {', '.join(own)}.")
-        traced.outputs[: len(names)] = names
-        every = [*traced.inputs, *traced.outputs]
-        if repeated := [name for name in names if every.count(name) > 1]:
+        names = [*given, *usual[len(given) :]]
+        if repeated := [name for name in given if [*captured.example.inputs, *names].count(name) > 1]:
             raise BadInput(f"{repeated[0]} names two of the inputs and outputs", "Choose other --output-names.")
+        return names
 
-    def _remarks(self, traced: Trace, constant: dict[int, bool]) -> Iterator[str]:
+    def _remarks(self, captured: CapturedModel, constant: dict[int, bool]) -> Iterator[str]:
         for place, can_move in constant.items():
             others = "It agrees on scaled inputs that move it" if can_move else "No scaled input moves it either"
             yield (
-                f"{traced.outputs[place]} is constant on the example, so comparing it there shows nothing. "
+                f"{self._output_names(captured)[place]} is constant on the example, so comparing it there shows nothing. "
                 f"{others}. A real input makes the better check."
             )
-        if traced.left_out:
-            yield f"the model's {traced.left_out[0]} is left out: an export returns only tensors."
+        if captured.left_out:
+            yield f"the model's {captured.left_out[0]} is left out: an export returns only tensors."
         if self.output_names and not self.target.has_output_names:
             yield f"a {self.path.suffix} keeps no names for its outputs, only their order."
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Torch logs, warns and prints whole graphs as it exports. The model's own warnings were shown on its first run."""
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)

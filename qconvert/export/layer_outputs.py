@@ -1,56 +1,53 @@
-"""Names the output of each layer in a trace, so that an exported file can be compared with the model layer by layer.
+"""Names the output of each layer in a graph, so that an exported file can be compared with the model layer by layer.
 
 A name travels through torch's passes in an operator of our own, which each target removes before it writes the file.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from qconvert.ir import Node
-from qconvert.runtime.executor import operator_of
+from qconvert.export.operators import layer_output, traced_operator
+from qconvert.ir import Graph, Node, Value
+from qconvert.ir.ops import op_def
 from qconvert.runtime.tensors import QTensor
 
-# With those that have a float equivalent, these are the operators that round. The others only move values.
-ROUNDING = """quantize conv linear conv_to_float linear_to_float linear_dynamic conv_dynamic conv_weight_only
-    linear_weight_only linear_torchao_dynamic rnn_layer""".split()
 LAYER_OUTPUT = "layer_output"  # the key under which a node's metadata holds the name
-
-_library = torch.library.Library("qconvert", "FRAGMENT")
-_library.define("layer_output(Tensor x, str name) -> Tensor")
-torch.library.register_fake("qconvert::layer_output", lambda x, name: torch.empty_like(x), lib=_library)
-_library.impl("layer_output", lambda x, name: x.clone(), "CPU")  # torch.export computes constants as it traces
-MARK = torch.ops.qconvert.layer_output.default
+MARK = traced_operator("layer_output(Tensor x, str name) -> Tensor", lambda x, name: torch.empty_like(x))
+torch.library.register_kernel(MARK, "cpu", lambda x, name: x.clone())  # torch.export computes constants as it traces
 
 
-class LayerNames:
-    """Gives the same names to the nodes of any run of the model that takes the same path."""
+def name_layer_outputs(graph: Graph) -> Graph:
+    """Adds a `layer_output` after each node that rounds, up to the first `cond`.
 
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+    The names are such as `layer1.0.conv1.output`, and for that layer's second call `layer1.0.conv1.output_1`.
+    """
+    nodes, counts = list[Node](), Counter[str]()
+    for node in graph.nodes:
+        nodes.append(node)
+        if not op_def(node.op).rounds:
+            continue
+        layer = as_layer_name(node.layer)
+        name = f"{layer}.output" + (f"_{counts[layer]}" if counts[layer] else "")
+        counts[layer] += 1
+        if not (node.is_constant and graph.inputs):  # in a model without inputs, every node is constant
+            named, *state = node.outputs  # a recurrent layer returns its state too
+            nodes[-1] = replace(node, outputs=[unnamed := Value(named.type, named.storage), *state])
+            nodes.append(Node(layer_output.name, {"x": unnamed, "name": name, "op": node.op}, [named], node.layer))
+    return Graph(graph.inputs, nodes, graph.outputs)
 
-    def next(self, node: Node) -> str | None:
-        """Such as `layer1.0.conv1.output`, and then `layer1.0.conv1.output_1`. None if the node does not round."""
-        if node.op not in ROUNDING and not operator_of(node).float_op:
-            return None
-        layer = re.sub(r"[^\w.]", "_", node.layer or "model", flags=re.ASCII)  # torch puts it into Python source
-        self._counts[layer] += 1
-        return f"{layer}.output" + (f"_{self._counts[layer] - 1}" if self._counts[layer] > 1 else "")
+
+def as_layer_name(layer: str) -> str:
+    """Torch puts it into Python source, and it comes from an untrusted file."""
+    return re.sub(r"[^\w.]", "_", layer or "model", flags=re.ASCII)
 
 
 def is_layer_output(name: str) -> bool:
     return re.fullmatch(r"[\w.]+\.output(_\d+)?", name) is not None
-
-
-def with_first_tensor(result: Any, change: Callable[[Any], Any]) -> Any:
-    """A recurrent layer returns its state too."""
-    return (change(result[0]), *result[1:]) if isinstance(result, tuple) else change(result)
 
 
 def marked(x: Tensor | QTensor, name: str) -> Tensor | QTensor:

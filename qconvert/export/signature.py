@@ -11,11 +11,8 @@ from torch import Tensor
 
 from qconvert.errors import BadInput
 from qconvert.export.state.snapshot import Snapshot
-from qconvert.export.state.values import State
+from qconvert.export.state.values import Quantize, State
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.source import Call
 from qconvert.runtime.tensors import QTensor, is_tensor
 from qconvert.script.values import map_leaves, named_leaves
@@ -70,24 +67,17 @@ class Example:
     def snapshot(self) -> Snapshot:
         return Snapshot(self.model, self.call.method)
 
-    def run(
-        self,
-        inputs: Sequence[Tensor],
-        backend: Backend,
-        interpreter: GraphInterpreter | None = None,
-        dispatcher: type[Dispatcher] = Dispatcher,
-    ) -> Any:
-        """Calls the model with `inputs` in place of the example's, and returns its own result."""
-        self.state.load(self.model, inputs[len(self.own_inputs) :], backend)
-        return self.model.interpret(self._call_with(inputs, backend), interpreter, dispatcher)
+    def call_with(self, inputs: Sequence[Tensor], quantize: Quantize) -> Call:
+        """Gives the model its state from `inputs`, and returns the call with the others in place of the example's.
 
-    def _call_with(self, inputs: Sequence[Tensor], backend: Backend) -> Call:
-        """The tensors are copied, since a model may write to its arguments."""
+        The tensors are copied, since a model may write to its arguments.
+        """
+        self.state.load(self.model, inputs[len(self.own_inputs) :], quantize)
         pending = iter(inputs)
 
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, QTensor):
-                return backend.quantize(next(pending), leaf.qparams)
+                return quantize(next(pending), leaf.qparams)
             return next(pending).clone() if isinstance(leaf, Tensor) else leaf
 
         return Call(*self.call[:2], *map_leaves(fill, self.call[2:]))

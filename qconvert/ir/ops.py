@@ -91,6 +91,9 @@ _DEFINITIONS = [
     *map(_moving, ("assemble", "part", "cast", "reinterpret", "new_tensor", "to_device", "to_host")),
     # Sizes and guards, in a graph that holds for inputs of any size
     *map(_moving, ("size", "builtin", "guard", "adapter")),
+    # Only in the graph of an export
+    *map(_moving, ("call", "cond", "layer_output")),
+    OpDef("packed_rnn_layer", computes=False),
 ]
 OPS = {op.name: op for op in _DEFINITIONS}
 

@@ -91,12 +91,16 @@ class GraphBuilder:
         values = list(map(self._argument, outputs))
         return Graph(self._inputs, self._nodes, values)
 
+    def value_of(self, leaf: Any) -> Value | None:
+        """None unless it is a tensor that the graph already has."""
+        reference, value = self._values.get(id(leaf), (lambda: None, None))
+        return value if reference() is leaf else None
+
     def _argument(self, leaf: Any) -> Any:
         if not is_tensor(leaf):
             return leaf
-        reference, value = self._values.get(id(leaf), (lambda: None, None))
-        if reference() is leaf:
-            if value and isinstance(leaf, QTensor) and type_of(leaf) != value.type:  # only its integers got a new value
+        if value := self.value_of(leaf):
+            if isinstance(leaf, QTensor) and type_of(leaf) != value.type:  # only its integers got a new value
                 self.give_up("it changes the shape of a quantized tensor in place")
             return value
         if not self.is_constant(leaf):

@@ -39,7 +39,8 @@ class GraphInterpreter:
         tensors, last_uses = dict(zip(graph.inputs, inputs, strict=True)), graph.last_uses()
         for index, node in enumerate(graph.nodes):
             result = self.run_node(node, with_tensors(node, lambda value: tensors.get(value, value.const)))
-            tensors.update(zip(node.outputs, tensors_in(result), strict=True))
+            is_number = node.outputs and node.result.is_number
+            tensors.update(zip(node.outputs, leaves(result) if is_number else tensors_in(result), strict=True))
             for value in (*node.inputs, *node.outputs):
                 if last_uses[value] == index:
                     tensors.pop(value, None)

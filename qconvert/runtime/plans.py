@@ -66,6 +66,11 @@ class Plans:
         self._not_captured: set[Hashable] = set()
         self._repeated: tuple[Hashable, int] = None, 0  # the latest key and layouts, and how often in a row
         self._budget, self._lock = Budget(2 * PLANS_PER_KEY), ForkSafeLock()
+        self._fixes_sizes = True
+
+    def expect_any_size(self) -> None:
+        """From now on no plan is made for one shape alone, so the model's code runs as seldom as it can."""
+        self._fixes_sizes = False
 
     def __getitem__(self, key: Hashable) -> tuple[Any, ...]:
         return self._by_key.get(key, ())
@@ -92,7 +97,7 @@ class Plans:
     def _has_settled(self, case: Hashable) -> bool:
         latest, count = self._repeated
         self._repeated = case, count + 1 if case == latest else 1
-        return self._repeated[1] == REPEATS_FOR_A_PLAN_OF_ITS_OWN
+        return self._fixes_sizes and self._repeated[1] == REPEATS_FOR_A_PLAN_OF_ITS_OWN
 
     def _put_first(self, key: Hashable, plan: Plan) -> None:
         """Of its kind. Plans for one shape come before the others, since they are faster, and quickly ruled out."""
@@ -104,7 +109,9 @@ class Plans:
     def make(self, key: Hashable, graph: Graph, tracker: SizeTracker, layouts: Hashable) -> Plan:
         """Many models only ever see one shape. So a key's first plan is for that shape, and its second for all."""
         has_settled = self._repeated == ((key, layouts), REPEATS_FOR_A_PLAN_OF_ITS_OWN)
-        return Plan.of(graph, tracker, layouts, expects_these_sizes=has_settled or not self[key])
+        return Plan.of(
+            graph, tracker, layouts, expects_these_sizes=self._fixes_sizes and (has_settled or not self[key])
+        )
 
     def is_worth_capturing(self, key: Hashable, inputs: list[Any]) -> bool:
         return key not in self._not_captured and self._budget.allows((key, layouts_of(inputs)))

@@ -1,7 +1,7 @@
 """Quantized activations as plain integer tensors, and conversions between NumPy and torch."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,6 +152,15 @@ def type_of(tensor: AnyTensor) -> TensorType:
     if tensor.axis is not None:
         return TensorType(dtype, *layout, channel_axis=tensor.axis)
     return TensorType(dtype, *layout, tensor.scale, tensor.zero_point)
+
+
+def qparams_of(tensor: TensorType) -> QParams:
+    assert tensor.scale is not None and tensor.zero_point is not None
+    return QParams(tensor.scale, tensor.zero_point, INTEGERS_OF[tensor.dtype])
+
+
+def cloned(x: AnyTensor) -> AnyTensor:
+    return replace(x, data=x.data.clone()) if isinstance(x, QTensor) else x.clone()
 
 
 def layouts_of(inputs: Iterable[Any]) -> Hashable:

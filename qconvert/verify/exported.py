@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from qconvert.errors import about
+from qconvert.errors import Unsupported, about
+from qconvert.export.capture import capture
 from qconvert.export.checks.layers import check_layers
 from qconvert.export.runtimes.calls import call_in_order
 from qconvert.export.signature import Example
+from qconvert.messages import quietly
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
 from qconvert.runtime.tensors import flat_arrays
@@ -35,13 +37,18 @@ def compare_with_export(
     theirs = named_outputs(dict(zip(names, results, strict=True)) if len(set(names) - {""}) == len(names) else results)
     found = comparison("against", str(path), outputs, theirs, tolerance)
     with about(file=path):
-        layers = check_layers(example, call.file, call.inputs)
+        try:
+            with quietly():
+                graph = capture(example, set()).graph
+        except Unsupported:  # then no export of qconvert's has its layers
+            return found
+        layers = check_layers(graph, model.backend, call.file, call.inputs)
         if layers and layers.first_difference:
             found.first_difference = Difference(*layers.first_difference)
         # Limits that were given are for the outputs alone.
         if found.passed and found.first_difference and tolerance == DEFAULT_TOLERANCE:
             # The file may be for another engine or for TensorRT, so only what no rounding explains fails it.
-            layers = check_layers(example, call.file, call.inputs, keeps_rounding=False)
+            layers = check_layers(graph, model.backend, call.file, call.inputs, keeps_rounding=False)
             if layers and layers.first_difference:
                 found.passed, found.first_difference = False, Difference(*layers.first_difference)
     return found

@@ -3,12 +3,12 @@
 import onnx
 import pytest
 import torch
+from planted_faults import computing, plant
 from small_models import Base, X, opened, runner
 from torch import nn
 
 from qconvert.errors import BadInput, CheckFailed, Unsupported
 from qconvert.export import TARGETS, export
-from qconvert.export.lowerings.base import Lowering
 from qconvert.export.runtimes.calls import open_exported
 
 pytestmark = [
@@ -167,6 +167,6 @@ def test_a_format_without_branches_refuses_one(monkeypatch, tmp_path):
 
 
 def test_a_fault_on_the_side_that_the_example_does_not_take_is_found(monkeypatch, tmp_path):
-    monkeypatch.setattr(Lowering, "rules", {"aten::relu_": lambda lowering, x: x})
+    plant(monkeypatch, ".pt2", {"aten::relu_": computing(lambda x: x)})
     with pytest.raises(CheckFailed):
         export(opened(InARow, "script", tmp_path)[0], tmp_path / "model.pt2", [X])

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 from cases import CASES, assert_recorded_outputs, inputs_of
+from planted_faults import plant
 from torch import nn
 from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import dynamic as nnqd
@@ -15,7 +17,6 @@ from torch.nn import functional
 from wide_integers import INT64_OPERATORS, LARGE_INTEGERS
 
 from qconvert.errors import BadFile, BadInput
-from qconvert.export.pt2e.xnnpack import Xnnpack
 from qconvert.export.runtimes import base, executorch_runtime
 from qconvert.export.runtimes.executorch_runtime import PteFile
 
@@ -192,12 +193,11 @@ def test_a_static_model_is_all_in_the_delegate_and_damage_to_it_is_refused(expor
 
 @needs_executorch
 def test_a_wrong_layer_inside_the_delegate_is_named(export, monkeypatch):
-    def weights(self, layer, transpose=False):
-        found = right(self, layer, transpose)
-        return found._replace(weight=found.weight.flip(0)) if layer.bias is None else found
+    def flipped(emit, x, layer):
+        weight = replace(layer.weight, values=layer.weight.values[::-1].copy())
+        return emit.again(layer=replace(layer, weight=weight)) if layer.bias is None else None
 
-    right = Xnnpack.weights
-    monkeypatch.setattr(Xnnpack, "weights", weights)
+    plant(monkeypatch, ".pte", {"float_layer": flipped})
     assert "the first layer that differs is 3 " in export(MLP, status=1)[1].err
 
 

@@ -11,12 +11,11 @@ import pytest
 import torch
 from cases import CASES, CONVNET, assert_recorded_outputs, inputs_of
 from onnx import TensorProto
+from planted_faults import plant
 from torch import nn
 
 import qconvert
-from qconvert.export import TARGETS
 from qconvert.export.targets import onnx_file
-from qconvert.runtime.tensors import QTensor
 
 NEWEST = CASES / "torch-2.13"
 MLP = NEWEST / "mlp_static/traced.pt"
@@ -145,9 +144,7 @@ def test_a_wrong_export_is_not_written(export, monkeypatch, tmp_path, suffix):
     assert export(MLP, suffix)[0].stat().st_size
     for written in tmp_path.iterdir():
         written.unlink()
-    backend = TARGETS[suffix, None].lowering
-    right = backend.dequantize
-    monkeypatch.setattr(backend, "dequantize", lambda self, x: right(self, QTensor(x.data, x.scale * 2, x.zero_point)))
+    plant(monkeypatch, suffix, {"dequantize_linear": lambda emit, *_: emit.call(torch.mul, emit.again(), 2.0)})
     _, finished = export(MLP, suffix, status=1)
     assert "disagrees" in finished.err and not list(tmp_path.iterdir())
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
+from planted_faults import computing, plant
 from small_models import Base, X, from_both_sources, opened, run_file
 from torch import nn
 from torch.nn import functional
@@ -14,7 +15,6 @@ from torch.nn import functional
 import qconvert
 from qconvert.errors import QconvertWarning, Unsupported
 from qconvert.export import export
-from qconvert.export.lowerings.base import Lowering
 from qconvert.export.targets import onnx_file
 from qconvert.frontends import compile_model
 
@@ -173,6 +173,6 @@ main(sys.argv[1:])"""
 
 
 def test_a_bug_in_the_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):
-    monkeypatch.setattr(Lowering, "dequantize", lambda self, x: x.misspelt)
+    plant(monkeypatch, ".pt2", {"dequantize_linear": computing(lambda x, is_for_model: x.misspelt)})
     with pytest.raises(AttributeError, match="misspelt"):
         export(compile_model(qconvert.read(MLP)), tmp_path / "model.pt2", [np.ones((2, 24), np.float32)])

@@ -5,10 +5,9 @@ import onnx
 import pytest
 import torch
 from cases import CASES
+from planted_faults import computing, plant
 from torch import nn
 from torch.ao.nn import quantized
-
-from qconvert.export.lowerings.base import Lowering
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 CONVNET = CASES / "torch-2.13/convnet"
@@ -55,27 +54,22 @@ def test_a_constant_output_is_named_and_checked_on_an_input_that_moves_it(cli, m
     arguments = "export", source, "--shape", "2x8", "-o", tmp_path / "model.pt2"
     warning = cli(*arguments).err
     assert "output is constant on the example" in warning and "inputs that move it" in warning
-    monkeypatch.setattr(Lowering, "rules", {"aten::relu": lambda lowering, x: x.relu() * 3})
+    plant(monkeypatch, ".pt2", {"aten::relu": computing(lambda x: x.relu() * 3)})
     assert "disagrees" in cli(*arguments, status=1).err
 
 
-@pytest.fixture
-def shifted_layer(monkeypatch):
+def shifted_stem(emit, x, layer):
     """A few values of the first convolution's output are far off, which the outputs hardly show."""
-    right = Lowering._apply
 
-    def wrong(self, layer, x):
-        result = right(self, layer, x)
-        if self.names and not hasattr(self, "is_planted"):
-            self.is_planted = True
-            return result + (torch.arange(result[0].numel()) < 4).view(result.shape[1:]) * result.amax((0, 1, 2, 3)) / 4
-        return result
+    def shifted(result):
+        return result + (torch.arange(result[0].numel()) < 4).view(result.shape[1:]) * result.amax((0, 1, 2, 3)) / 4
 
-    monkeypatch.setattr(Lowering, "_apply", wrong)
+    return emit.call(shifted, emit.again()) if emit.node.layer == "stem" else None
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-def test_a_wrong_layer_is_named_though_the_outputs_agree(cli, shifted_layer, tmp_path, suffix):
+def test_a_wrong_layer_is_named_though_the_outputs_agree(cli, monkeypatch, tmp_path, suffix):
+    plant(monkeypatch, suffix, {"float_layer": shifted_stem})
     output = tmp_path / f"model{suffix}"
     refusal = cli(*ARGUMENTS, "-o", output, status=1).err
     assert "the first layer that differs is stem (conv" in refusal and not output.exists()

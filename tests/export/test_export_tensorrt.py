@@ -12,8 +12,7 @@ from torch.ao.nn import quantized as nnq
 from torch.nn import functional
 
 from qconvert.errors import Unsupported
-from qconvert.export.lowerings import symmetric
-from qconvert.export.targets import tensorrt_rules
+from qconvert.export.targets import symmetric, tensorrt_rules
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:torch", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"

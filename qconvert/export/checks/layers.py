@@ -6,22 +6,21 @@ wrong. Here the model takes the file's result after each layer, so that every la
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from qconvert.export.layer_outputs import LayerNames, with_first_tensor
+from qconvert.errors import BadInput
+from qconvert.export.operators import layer_output
 from qconvert.export.runtimes.base import ExportedFile
-from qconvert.export.signature import Example
-from qconvert.export.state.search import run
-from qconvert.ir import Node
+from qconvert.ir import Graph, Node
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance, compare
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, to_numpy
+from qconvert.runtime.failures import explained
+from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, flat_arrays, to_numpy
 
 # In steps. Runtimes break ties in their own ways, and a quarter of a 2x2 average's values are ties.
 SAME_ROUNDING = Tolerance(mean=0.3, worst=1)
@@ -40,33 +39,38 @@ class LayerCheck:
 
 
 def check_layers(
-    example: Example, file: ExportedFile, inputs: Sequence[Array], keeps_rounding: bool | None = None
+    graph: Graph, backend: Backend, file: ExportedFile, inputs: Sequence[Array], keeps_rounding: bool | None = None
 ) -> LayerCheck | None:
-    """None if the file shows none of the model's layers. By default its values tell whether it rounds as the model."""
+    """None if the file shows none of the graph's layers. By default its values tell whether it rounds as the model."""
     if (shown := file.run_layers(inputs)) is None:
         return None
-    checker, snapshot = _Checker(example.model.backend, shown[1], keeps_rounding), example.snapshot()
-    try:
-        with snapshot:
-            outputs = run(example, [torch.tensor(each) for each in inputs[: len(example.inputs)]], checker)
-    finally:
-        snapshot.restore()
+    checker = _Checker(backend, shown[1], keeps_rounding)
+    outputs = graph_outputs(graph, checker, inputs)
     return LayerCheck(checker.count, checker.first_difference, shown[0], outputs) if checker.count else None
+
+
+def graph_outputs(graph: Graph, interpreter: GraphInterpreter, inputs: Sequence[Array]) -> list[Array]:
+    """There are none if the graph fails, as it may at sizes for which it was not captured."""
+    tensors = [torch.tensor(each) for each in inputs[: len(graph.inputs)]]
+    try:
+        with torch.no_grad(), explained("the graph", "", tensors):
+            return flat_arrays(interpreter.run(graph, tensors))
+    except BadInput:
+        return []
 
 
 class _Checker(GraphInterpreter):
     def __init__(self, backend: Backend, layers: dict[str, Array], keeps_rounding: bool | None) -> None:
         super().__init__(backend)
-        self.layers, self.keeps_rounding, self.names = layers, keeps_rounding, LayerNames()
+        self.layers, self.keeps_rounding = layers, keeps_rounding
         self.count = 0
         self.first_difference: tuple[str, str] | None = None
 
     def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if (name := self.names.next(node)) not in self.layers or self.first_difference:
-            return result
+        if node.op != layer_output.name or args["name"] not in self.layers or self.first_difference:
+            return super().run_node(node, args)
         self.count += 1
-        return with_first_tensor(result, partial(self._replaced, node, self.layers[name]))
+        return self._replaced(node, self.layers[args["name"]], args["x"])
 
     def _replaced(self, node: Node, theirs: Array, ours: AnyTensor) -> AnyTensor:
         data = data_of(ours)
@@ -79,7 +83,7 @@ class _Checker(GraphInterpreter):
             found = compare([theirs.reshape(data.shape)], [to_numpy(data)], self._float_tolerance())
             fault = None if found.ok or not theirs.size else found.describe()
         if fault:
-            self.first_difference = node.layer, f"{node.op.replace('_', ' ')}: {fault}"
+            self.first_difference = node.layer, f"{node.args['op'].removeprefix('packed_').replace('_', ' ')}: {fault}"
             return ours
         data = torch.empty_like(data).copy_(torch.tensor(theirs).view(data.shape))
         return ours.with_data(data) if isinstance(ours, QTensor) else data

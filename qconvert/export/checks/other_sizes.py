@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 
 from qconvert.errors import BadInput, Unsupported
 from qconvert.export.analysis import outputs_of
-from qconvert.export.branches.input_checks import SizeCheck
+from qconvert.export.capture import CapturedModel
 from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.checks.size_branches import compute_the_same, thresholds_in
+from qconvert.export.failures import root_cause
+from qconvert.export.input_checks import SizeCheck
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Axis, Example
-from qconvert.export.sizes.dynamic import DynamicSizes, Trial
-from qconvert.export.tracing import Trace, causes
+from qconvert.export.sizes.dynamic import Trial
+from qconvert.export.tracing import Trace
 from qconvert.model.arrays import Array
 
 MOST_TRACES = 8  # one for each path through a model that branches on sizes
@@ -25,17 +27,17 @@ class NotDynamic(Unsupported):
 def try_other_sizes(
     check: SelfCheck,
     example: Example,
+    captured: CapturedModel,
     traced: Trace,
-    sizes: DynamicSizes,
-    retrace: Callable[[Example], Trace],
-    rewrite: Callable[[Example, Trace], ExportedFile],
+    recapture: Callable[[Example], CapturedModel],
+    rewrite: Callable[[CapturedModel], tuple[Trace, ExportedFile]],
 ) -> list[SizeCheck]:
     """Compare file and model at each trial size. A size that takes a new branch is exported too, and gives more trials.
 
     With branches on values, a trial runs one side only, and says nothing of a branch on sizes in another.
     Returns the checks that the file needs, to refuse the sizes that the model refuses.
     """
-    has_branches, thresholds = traced.paths - traced.raising_paths > 1, thresholds_in(traced)
+    sizes, has_branches, thresholds = traced.sizes, captured.returning_paths > 1, thresholds_in(traced)
     paths, tried, refused = [(sizes, check.file)], list[Trial](), list[Trial]()
     for trial in (trial for path, _ in paths for trial in path.trials()):  # the loop appends to `paths`
         if any(trial.shapes == each.shapes for each in tried):
@@ -45,7 +47,7 @@ def try_other_sizes(
         shapes = f"input of shape {' and '.join(map(str, trial.shapes.values()))}"
         other = trial.resized(example)
         if trial.is_too_large:
-            if _is_rejected(other, retrace):
+            if _is_rejected(other, recapture):
                 refused.append(trial)
                 continue
             raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, too large to check")
@@ -68,21 +70,21 @@ def try_other_sizes(
         if (file := next((file for path, file in paths if path.covers(trial)), None)) is None:
             if len(paths) == MOST_TRACES:
                 raise NotDynamic(trial.axes, f"{dynamic}, it has too many branches on sizes to check")
-            retraced = retrace(other)
-            if retraced.paths != traced.paths or thresholds_in(retraced) != thresholds:
+            retraced, file = rewrite(recaptured := recapture(other))
+            if recaptured.paths != captured.paths or thresholds_in(retraced) != thresholds:
                 raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}")
-            paths.append((DynamicSizes(other, retraced.program), file := rewrite(other, retraced)))
+            paths.append((retraced.sizes, file))
         if not compute_the_same(check.file, file, inputs):
             raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, with other results")
     return sizes.size_checks(refused, [each for each in tried if each not in refused])
 
 
-def _is_rejected(example: Example, retrace: Callable[[Example], Trace]) -> bool:
+def _is_rejected(example: Example, recapture: Callable[[Example], CapturedModel]) -> bool:
     """Whether the model itself raises an error at these sizes, as for `assert len(x) <= 256`."""
     try:
-        retrace(example)
+        recapture(example)
     except Unsupported as error:
-        return isinstance(list(causes(error))[-1], BadInput | AssertionError | ValueError)
+        return isinstance(root_cause(error), BadInput | AssertionError | ValueError)
     return False
 
 

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from qconvert.errors import BadInput
 from qconvert.export.analysis import outputs_of
-from qconvert.export.checks.layers import check_layers
+from qconvert.export.checks.layers import check_layers, graph_outputs
 from qconvert.export.checks.variations import variations
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Example
 from qconvert.export.targets.base import Target
+from qconvert.ir import Graph
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
+from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.tensors import flat_arrays
 
 
@@ -43,6 +45,7 @@ class SelfCheck:
     """The outputs must be within the tolerance, and each layer must be right wherever the runtime shows them."""
 
     example: Example
+    graph: Graph  # as it was captured, before the target's passes
     example_outputs: list[Array]
     target: Target
     file: ExportedFile
@@ -94,12 +97,16 @@ class SelfCheck:
         agreement = self._compare(outputs, expected)
         if agreement.ok and not with_layers:
             return Verdict(True, agreement, outputs)
-        layers = check_layers(self.example, self.file, arrays, self.target.keeps_rounding)
+        backend = self.example.model.backend
+        layers = check_layers(self.graph, backend, self.file, arrays, self.target.keeps_rounding)
         if layers is None:
             return Verdict(agreement.ok, agreement, outputs)
         # The run that shows the layers is optimized otherwise, so it must agree with the ordinary one too.
-        is_drift = not (agreement.ok or layers.first_difference) and all(
-            self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs)
+        # And the layers were judged by the graph, so that must give the model's own outputs.
+        is_drift = (
+            not (agreement.ok or layers.first_difference)
+            and all(self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs))
+            and self._compare(graph_outputs(self.graph, GraphInterpreter(backend), arrays), expected).ok
         )
         # The limits are for real inputs. A made-up one is to find a wrong branch or size, which the layers would show.
         is_excused = is_drift and expected is not self.example_outputs and not self.tolerance

@@ -1,10 +1,10 @@
-"""Traces quantized operators as the float operator between those of `quantized_decomposed`.
+"""The passes to the PT2E form: each float operator between those of `quantized_decomposed`.
 
 Activations keep the model's own integers here, since its code may read them. `pairs.py` then moves them to int8.
 """
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.engines.base import Dense
-from qconvert.export.lowerings.base import Lowering, Weights
-from qconvert.export.lowerings.qdq import with_room_for_bias
-from qconvert.model import Convolution, Geometry, HalfLinear
+from qconvert.export.passes import lower
+from qconvert.export.passes.layers import fit_biases
+from qconvert.export.passes.lower import Primitives, Weights
+from qconvert.export.passes.rewrite import Rewriter, rewritten
+from qconvert.export.passes.to_qdq import dequantized, quantized, to_qdq
+from qconvert.ir import Graph, Value
+from qconvert.model import Convolution, Geometry, HalfLinear, Linear
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import Kernel, rounding
-from qconvert.runtime.backends.exact import Weighted
-from qconvert.runtime.tensors import QParams, QTensor, from_array
-from qconvert.torch_compat import quantized_decomposed, untraced
+from qconvert.runtime.backends import rounding
+from qconvert.runtime.tensors import QParams, QTensor, qparams_of
+from qconvert.torch_compat import quantized_decomposed
 
 INT8 = (-128, 127, torch.int8)  # the last arguments of each quantize and dequantize
 REDUCED_INT8 = (-64, 63)
@@ -27,86 +30,79 @@ CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 TRANSPOSED_CONVOLUTIONS = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
 
 
-def _cat(lowering: Lowering, tensors: list[QTensor], dim: int, scale: float, zero_point: int, relu: bool) -> QTensor:
+def requantize_concatenated(graph: Graph) -> Graph:
     """An int8 concatenation only copies, so each part is first given the result's scale and zero point."""
-    target = tensors[0].with_qparams(scale, zero_point)
-    parts = [x if x.qparams == target else lowering.in_float(lambda values: values, target, x) for x in tensors]
-    return lowering.apply_relu(lowering.in_float(lambda *values: torch.cat(values, dim), target, *parts), relu)
+
+    def rule(emit: Rewriter, tensors: list[Value], *_: Any) -> Value:
+        target = emit.node.result.type
+        parts = [
+            x if qparams_of(x.type) == qparams_of(target) else quantized(emit, dequantized(emit, x), target)
+            for x in tensors
+        ]
+        return emit.again(tensors=parts)
+
+    return rewritten(graph, dict.fromkeys(["cat", "unequal_cat"], rule))
 
 
-class Pt2e(Lowering):
-    """Compilers take no qint32 or per-channel activations, so those keep the base class's plain arithmetic."""
-
-    rules: ClassVar[dict[str, Callable[..., Any]]] = dict.fromkeys(["cat", "unequal_cat"], _cat)
-
-    # Constants
-
-    def weights(self, layer: Dense, transpose: bool = False) -> Weights:
-        """Per channel where the layer allows it, since a dynamic layer is fused only then."""
-        is_transposed = isinstance(layer, Convolution) and layer.transposed
-        scale, zero_point = (
-            (layer.weight.scale, layer.weight.zero_point) if is_transposed else per_output_channel(layer)
-        )
-        arrays = np.ascontiguousarray(layer.weight.values), scale.astype(np.float32), zero_point.astype(np.int64)
-        tensors: list[Any] = [None if each is None else from_array(each, self.device) for each in (*arrays, layer.bias)]
-        return Weights(*tensors)
-
-    def fit_bias(self, layer: Dense, input_scale: float) -> Dense:
-        return self.cached(with_room_for_bias, layer, input_scale)
-
-    def matrix(self, layer: Weighted | HalfLinear) -> Weights:
-        """An int8 weight stays (out, in), as `linear` takes it."""
-        if isinstance(layer, HalfLinear):
-            return super().matrix(layer)
-        return self.cached(self.weights, self._dense(layer, 0))
-
-    # Primitives
-
-    def quantize(self, values: Tensor, qparams: QParams) -> QTensor:
-        if qparams.dtype == torch.int32:
-            return super().quantize(values, qparams)
-        return QTensor.of(qparams, quantized_decomposed().quantize_per_tensor(values.float(), *_arguments(qparams)))
-
-    def dequantize(self, x: QTensor) -> Tensor:
-        if x.axis is not None or x.data.dtype == torch.int32:
-            return super().dequantize(x)
-        return quantized_decomposed().dequantize_per_tensor(x.data, *_arguments(x.qparams))
-
-    def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
-        weight, scale, zero_point, _ = weights
-        assert scale is not None and zero_point is not None
-        if scale.ndim:
-            return quantized_decomposed().dequantize_per_channel(weight, scale, zero_point, axis, *INT8)
-        with untraced():
-            qparams = scale.item(), zero_point.item()
-        return quantized_decomposed().dequantize_per_tensor(weight, *qparams, *INT8)
-
-    def on_int_repr(self, function: Kernel, x: QTensor) -> QTensor:
-        return self.in_float(function, x.qparams, x)
-
-    # Layers
-
-    def dynamic_linear(self, x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
-        if weights.weight_scale is None:
-            return super().dynamic_linear(x, weights, reduce_range)
-        operators, bounds = quantized_decomposed(), REDUCED_INT8 if self.reduces(reduce_range) else INT8[:2]
-        qparams = operators.choose_qparams.tensor(x, *bounds, rounding.SMALLEST_DYNAMIC_SCALE, torch.int8)
-        integers = operators.quantize_per_tensor.tensor(x, *qparams, *INT8)
-        values = operators.dequantize_per_tensor.tensor(integers, *qparams, *INT8)
-        return functional.linear(values, self.dequantize_weight(weights, 0), weights.bias)
-
-    def _apply(self, layer: Dense, x: Tensor) -> Tensor:
-        """Compilers look for `conv2d` and its like, and not for `convolution`."""
-        if not isinstance(layer, Convolution):
-            return super()._apply(layer, x)
-        weights, shape = self.cached(self.weights, layer), layer.geometry or Geometry.plain(layer.rank)
-        operands = x, self.dequantize_weight(weights, layer.weight.axis or 0), weights.bias, shape.stride, shape.padding
-        if shape.transposed:
-            return TRANSPOSED_CONVOLUTIONS[layer.rank - 1](
-                *operands, shape.output_padding, shape.groups, shape.dilation
-            )
-        return CONVOLUTIONS[layer.rank - 1](*operands, shape.dilation, shape.groups)
+def stored_weights(layer: Dense) -> Any:
+    """They are per channel where the layer allows it, since a dynamic layer is fused only then."""
+    weight = layer.weight
+    if not (isinstance(layer, Convolution) and layer.transposed):
+        scale, zero_point = per_output_channel(layer)
+        return Weights.of(weight.values, scale.astype(np.float32), zero_point.astype(np.int64), layer.bias)
+    stored = Weights.of(weight.values, weight.scale.astype(np.float32), weight.zero_point.astype(np.int64), layer.bias)
+    if weight.axis is not None:
+        return stored
+    scale, zero_point = (each.item() for each in stored[1:3])  # the operator for one scale takes numbers
+    return stored._replace(weight_scale=scale, weight_zero_point=zero_point)
 
 
 def _arguments(qparams: QParams) -> tuple[Any, ...]:
     return float(qparams.scale), int(qparams.zero_point), *qparams.bounds, qparams.dtype
+
+
+def _quantize(values: Tensor, qparams: QParams) -> QTensor:
+    """Compilers take no qint32 or per-channel activations, so those stay plain arithmetic."""
+    if qparams.dtype == torch.int32:
+        return lower.quantize(values, qparams)
+    return QTensor.of(qparams, quantized_decomposed().quantize_per_tensor(values.float(), *_arguments(qparams)))
+
+
+def _dequantize(x: QTensor) -> Tensor:
+    if x.axis is not None or x.data.dtype == torch.int32:
+        return lower.dequantize(x)
+    return quantized_decomposed().dequantize_per_tensor(x.data, *_arguments(x.qparams))
+
+
+def _dequantize_weight(weights: Weights, axis: int) -> Tensor:
+    weight, scale, zero_point, *_ = weights
+    if isinstance(scale, Tensor):
+        return quantized_decomposed().dequantize_per_channel(weight, scale, zero_point, axis, *INT8)
+    return quantized_decomposed().dequantize_per_tensor(weight, scale, zero_point, *INT8)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Geometry) -> Tensor:
+    """Compilers look for `conv2d` and its like, and not for `convolution`."""
+    operands = x, weight, bias, shape.stride, shape.padding
+    if shape.transposed:
+        return TRANSPOSED_CONVOLUTIONS[x.ndim - 3](*operands, shape.output_padding, shape.groups, shape.dilation)
+    return CONVOLUTIONS[x.ndim - 3](*operands, shape.dilation, shape.groups)
+
+
+def _matrix(emit: Rewriter, layer: Linear | HalfLinear) -> Any:
+    """An int8 weight stays (out, in), as `linear` takes it."""
+    return lower.ATEN.matrix(emit, layer) if isinstance(layer, HalfLinear) else emit.constants(stored_weights, layer)
+
+
+def _dynamic_linear(x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
+    if weights.weight_scale is None:
+        return lower.dynamic_linear(x, weights, reduce_range)
+    operators, bounds = quantized_decomposed(), REDUCED_INT8 if reduce_range else INT8[:2]
+    qparams = operators.choose_qparams.tensor(x, *bounds, rounding.SMALLEST_DYNAMIC_SCALE, torch.int8)
+    integers = operators.quantize_per_tensor.tensor(x, *qparams, *INT8)
+    values = operators.dequantize_per_tensor.tensor(integers, *qparams, *INT8)
+    return functional.linear(values, _dequantize_weight(weights, 0), weights.bias)
+
+
+PT2E = Primitives(_quantize, _dequantize, stored_weights, _dequantize_weight, _convolve, _matrix, _dynamic_linear)
+PASSES = fit_biases, requantize_concatenated, to_qdq, partial(lower.lower, primitives=PT2E)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from qconvert.export.passes.decompositions import from_result
 from qconvert.export.pt2e import wide_types
+from qconvert.ir.ops import NEAREST
 from qconvert.model import Geometry
 from qconvert.script.values import leaves
 from qconvert.torch_compat import quantized_decomposed
@@ -25,13 +26,13 @@ KEPT = (
 )
 
 
-def as_2d(convolve: Callable[[Tensor], Tensor], x: Tensor, kernel: Sequence[int], shape: Geometry, zero: int) -> Tensor:
-    """A 1-d or 3-d convolution, by a 2-d one. Neither XNNPACK nor the portable kernels have a 3-d one.
+def volumes_as_images(x: Tensor, kernel: Sequence[int], shape: Geometry, zero: int) -> Tensor:
+    """The input with which a 2-d convolution does the work of a 1-d or 3-d one. ExecuTorch has no 3-d one.
 
     Each output plane becomes an image of the batch, whose channels hold all the input planes under the kernel.
     """
     if len(kernel) == 1:
-        return convolve(x.unsqueeze(2)).squeeze(2)
+        return x.unsqueeze(2)
     batch, channels, depth, *image = x.shape
     stride, padding, reach = shape.stride[0], shape.padding[0], (kernel[0] - 1) * shape.dilation[0]
     taps = torch.arange(kernel[0]) * shape.dilation[0]
@@ -45,10 +46,15 @@ def as_2d(convolve: Callable[[Tensor], Tensor], x: Tensor, kernel: Sequence[int]
     index = torch.where(sources < 0, depth, sources.clamp(max=depth)).flatten()  # the plane at `depth` is padding
     with_blank = torch.constant_pad_nd(x, [0, 0, 0, 0, 0, 1], zero)
     gathered = with_blank.index_select(2, index).reshape(batch, channels, planes, -1).transpose(1, 2)
-    result = convolve(gathered.reshape(batch * planes, channels * kernel[0], *image))
-    return (
-        result.reshape(batch, planes, result.shape[1], -1).transpose(1, 2).reshape(batch, -1, planes, *result.shape[2:])
-    )
+    return gathered.reshape(batch * planes, channels * kernel[0], *image)
+
+
+def images_as_volumes(result: Tensor, x: Tensor) -> Tensor:
+    """The result of the original convolution on `x`, from that of the 2-d one."""
+    if x.ndim == 3:
+        return result.squeeze(2)
+    batch, planes, (channels, *image) = x.shape[0], len(result) // x.shape[0], result.shape[1:]
+    return result.reshape(batch, planes, channels, -1).transpose(1, 2).reshape(batch, -1, planes, *image)
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Any:
@@ -59,7 +65,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -
     folded = weight.transpose(1, 2).flatten(0, 1) if transposed else weight.flatten(1, 2)
     rest = stride[1:], padding[1:], dilation[1:], transposed, output_padding[1:], groups
     shape = Geometry(stride, padding, dilation, output_padding, groups, transposed)
-    return as_2d(lambda images: torch.convolution(images, folded, bias, *rest), x, weight.shape[2:], shape, 0)
+    images = volumes_as_images(x, weight.shape[2:], shape, 0)
+    return images_as_volumes(torch.convolution(images, folded, bias, *rest), x)
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -167,17 +174,17 @@ def _nearest(is_exact: bool, result: Tensor, x: Tensor, size: Any, *factors: Any
     return x
 
 
-class Resampling(TorchFunctionMode):
-    """ExecuTorch lacks these overloads, and a table of decompositions cannot replace them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
-        args = (*args, *(kwargs or {}).values())
-        if name.lstrip("_").startswith("upsample_nearest"):
-            return _nearest("exact" in name, result, *args)
-        if name.startswith("upsample_bilinear2d") and _follows_sizes(args[0], args[2], list(leaves(args[3:]))):
-            return aten.upsample_bilinear2d.vec(args[0], result.shape[2:], args[2], None)
+def _bilinear_by_sizes(result: Tensor, x: Tensor, size: Any, align_corners: bool, *factors: Any) -> Tensor:
+    if not _follows_sizes(x, align_corners, list(leaves(factors))):
         return result
+    return aten.upsample_bilinear2d.vec(x, result.shape[2:], align_corners, None)
+
+
+# ExecuTorch lacks these overloads, and its table of decompositions cannot replace them. So the trace does.
+WHILE_TRACING = {
+    **{name: partial(from_result, partial(_nearest, "exact" in name)) for name in NEAREST},
+    "upsample_bilinear2d": partial(from_result, _bilinear_by_sizes),
+}
 
 
 def _quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:

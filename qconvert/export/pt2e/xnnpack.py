@@ -1,12 +1,13 @@
-"""The lowering for ExecuTorch: the PT2E form, within the limits of XNNPACK's int8 kernels.
+"""The passes for ExecuTorch: the PT2E form, within the limits of XNNPACK's int8 kernels.
 
 The stock runtime has no `quantized_decomposed` kernel, and the partitioner takes layers that XNNPACK then computes
-wrongly. So each such layer is traced as plain arithmetic, which stays outside the delegate.
+wrongly. So each such layer becomes plain arithmetic, which stays outside the delegate.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,150 +16,139 @@ from torch.nn import functional
 
 from qconvert.engines.base import Dense, bias_in_accumulator_steps
 from qconvert.errors import Unsupported
-from qconvert.export.lowerings.base import Lowering
-from qconvert.export.lowerings.lowest_weights import Split, split_lowest_weights
-from qconvert.export.lowerings.packed import Packing
-from qconvert.export.lowerings.qdq import LARGEST_BIAS, with_room_for_bias
+from qconvert.export.passes import lower, recurrent
+from qconvert.export.passes.layers import LARGEST_BIAS, QUANTIZED_INPUT, moved, with_room_for_bias
+from qconvert.export.passes.lower import ATEN, Weights
+from qconvert.export.passes.lowest_weights import split_lowest_weights, with_split_weights
+from qconvert.export.passes.rewrite import Rewriter, Rule, rewritten
+from qconvert.export.passes.to_qdq import dequantized, float_result, quantized, to_qdq, with_fused_relu
 from qconvert.export.pt2e.dynamic_input import quantize_dynamic
-from qconvert.export.pt2e.lowering import Pt2e
-from qconvert.export.pt2e.portable import Resampling, as_2d
+from qconvert.export.pt2e.lowering import PT2E, requantize_concatenated, stored_weights
+from qconvert.export.pt2e.portable import images_as_volumes, volumes_as_images
+from qconvert.ir import Graph, Value
 from qconvert.model import Convolution, Geometry, HalfLinear, Linear
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import Kernel
-from qconvert.runtime.backends.exact import Weighted
-from qconvert.runtime.operators import recurrent
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.runtime.tensors import qparams_of
+from qconvert.torch_compat import untraced
 
 # The ratios of scales that XNNPACK's fixed-point multipliers can hold.
 LAYER_RATIOS, ADD_RATIOS, MUL_RATIOS = (2.0**-32, 2.0**8), (2.0**-10, 2.0**8), (2.0**-16, 2.0**8)
+
+
+def convolutions_in_2d(graph: Graph) -> Graph:
+    def rule(emit: Rewriter, x: Value, layer: Convolution, *_: Any) -> Value | None:
+        if layer.rank == 2:
+            return None
+        shape, zero = layer.geometry or Geometry.plain(layer.rank), x.type.zero_point
+        images = moved(emit, partial(volumes_as_images, kernel=layer.kernel, shape=shape, zero=zero), x)
+        return moved(emit, images_as_volumes, emit.again(x=images, layer=emit.cached(_folded, layer)), x)
+
+    return rewritten(graph, dict.fromkeys(["conv", "conv_to_float"], rule))
+
+
+def within_int8_limits(graph: Graph) -> Graph:
+    rules = {
+        **dict.fromkeys(QUANTIZED_INPUT, _static_layer),
+        "add": partial(_binary, lambda a, b, result: _within(ADD_RATIOS, [a / result, b / result])),
+        "mul": partial(_binary, lambda a, b, result: _within(MUL_RATIOS, a * b / result)),
+    }
+    return rewritten(graph, rules)
 
 
 def _within(limits: tuple[float, float], ratios: Any) -> bool:
     return bool(limits[0] <= np.min(ratios) and np.max(ratios) < limits[1] * 0.999)
 
 
-def _binary(function: Kernel, is_in_range: Callable[[float, float, float], bool]) -> Kernel:
-    def rule(lowering: Lowering, a: QTensor, b: QTensor, scale: float, zero_point: int, relu: bool) -> QTensor:
-        quantize = Pt2e.quantize if is_in_range(a.scale, b.scale, scale) else Lowering.quantize
-        values = function(lowering.dequantize(a), lowering.dequantize(b))
-        return lowering.apply_relu(quantize(lowering, values, a.with_qparams(scale, zero_point)), relu)  # type: ignore[arg-type]
-
-    return rule
-
-
-def _unrolled_rnn_layer(lowering: Lowering, *args: Any) -> Any:
-    """A loop's body gets its weights as arguments, and the delegate takes only constants."""
-    if isinstance(args[-1], Packing):
-        raise Unsupported(
-            "aten::_pack_padded_sequence is given lengths that are an input, and a .pte has fixed sizes",
-            "Export as ONNX or .pt2.",
-        )
-    return recurrent.rnn_layer.function(lowering, *args)
+def _binary(
+    is_in_range: Callable[..., bool], emit: Rewriter, a: Value, b: Value, scale: float, *_: Any
+) -> Value | None:
+    if is_in_range(a.type.scale, b.type.scale, scale):
+        return None
+    quantize = partial(ATEN.quantize, qparams=qparams_of(emit.node.result.type))
+    return with_fused_relu(emit, emit.call(quantize, float_result(emit)))
 
 
-class Xnnpack(Pt2e):
-    rules: ClassVar[dict[str, Callable[..., Any]]] = Pt2e.rules | {
-        "add": _binary(torch.add, lambda a, b, result: _within(ADD_RATIOS, [a / result, b / result])),
-        "mul": _binary(torch.mul, lambda a, b, result: _within(MUL_RATIOS, a * b / result)),
-        "rnn_layer": _unrolled_rnn_layer,
-    }
-
-    def tracing(self) -> Resampling:
-        return Resampling()
-
-    def fit_bias(self, layer: Dense, input_scale: float) -> Dense:
-        return self.cached(_for_one_input_scale, layer, input_scale)
-
-    def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
-        dense = self._dense(layer, x.data.ndim - 2)
-        if isinstance(dense, Convolution) and dense.rank != 2:
-            return lambda x: self._in_2d(dense, x, target, relu)
-        if target and _is_static_int8(self.fit_bias(dense, x.scale), x.scale, target.scale):
-            split = self.cached(split_lowest_weights, self.fit_bias(dense, x.scale))
-            product = super().weighted(split.layer, x, target, relu)
-            return lambda x: product(split.widen_quantized(self, x))
-
-        def kernel(x: QTensor) -> Any:
-            values = self._plain._apply(dense, self.dequantize(x))  # noqa: SLF001  # of our own base class
-            return values if target is None else self.apply_relu(self.quantize(values, target), relu)
-
-        return kernel
-
-    def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
-        if isinstance(layer, Convolution | HalfLinear) or not x.numel():
-            return self._plain.dynamic(layer, x, reduce_range)
-        dense = self._dense(layer, 0)
-
-        def kernel(x: Tensor) -> Tensor:
-            rows = x if x.ndim == 2 else x.reshape(-1, dense.in_channels)
-            result = self._dynamic_rows(dense, rows, reduce_range)
-            return result if x.ndim == 2 else result.reshape(*x.shape[:-1], dense.out_channels)
-
-        return kernel
-
-    def weight_only(self, layer: Weighted, x: Tensor) -> Kernel:
-        return self._plain.weight_only(layer, x)
-
-    @property
-    def _plain(self) -> Lowering:
-        """A lowering to plain arithmetic, which shares this one's constants and their names."""
-        plain = self.cached(Lowering, self.engine)
-        plain.layer, plain.names = self.layer, self.names
-        return plain
-
-    def _dynamic_rows(self, layer: Dense, x: Tensor, reduce_range: bool) -> Tensor:
-        """Torch quantizes the whole input with one scale. XNNPACK takes floats, and quantizes each row over its range.
-
-        So it is given torch's integers, and two more columns that hold the lowest and the highest integer and have
-        weights of zero. It then chooses a scale of 1 for every row, and its product is torch's.
-        """
-        split, terms = self.cached(_split_dynamic, layer), self.cached(_float_terms, layer)
-        integers, scale, zero_point = quantize_dynamic(x, self.reduces(reduce_range))
-        ends = self.cached(_uint8_ends, len(x)) - zero_point
-        widened = torch.cat([split.widen(integers), ends], 1)
-        sums = self.dynamic_linear(widened, self.cached(self.weights, split.layer), reduce_range=False)
-        if terms.weight_offset is not None:
-            row_sums = functional.linear(integers, self.cached(torch.ones, 1, x.shape[1]))  # the delegate has no `sum`
-            sums = sums - row_sums * terms.weight_offset
-        return sums * scale if terms.bias is None else sums * scale + terms.bias
-
-    def _in_2d(self, layer: Convolution, x: QTensor, target: QParams | None, relu: bool) -> Any:
-        def convolve(data: Tensor) -> Tensor:
-            images = x.with_data(data)
-            result = self.weighted(self.cached(_folded, layer), images, target, relu)(images)
-            return result.data if target else result
-
-        result = as_2d(convolve, x.data, layer.kernel, layer.geometry or Geometry.plain(layer.rank), x.zero_point)
-        return QTensor.of(target, result) if target else result
+def _static_layer(emit: Rewriter, x: Value, layer: Dense, scale: float | None = None, *_: Any) -> Value:
+    fitted = emit.cached(_for_one_input_scale, layer, x.type.scale)
+    if scale is not None and _is_static_int8(fitted, qparams_of(x.type).scale, scale):
+        return with_split_weights(emit, x, fitted)
+    values = lower.float_layer(ATEN, emit, dequantized(emit, x), layer)
+    return values if scale is None else quantized(emit, values)
 
 
-class _FloatTerms(NamedTuple):
-    """What a dynamic layer adds to its integer product."""
+class _DynamicMatrix(NamedTuple):
+    """The weight of a dynamic layer's integer product, and what the layer adds to that product."""
 
+    weight: Tensor
+    weight_scale: Tensor
+    weight_zero_point: Tensor
     weight_offset: Tensor | None  # each channel's scale times its zero point
+    ones: Tensor | None  # a row, with which to sum the input's rows
     bias: Tensor | None
+    repeated_channels: slice | None
 
 
-def _float_terms(layer: Dense) -> _FloatTerms:
-    scale, zero_point = per_output_channel(layer)
-    offset = torch.tensor(scale * zero_point, dtype=torch.float32) if zero_point.any() else None
-    return _FloatTerms(offset, None if layer.bias is None else torch.tensor(layer.bias))
-
-
-def _split_dynamic(layer: Dense) -> Split:
-    """The integer product alone, with two more columns of zeros."""
+def _dynamic_matrix(layer: Linear) -> _DynamicMatrix:
+    """The weight has a zero point of 0, and two more columns of zeros."""
     weight = replace(layer.weight, zero_point=np.zeros_like(layer.weight.zero_point))
-    split = split_lowest_weights(Linear(weight, None))
-    values = np.pad(split.layer.weight.values, [(0, 0), (0, 2)])
-    return split._replace(layer=Linear(replace(weight, values=values), None))
+    split, (scale, zero_point) = split_lowest_weights(Linear(weight, None)), per_output_channel(layer)
+    stored = stored_weights(
+        Linear(replace(weight, values=np.pad(split.layer.weight.values, [(0, 0), (0, 2)])), layer.bias)
+    )
+    offset = torch.tensor(scale * zero_point, dtype=torch.float32) if zero_point.any() else None
+    ones = None if offset is None else torch.ones(1, layer.in_channels)
+    return _DynamicMatrix(*stored[:3], offset, ones, stored.bias, split.repeated_channels)
+
+
+def _matrix(emit: Rewriter, layer: Linear | HalfLinear) -> Any:
+    return ATEN.matrix(emit, layer) if isinstance(layer, HalfLinear) else emit.constants(_dynamic_matrix, layer)
+
+
+def _dynamic_linear(uint8_ends: Callable[[int], Tensor], x: Tensor, matrix: Any, reduce_range: bool) -> Tensor:
+    """Torch quantizes the whole input with one scale. XNNPACK takes floats, and quantizes each row over its range.
+
+    So it is given torch's integers, and two more columns that hold the lowest and the highest integer and have weights
+    of zero. It then chooses a scale of 1 for every row, and its product is torch's.
+    """
+    if matrix.weight_scale is None:
+        return ATEN.dynamic_linear(x, matrix, reduce_range)
+    if not x.numel():
+        return x.new_zeros(*x.shape[:-1], len(matrix.weight))
+    rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    integers, scale, zero_point = quantize_dynamic(rows, reduce_range)
+    repeated = [] if matrix.repeated_channels is None else [integers[:, matrix.repeated_channels]]
+    widened = torch.cat([integers, *repeated, uint8_ends(len(rows)) - zero_point], 1)
+    sums = PT2E.dynamic_linear(widened, Weights(*matrix[:3], None), False)
+    if matrix.weight_offset is not None:
+        sums = sums - functional.linear(integers, matrix.ones) * matrix.weight_offset  # the delegate has no `sum`
+    result = sums * scale if matrix.bias is None else sums * scale + matrix.bias
+    return result if x.ndim == 2 else result.reshape(*x.shape[:-1], -1)
 
 
 def _uint8_ends(rows: int) -> Tensor:
-    return torch.tensor([0.0, 255.0]).repeat(rows, 1)
+    with untraced():
+        return torch.tensor([0.0, 255.0]).repeat(rows, 1)
+
+
+def _refuse_packed(emit: Rewriter, *_: Any) -> NoReturn:
+    cause = "aten::_pack_padded_sequence is given lengths that are an input, and a .pte has fixed sizes"
+    raise Unsupported(cause, "Export as ONNX or .pt2.", layer=emit.node.layer or None)
+
+
+def lower_to_xnnpack(graph: Graph) -> Graph:
+    primitives = PT2E._replace(matrix=_matrix, dynamic_linear=partial(_dynamic_linear, cache(_uint8_ends)))
+    plain = "conv_dynamic", "conv_weight_only", "linear_weight_only", "linear_torchao_dynamic"
+    rules: dict[str, Rule] = {
+        **{name: partial(lower.LAYER_RULES[name], ATEN) for name in plain},
+        # A loop's body gets its weights as arguments, and the delegate takes only constants.
+        "rnn_layer": partial(lower.rnn_layer, primitives, loop=recurrent.unrolled),
+        "packed_rnn_layer": _refuse_packed,
+    }
+    return lower.lower(graph, primitives, rules)
 
 
 def _folded(layer: Convolution) -> Convolution:
-    """The 2-d layer that `as_2d` calls."""
+    """The 2-d layer that takes the result of `volumes_as_images`."""
     if layer.rank == 1:
         return layer.with_rank(2)
     shape, values = layer.geometry or Geometry.plain(3), layer.weight.values
@@ -183,3 +173,6 @@ def _is_static_int8(layer: Dense, input_scale: float, output_scale: float) -> bo
         ratios = np.maximum(ratios, LAYER_RATIOS[0])
     has_room = bias_in_accumulator_steps(layer, input_scale).max() < 1.5 * LARGEST_BIAS
     return has_room and not weight.zero_point.any() and _within(LAYER_RATIOS, ratios)
+
+
+PASSES = convolutions_in_2d, within_int8_limits, requantize_concatenated, to_qdq, lower_to_xnnpack

@@ -1,31 +1,30 @@
 """Which axes of a trace stayed symbolic, and at which other sizes to try them.
 
-A trace holds only the path that the example took. torch.export records its assumptions about sizes as guards, but
-neither file format keeps them. So the export is compared with the model at sizes that violate each guard.
+A graph holds only the path that the example's sizes take. Torch records its assumptions about sizes as guards, but
+no file format keeps them. So the export is compared with the model at sizes that violate each guard.
 """
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
-import qconvert
 from qconvert.errors import BadInput
 from qconvert.export.analysis import outputs_of
-from qconvert.export.branches.input_checks import SizeCheck
+from qconvert.export.input_checks import SizeCheck
 from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.shared_axes import shared_axes, with_size
-from qconvert.torch_compat import formula_and_guards
+from qconvert.torch_compat import assume, evaluated, formula_of, guards_behind
 
 LARGEST_TRIAL = 2**24  # in elements of one input
 POWERS_OF_TWO = [2**power for power in range(31)]
 NEARBY, NEARBY_FOR_BRANCHES = 64, 1024  # how many consecutive sizes are searched, for guards such as `size % 50 != 7`
-TORCH, QCONVERT = Path(torch.__file__).parent, Path(qconvert.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -71,23 +70,54 @@ def _without_size_one(example: Example, axes: Iterable[Axis]) -> Example:
     return replace(example, inputs=inputs)
 
 
+@dataclass
 class DynamicSizes:
-    def __init__(self, example: Example, program: ExportedProgram) -> None:
+    inputs: dict[str, Tensor]  # the example that was captured or traced
+    formulas: dict[Axis, Any]  # the size of each dynamic axis, as a sympy expression
+    _guards: dict[Any, bool]  # true for a guard that comes from a branch in the model's own code
+
+    @classmethod
+    def of(cls, inputs: dict[str, Tensor], shapes: Sequence[Sequence[Any]], guards: dict[Any, bool]) -> Self:
+        """`shapes` are those of the inputs' fake tensors."""
+        sizes = {
+            (name, i): formula_of(size)
+            for name, shape in zip(inputs, shapes, strict=True)
+            for i, size in enumerate(shape)
+        }
+        formulas = {axis: formula for axis, formula in sizes.items() if formula.free_symbols}
+        return cls(inputs, formulas, {guard: is_branch for guard, is_branch in guards.items() if guard.free_symbols})
+
+    def as_traced(self, inputs: dict[str, Tensor], program: ExportedProgram) -> Self:
+        """The sizes of a program that was traced from the captured graph, with the guards of both in its symbols."""
         nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         shapes = [nodes[name].meta["val"].shape for name in program.graph_signature.user_inputs]
-        self.inputs = example.inputs
-        self.formulas: dict[Axis, Any] = {}
-        self._guards: dict[Any, bool] = {}  # true for a guard that comes from a branch in the model's code
-        for name, shape in zip(example.inputs, shapes, strict=True):
-            for index, size in enumerate(shape):
-                if isinstance(size, torch.SymInt) and (found := formula_and_guards(size))[0].free_symbols:
-                    self.formulas[name, index] = found[0]
-                    self._guards = {guard: _is_branch(Path(file or TORCH)) for guard, file in found[1].items()}
-        self._traced_sizes = {
-            formula: self.inputs[name].shape[index]
-            for (name, index), formula in self.formulas.items()
-            if formula.is_Symbol
-        }
+        by_name = dict(zip(inputs, shapes, strict=True))
+        renamed = {symbol: formula_of(by_name[name][index]) for symbol, (name, index) in self._owners.items()}
+        guards = dict.fromkeys(guards_behind(shapes), False)
+        for guard, is_branch in self._guards.items():
+            own = guard.xreplace(renamed)
+            guards[own] = is_branch or guards.get(own, False)
+        return self.of(inputs, shapes, guards)
+
+    @cached_property
+    def _owners(self) -> dict[Any, Axis]:
+        """For each symbol, the first axis whose size it is."""
+        return {formula: axis for axis, formula in reversed(self.formulas.items()) if formula.is_Symbol}
+
+    def at(self, inputs: Mapping[str, Tensor]) -> dict[Any, Any]:
+        """The value of each symbol for these inputs."""
+        return {symbol: inputs[name].shape[index] for symbol, (name, index) in self._owners.items()}
+
+    def assume_relations(self, inputs: Mapping[str, Tensor]) -> None:
+        """Under torch.export, ties together the axes whose sizes depend on each other."""
+        for (name, index), formula in self.formulas.items():
+            if self._owners.get(formula) != (name, index) and formula.free_symbols <= self._owners.keys():
+                assume(inputs[name].shape[index] == evaluated(formula, self.at(inputs)))
+
+    def hold_for(self, inputs: dict[str, Tensor]) -> bool:
+        """Whether what was captured is right for inputs of these shapes too."""
+        values, shapes = self.at(inputs), {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        return self._shapes(values) == shapes and all(guard.subs(values) == True for guard in self._guards)  # noqa: E712
 
     def pinned(self) -> set[Axis]:
         """The symbolic axes that a guard fixes to one size. Torch keeps a symbol even where the model requires 1."""
@@ -95,10 +125,11 @@ class DynamicSizes:
         return {axis for axis, formula in self.formulas.items() if any(each.lhs == formula for each in equations)}
 
     def trials(self) -> Iterator[Trial]:
-        for symbol, traced_size in self._traced_sizes.items():
+        traced_sizes = dict(reversed(self.at(self.inputs).items()))
+        for symbol, traced_size in traced_sizes.items():
             axes = [axis for axis, formula in self.formulas.items() if symbol in formula.free_symbols]
             largest = LARGEST_TRIAL * traced_size // max(self.inputs[name].numel() or 1 for name, _ in axes)
-            others = {other: size for other, size in self._traced_sizes.items() if other != symbol}
+            others = {other: size for other, size in traced_sizes.items() if other != symbol}
             guards = [(each.subs(others), each) for each in self._guards if symbol in each.free_symbols]
             branches = {guard for guard, source in guards if self._guards[source]}
             sizes, distinct = {1, traced_size + 1}, {guard for guard, _ in guards}
@@ -109,10 +140,8 @@ class DynamicSizes:
             for size in sorted(sizes - {traced_size}):
                 is_too_large = size > max(largest, traced_size + 1)
                 yield Trial(axes, self._shapes(others | {symbol: size}), is_too_large)
-        if len(self._traced_sizes) > 1:  # sizes that must be equal need not share a symbol
-            yield Trial(
-                list(self.formulas), self._shapes({each: size + 1 for each, size in self._traced_sizes.items()})
-            )
+        if len(traced_sizes) > 1:  # sizes that must be equal need not share a symbol
+            yield Trial(list(self.formulas), self._shapes({each: size + 1 for each, size in traced_sizes.items()}))
 
     def covers(self, trial: Trial) -> bool:
         """Whether the model takes the traced path at the trial's sizes."""
@@ -124,7 +153,7 @@ class DynamicSizes:
 
     def size_checks(self, refused: list[Trial], taken: list[Trial]) -> list[SizeCheck]:
         """The guards of the model's code that fail at a size that it refuses, and at none that it takes."""
-        axes = {formula: axis for axis, formula in self.formulas.items() if formula.is_Symbol}
+        axes = self._owners
 
         def fails(guard: Any, trial: Trial) -> bool:
             return not guard.subs({symbol: trial.shapes[name][index] for symbol, (name, index) in axes.items()})
@@ -143,11 +172,6 @@ class DynamicSizes:
             if size.is_Integer and size > 0 and shapes[name][index]:
                 shapes[name][index] = int(size)
         return {name: tuple(shape) for name, shape in shapes.items()}
-
-
-def _is_branch(file: Path) -> bool:
-    """Whether a guard was made by the TorchScript interpreter or the user's module, and not inside an operator."""
-    return file.is_relative_to(QCONVERT / "script") or not (file.is_relative_to(TORCH) or file.is_relative_to(QCONVERT))
 
 
 def _violating_sizes(guard: Any, symbol: Any, traced_size: int, others: set[Any] | None, largest: int) -> set[int]:

@@ -30,7 +30,7 @@ def shared_axes(example: Example, axes: Collection[Axis]) -> list[set[Axis]]:
 
 
 def assume_shared(groups: Sequence[set[Axis]], inputs: Mapping[str, Tensor]) -> None:
-    """Under torch.export, gives the axes of each group one symbol."""
+    """On fake tensors, gives the axes of each group one symbol."""
     for group in groups:
         first, *others = (inputs[name].shape[index] for name, index in sorted(group))
         for other in others:

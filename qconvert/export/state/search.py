@@ -23,7 +23,6 @@ from qconvert.export.state.snapshot import Attribute, Snapshot
 from qconvert.export.state.values import State, UnfitState, as_tensors, can_be_state, copied, layout_of
 from qconvert.model.arrays import Array
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.tensors import flat_arrays
 from qconvert.script.values import leaves
 
@@ -77,9 +76,14 @@ def with_state(example: Example, initial: Snapshot, known: Collection[str]) -> E
     raise UnfitState([each.name for each in held] or sorted(written), "and gives other outputs when that is passed in")
 
 
-def run(example: Example, inputs: Sequence[Tensor], interpreter: GraphInterpreter | None = None) -> list[Array]:
+def run(example: Example, inputs: Sequence[Tensor]) -> list[Array]:
     """The model's outputs, and then its new state. What the call writes to the model stays written."""
-    result = example.run(inputs, example.model.backend, interpreter, WriteOnlyDispatcher)
+    model = example.model
+    call = example.call_with(inputs, model.backend.quantize)
+    if model.source.get_state():
+        result = model.interpret(call, dispatcher=WriteOnlyDispatcher)
+    else:  # TorchScript then runs from a plan, and its code only once
+        result = model.call(call.method, call.args, call.kwargs, call.module)
     return [each.copy() for each in flat_arrays((result, example.state.read(example.model)))]
 
 

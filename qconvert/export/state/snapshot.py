@@ -1,6 +1,5 @@
 """Finds the attributes of a model that a call has written, and puts their old values back."""
 
-import re
 import threading
 from collections import deque
 from collections.abc import Callable, Container
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from qconvert.export.state.outside import Outside, Variables, is_the_users, slots_of
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
@@ -19,11 +17,9 @@ from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.tensors import QTensor, storage_of, tensors_in, to_numpy
 from qconvert.script.values import Instance, leaves
-from qconvert.torch_compat import DispatchMode, buffers_of, children_of, is_fake, parameters_of, schema_of, untraced
+from qconvert.torch_compat import DispatchMode, buffers_of, children_of, parameters_of, schema_of
 
 MISSING = object()
-REAL = (Tensor, nn.Parameter)
-IN_PLACE = re.compile(r"\w*[^_]_(\.\w+)?|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__")
 PLAIN_VALUES = bool | int | float | str
 KEYED = (dict, Variables)
 
@@ -111,14 +107,10 @@ class Snapshot(DispatchMode):
             written = [
                 given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
             ]
-            self.back_up(written)
+            for tensor in tensors_in(written):
+                if (key := storage_of(tensor)) in self._storages and key not in self._overwritten:
+                    self._overwritten[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
         return func(*args, **kwargs or {})
-
-    def back_up(self, tensors: Any) -> None:
-        """Call it before these tensors are changed in place."""
-        for tensor in tensors_in(tensors):
-            if (key := storage_of(tensor)) in self._storages and key not in self._overwritten:
-                self._overwritten[key] = tensor.untyped_storage(), tensor.untyped_storage().clone()
 
     def attributes(self) -> dict[str, Attribute]:
         """All that the model had at the snapshot, by name."""
@@ -186,24 +178,6 @@ class Snapshot(DispatchMode):
                 (holder.update if isinstance(holder, dict | set) else holder.extend)(before)
             elif holder.flags.writeable:
                 holder[...] = before
-
-
-class TracedWrites(TorchFunctionMode):
-    """Tracks in-place writes under torch.export, which really performs one if none of its operands is traced."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self.snapshot = snapshot
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func == Tensor.data.__get__ and is_fake(args[0]):  # type: ignore[attr-defined]
-            return args[0].detach()  # torch would not trace `.data`
-        is_in_place = IN_PLACE.fullmatch(getattr(func, "__name__", "")) or kwargs.get("inplace")
-        if written := [x for x in leaves((args[:1] if is_in_place else (), kwargs.get("out"))) if type(x) in REAL]:
-            with untraced():
-                self.snapshot.back_up(written)
-        return func(*args, **kwargs)
 
 
 def _has_moved_items(old: dict[int, Any], new: dict[int, Any]) -> bool:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import Unsupported
+from qconvert.export.failures import ANOTHER_PART
 from qconvert.export.state.snapshot import MISSING, Attribute, Snapshot
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.tensors import QTensor
+from qconvert.runtime.tensors import QParams, QTensor
 from qconvert.script.values import leaves, map_leaves
 from qconvert.torch_compat import is_fake, untraced
 
-ANOTHER_PART = "Export a part that does not, with --module or --method, or run the model with qconvert."
 FROM_SIZES = "which depends on the sizes of its inputs"
 NUMBER_DTYPES: dict[type, torch.dtype] = {
     bool: torch.bool,
@@ -27,6 +26,7 @@ NUMBER_DTYPES: dict[type, torch.dtype] = {
     torch.SymInt: torch.int64,
     torch.SymFloat: torch.float64,
 }
+Quantize = Callable[[Tensor, QParams], QTensor]
 
 
 class UnfitState(Unsupported):
@@ -59,7 +59,7 @@ class State:
     def is_first_call(self, inputs: Sequence[Tensor]) -> bool:
         return self.before_first_call is not None and not inputs[-1].item()
 
-    def load(self, model: CompiledModel, tensors: Sequence[Tensor], backend: Backend) -> None:
+    def load(self, model: CompiledModel, tensors: Sequence[Tensor], quantize: Quantize) -> None:
         """Gives the attributes these values. They are copied, since a model may change its state in place."""
         if self.is_first_call(tensors):
             for attribute, value in self.before_first_call or ():
@@ -71,7 +71,7 @@ class State:
             if isinstance(leaf, QTensorSubclass):
                 return QTensorSubclass(fill(leaf.value), leaf.scope)
             if isinstance(leaf, QTensor):
-                return backend.quantize(next(pending), leaf.qparams)
+                return quantize(next(pending), leaf.qparams)
             if type(leaf) in NUMBER_DTYPES:
                 return next(pending).item()
             return None if leaf is None else next(pending).clone()

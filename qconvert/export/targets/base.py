@@ -1,13 +1,14 @@
-"""What an export target must provide. Tracing and the self-check are shared by all targets."""
+"""What an export target must provide. The capture, the trace and the self-check are shared by all targets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qconvert.export.lowerings.base import Lowering
+from qconvert.export.passes.decompositions import FOR_ATEN
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.tracing import Trace
 from qconvert.model.arrays import Array
+from qconvert.passes import Pass
 
 
 class Request(NamedTuple):
@@ -25,9 +26,10 @@ class Written(NamedTuple):
 
 class Target(NamedTuple):
     suffix: str
-    lowering: type[Lowering]  # how quantized operators are traced
+    passes: Sequence[Pass]  # from the captured graph to one that torch.export can trace
     write: Callable[[Request], Written]
     variant: str | None = None  # the `--target` that chooses it, or "float" for `--weights float`
+    decompositions: Mapping[str, Callable[..., Any]] = FOR_ATEN  # of float operators, applied in the trace
     takes_uint8: bool = False  # whether `--weights uint8` applies
     has_dynamic_axes: bool = True
     has_branches: bool = True  # on a tensor's values

@@ -1,16 +1,15 @@
 """ONNX and .pt2 files without a quantized operator, for a runtime or converter that has none."""
 
+from functools import partial
+
 import torch
 
-from qconvert.export.lowerings.decompositions import Decompositions
-from qconvert.export.lowerings.unrounded import FloatLowering
+from qconvert.export.passes.decompositions import FOR_ONNX
+from qconvert.export.passes.lower import lower
+from qconvert.export.passes.to_float import FLOAT_TABLES, FLOAT_WEIGHTS, to_float
+from qconvert.export.passes.to_qdq import to_qdq
 from qconvert.export.targets import onnx_file, pt2_file
 from qconvert.export.targets.base import Request, Target, Written
-
-
-class OnnxFloat(FloatLowering):
-    def tracing(self) -> Decompositions:
-        return Decompositions()
 
 
 def write_onnx(request: Request) -> Written:
@@ -29,5 +28,6 @@ def _notes(request: Request) -> list[str]:
     return []
 
 
-ONNX = Target(".onnx", OnnxFloat, write_onnx, "float", keeps_rounding=False)
-PT2 = Target(".pt2", FloatLowering, write_pt2, "float", keeps_rounding=False)
+PASSES = to_qdq, to_float, partial(lower, primitives=FLOAT_WEIGHTS, rules=FLOAT_TABLES)
+ONNX = Target(".onnx", PASSES, write_onnx, "float", FOR_ONNX, keeps_rounding=False)
+PT2 = Target(".pt2", PASSES, write_pt2, "float", keeps_rounding=False)

@@ -15,12 +15,16 @@ from onnx_ir.passes import common
 from onnxscript import opset20 as op
 
 from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
-from qconvert.export.branches import input_checks
+from qconvert.export import input_checks
+from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
 from qconvert.export.layer_outputs import LAYER_OUTPUT, MARK
-from qconvert.export.lowerings.qdq import OPSET, TRANSLATIONS, Qdq
+from qconvert.export.passes.decompositions import FOR_ONNX
+from qconvert.export.passes.layers import fit_biases
+from qconvert.export.passes.to_qdq import to_qdq
 from qconvert.export.runtimes.onnx_runtime import OnnxFile
 from qconvert.export.signature import unique_name
 from qconvert.export.targets.base import Request, Target, Written
+from qconvert.export.targets.onnx_lowering import OPSET, TRANSLATIONS, lower_to_onnx
 from qconvert.export.targets.onnx_saturation import (
     WEIGHT_AND_ZERO_POINT,
     choose_weights_by_cpu,
@@ -28,7 +32,7 @@ from qconvert.export.targets.onnx_saturation import (
     keep_float_layers_float,
     saturating_nodes,
 )
-from qconvert.export.tracing import OTHER_PARTS, Trace, causes, reraise_own_bug
+from qconvert.export.tracing import Trace
 
 LARGEST_WEIGHTS = 2**31 - 2**26  # a protobuf is limited to 2 GiB, including the graph
 COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)
@@ -72,8 +76,8 @@ def convert(trace: Trace) -> ir.Model:
             verbose=False,
         )
     except Exception as error:
-        reraise_own_bug(error)
-        reason = summary(list(causes(error))[-1])
+        reraise_own_bug(error, has_symbols=True)
+        reason = summary(root_cause(error))
         raise Unsupported(f"it cannot be converted to ONNX ({reason})", f"Try a .pt2. {OTHER_PARTS}") from error
     assert exported is not None
     model = exported.model
@@ -253,4 +257,4 @@ def _strip_metadata(model: ir.Model) -> None:
     model.producer_name, model.producer_version = "qconvert", None
 
 
-TARGET = Target(".onnx", Qdq, write, takes_uint8=True)
+TARGET = Target(".onnx", (fit_biases, to_qdq, lower_to_onnx), write, decompositions=FOR_ONNX, takes_uint8=True)

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from qconvert.export.lowerings.qdq import HIGHEST_INPUT
 from qconvert.export.signature import unique_name
+from qconvert.export.targets.onnx_lowering import HIGHEST_INPUT
 from qconvert.model.arrays import Array
 
 INT16_MAX, UINT8_MAX = 2**15 - 1, 255

@@ -1,27 +1,48 @@
 """Converts a trace to a .pt2 file of core ATen operators, and loads that file in torch."""
 
 import io
+import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from qconvert.errors import BadInput, CheckFailed, Unsupported, summary
-from qconvert.export.branches.input_checks import to_assertions
+from qconvert.export.failures import OTHER_PARTS, reraise_own_bug
+from qconvert.export.input_checks import to_assertions
 from qconvert.export.layer_outputs import LAYER_OUTPUT, remove_marks
-from qconvert.export.lowerings.base import Lowering
+from qconvert.export.passes.lower import lower
+from qconvert.export.passes.rewrite import Rewriter, rewritten
+from qconvert.export.passes.to_qdq import THROUGH_FLOAT, to_qdq
 from qconvert.export.runtimes.base import ExportedFile
-from qconvert.export.sizes.symbolic import rewrite_for_pt2
 from qconvert.export.targets.base import Request, Target, Written
-from qconvert.export.tracing import OTHER_PARTS, reraise_own_bug
+from qconvert.ir import Graph, Value
 from qconvert.model.arrays import Array
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.runtime.backends import rounding
+from qconvert.runtime.registry import OPERATORS
+from qconvert.runtime.tensors import QTensor, flat_arrays
 from qconvert.torch_compat import is_metadata_assertion, symbols_in
 
 # Node metadata that contains paths on this machine, and can be larger than a small model's weights.
 SOURCE_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
+
+
+def average_integers(graph: Graph) -> Graph:
+    """Applies each operator that keeps its input's qparams to the integers. Dequantizing would change how ties round."""
+
+    def on_integers(function: Callable[..., Tensor], x: QTensor, *others: Any) -> QTensor:
+        values = x.data.to(torch.float64 if x.data.dtype == torch.int32 else torch.float32) - x.zero_point
+        return x.with_data(rounding.to_integers(function(values, *others), x.qparams, shift=x.zero_point))
+
+    def rule(emit: Rewriter, *args: Any) -> Value | None:
+        return None if "scale" in emit.node.args else emit.call(on_integers, OPERATORS[emit.node.op].float_op, *args)
+
+    return rewritten(graph, dict.fromkeys(THROUGH_FLOAT, rule))
 
 
 def write(request: Request) -> Written:
@@ -83,11 +104,34 @@ class _LoadedByTorch(ExportedFile):
             raise BadInput(f"torch cannot run it on this input ({summary(error)})") from error
 
 
+def _rewrite_size_functions(graph: torch.fx.Graph) -> None:
+    """A .pt2 cannot hold the `floor`, `ceil` or `abs` of a size, so each is made of functions that it can."""
+
+    def call(function: Callable[..., Any], *operands: torch.fx.Node) -> torch.fx.Node:
+        made = graph.call_function(function, operands)
+        made.meta["val"] = function(*(each.meta["val"] for each in operands))
+        return made
+
+    def rounded(step: Any, is_past: Any, x: torch.fx.Node) -> torch.fx.Node:
+        whole = call(math.trunc, x)
+        return graph.call_function(step, (whole, call(is_past, call(torch.sym_float, whole), x)))
+
+    rewrites: dict[Any, Callable[[torch.fx.Node], torch.fx.Node]] = {
+        math.floor: partial(rounded, operator.sub, operator.gt),
+        math.ceil: partial(rounded, operator.add, operator.lt),
+        operator.abs: lambda x: graph.call_function(torch.sym_max, (x, call(operator.neg, x))),
+    }
+    for node in [node for node in graph.nodes if node.target in rewrites]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(rewrites[node.target](*node.all_input_nodes), propagate_meta=True)
+        graph.erase_node(node)
+
+
 def _tidy(program: ExportedProgram) -> None:
     used = set()
     for module in program.graph_module.modules():
         assert isinstance(module, torch.fx.GraphModule)
-        rewrite_for_pt2(module.graph)
+        _rewrite_size_functions(module.graph)
         to_assertions(module.graph)
         for node in list(module.graph.nodes):
             if is_metadata_assertion(node.target):  # it is not a core operator
@@ -102,4 +146,4 @@ def _tidy(program: ExportedProgram) -> None:
             del program.range_constraints[symbol]
 
 
-TARGET = Target(".pt2", Lowering, write, has_output_names=False)
+TARGET = Target(".pt2", (average_integers, to_qdq, lower), write, has_output_names=False)

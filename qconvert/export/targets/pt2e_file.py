@@ -3,7 +3,7 @@
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from qconvert.export.pt2e.lowering import Pt2e
+from qconvert.export.pt2e.lowering import PASSES
 from qconvert.export.pt2e.pairs import add_pairs
 from qconvert.export.signature import unique_name
 from qconvert.export.targets.base import Request, Target, Written
@@ -26,4 +26,4 @@ def _number_constants(program: ExportedProgram) -> None:
             node.name = node.target = spec.arg.name = unique_name(f"b_{index}", taken)
 
 
-TARGET = Target(".pt2", Pt2e, write, variant="pt2e")
+TARGET = Target(".pt2", PASSES, write, variant="pt2e")

@@ -8,11 +8,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from qconvert.errors import BadFile, BadInput, Unsupported, summary
+from qconvert.export.failures import reraise_own_bug, root_cause
 from qconvert.export.pt2e.notes import listed, notes_on
-from qconvert.export.pt2e.xnnpack import Xnnpack
+from qconvert.export.pt2e.portable import WHILE_TRACING
+from qconvert.export.pt2e.xnnpack import PASSES
 from qconvert.export.runtimes.executorch_runtime import PteFile, quietly, runtime
 from qconvert.export.targets.base import Request, Target, Written
-from qconvert.export.tracing import causes, reraise_own_bug
 from qconvert.model.arrays import Array
 
 OTHER_FORMAT = "Export as ONNX or .pt2, or export a part without it with --module."
@@ -81,7 +82,7 @@ def _save(program: ExportedProgram, scope: str, path: Path) -> Any:
         manager = lowered(program, scope)
     except Exception as error:
         reraise_own_bug(error)
-        raise Unsupported(f"ExecuTorch cannot lower it: {summary(list(causes(error))[-1])}") from error
+        raise Unsupported(f"ExecuTorch cannot lower it: {summary(root_cause(error))}") from error
     operators = manager.executorch_program.execution_plan[0].operators
     needed = {f"{each.name}.{each.overload}".rstrip(".") for each in operators}
     if missing := sorted(needed - runtime().operator_registry.operator_names):
@@ -96,8 +97,9 @@ def _save(program: ExportedProgram, scope: str, path: Path) -> Any:
 
 TARGET = Target(
     ".pte",
-    Xnnpack,
+    PASSES,
     write,
+    decompositions=WHILE_TRACING,
     has_dynamic_axes=False,
     has_branches=False,
     has_output_names=False,

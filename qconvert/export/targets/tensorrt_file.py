@@ -10,12 +10,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from qconvert.errors import BadFile, BadInput, CheckFailed, Unsupported
-from qconvert.export.lowerings import symmetric
-from qconvert.export.lowerings.fake_quantized import FakeQuantized
-from qconvert.export.lowerings.symmetric import Activation
+from qconvert.export.passes.decompositions import FOR_TENSORRT
 from qconvert.export.runtimes.onnx_runtime import OnnxFile
-from qconvert.export.targets import onnx_file, tensorrt_rules
+from qconvert.export.targets import onnx_file, symmetric, tensorrt_rules
 from qconvert.export.targets.base import Request, Target, Written
+from qconvert.export.targets.symmetric import Activation
+from qconvert.export.targets.tensorrt_lowering import PASSES
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import compare
 
@@ -102,4 +102,4 @@ def _float_layer_notes(graph: ir.Graph) -> Iterator[str]:
         )
 
 
-TARGET = Target(".onnx", FakeQuantized, write, "tensorrt", keeps_rounding=False)
+TARGET = Target(".onnx", PASSES, write, "tensorrt", FOR_TENSORRT, keeps_rounding=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qconvert.export.lowerings.symmetric import constant
+from qconvert.export.targets.symmetric import constant
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 UNSUPPORTED = set(

@@ -72,14 +72,14 @@ class Backend:
 
     def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
         """A static convolution or linear layer on uint8. Without a `target`, its result is float."""
-        layer, threads = self._dense(layer, x.data.ndim - 2), torch.get_num_threads()
+        layer, threads = self.dense(layer, x.data.ndim - 2), torch.get_num_threads()
         return self.plan(layer, self._static_plan, x.qparams, target, relu, tuple(x.shape), threads)
 
     def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
         """A dynamically quantized or float16 layer: its input and its result are float."""
         if isinstance(layer, HalfLinear):
             return self.plan(layer, self._half_plan)
-        layer, threads = self._dense(layer, x.ndim - 2), torch.get_num_threads()
+        layer, threads = self.dense(layer, x.ndim - 2), torch.get_num_threads()
         return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
 
     def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
@@ -97,7 +97,7 @@ class Backend:
 
     def weight_only(self, layer: Weighted, x: Tensor) -> Kernel:
         """A float input times the dequantized weight."""
-        return self.plan(self._dense(layer, x.ndim - 2), self._weight_only_plan)
+        return self.plan(self.dense(layer, x.ndim - 2), self._weight_only_plan)
 
     def torchao_dynamic(self, layer: TorchaoLinear) -> Kernel:
         return self.plan(layer, dynamic_kernel, self.weighted, self.device)
@@ -105,7 +105,7 @@ class Backend:
     def reduces(self, reduce_range: bool) -> bool:
         return reduce_range and not self.engine.ignores_reduce_range
 
-    def _dense(self, layer: Weighted, rank: int) -> Dense:
+    def dense(self, layer: Weighted, rank: int) -> Dense:
         if isinstance(layer, SparseLinear):
             return self.plan(layer, SparseLinear.dense)
         if isinstance(layer, Convolution) and layer.rank != rank:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.errors import BadInput
 from qconvert.model import RecurrentCell
-from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.prim_ops import tolist
 from qconvert.runtime.operators.weighted import linear_dynamic
@@ -59,13 +59,29 @@ def rnn_layer(
     """One layer in one direction. `from_input` is (time, batch, gates), or with `batch_sizes` a packed sequence."""
     if done := backend.time_steps(hidden_layer, reduce_range, from_input, state, batch_sizes, reverse):
         return done
+
+    def product_for(hidden: Tensor) -> Kernel:
+        return backend.dynamic(hidden_layer, hidden, reduce_range)
+
+    return each_time_step(product_for, from_input, state, kind, reverse, batch_sizes)
+
+
+def each_time_step(
+    product_for: Callable[[Tensor], Kernel],
+    from_input: Tensor,
+    state: State,
+    kind: str,
+    reverse: bool,
+    batch_sizes: list[int] | None,
+) -> tuple[Tensor, State]:
+    """`product_for` gives the hidden layer's kernel for hidden states of one shape."""
     steps = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
     outputs, products = [], {}  # a kernel for each batch size
     for step in reversed(steps) if reverse else steps:
         count, is_full = len(step), len(step) == len(state[0])
         active = state if is_full else [part[:count] for part in state]
         if count not in products:
-            products[count] = backend.dynamic(hidden_layer, active[0], reduce_range)
+            products[count] = product_for(active[0])
         active = GATES[kind](step, products[count](active[0]), active)
         state = active if is_full else [torch.cat([new, old[count:]]) for new, old in zip(active, state, strict=True)]
         outputs.append(active[0])

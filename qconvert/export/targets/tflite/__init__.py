@@ -15,7 +15,7 @@ from qconvert.export.targets.tflite import decompositions, passes
 from qconvert.export.targets.tflite.converter import RULES, TRY_ANOTHER_FORMAT, Converter
 from qconvert.export.targets.tflite.elementwise import cast
 from qconvert.export.targets.tflite.graph import BYTES, FLOAT, INT32, Element, Graph, Tensor, Value
-from qconvert.export.targets.tflite.lowering import Int8Lowering, LiteRtLowering
+from qconvert.export.targets.tflite.lowering import FLOAT_PASSES, INT8_PASSES
 from qconvert.export.targets.tflite.rules import element_of
 from qconvert.export.tracing import Trace
 from qconvert.runtime.tensors import storage_of
@@ -111,12 +111,12 @@ def _listed(layers: list[str]) -> str:
 
 TARGET = Target(
     ".tflite",
-    Int8Lowering,
+    INT8_PASSES,
     partial(write, keeps_integers=True),
     has_dynamic_axes=False,
     has_branches=False,
     require=require_litert,
 )
 FLOAT_TARGET = TARGET._replace(
-    lowering=LiteRtLowering, write=partial(write, keeps_integers=False), variant="float", keeps_rounding=False
+    passes=FLOAT_PASSES, write=partial(write, keeps_integers=False), variant="float", keeps_rounding=False
 )

@@ -1,8 +1,8 @@
-"""The lowering for LiteRT. Each primitive is traced as a custom operator, which the converter then translates."""
+"""The passes for LiteRT. Each primitive is traced as a custom operator, which the converter then translates."""
 
-import re
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,44 +10,38 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.engines.base import Dense
-from qconvert.export.lowerings.base import Lowering, Weights
-from qconvert.export.lowerings.lowest_weights import split_lowest_weights
-from qconvert.export.lowerings.qdq import with_room_for_bias
-from qconvert.model import HalfLinear
-from qconvert.runtime.backends import Kernel, rounding
-from qconvert.runtime.backends.exact import Weighted
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.export.layer_outputs import as_layer_name
+from qconvert.export.operators import floats_like, traced_operator
+from qconvert.export.passes import lower
+from qconvert.export.passes.layers import QUANTIZED_INPUT, fit_biases
+from qconvert.export.passes.lower import Primitives, Weights
+from qconvert.export.passes.lowest_weights import with_split_weights
+from qconvert.export.passes.rewrite import Rewriter, Rule, rewritten
+from qconvert.export.passes.to_qdq import to_qdq
+from qconvert.ir import Graph, Value
+from qconvert.model import HalfLinear, Linear
+from qconvert.runtime.backends import rounding
+from qconvert.runtime.tensors import QParams, QTensor, qparams_of
 
-NAMESPACE = "qconvert_litert"
 FEW_COLUMNS = 16  # repeating so many of a dynamic layer costs less than a zero point does
-_library = torch.library.Library(NAMESPACE, "DEF")
-
-
-def _primitive(schema: str, fake_kernel: Kernel) -> Any:
-    name = _library.define(schema)
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake_kernel, lib=_library)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
-
-
-def _floats_like(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=torch.float32)
-
 
 # `layer` names the quantized layer whose result this is. It is empty where the model itself quantizes floats.
-QUANTIZE = _primitive(
-    "quantize(Tensor x, float scale, int zero_point, ScalarType dtype, str layer) -> Tensor",
+QUANTIZE = traced_operator(
+    "litert_quantize(Tensor x, float scale, int zero_point, ScalarType dtype, str layer) -> Tensor",
     lambda x, scale, zero_point, dtype, layer: x.new_empty(x.shape, dtype=dtype),
 )
-DEQUANTIZE = _primitive("dequantize(Tensor x, float scale, int zero_point) -> Tensor", _floats_like)
-WEIGHT = _primitive("weight(Tensor values, Tensor? scale, Tensor? zero_point, int axis) -> Tensor", _floats_like)
+DEQUANTIZE = traced_operator("litert_dequantize(Tensor x, float scale, int zero_point) -> Tensor", floats_like)
+WEIGHT = traced_operator(
+    "litert_weight(Tensor values, Tensor? scale, Tensor? zero_point, int axis) -> Tensor", floats_like
+)
 # `x` holds uint8 integers less their zero point, as floats.
-HYBRID_PRODUCT = _primitive(
+HYBRID_PRODUCT = traced_operator(
     "hybrid_product(Tensor x, Tensor zero_point, Tensor weight) -> Tensor",
     lambda x, zero_point, weight: x.new_empty(*x.shape[:-1], len(weight)),
 )
 
 
-def _sum_bags(lowering: Lowering, rows: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
+def _sum_bags(rows: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
     """A product with the matrix of which rows are in which bag, since LiteRT cannot add into a tensor."""
     if offsets is None or rows.ndim == 3:
         return rows.sum(1)
@@ -56,80 +50,58 @@ def _sum_bags(lowering: Lowering, rows: Tensor, offsets: Tensor | None, include_
     return ((places >= offsets[: len(ends), None]) & (places < ends[:, None])).float() @ rows
 
 
-class LiteRtLowering(Lowering):
-    """A dynamic layer is a plain product. qint32 tensors take plain arithmetic, without the base class's float64."""
-
-    rules: ClassVar[dict[str, Any]] = {
-        "sum_bags": _sum_bags,
-        "quantize": lambda lowering, x, *qparams: lowering.quantize(x, QParams(*qparams).checked(), is_result=False),
-    }
-
-    def quantize(self, values: Tensor, qparams: QParams, is_result: bool = True) -> QTensor:
-        if qparams.dtype == torch.int32:
-            steps = (values.float() * rounding.inverse(qparams.scale)).round().clamp(-(2.0**32), 2.0**32)
-            return QTensor.of(qparams, (steps.long() + qparams.zero_point).clamp(*qparams.bounds).int())
-        layer = re.sub(r"[^\w.]", "_", self.layer or "model", flags=re.ASCII)  # torch puts it into Python source
-        scale, zero_point, dtype = qparams
-        return QTensor.of(qparams, QUANTIZE(values.float(), scale, int(zero_point), dtype, layer if is_result else ""))
-
-    def dequantize(self, x: QTensor) -> Tensor:
-        if x.axis is not None:
-            return super().dequantize(x)
-        if x.data.dtype == torch.int32:
-            return (x.data.long() - x.zero_point).float() * x.scale
-        return DEQUANTIZE(x.data, x.scale, x.zero_point)
-
-    def dequantize_weight(self, weights: Weights, axis: int) -> Tensor:
-        return WEIGHT(*weights[:3], axis)
-
-    def on_int_repr(self, function: Kernel, x: QTensor) -> QTensor:
-        return self.in_float(function, x.qparams, x)
-
-    def matrix(self, layer: Weighted | HalfLinear) -> Weights:
-        """With the weight as (out, in), which is LiteRT's order."""
-        if isinstance(layer, HalfLinear):
-            return self.cached(_half_weights, layer)
-        return self.cached(self.weights, self._dense(layer, 0))
-
-    def dynamic_linear(self, x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
-        return functional.linear(x, self.dequantize_weight(weights, 0), weights.bias)
+def _quantize(values: Tensor, qparams: QParams, layer: str) -> QTensor:
+    if qparams.dtype == torch.int32:  # as plain arithmetic, and without float64
+        steps = (values.float() * rounding.inverse(qparams.scale)).round().clamp(-(2.0**32), 2.0**32)
+        return QTensor.of(qparams, (steps.long() + qparams.zero_point).clamp(*qparams.bounds).int())
+    return QTensor.of(qparams, QUANTIZE(values.float(), qparams.scale, int(qparams.zero_point), qparams.dtype, layer))
 
 
-class Int8Lowering(LiteRtLowering):
-    def fit_bias(self, layer: Dense, input_scale: float) -> Dense:
-        return self.cached(with_room_for_bias, layer, input_scale)
+def _quantize_linear(emit: Rewriter, values: Value, result_of: str) -> Value:
+    layer = "" if result_of == "quantize" else as_layer_name(emit.node.layer)
+    return emit.call(partial(_quantize, qparams=qparams_of(emit.node.result.type), layer=layer), values)
 
-    def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
-        dense = self.cached(_centered, self.fit_bias(self._dense(layer, x.data.ndim - 2), x.scale))
-        if target is None or dense.weight.zero_point.any():  # it runs in float
-            return super().weighted(dense, x, target, relu)
-        split = self.cached(split_lowest_weights, dense)
-        product = super().weighted(split.layer, x, target, relu)
-        return lambda x: product(split.widen_quantized(self, x))
 
-    def matrix(self, layer: Weighted | HalfLinear) -> Weights:
-        if isinstance(layer, HalfLinear):
-            return super().matrix(layer)
-        return self.cached(self._raised_weights, self._dense(layer, 0))
+def _dequantize(x: QTensor) -> Tensor:
+    if x.axis is not None:
+        return x.dequantize()
+    if x.data.dtype == torch.int32:
+        return (x.data.long() - x.zero_point).float() * x.scale
+    return DEQUANTIZE(x.data, x.scale, x.zero_point)
 
-    def _raised_weights(self, layer: Dense) -> Weights:
-        """The hybrid product repeats each column that holds -128. If many do, each channel that can moves up by 1."""
-        weights = self.weights(layer)
-        if (weights.weight == -128).any(0).sum() <= FEW_COLUMNS:
-            return weights
-        shift = (weights.weight.amax(1) < 127).char()
-        zero_point = torch.tensor(layer.weight.zero_point) + shift.long()
-        return weights._replace(weight=weights.weight + shift[:, None], weight_zero_point=zero_point)
 
-    def dynamic_linear(self, x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
-        if weights.weight_scale is None:
-            return super().dynamic_linear(x, weights, reduce_range)
-        scale, zero_point = self._dynamic_qparams(x, reduce_range)
-        integers = (x / scale + zero_point).round().clamp(0.0, 255.0) - zero_point
-        sums = HYBRID_PRODUCT(integers, zero_point, WEIGHT(weights.weight, weights.weight_scale, None, 0))
-        if weights.weight_zero_point is not None:
-            sums = sums - integers.sum(-1, keepdim=True) * (weights.weight_zero_point * weights.weight_scale)
-        return sums * scale if weights.bias is None else sums * scale + weights.bias
+def _float_linear(x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
+    return functional.linear(x, WEIGHT(*weights[:3], 0), weights.bias)
+
+
+def _hybrid_linear(x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
+    if weights.weight_scale is None:
+        return _float_linear(x, weights, reduce_range)
+    scale, zero_point = lower.dynamic_qparams(x, reduce_range)
+    integers = lower.centered_integers(x, scale, zero_point)
+    sums = HYBRID_PRODUCT(integers, zero_point, WEIGHT(weights.weight, weights.weight_scale, None, 0))
+    if weights.weight_zero_point is not None:
+        sums = sums - integers.sum(-1, keepdim=True) * (weights.weight_zero_point * weights.weight_scale)
+    return sums * scale if weights.bias is None else sums * scale + weights.bias
+
+
+def _raised_weights(layer: Linear | HalfLinear) -> Weights:
+    """The hybrid product repeats each column that holds -128. If many do, each channel that can moves up by 1."""
+    weights = lower.stored_weights(layer)
+    if isinstance(layer, HalfLinear) or (weights.weight == -128).any(0).sum() <= FEW_COLUMNS:
+        return weights
+    shift = (weights.weight.amax(1) < 127).char()
+    zero_point = torch.tensor(layer.weight.zero_point) + shift.long()
+    return weights._replace(weight=weights.weight + shift[:, None], weight_zero_point=zero_point)
+
+
+def symmetric_weights(graph: Graph) -> Graph:
+    def rule(emit: Rewriter, x: Value, layer: Dense, *output_qparams: Any) -> Value:
+        centered = emit.cached(_centered, layer)
+        runs_in_float = not output_qparams or centered.weight.zero_point.any()
+        return emit.again(layer=centered) if runs_in_float else with_split_weights(emit, x, centered)
+
+    return rewritten(graph, dict.fromkeys(QUANTIZED_INPUT, rule))
 
 
 def _centered(layer: Dense) -> Dense:
@@ -143,5 +115,19 @@ def _centered(layer: Dense) -> Dense:
     return replace(layer, weight=centered)
 
 
-def _half_weights(layer: HalfLinear) -> Weights:
-    return Weights(torch.tensor(layer.weight), None, None, None if layer.bias is None else torch.tensor(layer.bias))
+# A linear layer's weight stays (out, in), which is LiteRT's order.
+IN_FLOAT = Primitives(
+    dequantize=_dequantize,
+    dequantize_weight=lambda weights, axis: WEIGHT(*weights[:3], axis),
+    matrix=lambda emit, layer: emit.constants(lower.stored_weights, layer),
+    dynamic_linear=_float_linear,
+)
+IN_INT8 = IN_FLOAT._replace(
+    matrix=lambda emit, layer: emit.constants(_raised_weights, layer), dynamic_linear=_hybrid_linear
+)
+RULES: dict[str, Rule] = {
+    "quantize_linear": _quantize_linear,
+    "sum_bags": lambda emit, *args: emit.call(_sum_bags, *args),
+}
+INT8_PASSES = fit_biases, symmetric_weights, to_qdq, partial(lower.lower, primitives=IN_INT8, rules=RULES)
+FLOAT_PASSES = to_qdq, partial(lower.lower, primitives=IN_FLOAT, rules=RULES)

@@ -61,7 +61,7 @@ class Native(Backend):
             return super().prepare(layer)
         rank = layer.rank if isinstance(layer, Convolution) else 0
         with suppress(native.NoKernel):
-            keep_only_packed(self._dense(layer, rank), self.isa)
+            keep_only_packed(self.dense(layer, rank), self.isa)
             packed(self.dense_layer(layer, rank), self.isa)
 
     def dense_layer(self, layer: Weighted, rank: int) -> Dense:
@@ -70,7 +70,7 @@ class Native(Backend):
 
     def _for_kernels(self, layer: Weighted, rank: int) -> Dense:
         """The kernels take a 1-d convolution as torch packs it too."""
-        return layer if rank == 1 and weighted.has_height_of_one(layer) else self._dense(layer, rank)  # type: ignore[return-value]
+        return layer if rank == 1 and weighted.has_height_of_one(layer) else self.dense(layer, rank)  # type: ignore[return-value]
 
     def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
         return self.plan(self._for_kernels(layer, x.ndim - 2), self._static_kernel, x.ndim - 2, x.qparams, target, relu)
@@ -79,7 +79,7 @@ class Native(Backend):
         build = partial(weighted.static, **_to(target, relu)) if target else weighted.static_to_float
         build = partial(build, layer=layer, rounding=self.engine.rounding(layer))
         return self._layer_kernel(
-            layer, build, lambda: self._static_plan(self._dense(layer, rank), source, target, relu, (), 1)
+            layer, build, lambda: self._static_plan(self.dense(layer, rank), source, target, relu, (), 1)
         )
 
     def dynamic(self, layer: Weighted | HalfLinear, x: Tensor, reduce_range: bool) -> Kernel:
@@ -101,7 +101,7 @@ class Native(Backend):
         build = partial(weighted.dynamic, layer=layer, rounding=self.engine.rounding(layer), reduce_range=reduce_range)
         build = partial(build, zero_point=self.engine.input_rounding(layer))
         return self._layer_kernel(
-            layer, build, lambda: self._dynamic_plan(self._dense(layer, rank), reduce_range, (), 1)
+            layer, build, lambda: self._dynamic_plan(self.dense(layer, rank), reduce_range, (), 1)
         )
 
     def _layer_kernel(self, layer: Dense, build: Build, make_exact: Callable[[], Kernel]) -> Kernel:

@@ -67,7 +67,7 @@ class Triton(Backend):
     # Layers
 
     def packed(self, layer: Weighted, rank: int) -> tuple[PackedLayer, Dense]:
-        dense = self._dense(layer, rank)
+        dense = self.dense(layer, rank)
         return self.plan(dense, PackedLayer, self.device), dense
 
     def static_input(self, packed: PackedLayer, x: Tensor, zero_point: int) -> Input:
@@ -81,7 +81,7 @@ class Triton(Backend):
         return torch.full((PADDING_BYTES,), held, dtype=dtype, device="cpu").to(self.device)
 
     def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
-        dense = self._dense(layer, x.ndim - 2)
+        dense = self.dense(layer, x.ndim - 2)
         return self.plan(dense, self._static_kernel, self.packed(layer, x.ndim - 2)[0], x.qparams, target, relu)
 
     def _static_kernel(

@@ -3,7 +3,7 @@
 Those here take the original operator's result, for its shape, and return it where the operator exports correctly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qconvert.export.lowerings import pooling, resampling
-from qconvert.export.lowerings.pooling import each_axis, is_fixed
+from qconvert.export.passes import pooling, resampling
+from qconvert.export.passes.pooling import is_fixed
 from qconvert.runtime.operators.pooling import RANKS
 
 
@@ -38,28 +38,6 @@ def _adaptive_avg_pool(rank: int, result: Tensor, input: Tensor, *_: Any, **__: 
     return result if is_fixed(input, rank) and rank < 3 else _adaptive_pool(False, rank, result, input)
 
 
-def _interpolate(
-    result: Tensor,
-    input: Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Tensor:
-    """A function mode does not see the operator that `functional.interpolate` calls."""
-    rank = input.ndim - 2
-    scales = None if scale_factor is None or recompute_scale_factor else each_axis(rank, scale_factor)
-    if mode == "area":
-        return _adaptive_avg_pool(rank, result, input)
-    if mode.startswith("nearest"):
-        return resampling.nearest(0.5 if mode == "nearest-exact" else 0.0, result, input, size, scales)
-    if mode.endswith("linear") and not antialias:
-        return resampling.linear(result, input, size, bool(align_corners), scales)
-    return result
-
-
 def _elu(result: Tensor, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     """The exporter applies `input_scale` to positive values too."""
     return result if input_scale == 1 else torch.where(x > 0, x, ((x * input_scale).exp() - 1) * alpha) * scale
@@ -72,7 +50,7 @@ def _linear(result: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None =
     return input @ weight if bias is None else input @ weight + bias
 
 
-def _from_result(decomposition: Callable[..., Any], original: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+def from_result(decomposition: Callable[..., Any], original: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
     return decomposition(original(), *args, **kwargs)
 
 
@@ -87,7 +65,6 @@ FROM_RESULTS: dict[str, Callable[..., Any]] = {
         resampling.linear,
     ),
     "upsample_bilinear2d": partial(resampling.linear, is_quantized=True),  # as the quantized operator calls it
-    "interpolate": _interpolate,
     "elu.default": _elu,
     "linear": _linear,
 }
@@ -99,15 +76,15 @@ FOR_ATEN: dict[str, Callable[..., Any]] = {
 FOR_ONNX: dict[str, Callable[..., Any]] = {
     **FOR_ATEN,
     **{f"avg_pool{rank}d": partial(pooling.avg_pool, True, rank) for rank in RANKS},
-    **{name: partial(_from_result, decomposition) for name, decomposition in FROM_RESULTS.items()},
+    **{name: partial(from_result, decomposition) for name, decomposition in FROM_RESULTS.items()},
 }
 FOR_TENSORRT = FOR_ONNX | {f"max_pool{rank}d": partial(pooling.max_pool, False, rank) for rank in RANKS}
 
 
 class Decompositions(TorchFunctionMode):
-    """A function mode and not a lowering rule, so that it also covers the float code of a `--model` class."""
+    """A function mode and not a pass, so that it also covers the float operator within a quantized one."""
 
-    def __init__(self, table: dict[str, Callable[..., Any]] = FOR_ONNX) -> None:
+    def __init__(self, table: Mapping[str, Callable[..., Any]]) -> None:
         super().__init__()
         self.table = table
 

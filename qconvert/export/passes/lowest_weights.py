@@ -4,47 +4,55 @@ On ARM, the int8 kernels of XNNPACK and LiteRT add two products in 16 bits, and 
 further -128 is split into -127 and -1, and the -1 is applied to a repeat of the input.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qconvert.engines.base import Dense
-from qconvert.export.lowerings.base import Lowering
+from qconvert.export.passes.layers import moved
+from qconvert.export.passes.rewrite import FLOATS, Rewriter
+from qconvert.export.passes.to_qdq import dequantized, quantized
+from qconvert.ir import Value
 from qconvert.model import Convolution, Geometry, Linear
 from qconvert.model.arrays import Array
-from qconvert.runtime.tensors import QTensor
-
-Cat = Callable[[list[Tensor], int], Tensor]
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split:
     layer: Dense
     repeated_channels: slice | None = None  # those of each group's inputs that are appended to it
     repeats_rows: bool = False  # whether each row of the input is followed by its repeat
 
-    def widen(self, x: Tensor, cat: Cat = torch.cat) -> Tensor:
-        """The input of `layer`, from that of the original."""
-        if self.repeats_rows:
-            rows = x.flatten(3) if x.ndim > 3 else x[..., None]
-            return cat([rows, rows], 3).reshape(*x.shape[:2], -1, *x.shape[3:])
-        if self.repeated_channels is None:
-            return x
-        if isinstance(self.layer, Linear):
-            return cat([x, x[..., self.repeated_channels]], x.ndim - 1)
-        if self.layer.groups == 1:
-            return cat([x, x[:, self.repeated_channels]], 1)
-        groups = x.reshape(len(x) * self.layer.groups, -1, *x.shape[2:])
-        return cat([groups, groups[:, self.repeated_channels]], 1).reshape(len(x), -1, *x.shape[2:])
 
-    def widen_quantized(self, lowering: Lowering, x: QTensor) -> QTensor:
-        def cat(parts: list[Tensor], axis: int) -> Tensor:
-            return lowering.in_float(lambda *values: torch.cat(values, axis), x.qparams, *map(x.with_data, parts)).data
+def with_split_weights(emit: Rewriter, x: Value, layer: Dense) -> Value:
+    """Adds the static layer that is being replaced, with the split form of `layer` and the wider input that it takes."""
+    split: Split = emit.cached(split_lowest_weights, layer)
 
-        return x.with_data(self.widen(x.data, cat))
+    def joined(first: Value, second: Value, axis: int) -> Value:
+        parts = [dequantized(emit, first), dequantized(emit, second)]
+        return quantized(emit, emit.call(_cat, parts, axis, result=FLOATS), x.type)
+
+    def with_repeated_channels(x: Value, axis: int) -> Value:
+        index: Any = (..., split.repeated_channels) if axis == -1 else (slice(None), split.repeated_channels)
+        return joined(x, moved(emit, lambda data: data[index], x), axis)
+
+    if split.repeats_rows:
+        rows = moved(emit, lambda data: data.flatten(3) if data.ndim > 3 else data[..., None], x)
+        x = moved(emit, lambda data, x: data.reshape(*x.shape[:2], -1, *x.shape[3:]), joined(rows, rows, 3), x)
+    elif split.repeated_channels and isinstance(layer, Convolution) and layer.groups > 1:
+        groups = moved(emit, lambda data: data.reshape(len(data) * layer.groups, -1, *data.shape[2:]), x)
+        wider = with_repeated_channels(groups, 1)
+        x = moved(emit, lambda data, x: data.reshape(x.shape[0], -1, *x.shape[2:]), wider, x)
+    elif split.repeated_channels:
+        x = with_repeated_channels(x, -1 if isinstance(layer, Linear) else 1)
+    return emit.again(x=x, layer=split.layer)
+
+
+def _cat(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis % parts[0].ndim)
 
 
 def split_lowest_weights(layer: Dense) -> Split:

@@ -1,21 +1,18 @@
 """Tracks symbolic sizes through the 0-d tensors in which `torch.jit.trace` keeps sizes.
 
-A traced program computes with sizes as tensors, and then calls `item()`, which torch.export treats as data-dependent.
+A traced program computes with sizes as tensors, and then calls `item()`, which on a fake tensor gives a new symbol.
 So the same arithmetic is repeated on the symbolic sizes, and `item()` returns that result.
 """
 
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qconvert.ir import Node, Value
-from qconvert.runtime.tensors import QTensor, storage_of, tensors_in
 from qconvert.torch_compat import untraced
 
 
@@ -55,61 +52,32 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def rewrite_for_pt2(graph: torch.fx.Graph) -> None:
-    """A .pt2 cannot hold the `floor`, `ceil` or `abs` of a size, so each is made of functions that it can."""
-
-    def call(function: Callable[..., Any], *operands: torch.fx.Node) -> torch.fx.Node:
-        made = graph.call_function(function, operands)
-        made.meta["val"] = function(*(each.meta["val"] for each in operands))
-        return made
-
-    def rounded(step: Any, is_past: Any, x: torch.fx.Node) -> torch.fx.Node:
-        whole = call(math.trunc, x)
-        return graph.call_function(step, (whole, call(is_past, call(torch.sym_float, whole), x)))
-
-    rewrites: dict[Any, Callable[[torch.fx.Node], torch.fx.Node]] = {
-        math.floor: partial(rounded, operator.sub, operator.gt),
-        math.ceil: partial(rounded, operator.add, operator.lt),
-        operator.abs: lambda x: graph.call_function(torch.sym_max, (x, call(operator.neg, x))),
-    }
-    for node in [node for node in graph.nodes if node.target in rewrites]:
-        with graph.inserting_before(node):
-            node.replace_all_uses_with(rewrites[node.target](*node.all_input_nodes), propagate_meta=True)
-        graph.erase_node(node)
-
-
-class SymbolicSizes:
-    def __init__(self, evaluate: Callable[[Value], Any]) -> None:
+class SizesInTensors:
+    def __init__(self, evaluate: Callable[[Value], Tensor]) -> None:
         self._evaluate = evaluate  # gives the real tensor of a constant value
-        # Keyed by storage, so that a write invalidates every view, then by id. Holding the tensor prevents key reuse.
-        self._numbers: dict[int, dict[int, tuple[Tensor, Any]]] = defaultdict(dict)
+        self._numbers: dict[Value, Any] = {}
 
-    def number_in(self, tensor: Any) -> Any:
+    def number_in(self, value: Value) -> Any:
         """The number or symbolic size that the tensor holds, or None if it is not tracked."""
-        return self._numbers[storage_of(tensor)].get(id(tensor), (None, None))[1]
+        return self._numbers.get(value)
 
-    def track(self, node: Node, args: dict[str, Any], result: Any) -> None:
-        number = self._computed(node, args, result)
-        for tensor in tensors_in([args.get(name) for name in node.writes]):
-            self._numbers.pop(storage_of(tensor), None)
+    def track(self, node: Node, number: Any) -> None:
+        """Call it once the node has its outputs, with what `computed` gave."""
+        if written := {value.storage for value in node.written}:
+            self._numbers = {value: each for value, each in self._numbers.items() if value.storage not in written}
         if number is not None:
-            self._numbers[storage_of(result)][id(result)] = result, number
+            self._numbers[node.result] = number
 
-    def _computed(self, node: Node, args: dict[str, Any], result: Any) -> Any:
+    def computed(self, node: Node, args: dict[str, Any], result: Any) -> Any:
+        """The number that the node's result holds, or None if that does not follow from sizes and constants."""
         compute = ARITHMETIC.get(node.op.removeprefix("aten::").partition(".")[0].removesuffix("_"))
         # A constant node is evaluated later, and only if its result is read.
         if node.is_constant or not (compute and isinstance(result, Tensor) and result.ndim == 0):
             return None
-        pairs = list(zip(node.inputs, tensors_in(args), strict=True))
-        if any(
-            isinstance(x, QTensor) or not (value.is_constant or self.number_in(x) is not None) for value, x in pairs
-        ):
+        tensors = {name: x for name, x in node.args.items() if isinstance(x, Value) and not x.is_number}
+        if not all(x in self._numbers or (x.is_constant and not x.type.is_quantized) for x in tensors.values()):
             return None
-        with untraced():
-            numbers = {
-                id(x): self._evaluate(value).item() if value.is_constant else self.number_in(x) for value, x in pairs
-            }
-        operands = {name: numbers.get(id(value), value) for name, value in args.items()}
+        operands = args | {name: self._number(value) for name, value in tensors.items()}
         options = {name: operands.pop(name) for name in ("alpha", "rounding_mode") if name in operands}
         number = compute(*operands.values(), **options)
         if result.dtype == torch.bool:
@@ -117,3 +85,9 @@ class SymbolicSizes:
         if result.is_floating_point():
             return torch.sym_float(number)
         return math.trunc(number) if isinstance(number, float | torch.SymFloat) else number
+
+    def _number(self, value: Value) -> Any:
+        if value in self._numbers:
+            return self._numbers[value]
+        with untraced():
+            return self._evaluate(value).item()

@@ -12,15 +12,16 @@ import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
+from qconvert.export.operators import traced_operator
 from qconvert.export.signature import Axis
 from qconvert.torch_compat import assertion_operator, evaluated
 
 FAILED = "the model's own check of its input failed"
-
-_library = torch.library.Library("qconvert", "FRAGMENT")
-_library.define("checked(Tensor x, Tensor condition, str message) -> Tensor")
-torch.library.register_fake("qconvert::checked", lambda x, condition, message: torch.empty_like(x), lib=_library)
-CHECKED = torch.ops.qconvert.checked.default
+SIZES_REFUSED = f"{FAILED}: it does not take these sizes"
+CHECKED = traced_operator(
+    "checked(Tensor x, Tensor condition, str message) -> Tensor", lambda x, *_: torch.empty_like(x)
+)
+torch.library.register_kernel(CHECKED, "cpu", lambda x, *_: x.clone())  # the self-check runs the graph on real tensors
 
 
 class SizeCheck(NamedTuple):
@@ -29,17 +30,17 @@ class SizeCheck(NamedTuple):
     guard: Any  # a sympy expression
     axes: dict[Any, Axis]  # for each of its symbols
 
-    def condition(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Call it before the model runs, which makes torch take the guard for granted."""
+    def condition(self, inputs: Mapping[str, Tensor]) -> Any:
+        """Call it before any operator is traced, since one may make torch take the guard for granted."""
         sizes: dict[Any, Any] = {symbol: inputs[name].shape[index] for symbol, (name, index) in self.axes.items()}
-        return torch.scalar_tensor(evaluated(self.guard, sizes), dtype=torch.bool)
+        return evaluated(self.guard, sizes)
 
 
-def checked(outputs: dict[str, Tensor], condition: Tensor, message: str) -> dict[str, Tensor]:
-    """The same outputs, but computing them fails unless the condition holds."""
-    name, first = next(iter(outputs.items()))
+def checked(x: Tensor, condition: Any, message: str, expected: bool = True) -> Tensor:
+    """`x`, but computing it fails unless the condition, which is a bool or a symbol, is as expected."""
+    holds = torch.scalar_tensor(condition, dtype=torch.bool)
     plain = re.sub(r"[^\w .,:'-]", " ", message, flags=re.ASCII)  # torch puts it into Python source
-    return outputs | {name: CHECKED(first, condition, plain)}
+    return CHECKED(x, holds if expected else holds.logical_not(), plain)
 
 
 def to_assertions(graph: torch.fx.Graph) -> None:

@@ -1,1 +1,0 @@
-"""Branches on a tensor's values."""

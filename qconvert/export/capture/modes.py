@@ -1,0 +1,99 @@
+"""Sends every operator that a model's code calls to the recorder, and tells it whose code is running."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from qconvert.errors import BadInput
+from qconvert.export import operators
+from qconvert.export.capture import packed
+from qconvert.export.capture.recorder import Recorder
+from qconvert.export.input_checks import FAILED
+from qconvert.frontends.eager.scope import CURRENT
+from qconvert.runtime.aten import aten_operator
+from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.runtime.failures import TORCH_ERRORS
+from qconvert.runtime.registry import OPERATORS, Operator
+from qconvert.runtime.sizes import NUMBER_CASTS
+from qconvert.runtime.tensors import storage_of
+from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion
+
+# A view may fail in the file, whose tensors can have other strides. And `lift_fresh` would share a constant's memory.
+RECORDED_AS = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as", "aten::lift_fresh": "aten::clone"}
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    """Below autograd, an operator such as `aten::linear` is recorded whole."""
+    with recorder.symbolic.watched_by(recorder), _TorchFunctions(recorder), _AtenOperators(recorder), below_autograd():
+        yield
+
+
+class CapturingDispatcher(Dispatcher):
+    builder: Recorder
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name in NUMBER_CASTS:  # as in `if bool(size > 3)`, which is the model's own branch
+            return super().call(name, *args, **kwargs)
+        with self.builder.in_operator():
+            return super().call(name, *args, **kwargs)
+
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator.name in (packed.PACK, packed.PAD):  # `_TorchFunctions` replaces these with other operators
+            return operator.function(*args, **kwargs)
+        return super().apply(operator, args, kwargs)
+
+
+class _TorchFunctions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self._recorder
+        if recorder.is_in_node:
+            return func(*args, **kwargs or {})
+        if recorder.may_branch and is_tensor_assertion(func) and args and is_fake(args[0]):  # ONNX would drop it
+            if not args[0].item():
+                raise BadInput(": ".join([FAILED, *args[1:]]))
+            return None
+        name = f"aten::{getattr(func, '__name__', '').partition('.')[0]}"
+        with recorder.in_operator():
+            if name == packed.PACK:
+                data, packing = packed.pack(*args)
+                recorder.packings[storage_of(packing.batch_sizes)] = packing
+                return data, packing.batch_sizes
+            if name == packed.PAD and storage_of(args[1]) in recorder.packings:
+                return packed.pad(recorder.packings[storage_of(args[1])], args[0], *args[2:])
+            return func(*args, **kwargs or {})
+
+
+class _AtenOperators(DispatchMode):
+    """Records the operators that do not come through the dispatcher, such as those of a float class's own code."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder.is_in_node or func.namespace == "prim":
+            return func(*args, **kwargs or {})
+        scope = CURRENT.get()
+        try:
+            return self._record(func, args, kwargs or {}, scope.layer if scope else self._recorder.layer)
+        except Exception as error:
+            if scope and not isinstance(error, TORCH_ERRORS):
+                scope.runtime_error = error  # so that it is not blamed on the user's code
+            raise
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any], layer: str) -> Any:
+        recorder, name = self._recorder, func.name()
+        if name in ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero"):
+            number = recorder.add(OPERATORS["item"], {"x": args[0]}, layer)
+            return bool(number) if name == "aten::is_nonzero" else number
+        if func.namespace != "aten":
+            return recorder.add(operators.call, {"function": func, "args": args, "kwargs": kwargs}, layer)
+        operator = aten_operator(RECORDED_AS.get(name, name))
+        return recorder.add(operator, operator.named(args, kwargs), layer)

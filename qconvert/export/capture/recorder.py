@@ -1,0 +1,258 @@
+"""Builds the graph of one path through a model's code, as that code runs on fake tensors.
+
+A symbolic number becomes nodes that compute it from the sizes of tensors and from numbers that were read with `item`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from qconvert.errors import BadInput, Unsupported, summary
+from qconvert.export import operators
+from qconvert.export.capture.packed import Packing
+from qconvert.export.capture.paths import Branch, Path
+from qconvert.export.capture.shapes import fake_result
+from qconvert.export.capture.sizes_in_tensors import SizesInTensors
+from qconvert.export.failures import ANOTHER_PART, OTHER_PARTS, root_cause
+from qconvert.export.input_checks import FAILED
+from qconvert.ir import NUMBER, Node, TensorType, Value
+from qconvert.ir.ops import op_def
+from qconvert.runtime.aten import aten_operator
+from qconvert.runtime.backends import Backend
+from qconvert.runtime.builder import GraphBuilder
+from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.registry import Operator
+from qconvert.runtime.tensors import SYMBOLS, QTensor, data_of, storage_of
+from qconvert.script.values import leaves, map_leaves
+from qconvert.torch_compat import (
+    SymbolicTensors,
+    assume,
+    evaluated,
+    formula_of,
+    hint_of,
+    is_data_dependent_error,
+    is_fake,
+    untraced,
+)
+
+MOST_BRANCHES_ON_A_PATH = 16
+# On constants these are computed at once, as are those whose `OpDef` needs constants.
+FOLDED = ("assemble", "item", "part", "quantize_per_channel")
+# A model raises other errors on purpose. These are what Python raises when it is given a symbol for a number.
+ACCIDENTS = (TypeError, AttributeError, LookupError, NameError, ArithmeticError)
+
+
+class Recorder(GraphBuilder):
+    def __init__(
+        self, backend: Backend, symbolic: SymbolicTensors, inputs: list[Tensor], choices: list[bool], may_branch: bool
+    ) -> None:
+        self._sizes: dict[Any, tuple[Value, int]] = {}  # for each symbol that is a size, a tensor and its axis
+        self._items: dict[Any, Value] = {}  # for each symbol that was read from a tensor, the result of that node
+        self._read: dict[Value, Any] = {}  # the number that each tensor gave, so that a second read gives the same
+        self._since_branch: set[Any] = set()  # the symbols that were made after the latest branch on values
+        self.constants: list[Value] = []
+        super().__init__(GraphInterpreter(backend), inputs, lambda x: not is_fake(data_of(x)))
+        self.symbolic, self.may_branch, self._choices = symbolic, may_branch, choices
+        self.layer = ""
+        self.branches: dict[Any, Branch] = {}  # those on values, by the formula of their condition
+        self.branches_on_sizes: set[Any] = set()  # what the model's own code has found true of sizes, as formulas
+        self.recurrent_batches: set[Any] = set()
+        self.packings: dict[int, Packing] = {}  # by the storage of the batch sizes
+        self.is_in_node = self._is_in_operator = False
+        self._operator_error: Exception | None = None
+        self._last_read_in: str | None = None  # the latest layer to read a number from its input
+        self._sizes_in_tensors = SizesInTensors(self._constant)
+
+    @property
+    def deciding_layer(self) -> str:
+        return self.layer if self._last_read_in is None else self._last_read_in
+
+    @contextmanager
+    def in_operator(self) -> Iterator[None]:
+        """Within, torch's or qconvert's code runs. Its guards and its errors are not the model's own."""
+        was_in_operator, self._is_in_operator = self._is_in_operator, True
+        try:
+            yield
+        except Exception as error:
+            self._operator_error = error
+            raise
+        finally:
+            self._is_in_operator = was_in_operator
+
+    # Nodes
+
+    def add(self, operator: Operator, args: dict[str, Any], layer: str) -> Any:
+        self.layer, name, first = layer, operator.name, next(iter(args.values()), None)
+        packing = self.packings.get(storage_of(first)) if name in ("item", "tolist") else None
+        if packing and (name == "tolist" or first.storage_offset() == 0):
+            return packing if name == "tolist" else packing[0]
+        is_list_literal = name == "new_tensor" and isinstance(first, list | tuple)
+        if (name in FOLDED or op_def(name).needs_constants or is_list_literal) and self._are_constant(args):
+            result = self._folded(operator, args)
+            return self.add(aten_operator("aten::clone"), {"self": result}, layer) if is_list_literal else result
+        if cause := op_def(name).needs_constants:
+            raise Unsupported(f"{cause}, which cannot be exported", OTHER_PARTS)
+        if name == "item":
+            return self._item(first)
+        if name == "rnn_layer":
+            self.recurrent_batches.add(formula_of(args["state"][0].shape[0]))
+            if isinstance(packing := args["batch_sizes"], Packing):
+                return super().add(operators.packed_rnn_layer, args | {"batch_sizes": packing.fields()}, layer)
+        return super().add(operator, args, layer)
+
+    def _run(self, node: Node, args: dict[str, Any]) -> Any:
+        self.is_in_node = True
+        try:
+            with self.in_operator():
+                args.update(map_leaves(self._as_fake, args))  # in place, so that `_record` finds the views of constants
+                return fake_result(self.interpreter.backend, node, args)
+        finally:
+            self.is_in_node = False
+
+    def _as_fake(self, leaf: Any) -> Any:
+        if isinstance(leaf, QTensor) and not is_fake(leaf.data):
+            return replace(leaf, data=self.symbolic.constant(leaf.data))
+        return self.symbolic.constant(leaf) if isinstance(leaf, Tensor) and not is_fake(leaf) else leaf
+
+    def _record(self, node: Node, args: dict[str, Any], result: Any) -> Any:
+        for role, value in node.args.items():
+            if isinstance(value, Value) and value.const is not None:
+                value.name = value.name or f"{node.layer}.{role}"
+        number = self._sizes_in_tensors.computed(node, args, result)
+        self._bind_outputs(node, args, result)
+        if isinstance(result, SYMBOLS):
+            node.outputs.append(self._items.setdefault(formula_of(result), Value(TensorType(NUMBER, (), ()))))
+            self._since_branch.add(formula_of(result))
+        node.is_guard = result is None  # it is an assertion
+        self._sizes_in_tensors.track(node, number)
+        self._append(node)
+        return result
+
+    def _bind(self, tensor: Any, value: Value) -> Value:
+        """The graph's types hold the example's sizes, and 0 for a size that depends on values."""
+        for axis, size in enumerate(value.type.shape):
+            if any(each not in self._sizes and each not in self._items for each in formula_of(size).free_symbols):
+                self._sizes[formula_of(size)] = value, axis
+                self._since_branch.add(formula_of(size))
+        shape, strides = map_leaves(hint_of, (value.type.shape, value.type.strides))
+        value.type = replace(value.type, shape=shape, strides=strides)
+        self.constants += [value] * (value.const is not None)
+        return super()._bind(tensor, value)
+
+    def _argument(self, leaf: Any) -> Any:
+        if isinstance(leaf, SYMBOLS):
+            return self._number(formula_of(leaf)) if formula_of(leaf).free_symbols else hint_of(leaf)
+        return self.value_of(leaf) or super()._argument(leaf)
+
+    def _are_constant(self, args: dict[str, Any]) -> bool:
+        if any(isinstance(leaf, SYMBOLS) and formula_of(leaf).free_symbols for leaf in leaves(args)):
+            return False
+        return all(each.is_constant for each in map(self._argument, leaves(args)) if isinstance(each, Value))
+
+    def _folded(self, operator: Operator, args: dict[str, Any]) -> Any:
+        real = map_leaves(lambda x: self._constant(x) if isinstance(x, Value) else x, map_leaves(self._argument, args))
+        with untraced():
+            return operator.run(self.interpreter.backend, *operator.split(real))
+
+    def _constant(self, value: Value) -> Any:
+        with untraced():
+            return self.interpreter.evaluate(value)
+
+    # Numbers
+
+    def _item(self, x: Tensor | QTensor) -> Any:
+        value = self._argument(x)
+        if (size := self._sizes_in_tensors.number_in(value)) is not None:
+            return size
+        if value not in self._read or value.storage.is_written:
+            number = super().add(operators.call, {"function": _read_number, "args": [x], "kwargs": {}}, self.layer)
+            self._read[value] = number != 0 if value.type.dtype == "bool" else number
+        self._last_read_in = self.layer
+        return self._read[value]
+
+    def _number(self, formula: Any) -> Value:
+        """Adds the nodes that compute it. They are never shared, so that each path and each side has its own."""
+        if formula in self._items:
+            return self._items[formula]
+        result = Value(TensorType(NUMBER, (), ()))
+        if formula in self._sizes:
+            x, axis = self._sizes[formula]
+            self._append(Node("size", {"x": x, "dim": axis}, [result], self.layer))
+        elif formula.is_Symbol:
+            raise Unsupported("it uses a size that torch cannot trace back to a tensor", ANOTHER_PART)
+        else:
+            symbols = {symbol: self._number(symbol) for symbol in sorted(formula.free_symbols, key=str)}
+            self._append(operators.call_node(evaluated, [formula, symbols], [result], self.layer))
+        return result
+
+    # What the symbolic tensors report
+
+    def on_question(self, formula: Any, answer: Callable[[], Any]) -> Any:
+        """Some code needs the value of a formula. `answer` gives that of the example, or raises if it has none."""
+        if self.is_in_node:
+            return answer()
+        if formula in self.branches:
+            return self.branches[formula].side
+        is_condition = not isinstance(formula, sympy.Expr)
+        try:
+            value = answer()
+        except Exception as error:
+            if not (is_data_dependent_error(error) and is_condition):
+                raise
+            return self._branch(formula)
+        if not self._is_in_operator and formula.free_symbols:
+            self.branches_on_sizes.add((formula if value else ~formula) if is_condition else sympy.Eq(formula, value))
+        return value
+
+    def on_assumption(self, formula: Any) -> None:
+        """Keeps a `torch._check`. One about a number from before a branch is dropped: the other side shares that."""
+        if not self.is_in_node and formula.free_symbols & self._since_branch:
+            self._append(replace(operators.call_node(assume, [self._number(formula)], [], self.layer), is_guard=True))
+
+    def _branch(self, formula: Any) -> bool:
+        depth, layer = len(self.branches), self.deciding_layer
+        if not self.may_branch:
+            raise Unsupported(
+                "it branches on the values in a tensor, which this format cannot hold",
+                "Export to ONNX or .pt2, or export a part without the branch, with --module or --method.",
+                layer=layer or None,
+            )
+        if depth == MOST_BRANCHES_ON_A_PATH:
+            cause = f"it loops on the values in a tensor, or branches on them more than {depth} times"
+            raise Unsupported(cause, ANOTHER_PART, layer=layer or None)
+        side, condition = self._choices[depth] if depth < len(self._choices) else True, self._number(formula)
+        self.branches[formula] = Branch(condition, side, len(self._nodes), layer)
+        self._since_branch.clear()
+        return side
+
+    # The end of the path
+
+    def is_raised_by_model(self, error: BadInput) -> bool:
+        """Whether the error comes from a `raise` or an `assert` in the model's own code."""
+        root = root_cause(error)
+        is_operators = self._operator_error is not None and root_cause(self._operator_error) is root
+        return not (is_operators or isinstance(root, ACCIDENTS) or is_data_dependent_error(root))
+
+    def failed_path(self, error: BadInput) -> Path:
+        root = root_cause(error)
+        message = root.cause if isinstance(root, BadInput) else f"{FAILED}: {summary(root)}"
+        return Path(self._inputs, self._nodes, {}, list(self.branches.values()), message)
+
+    def finished_path(self, outputs: dict[str, Tensor]) -> Path:
+        graph = self.finish(outputs.values())
+        if self.unsupported_reason:
+            raise Unsupported(f"{self.unsupported_reason}, so it cannot be exported", OTHER_PARTS)
+        return Path(
+            graph.inputs, graph.nodes, dict(zip(outputs, graph.outputs, strict=True)), [*self.branches.values()]
+        )
+
+
+def _read_number(x: Tensor | QTensor) -> Any:
+    """A bool is read as an integer, so that the result is a symbol and not a formula."""
+    values = x.dequantize() if isinstance(x, QTensor) else x
+    return (values.long() if values.dtype == torch.bool else values).item()

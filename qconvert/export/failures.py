@@ -1,0 +1,37 @@
+"""Tells a model that cannot be exported from a bug in qconvert."""
+
+import traceback
+
+from qconvert.errors import QconvertError, Unsupported, summary
+from qconvert.runtime.tensors import SYMBOLS
+
+LIBRARIES = ("torch", "sympy", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "executorch")
+OTHER_PARTS = "Export the other parts with --module or --method, or run the model with qconvert."
+ANOTHER_PART = "Export a part that does not, with --module or --method, or run the model with qconvert."
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
+def untraceable(error: Exception, layer: str) -> Unsupported:
+    cause = error.cause if isinstance(error, QconvertError) else summary(error)
+    layer = getattr(error, "layer", None) or layer
+    return Unsupported(f"torch.export cannot trace it: {cause}", OTHER_PARTS, layer=layer or None)
+
+
+def reraise_own_bug(error: Exception, has_symbols: bool = False) -> None:
+    """Raises the root cause of `error`, unless torch or another library has refused the model.
+
+    Torch's C++ leaves no Python frames. It raises RuntimeError, or TypeError for a symbol where it needs a number.
+    """
+    root = root_cause(error)
+    if isinstance(root, QconvertError | RuntimeError) or (has_symbols and isinstance(root, TypeError)):
+        return
+    if isinstance(root, AttributeError) and isinstance(root.obj, SYMBOLS):
+        return
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(root.__traceback__)
+    ]
+    if [name for name in packages if name in ("qconvert", *LIBRARIES)][-1:] == ["qconvert"]:
+        raise root from None

@@ -1,1 +1,0 @@
-"""How quantized operators are expressed in operators that torch.export can trace."""

@@ -1,0 +1,187 @@
+"""Takes the rounding out of a graph in the QDQ form, so that each quantized tensor holds its real values, as floats.
+
+A value keeps its quantized type, which now only says what range it has. It is still clamped to that range, since that
+is all that is left of a fused ReLU.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qconvert.engines.base import Dense
+from qconvert.errors import Unsupported
+from qconvert.export.passes.lower import Primitives, Weights
+from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
+from qconvert.ir import Graph, Value
+from qconvert.ir.ops import op_def
+from qconvert.model import HalfLinear
+from qconvert.runtime.backends.embedding_tables import Table
+from qconvert.runtime.backends.rounding import quantize_scalar
+from qconvert.runtime.tensors import QParams, QTensor, qparams_of
+from qconvert.script.values import map_leaves
+
+FILLING = ("aten::constant_pad_nd", "aten::fill_", "aten::masked_fill_")  # adapters give these an integer as `value`
+
+
+class Constant(NamedTuple):
+    """A tensor, under the name that it has in the file."""
+
+    weight: Tensor
+
+
+def dequantized_constant(emit: Rewriter, x: QTensor) -> Value:
+    return emit.constants(_dequantized, x).weight
+
+
+def to_float(
+    graph: Graph, rules: Mapping[str, Rule] = {}, constant: Callable[[Rewriter, QTensor], Value] = dequantized_constant
+) -> Graph:
+    """`rules` replace the usual ones for some operators. `constant` adds the real values of a quantized constant."""
+    fill_values: dict[Value, float] = {}  # of the tensors that `aten::full` makes
+
+    def with_real_constants(emit: Rewriter, *args: Any) -> Any:
+        def real(x: Any) -> Any:
+            if not (isinstance(x, Value) and isinstance(x.const, QTensor)):
+                return x
+            values = emit.call(_same, constant(emit, x.const), result=x.type)
+            values.storage, values.producer = x.storage, emit.node  # it is still a constant
+            return values
+
+        emit.node.args = map_leaves(real, emit.node.args)
+        if emit.node.op == "aten::full":
+            fill_values[emit.node.result] = emit.node.args["fill_value"]
+        return every.get(emit.node.op, _aten_operator)(emit, *emit.node.args.values())
+
+    every = RULES | {"make_quantized": partial(_make_quantized, fill_values)} | dict(rules)
+    return rewritten(graph, {"cond": lambda *_: None}, with_real_constants)
+
+
+def real_value(integer: float, qparams: QParams) -> float:
+    return float((integer - qparams.zero_point) * qparams.scale)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _dequantized(x: QTensor) -> Constant:
+    return Constant(x.dequantize())
+
+
+def _quantize_linear(emit: Rewriter, values: Value, result_of: str) -> Value:
+    qparams = qparams_of(emit.node.result.type)
+    if op_def(result_of).stays_in_range:
+        return emit.call(_same, values)
+    return emit.call(lambda x: x.float().clamp(*(real_value(end, qparams) for end in qparams.bounds)), values)
+
+
+def _clamp(emit: Rewriter, x: Value, low: float | None, high: float | None) -> Value:
+    qparams = qparams_of(x.type)
+    if high is None and not low and qparams.zero_point == qparams.bounds[0]:  # a ReLU with nothing left to do
+        return emit.call(torch.clone, x)
+    bounds = [None if each is None else real_value(quantize_scalar(each, qparams), qparams) for each in (low, high)]
+    return emit.call(torch.clamp, x, *bounds)
+
+
+def _clamp_per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    along_axis = [-1 if index == axis else 1 for index in range(x.ndim)]
+    low, high = (((end - zero_point.float()) * scale.float()).view(along_axis) for end in QParams(1, 0, dtype).bounds)
+    return x.float().maximum(low).minimum(high)
+
+
+def _clamp_dynamic(values: Tensor, x: Tensor, reduce_range: bool) -> Tensor:
+    axes = list(range(x.ndim))
+    low, high = x.amin(axes).clamp(max=0.0), x.amax(axes).clamp(min=0.0)
+    return values.maximum(low).minimum(low + (high - low) * (255 / 127) if reduce_range else high)
+
+
+def _aten_operator(emit: Rewriter, x: Any = None, *_: Any) -> Any:
+    """An adapter moves a quantized tensor by `int_repr`, ATen operators and `make_quantized`.
+
+    Here the real values take that way in place of the integers. They keep their quantized type until its end.
+    """
+    node = emit.node
+    if not (isinstance(x, Value) and x.type.is_quantized and (node.op.startswith("aten::") or node.op == "cast")):
+        return None
+    if node.op == "cast":  # adapters cast only for kernels that take no integers
+        return x
+    changes = (
+        {"value": real_value(node.args["value"], qparams_of(x.type))} if node.op.partition(".")[0] in FILLING else {}
+    )
+    results = emit.again(**changes)
+    for value in results if isinstance(results, list) else [results]:
+        value.type = value.type if value.type.dtype in ("bool", "int64") else x.type
+    return results
+
+
+def _make_quantized(
+    fill_values: dict[Value, float], emit: Rewriter, data: Value, scale: float, zero_point: int
+) -> Value:
+    if data.type.scale is not None:
+        return (
+            emit.call(_same, data) if scale == data.type.scale else emit.call(torch.mul, data, scale / data.type.scale)
+        )
+    if data in fill_values:
+        value = real_value(fill_values[data], qparams_of(emit.node.result.type))
+        return emit.call(lambda like: torch.full(like.shape, value), data)
+    return emit.call(_from_integers, data, scale, zero_point)
+
+
+def _from_integers(*parts: Any) -> Tensor:
+    return QTensor(*parts).dequantize()
+
+
+def _assign(target: Tensor, source: Tensor) -> Tensor:
+    return target.copy_(source) if target.numel() else source.clone()  # an empty `out` is resized
+
+
+def _part(emit: Rewriter, x: Value, name: str) -> None:
+    raise Unsupported(
+        "it reads the integers of a quantized tensor, and this kind of export does not keep them",
+        "Export it as .onnx or .pt2, without --weights float or --target.",
+        layer=emit.node.layer or None,
+    )
+
+
+RULES: dict[str, Rule] = {
+    "quantize_linear": _quantize_linear,
+    # The model gets a copy, since it may write to either tensor.
+    "dequantize_linear": lambda emit, x, is_for_model: emit.call(
+        torch.clone if is_for_model else _same, x, result=FLOATS
+    ),
+    "quantized_relu": lambda emit, x: emit.call(torch.relu, x),
+    "clamp": _clamp,
+    "quantize_per_channel": lambda emit, *args: emit.call(_clamp_per_channel, *args),
+    "fake_quantize_dynamic": lambda emit, *args: emit.call(_clamp_dynamic, *args),
+    "conv_dynamic": lambda emit, x, layer, reduce_range: emit.add("conv_weight_only", x=x, layer=layer),
+    "linear_torchao_dynamic": lambda emit, x, layer: emit.add("linear_weight_only", x=x, layer=layer),
+    "int_repr": lambda emit, x: x,
+    "assemble": lambda emit, *args: emit.call(_from_integers, *args),
+    "assign": lambda emit, *args: emit.call(_assign, *args),
+    "part": _part,
+}
+
+
+def _float_weights(layer: Dense | HalfLinear, transpose: bool = False) -> Weights:
+    values = layer.weight if isinstance(layer, HalfLinear) else layer.weight.dequantize()
+    return Weights.of(np.asarray(values.T if transpose else values, np.float32), None, None, layer.bias)
+
+
+def _whole_table(table: Table) -> Constant:
+    return Constant(table.rows(torch.arange(len(table.values))))
+
+
+# What `lower` takes, so that the weights are floats too.
+FLOAT_WEIGHTS = Primitives(
+    weights=_float_weights, matrix=lambda emit, layer: emit.constants(_float_weights, layer, True)
+)
+FLOAT_TABLES: dict[str, Rule] = {
+    "look_up": lambda emit, table, indices: emit.call(
+        functional.embedding, indices, *emit.constants(_whole_table, table)
+    )
+}

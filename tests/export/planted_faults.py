@@ -1,0 +1,19 @@
+"""Plants a fault in a target, for the self-check to find."""
+
+from functools import partial
+
+from qconvert.export import TARGETS
+from qconvert.export.passes.rewrite import rewritten
+
+
+def plant(monkeypatch, suffix, rules):
+    """The rules become one more pass, just before the target's last."""
+    *first, last = (target := TARGETS[suffix, None]).passes
+    monkeypatch.setitem(
+        TARGETS, (suffix, None), target._replace(passes=[*first, partial(rewritten, rules=rules), last])
+    )
+
+
+def computing(function):
+    """A rule that replaces a node with this function of its arguments."""
+    return lambda emit, *args: emit.call(function, *args)
