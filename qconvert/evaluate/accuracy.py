@@ -8,10 +8,11 @@ import numpy as np
 from qconvert.errors import Unsupported
 from qconvert.evaluate.batches import Batches
 from qconvert.evaluate.labels import Labels
+from qconvert.messages import listed
 from qconvert.model.arrays import Array
 from qconvert.runtime.failures import warn
 
-NO_ANSWER = -1  # of a sample whose scores hold NaN
+NO_ANSWER = -1  # the class of a sample whose scores hold NaN
 TOP_K = 5
 
 
@@ -24,7 +25,7 @@ class ScoreChoice:
 
     def __call__(self, outputs: list[Array]) -> list[Array]:
         if (self.index is None and len(outputs) > 1) or (self.index or 0) >= len(outputs):
-            shapes = ", ".join(f"{index}: {array.shape}" for index, array in enumerate(outputs[:8]))
+            shapes = listed(f"{index}: {array.shape}" for index, array in enumerate(outputs))
             raise Unsupported(f"its outputs are {shapes or 'none'}", "Say which holds the scores, as in --scores 0.")
         scores = outputs[self.index or 0]
         if scores.dtype.kind != "f" or not scores.ndim or not scores.size or sum(n > 1 for n in scores.shape[1:]) > 1:
@@ -52,7 +53,7 @@ class Accuracy:
     answers: Array  # each sample's class, or NO_ANSWER
     tied: int = 0  # samples whose highest score several classes share
     top1: float | None = None
-    top5: float | None = None  # also None with too few classes for it to fail
+    top5: float | None = None  # it stays None if there are too few classes for it to fail
 
     @property
     def with_nan(self) -> int:

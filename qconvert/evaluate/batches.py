@@ -8,7 +8,7 @@ import numpy as np
 
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.runners import Runner
-from qconvert.evaluate.samples import Samples
+from qconvert.evaluate.samples import SampleFile
 from qconvert.model.arrays import Array
 from qconvert.runtime.agreement import Tolerance, compare
 from qconvert.runtime.failures import warn
@@ -16,7 +16,7 @@ from qconvert.script.values import leaves
 
 T = TypeVar("T")
 TRIAL_SIZE = 3  # the smallest batch in which two samples can occur in unequal numbers
-SEARCHED_SAMPLES = 16  # for two that differ
+SEARCHED_SAMPLES = 16  # how many samples are searched for two that differ
 FLOAT_ROUNDING = Tolerance(mean=1e-4, worst=1e-3)
 MIXES_ROWS = "its result for one row of the input depends on the other rows"
 IN_ONE_CALL = "If the first axis does not count samples, run all of them in one call, with --batch-size {}."
@@ -28,7 +28,7 @@ class Batches:
     """
 
     def __init__(
-        self, runner: Runner, samples: Samples, size: int, choose: Callable[[list[Array]], list[Array]] = list
+        self, runner: Runner, samples: SampleFile, size: int, choose: Callable[[list[Array]], list[Array]] = list
     ) -> None:
         self.runner, self.samples, self._choose = runner, samples, choose
         with about(file=runner.file):
@@ -45,7 +45,7 @@ class Batches:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of each output, for one sample."""
+        """The shape of each output, for one sample."""
         return [array.shape[1:] for array in self._first]
 
     def first_values(self) -> dict[str, Any]:
@@ -85,7 +85,8 @@ class Batches:
         if self.runner.has_state:
             raise self._refusal("it keeps state from one call to the next")
         a, b, size = 0, self._other_sample(), self.size
-        # Either may only show that its batch size is fixed. But with a batch of 1, any axis could pass for the first.
+        # An error here may only mean that the batch size is fixed. But an output without a row for each sample is
+        # refused if that size is 1, since any axis of length 1 could then be taken for the batch.
         with suppress(*((BadInput, Unsupported) if size > 1 else (BadInput,))):
             self._run([a] * TRIAL_SIZE)
             size = TRIAL_SIZE

@@ -8,10 +8,8 @@ import numpy as np
 
 from qconvert.errors import BadInput
 from qconvert.evaluate.runners import ModelRunner, Runner
-from qconvert.ir import Node
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.failures import warn
+from qconvert.runtime.quantizers import quantizer_inputs
 from qconvert.script.values import map_leaves
 
 MOST_CLIPPED = 0.5  # of the values that are not zero, since a picture's black background lies within any range
@@ -29,39 +27,23 @@ def warn_if_clipped(runner: Runner, values: dict[str, Any]) -> None:
 
 
 def _at_quantizers(runner: ModelRunner, values: dict[str, Any]) -> str | None:
-    model = runner.model
-    model.interpret(model.prepare(runner.method, *runner.arguments(values)), watcher := _Quantizers(model.backend))
-    return watcher.finding
-
-
-class _Quantizers(GraphInterpreter):
-    """Looks at what is quantized before the model first returns to floats."""
-
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self.finding: str | None = None
-        self._is_at_input = True
-
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        self._is_at_input &= node.is_constant or not node.op.endswith(("dequantize", "_to_float"))
-        if node.op == "quantize" and self._is_at_input and not node.is_constant and args["x"].any():
-            x, scale = args["x"][args["x"] != 0], result.scale
-            low, high = ((bound - result.zero_point) * scale for bound in result.qparams.bounds)
-            share = float(((x < low - scale) | (x > high + scale)).float().mean())
-            if share > MOST_CLIPPED:
-                self.finding = (
-                    f"{share:.0%} of the first batch's nonzero values are clipped: they go from {x.min():.3g} to "
-                    f"{x.max():.3g}, and the range of its quantizer from {low:.3g} to {high:.3g}"
-                )
-        return result
+    found = quantizer_inputs(runner.model, runner.method, *runner.arguments(values), until_float=True)
+    for given, qparams in reversed(found):
+        x, scale = given[given != 0], qparams.scale
+        low, high = ((bound - qparams.zero_point) * scale for bound in qparams.bounds)
+        if len(x) and (share := float(((x < low - scale) | (x > high + scale)).float().mean())) > MOST_CLIPPED:
+            return (
+                f"{share:.0%} of the first batch's nonzero values are clipped: they go from {x.min():.3g} to "
+                f"{x.max():.3g}, and the range of its quantizer from {low:.3g} to {high:.3g}"
+            )
+    return None
 
 
 def _from_outside(runner: Runner, values: dict[str, Any]) -> str | None:
-    """An export shows no quantizer. But to halve values that it clips changes nothing, and to shrink them more does."""
+    """An export hides its quantizers. Values are clipped if halving them changes no output, though shrinking does."""
     given, halved, small = (runner.outputs(_larger_half_times(each, values)) for each in (1, 1 / 2, 1 / 1000))
     if all(map(np.array_equal, given, halved)) and not all(map(np.array_equal, given, small)):
-        return "most of the first batch's values seem clipped: to halve the larger half of them changes no output"
+        return "most of the first batch's values seem clipped: halving the larger half of them changes no output"
     return None
 
 

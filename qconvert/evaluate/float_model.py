@@ -1,7 +1,6 @@
 """The float model that a quantized one came from: the user's class with its weights, or a TorchScript file."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,29 +9,25 @@ import torch
 from torch import nn
 
 from qconvert.errors import BadInput, Unsupported, about
-from qconvert.evaluate.float_weights import is_torchscript, load_weights
-from qconvert.evaluate.recording import Recording, record
+from qconvert.evaluate.float_weights import load_weights
+from qconvert.evaluate.recording import Recorder, record
 from qconvert.evaluate.runners import Runner, arrays_of
 from qconvert.formats import read
+from qconvert.formats.float_checkpoint import is_torchscript
 from qconvert.frontends import compile_model
-from qconvert.frontends.eager import import_architecture
-from qconvert.frontends.eager.architecture import parameters_of
+from qconvert.frontends.eager.architecture import call_float_class, float_arguments, import_architecture, parameters_of
 from qconvert.frontends.eager.fx.tracing import for_evaluation
 from qconvert.frontends.input_scale import Arguments
+from qconvert.ir import Graph
 from qconvert.model.arrays import Array
-from qconvert.runtime import QTensor
-from qconvert.runtime.failures import bad_arguments
-from qconvert.runtime.inputs import Parameters, bind
 from qconvert.runtime.submodules import missing_submodule
-from qconvert.runtime.tensors import to_runtime
-from qconvert.script.values import map_leaves
 
 
 class FloatRunner(Runner):
     setting = "float"
 
     @abstractmethod
-    def record(self, values: dict[str, Any]) -> Recording: ...
+    def record(self, values: dict[str, Any]) -> Graph: ...
 
 
 def open_float(path: Path, architecture: str | None, module: str | None, method: str, device: str) -> FloatRunner:
@@ -53,16 +48,16 @@ class _FloatScript(FloatRunner):
     def outputs(self, values: dict[str, Any]) -> list[Array]:
         return arrays_of(self._model.call(self._method, *self._arguments(values)))
 
-    def record(self, values: dict[str, Any]) -> Recording:
+    def record(self, values: dict[str, Any]) -> Graph:
         with about(file=self.file):
             return record(self._model, self._method, *self._arguments(values))
 
     def _arguments(self, values: dict[str, Any]) -> Arguments:
-        return _float_arguments(values, self._model.parameters(self._method), self._model.device)
+        return float_arguments(values, self._model.parameters(self._method), self._model.device)
 
 
 class _FloatClass(FloatRunner):
-    """It runs as plain PyTorch."""
+    """The user's class, which runs as plain PyTorch. Hooks keep track of which of its modules is running."""
 
     def __init__(self, path: Path, architecture: nn.Module, module: str, method: str, device: str) -> None:
         self.file, self._method, self._device = str(path), method, torch.device(device)
@@ -77,40 +72,25 @@ class _FloatClass(FloatRunner):
             raise missing_submodule(module, module, modules)
         if not callable(function := getattr(modules[module], method, None)):
             raise BadInput(f"the float model has no method {method}", "Name a method of the architecture.")
-        self._function: Callable[..., Any] = modules[module] if method == "forward" else function
-        self._parameters, self._running = parameters_of(function), [module]
+        self._module, self._parameters, self._running = modules[module], parameters_of(function), [module]
         for name, each in root.named_modules():
-            if not isinstance(each, torch.jit.ScriptModule):  # which takes no hooks
+            if not isinstance(each, torch.jit.ScriptModule):  # a ScriptModule takes no hooks
                 each.register_forward_pre_hook(partial(self._enter, name))
                 each.register_forward_hook(self._leave, always_call=True)
 
     def outputs(self, values: dict[str, Any]) -> list[Array]:
-        return arrays_of(self._call(_float_arguments(values, self._parameters, self._device)))
+        args, kwargs = float_arguments(values, self._parameters, self._device)
+        return arrays_of(call_float_class(self._module, self._method, args, kwargs))
 
-    def record(self, values: dict[str, Any]) -> Recording:
+    def record(self, values: dict[str, Any]) -> Graph:
         with about(file=self.file):
-            arguments = _float_arguments(values, self._parameters, self._device)
-            recording = Recording(arguments)
-            with recording.watching_torch(lambda: self._running[-1]):
-                self._call(arguments)
-        return recording
-
-    def _call(self, arguments: Arguments) -> Any:
-        try:
-            with torch.no_grad():
-                return self._function(*arguments[0], **arguments[1])
-        except Exception as error:  # it runs the user's code
-            raise bad_arguments(f"the float model's {self._method}", "", arguments, error) from error
+            recorder = Recorder(arguments := float_arguments(values, self._parameters, self._device))
+            with recorder.watching_torch(lambda: self._running[-1]):
+                call_float_class(self._module, self._method, *arguments)
+        return recorder.graph
 
     def _enter(self, name: str, *_: Any) -> None:
         self._running.append(name)
 
     def _leave(self, *_: Any) -> None:
         self._running.pop()
-
-
-def _float_arguments(values: dict[str, Any], parameters: Parameters, device: torch.device) -> Arguments:
-    def as_float(leaf: Any) -> Any:
-        return tensor.dequantize() if isinstance(tensor := to_runtime(leaf, device), QTensor) else tensor
-
-    return map_leaves(as_float, bind(values, parameters))

@@ -1,6 +1,6 @@
 """One name for what an operator computes, whether it is float or quantized, in place or not."""
 
-from typing import Any
+from qconvert.ir import Node
 
 RANKS = (1, 2, 3)
 VARIANTS = ("", "_to_float", "_dynamic", "_weight_only")
@@ -29,8 +29,8 @@ IGNORING_VALUES = {name for fill in FILLS for name in (f"new_{fill}", f"{fill}_l
 SAME_VALUES = {"dequantize", "contiguous", "clone", "detach", "alias", "dropout", "feature_dropout"}
 
 
-def kind_of(op: str, args: Any) -> str:
-    if op == "activation":
-        return args["function"]
-    name = op.removeprefix("aten::").partition(".")[0].removesuffix("_")
-    return RECURRENT_AND_BAGS.get(op) or KINDS.get(name, name)
+def kind_of(node: Node) -> str:
+    if node.op == "activation":
+        return node.args["function"]
+    name = node.op.removeprefix("aten::").partition(".")[0].removesuffix("_")
+    return RECURRENT_AND_BAGS.get(node.op) or KINDS.get(name, name)

@@ -10,6 +10,7 @@ import numpy as np
 from qconvert import limits
 from qconvert.errors import BadInput, about
 from qconvert.formats.data_files import DataFile, StreamedArray
+from qconvert.messages import listed
 from qconvert.model.arrays import Array
 
 USUAL_NAMES = ("labels", "label", "targets", "target", "y")
@@ -20,7 +21,7 @@ REMEDY = "Save one class index for each sample, counted from 0, or one-hot rows.
 @dataclass
 class Labels:
     path: Path
-    name: str  # of the array in that file
+    name: str  # the name of the array in that file
     indices: Array
     one_hot_width: int | None
 
@@ -47,7 +48,7 @@ def read_labels(path: Path) -> Labels:
             values = {"arr_0": np.array(list(values.values()), float)}
         names = list(values) if len(values) == 1 else [name for name in values if name in USUAL_NAMES]
         if len(names) != 1:
-            cause = f"it holds {', '.join(list(values)[:8]) or 'nothing'}, and it is not clear which are the labels"
+            cause = f"it holds {listed(values) or 'nothing'}, and it is not clear which are the labels"
             raise BadInput(cause, "Save them alone, or under the name labels.")
         array = values[names[0]]
         if not isinstance(array, np.ndarray | StreamedArray) or not array.shape or array.dtype.kind not in "biuf":

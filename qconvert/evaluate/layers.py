@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,15 @@ from torch import Tensor
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.batches import first_working_size
 from qconvert.evaluate.float_model import FloatRunner
-from qconvert.evaluate.kinds import WEIGHTED
+from qconvert.evaluate.kinds import WEIGHTED, kind_of
 from qconvert.evaluate.pairing import Pair, Pairing
-from qconvert.evaluate.recording import Recording, Step, record
+from qconvert.evaluate.recording import activations, record
 from qconvert.evaluate.runners import ModelRunner
-from qconvert.evaluate.samples import Samples
+from qconvert.evaluate.samples import SampleFile
 from qconvert.evaluate.weights import WeightMatcher
+from qconvert.ir import Graph, Node, Value
 from qconvert.runtime import QTensor
+from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.failures import warn
 
 MOST_DB = 200.0  # stands for no error at all, since JSON has no infinity
@@ -57,16 +58,16 @@ class LayerError:
     def clipped(self) -> float:
         return self.clipped_values / max(self.values, 1)
 
-    def add(self, pair: Pair) -> None:
-        actual, own = _floats(pair.result.tensor), [_floats(each.tensor) for each in pair.step.inputs]
+    def add(self, pair: Pair, pairing: Pairing) -> None:
+        actual, own = _floats(pair.result), list(map(_floats, activations(pair.node)))
         if pair.chain:
-            own = [x.reshape(each.tensor.shape) for x, each in zip(own, pair.chain[0].inputs, strict=True)]
-        for step in pair.chain:
-            own = [step.rerun(own)]
-        self.total.add(_floats(pair.expected.tensor), actual)
+            own = [x.reshape(each.const.shape) for x, each in zip(own, activations(pair.chain[0]), strict=True)]
+        for node in pair.chain:
+            own = [pairing.rerun(node, own)]
+        self.total.add(_floats(pair.expected), actual)
         self.own.add(own[0], actual)
         self.values += actual.numel()
-        if isinstance(rounded := pair.step.outputs[0].tensor, QTensor):
+        if isinstance(rounded := pair.node.outputs[0].const, QTensor):
             (low, high), steps = rounded.qparams.bounds, (own[0] / rounded.scale).round_().add_(rounded.zero_point)
             self.clipped_values += int(torch.count_nonzero((steps < low) | (steps > high)))
         if not math.isfinite(self.total.noise + self.own.noise):
@@ -74,9 +75,9 @@ class LayerError:
 
 
 class LayerComparison:
-    """The first batch runs at once, which shows the batch size that both models take."""
+    """The constructor runs the first batch, to find a batch size that both models take. `finish` runs the rest."""
 
-    def __init__(self, model: ModelRunner, floats: FloatRunner, samples: Samples, size: int) -> None:
+    def __init__(self, model: ModelRunner, floats: FloatRunner, samples: SampleFile, size: int) -> None:
         self._model, self._floats, self._samples, self._matcher = model, floats, samples, WeightMatcher()
         self._errors: dict[str, LayerError] = {}
         self.sample_count = 0
@@ -116,48 +117,51 @@ class LayerComparison:
         with about(file=model.file):
             quantized = record(model.model, model.method, *model.arguments(values))
             module = model.model.source.root_name
-            if any(step.kind in ("convolution", "linear") and step.layer == module != "" for step in quantized.steps):
+            if module and {"convolution", "linear"} & {kind_of(x) for x in quantized.nodes if x.layer == module}:
                 cause = "alone, it cannot be compared with the float layers that may be fused into it"
                 raise Unsupported(cause, "Choose a submodule that holds it, or leave out --module.", layer=module)
-        pairing = Pairing(quantized, self._floats.record(values), self._matcher)
-        for step, name in _named_steps(quantized, pairing):
-            pair = pairing.pairs.get(step)
-            error = self._errors.setdefault(name, LayerError(len(self._errors), name, _operator(step, pair)))
+        pairing = Pairing(quantized, self._floats.record(values), self._matcher, GraphInterpreter(model.model.backend))
+        for node, name in _named_nodes(quantized, pairing):
+            pair = pairing.pairs.get(node)
+            error = self._errors.setdefault(name, LayerError(len(self._errors), name, _operator(node, pair)))
             if pair:
-                error.add(pair)
+                error.add(pair, pairing)
             else:
-                error.unpaired_reason = pairing.unpaired[step]
+                error.unpaired_reason = pairing.unpaired[node]
         self.sample_count += len(rows)
 
 
-def _named_steps(recording: Recording, pairing: Pairing) -> Iterator[tuple[Step, str]]:
-    """A layer's calls share its name. Other steps have their module's, or their operator's, numbered if it repeats."""
-    steps = [step for step in recording.steps if step in pairing.pairs or step in pairing.unpaired]
-    names = [_module_name(step, pairing.pairs.get(step)) for step in steps]
-    counts = Counter({name for step, name in zip(steps, names, strict=True) if _is_named_layer(step, name)})
-    for step, name in zip(steps, names, strict=True):
-        if _is_named_layer(step, name):
-            yield step, name
+def _named_nodes(graph: Graph, pairing: Pairing) -> Iterator[tuple[Node, str]]:
+    """A layer's calls share its name. Other nodes have their module's, or their operator's, numbered if it repeats."""
+    nodes = [node for node in graph.nodes if node in pairing.pairs or node in pairing.unpaired]
+    names = [_module_name(node, pairing.pairs.get(node)) for node in nodes]
+    counts = Counter({name for node, name in zip(nodes, names, strict=True) if _is_named_layer(node, name)})
+    for node, name in zip(nodes, names, strict=True):
+        if _is_named_layer(node, name):
+            yield node, name
         else:
-            name = name or f"({step.kind})"
+            name = name or f"({kind_of(node)})"
             counts[name] += 1
-            yield step, name + f" #{counts[name]}" * (counts[name] > 1)
+            yield node, name + f" #{counts[name]}" * (counts[name] > 1)
 
 
-def _is_named_layer(step: Step, name: str) -> bool:
-    return step.kind in WEIGHTED and bool(name)
+def _is_named_layer(node: Node, name: str) -> bool:
+    return kind_of(node) in WEIGHTED and bool(name)
 
 
-def _module_name(step: Step, pair: Pair | None) -> str:
-    """The float model's name for it, if the quantized one was frozen or is a flat graph."""
+def _module_name(node: Node, pair: Pair | None) -> str:
+    """A node of a frozen model or a flat graph has lost its name, so it takes that of its float twin."""
     twin = pair.chain[0].layer if pair and pair.chain else ""
-    return twin or step.layer if not step.layer or step.layer.startswith("CONSTANTS.") else step.layer
+    return twin or node.layer if not node.layer or node.layer.startswith("CONSTANTS.") else node.layer
 
 
-def _operator(step: Step, pair: Pair | None) -> str:
-    kinds = [step.kind, *("relu" if each.kind == "clamp" else each.kind for each in (pair.chain[1:] if pair else ()))]
+def _operator(node: Node, pair: Pair | None) -> str:
+    kinds = [
+        kind_of(node),
+        *("relu" if kind_of(each) == "clamp" else kind_of(each) for each in (pair.chain[1:] if pair else ())),
+    ]
     return " + ".join(kinds).replace("_", " ")
 
 
-def _floats(tensor: Any) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, QTensor) else tensor
+def _floats(value: Value) -> Tensor:
+    return value.const.dequantize() if isinstance(value.const, QTensor) else value.const

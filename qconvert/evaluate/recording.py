@@ -1,163 +1,130 @@
-"""Records each operator of one call, float or quantized, with its tensors as they were at the time."""
+"""Records one call of a float or quantized model as a graph in which every value keeps its tensor, in `const`.
+
+The graph is for comparing two models, so it is coarser than the one that `CompiledModel.capture` gives. It leaves out
+the nodes that compute constants or change no value, and a recurrent layer is one node, as it is in a float model.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from qconvert.evaluate.kinds import IGNORING_VALUES, RECURRENT_AND_BAGS, SAME_VALUES, WEIGHTED, kind_of
-from qconvert.ir import Node
+from qconvert.ir import Graph, Node, Storage, Value
 from qconvert.runtime import CompiledModel, QTensor
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import is_plain_tensor, storage_of, tensors_in
+from qconvert.runtime.inference import call_for_inference
+from qconvert.runtime.registry import Operator
+from qconvert.runtime.tensors import AnyTensor, is_plain_tensor, storage_of, tensors_in, type_of
 from qconvert.script.values import map_leaves
 from qconvert.torch_compat import DispatchMode, below_autograd, schema_of, without_dispatch_modes
 
-
-@dataclass(eq=False)
-class Activation:
-    """A tensor that depends on the input, or comes from a layer."""
-
-    tensor: Any
-    parents: list["Activation"]  # none for an input of the model
-    step: int | None = None  # the index of the step that returned it
+OVERWRITTEN = "overwritten"  # the operator of a node that gives a view its new value, when its storage is written
 
 
-@dataclass(eq=False)
-class Step:
-    op: str  # a node's operator, or torch's name for one
-    kind: str  # the same for an operator's float, quantized and in-place forms
-    layer: str
-    args: Any
-    function: Callable[[Any], Any]  # of `args`
-    operands: list[Activation | None]  # for each tensor in `args`; None for a constant
-    outputs: list[Activation] = field(default_factory=list)
-
-    @property
-    def inputs(self) -> list[Activation]:
-        return [operand for operand in self.operands if operand]
-
-    @property
-    def constants(self) -> list[Any]:
-        return [tensor for tensor, operand in zip(tensors_in(self.args), self.operands, strict=True) if not operand]
-
-    def rerun(self, inputs: list[Tensor]) -> Tensor:
-        """Its first output for other inputs. It is given copies, since it may work in place."""
-        given, operands = iter(inputs), iter(self.operands)
-
-        def argument(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            if next(operands):
-                return next(given).clone()
-            return leaf if self.kind in WEIGHTED else leaf.clone()
-
-        return tensors_in(self.function(map_leaves(argument, self.args)))[0]
+def activations(node: Node) -> list[Value]:
+    """Those of a node's inputs that depend on the model's input, or come from a layer."""
+    return [value for value in node.inputs if not value.is_constant]
 
 
-class Recording:
+def record(model: CompiledModel, method: str, args: Any, kwargs: Any) -> Graph:
+    call = model.prepare(method, args, kwargs)
+    recorder = Recorder((call.args, call.kwargs))
+    with recorder.watching_torch():
+        call_for_inference(model.device, model.source.run, _RecordingDispatcher(model, recorder), call)
+    return recorder.graph
+
+
+class Recorder:
     def __init__(self, inputs: Any) -> None:
-        self.steps: list[Step] = []
-        self.activations: list[Activation] = []  # each after its parents
-        self._current: dict[int, dict[int, tuple[Any, Activation]]] = defaultdict(dict)  # by storage, then by `id`
-        self._is_in_step = False
-        for tensor in filter(is_plain_tensor, tensors_in(inputs)):
-            self._add(Activation(tensor, []))
+        # The latest value of each activation, by its storage and then by its `id`.
+        self._latest: dict[int, dict[int, tuple[AnyTensor, Value]]] = defaultdict(dict)
+        self._is_in_node = False
+        self.graph = Graph(list(map(self._new_value, _plain_tensors(inputs))), [], [])
 
     @contextmanager
     def watching_torch(self, layer: Callable[[], str] = str) -> Iterator[None]:
-        """Within, the operators that Python code calls are recorded. `layer` names the module that is running."""
+        """Records the operators that Python code calls in the block. `layer` names the module that is running."""
         with below_autograd(), _TorchOperators(self, layer):
             yield
 
-    def run(self, op: str, layer: str, function: Callable[[Any], Any], args: Any, written: Any = ()) -> Any:
-        """`function(args)`, as one step. It changes the tensors in `written`."""
-        if self._is_in_step:
-            return function(args)
-        self._is_in_step = True
+    def add(self, node: Node, run: Callable[[], Any]) -> Any:
+        """Returns `run()`, and records it as `node`, whose arguments are still tensors."""
+        if self._is_in_node:
+            return run()
+        self._is_in_node = True
         try:
             with without_dispatch_modes():
-                step = Step(op, kind_of(op, args), layer, args, function, list(map(self._find, tensors_in(args))))
-                for tensor in filter(is_plain_tensor, tensors_in(written)):
-                    self._before_write(tensor, step)
-                result = function(args)
-                self._note(step, list(filter(is_plain_tensor, tensors_in(result))))
+                written = _plain_tensors([node.args.get(name) for name in node.writes])
+                node.args = map_leaves(self._argument, node.args)
+                for tensor in written:
+                    self._before_write(tensor, node)
+                self._append(node, _plain_tensors(result := run()))
             return result
         finally:
-            self._is_in_step = False
+            self._is_in_node = False
 
-    def _note(self, step: Step, results: list[Any]) -> None:
-        if not results or step.kind in IGNORING_VALUES or not (step.inputs or step.kind in WEIGHTED):
+    def _argument(self, leaf: Any) -> Any:
+        if not is_plain_tensor(leaf):
+            return leaf
+        latest = self._latest[storage_of(leaf)].get(id(leaf))
+        return latest[1] if latest else Value(type_of(leaf), Storage(depends_on_input=False), leaf)
+
+    def _append(self, node: Node, results: list[AnyTensor]) -> None:
+        kind, inputs = kind_of(node), activations(node)
+        if not results or kind in IGNORING_VALUES or not (inputs or kind in WEIGHTED):
             return
-        if step.kind in SAME_VALUES:
-            self._current[storage_of(results[0])][id(results[0])] = results[0], step.inputs[0]
-            return
-        step.outputs = [self._add(Activation(tensor, step.inputs, len(self.steps))) for tensor in results]
-        self.steps.append(step)
+        if kind in SAME_VALUES:
+            self._latest[storage_of(results[0])][id(results[0])] = results[0], inputs[0]
+        else:
+            node.outputs = list(map(self._new_value, results))
+            self.graph.nodes.append(node)
 
-    def _before_write(self, target: Any, step: Step) -> None:
-        """Earlier steps keep a copy of each view of `target`."""
-        for tensor, old in list(self._current[storage_of(target)].values()):
-            if old.tensor is tensor:
-                old.tensor = (
-                    replace(tensor, data=tensor.data.clone()) if isinstance(tensor, QTensor) else tensor.clone()
-                )
-            self._add(Activation(tensor, [old, *step.inputs]))
+    def _before_write(self, target: AnyTensor, writer: Node) -> None:
+        """Gives each view of `target` a new value. Its old value keeps a copy of the tensor."""
+        for view, old in list(self._latest[storage_of(target)].values()):
+            if old.const is view:
+                old.const = replace(view, data=view.data.clone()) if isinstance(view, QTensor) else view.clone()
+            args = {"view": old, "sources": activations(writer)}
+            self.graph.nodes.append(Node(OVERWRITTEN, args, [self._new_value(view)], writer.layer))
 
-    def _find(self, tensor: Any) -> Activation | None:
-        return self._current[storage_of(tensor)].get(id(tensor), (None, None))[1] if is_plain_tensor(tensor) else None
-
-    def _add(self, activation: Activation) -> Activation:
-        self._current[storage_of(activation.tensor)][id(activation.tensor)] = activation.tensor, activation
-        self.activations.append(activation)
-        return activation
+    def _new_value(self, tensor: AnyTensor) -> Value:
+        value = Value(type_of(tensor), Storage(depends_on_input=True), tensor)
+        self._latest[storage_of(tensor)][id(tensor)] = tensor, value
+        return value
 
 
-def record(model: CompiledModel, method: str, args: Any, kwargs: Any) -> Recording:
-    call = model.prepare(method, args, kwargs)
-    recording = Recording((call.args, call.kwargs))
-    with recording.watching_torch():
-        model.interpret(call, _Nodes(model, recording), _WholeLayers)
-    return recording
-
-
-class _Nodes(GraphInterpreter):
-    def __init__(self, model: CompiledModel, recording: Recording) -> None:
-        super().__init__(model.backend)
-        self.recording = recording
-
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        written = [args.get(name) for name in node.writes]
-        return self.recording.run(node.op, node.layer, partial(super().run_node, node), args, written)
-
-
-class _WholeLayers(Dispatcher):
-    """Makes one step of a layer that is several nodes, since its float form is one operator."""
+class _RecordingDispatcher(Dispatcher):
+    def __init__(self, model: CompiledModel, recorder: Recorder) -> None:
+        super().__init__(model.backend, model.names)
+        self._recorder = recorder
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        whole = partial(super().call, name)
+        run = partial(super().call, name, *args, **kwargs)
         if name not in RECURRENT_AND_BAGS:
-            return whole(*args, **kwargs)
-        assert self.builder and isinstance(self.builder.interpreter, _Nodes)
-        return self.builder.interpreter.recording.run(name, self.layer, partial(_apply, whole), (args, kwargs))
+            return run()
+        return self._recorder.add(Node(name, {"args": args, **kwargs}, [], self.layer), run)
+
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        node = Node(operator.name, operator.named(args, kwargs), [], self.layer_of(args), operator.writes)
+        return self._recorder.add(node, partial(super().apply, operator, args, kwargs))
 
 
 class _TorchOperators(DispatchMode):
-    def __init__(self, recording: Recording, layer: Callable[[], str]) -> None:
+    """Unlike the mode of `inspect --graph`, it goes on after a branch on values, and records custom operators too."""
+
+    def __init__(self, recorder: Recorder, layer: Callable[[], str]) -> None:
         super().__init__()
-        self._recording, self._layer = recording, layer
+        self._recorder, self._layer = recorder, layer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, parameters = kwargs or {}, getattr(schema_of(func), "arguments", ())
         named = {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
-        written = [named.get(each.name) for each in parameters if each.alias_info and each.is_write]
-        return self._recording.run(func.name(), self._layer(), partial(_apply, func), (args, kwargs), written)
+        writes = tuple(each.name for each in parameters if each.alias_info and each.is_write)
+        return self._recorder.add(Node(func.name(), named, [], self._layer(), writes), partial(func, *args, **kwargs))
 
 
-def _apply(function: Callable[..., Any], arguments: Any) -> Any:
-    return function(*arguments[0], **arguments[1])
+def _plain_tensors(values: Any) -> list[AnyTensor]:
+    return list(filter(is_plain_tensor, tensors_in(values)))

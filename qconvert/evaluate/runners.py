@@ -6,6 +6,7 @@ from typing import Any
 
 from qconvert.errors import about
 from qconvert.frontends.input_scale import Arguments
+from qconvert.messages import listed
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.failures import warn
@@ -17,12 +18,12 @@ class Runner(ABC):
     file: str
     setting: str  # what runs it, in words
     has_state = False  # whether it is known to carry values from one call to the next
-    # To try if it refuses the batch size that was asked for. A trace does not declare the one that it is fixed to.
+    # The batch sizes to try if it refuses the one that was asked for. A trace may be fixed to one without saying so.
     batch_sizes: Sequence[int] = (1, 2, 4, 8, 16, 32)
 
     @abstractmethod
     def outputs(self, values: dict[str, Any]) -> list[Array]:
-        """Flattened in order, and dequantized."""
+        """The outputs of one call, flattened in order and dequantized."""
 
 
 class ModelRunner(Runner):
@@ -40,5 +41,5 @@ class ModelRunner(Runner):
 def arrays_of(result: Any) -> list[Array]:
     outputs = [(name, output_arrays(leaf)) for name, leaf in named_leaves("output", result)]
     if left_out := [name for name, arrays in outputs if not arrays]:
-        warn("", f"{', '.join(left_out[:8])} is left out: it is neither a tensor, a number nor a string.")
+        warn("", f"{listed(left_out)} is left out: it is neither a tensor, a number nor a string.")
     return [array for _, arrays in outputs for array in arrays]

@@ -17,7 +17,7 @@ from qconvert.runtime.inputs import narrowed
 from qconvert.script.values import leaves, map_leaves, named_leaves
 
 
-class Samples:
+class SampleFile:
     """The first input with more than one row gives the count. An input of another length goes whole to every call."""
 
     def __init__(self, file: DataFile, without: str | None = None) -> None:
@@ -54,11 +54,11 @@ class Samples:
 
 
 @contextmanager
-def open_samples(path: Path, without: str | None = None) -> Iterator[Samples]:
+def open_samples(path: Path, without: str | None = None) -> Iterator[SampleFile]:
     """`without` names a value that is no input, such as the labels."""
     with ExitStack() as closing:
         with about(file=path):
-            samples = Samples(DataFile(path, closing), without)
+            samples = SampleFile(DataFile(path, closing), without)
         yield samples
 
 

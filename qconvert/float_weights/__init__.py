@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qconvert.errors import CheckFailed, Unsupported, about
-from qconvert.float_weights.comparison import Comparison, NotCompared
+from qconvert.float_weights.comparison import FloatCheck, NotCompared
 from qconvert.float_weights.filling import fill
 from qconvert.float_weights.probe import Probe
 from qconvert.float_weights.saved import Saved
@@ -44,11 +44,11 @@ def float_weights(
         identities = fill(saved, probe)
         tensors = {key: _storable(key, value) for key, value in filled.state_dict().items()}
         try:
-            comparison = Comparison(model, architecture, filled, tolerance)
+            check = FloatCheck(model, architecture, filled, tolerance)
             if example:
-                agreement, where = comparison.on_example(example, is_seeded), ""
+                agreement, where = check.on_example(example, is_seeded), ""
             else:
-                agreement, (shape, _) = comparison.on_made_up_inputs(probe.shapes)
+                agreement, (shape, _) = check.on_made_up_inputs(probe.shapes)
                 where = f" on a seeded {'x'.join(map(str, shape))}"
             if agreement.ok and agreement.is_constant:
                 raise NotCompared(f"the quantized model's output{where} is constant, which shows nothing")

@@ -7,17 +7,16 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from qconvert.errors import BadInput, QconvertError, Unsupported
-from qconvert.float_weights.probe import Shape, call_float
+from qconvert.float_weights.probe import Shape, call_on
 from qconvert.frontends import compile_model
-from qconvert.ir import Node
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.agreement import Agreement, Tolerance, compare
-from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.inputs import bind, seeded_inputs
+from qconvert.runtime.quantizers import quantizer_inputs
 from qconvert.runtime.tensors import flat_arrays
 
 MOST_TRIES = 3
@@ -25,10 +24,10 @@ DEVIATIONS = 8  # how many standard deviations of a seeded input fill the range 
 
 
 class NotCompared(Exception):
-    """Its text says why."""
+    """The two models could not be compared. The message says why."""
 
 
-class Comparison:
+class FloatCheck:
     """The model's warnings are hidden: they are about running it, which was not asked for."""
 
     def __init__(self, model: Model, architecture: nn.Module, filled: nn.Module, tolerance: Tolerance) -> None:
@@ -43,13 +42,13 @@ class Comparison:
         try:
             with warnings.catch_warnings(action="ignore"):
                 values = _in_calibrated_range(self.compiled, values) if is_seeded else values
-                expected = flat_arrays(_call(self.compiled, values))
+                expected = flat_arrays(self.compiled.call("forward", *_arguments(self.compiled, values)))
         except Unsupported as error:
             raise _does_not_run(error) from error
-        return compare(flat_arrays(call_float(self.filled, values)), expected, self.tolerance)
+        return compare(flat_arrays(call_on(self.filled, values)), expected, self.tolerance)
 
     def on_made_up_inputs(self, shapes: list[Shape]) -> tuple[Agreement, Shape]:
-        """The best of a few. At another size than it was calibrated for, a pooled layer's values leave their range."""
+        """Tries a few shapes, since a pooled layer's values leave their range at a size that was not calibrated."""
         found: list[tuple[Agreement, Shape]] = []
         for shape in shapes:
             with suppress(BadInput):
@@ -60,7 +59,7 @@ class Comparison:
                 break
         if not found:
             raise NotCompared("no input was given, and none that was tried fits the model")
-        return min(found, key=lambda each: (each[0].ok, each[0].mean_error))  # what is ok here is constant
+        return min(found, key=lambda each: (each[0].ok, each[0].mean_error))  # any that is ok has a constant output
 
 
 def _does_not_run(error: QconvertError) -> NotCompared:
@@ -68,34 +67,19 @@ def _does_not_run(error: QconvertError) -> NotCompared:
     return NotCompared(f"the quantized model does not run ({cause})")
 
 
-def _call(compiled: CompiledModel, values: dict[str, Any], interpreter: GraphInterpreter | None = None) -> Any:
-    args, kwargs = bind(deepcopy(values), compiled.parameters("forward"))
-    return compiled.interpret(compiled.prepare("forward", args, kwargs), interpreter)
+def _arguments(compiled: CompiledModel, values: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    return bind(deepcopy(values), compiled.parameters("forward"))
 
 
 def _in_calibrated_range(compiled: CompiledModel, values: dict[str, Any]) -> dict[str, Any]:
-    """Only the quantized model clips its input, so noise outside that range would make the two differ."""
-    copy = compiled.copy()
-    _call(copy, values, watcher := _InputRanges(copy, values))
-    return values | watcher.moved
-
-
-class _InputRanges(GraphInterpreter):
-    """Moves each input that is quantized as it is into the range of its quantizer."""
-
-    def __init__(self, model: CompiledModel, values: dict[str, Any]) -> None:
-        super().__init__(model.backend)
-        self.values, self.moved = values, dict[str, Any]()
-
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        result = super().run_node(node, args)
-        if node.op == "quantize" and isinstance(x := args["x"], Tensor):
-            is_signed = result.data.dtype.is_signed
-            zero_point, steps = result.zero_point + 128 * is_signed, 255 if is_signed else 127
-            # A file does not say whether the range was reduced to 0..127. That half is safe unless it lacks zero.
-            steps = 255 if zero_point > 96 else steps
-            for name, value in self.values.items():
-                if np.array_equal(value, x.numpy(force=True)):
-                    in_steps = (steps / 2 + value * (steps / DEVIATIONS)).clip(0, steps)
-                    self.moved.setdefault(name, ((in_steps - zero_point) * result.scale).astype(value.dtype))
-        return result
+    """Moves each input that is quantized unchanged into its quantizer's range, since the float class clips nothing."""
+    moved: dict[str, Any] = {}
+    for x, (scale, zero_point, dtype) in quantizer_inputs(compiled.copy(), "forward", *_arguments(compiled, values)):
+        zero_point += 128 * dtype.is_signed
+        # A file does not say whether the range was reduced to 0..127. That half is safe unless it lacks zero.
+        steps = 255 if dtype.is_signed or zero_point > 96 else 127
+        for name, value in values.items():
+            if np.array_equal(value, x.numpy(force=True)):
+                in_steps = (steps / 2 + value * (steps / DEVIATIONS)).clip(0, steps)
+                moved.setdefault(name, ((in_steps - zero_point) * scale).astype(value.dtype))
+    return values | moved

@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from qconvert.float_weights.norms import fold_out
 from qconvert.float_weights.probe import Probe
 from qconvert.float_weights.saved import NAMELESS, Saved
-from qconvert.frontends.eager.entries import Entries, Mismatch
-from qconvert.frontends.eager.rules import CPU
+from qconvert.frontends.eager.entries import Mismatch
 from qconvert.frontends.eager.sparse import take_tensor
 from qconvert.frontends.eager.weight_norm import match_weight_norm
 from qconvert.model import Layer
 from qconvert.model.tree import join
-from qconvert.runtime.tensors import to_runtime
-from qconvert.script.values import Instance, map_leaves
+from qconvert.script.values import Instance
 from qconvert.torch_compat import buffers_of, parameters_of, unsaved_buffers_of
 
 # What only quantizing needs: observers, copies beside a packed weight, and the scales that FX keeps in its graph.
@@ -46,8 +44,8 @@ def fill(saved: Saved, probe: Probe) -> list[str]:
                 places.setdefault(id(own), []).append((path, key))
             elif _is_zero(entries.values.get(join(name, key))):  # old releases packed zeros for no bias
                 entries.ignore(name, key)
-        if type(module).set_extra_state is not nn.Module.set_extra_state:
-            _set_extra_state(module, name, entries)
+        for state in entries.extra_state(name, module).values():
+            module.set_extra_state(state)
     for tied in places.values():
         if (value := _value(tied, saved)) is not None:
             for path, key in tied:
@@ -86,13 +84,6 @@ def _value(places: list[Place], saved: Saved) -> Tensor | None:
         if (found[name].double() - found[best].double()).norm() > TIED_ERROR * found[best].double().norm():
             entries.differ(name, f"unlike {best}", "the same tensor")
     return nn.Parameter(found[best], requires_grad=False) if isinstance(own, nn.Parameter) else found[best]
-
-
-def _set_extra_state(module: nn.Module, name: str, entries: Entries) -> None:
-    if entries.holds(name, "_extra_state"):
-        module.set_extra_state(map_leaves(lambda leaf: to_runtime(leaf, CPU), entries.take(name, "_extra_state")))
-    else:
-        entries.miss(join(name, "_extra_state"))
 
 
 def _ignore_the_rest(saved: Saved) -> None:

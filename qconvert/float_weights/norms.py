@@ -7,7 +7,6 @@ import numpy as np
 from qconvert.errors import Unsupported
 from qconvert.float_weights.probe import FOLDING_LAYERS, NORMS, Probe
 from qconvert.float_weights.saved import Saved
-from qconvert.formats.state_dict import BATCH_NORM_VERSION
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join
 
@@ -18,7 +17,11 @@ def fold_out(saved: Saved, probe: Probe) -> list[str]:
     paths: dict[Any, list[str]] = {}
     for path, module in modules.items():
         paths.setdefault(module, []).append(path)
-    norms = [each[0] for module, each in paths.items() if isinstance(module, NORMS) and _is_absent(saved, each)]
+    norms = [
+        each[0]
+        for module, each in paths.items()
+        if isinstance(module, NORMS) and all(entries.has_folded(saved.names[path], module) for path in each)
+    ]
     biases = {
         each[0]: bias
         for module, each in paths.items()
@@ -39,19 +42,12 @@ def fold_out(saved: Saved, probe: Probe) -> list[str]:
         if carried and len(layers) > 1:
             continue  # one batch norm cannot carry a bias for only some of its inputs
         bias = biases[carried[0]] if carried else np.zeros(channels, np.float32)
-        if carried:
-            _leave_out_bias(saved, paths[modules[carried[0]]])
+        for path in paths[modules[carried[0]]] if carried else ():
+            entries.ignore(saved.names[path], "bias")
         made = _identity(modules[norm], bias)
         entries.exchange([], {join(saved.names[norm], key): value for key, value in made.items()})
         identities.append(norm)
     return identities
-
-
-def _is_absent(saved: Saved, paths: list[str]) -> bool:
-    """Fusing leaves an Identity, which saves no keys, and has another version than a batch norm."""
-    entries, names = saved.entries, [saved.names[path] for path in paths]
-    is_there = any(entries.holds(name) or entries.versions.get(name) == BATCH_NORM_VERSION for name in names)
-    return bool(saved.modules[paths[0]].track_running_stats) and not is_there
 
 
 def _by_channels(norm: str, unknown: list[str], free: dict[str, Array], saved: Saved) -> set[str | None]:
@@ -70,13 +66,8 @@ def _by_channels(norm: str, unknown: list[str], free: dict[str, Array], saved: S
     return set(gained or fitting[:1]) if len(fitting) >= len(rivals) else set()
 
 
-def _leave_out_bias(saved: Saved, paths: list[str]) -> None:
-    for path in paths:
-        saved.entries.ignore(saved.names[path], "bias")
-
-
 def _identity(norm: Any, bias: Array) -> dict[str, Array]:
-    """In evaluation, (x - mean) / sqrt(variance + eps) * weight + bias."""
+    """The tensors with which (x - mean) / sqrt(variance + eps) * weight + bias only adds `bias`."""
     zeros, ones = np.zeros_like(bias), np.ones_like(bias)
     made = {"running_mean": zeros, "running_var": ones - norm.eps}
     made |= {} if norm.weight is None else {"weight": ones}

@@ -1,10 +1,8 @@
 """What the float class's code shows: the order of its layers, and which of them feeds each batch norm."""
 
 import warnings
-from contextlib import redirect_stdout, suppress
-from copy import deepcopy
+from contextlib import suppress
 from functools import partial
-from io import StringIO
 from itertools import pairwise
 from typing import Any
 from weakref import ref
@@ -13,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from qconvert.errors import BadInput, QconvertError, Unsupported, summary
-from qconvert.frontends.eager.architecture import parameters_of
+from qconvert.errors import QconvertError, Unsupported
+from qconvert.frontends.eager.architecture import call_float_class, float_arguments, parameters_of
 from qconvert.frontends.eager.fx.patterns import BATCH_NORMS, WEIGHTED
 from qconvert.frontends.eager.fx.tracing import for_evaluation, traced
 from qconvert.frontends.eager.rules import CPU
-from qconvert.runtime.inputs import bind, seeded_inputs
-from qconvert.runtime.tensors import map_tree, to_runtime
+from qconvert.messages import quietly
+from qconvert.runtime.inputs import seeded_inputs
 from qconvert.torch_compat import children_of
 
 NORMS: tuple[Any, ...] = tuple(BATCH_NORMS)
@@ -39,7 +37,7 @@ class Probe:
     def __init__(self, architecture: nn.Module, example: dict[str, Any] | None) -> None:
         self.architecture = architecture
         self.called: list[str] = []  # the modules' names, in the order of their first calls
-        self.shapes: list[Shape] = []  # those worth trying for a made-up input, of which the class takes the first
+        self.shapes: list[Shape] = []  # the shapes to try for a made-up input. The class takes the first.
         self._feeders: dict[str, set[str | None]] = {}
         if example:
             self._watch(example)
@@ -75,27 +73,22 @@ class Probe:
             elif isinstance(output, Tensor) and isinstance(module, FOLDING_LAYERS):
                 outputs[id(output)] = ref(output), name
             elif getattr(module, "inplace", False) and not isinstance(module, nn.Dropout):
-                outputs.pop(id(output), None)  # the same tensor, with other values
+                outputs.pop(id(output), None)  # the tensor no longer holds the layer's output
 
         for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            if not isinstance(module, torch.jit.ScriptModule):  # a ScriptModule takes no hooks
                 module.register_forward_hook(partial(watch, name))
-        call_float(model, values)
+        call_on(model, values)
         self.called, self._feeders = list(called), feeders
 
 
-def call_float(model: nn.Module, values: dict[str, Any]) -> Any:
-    given = bind(deepcopy(values), parameters_of(model.forward))
-    args, kwargs = map_tree(lambda leaf: to_runtime(leaf, CPU), given)
-    try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
-            return model.float()(*args, **kwargs)
-    except Exception as error:  # it runs the user's `forward`
-        raise BadInput(f"the float class fails on the example ({summary(error)})") from error
+def call_on(model: nn.Module, values: dict[str, Any]) -> Any:
+    with quietly():
+        return call_float_class(model.float(), "forward", *float_arguments(values, parameters_of(model.forward), CPU))
 
 
 def _runnable(architecture: nn.Module) -> nn.Module:
-    """Its values do not matter, so a class on the meta device gets zeros."""
+    """A copy that can run. Its values do not matter, so a tensor on the meta device becomes zeros."""
     model = for_evaluation(architecture)
     for module in model.modules():
         for key, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -106,7 +99,7 @@ def _runnable(architecture: nn.Module) -> nn.Module:
 
 
 def _likely_shapes(architecture: nn.Module) -> list[Shape]:
-    """From the first layer that the class defines."""
+    """Guesses the input's shape from the first layer that the class defines."""
     module: Any
     for module in architecture.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -122,7 +115,7 @@ def _likely_shapes(architecture: nn.Module) -> list[Shape]:
 
 
 def _feeders_in_code(module: nn.Module, prefix: str) -> dict[str, set[str | None]]:
-    """By tracing one module with torch.fx. If that fails, a Sequential still shows its order."""
+    """Finds the feeders by tracing one module with torch.fx. If that fails, a Sequential still shows its order."""
     found: dict[str, set[str | None]] = {}
     try:
         with warnings.catch_warnings(action="ignore"):

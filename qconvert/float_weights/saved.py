@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch import nn
 from qconvert.formats.pickled_graph import without_own_program
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
-from qconvert.frontends.eager.prefixes import unwrapped
 from qconvert.frontends.eager.rules import ModuleInfo
+from qconvert.matching import unwrapping
 from qconvert.migrate.folded import is_folded
 from qconvert.model import Convolution, Layer, Model, QuantizedArray, RecurrentCell
 from qconvert.model.tree import join
@@ -36,7 +36,7 @@ class Saved:
         model = fitted(_flat(model), architecture)
         self.modules = dict(architecture.named_modules(remove_duplicate=False))
         tensors = {key: value for key, value in model.root.attributes.items() if not _is_packed(value)}
-        self._plain = _unwrapping([*tensors, *model.layers], architecture)
+        self._plain = unwrapping([*tensors, *model.layers], architecture.state_dict())
         self._layers = {self._plain(name): layer for name, layer in model.layers.items()}
         tensors = {self._plain(key): _as_floats(value) for key, value in tensors.items()}
         self.entries = Entries(replace(model, root=Instance("", tensors), versions={}))
@@ -74,7 +74,7 @@ class Saved:
             self._put(name, "{}", [self._in_geometry_of(module, name, self._layers.pop(name))])
 
     def _take(self, name: str, *keys: str) -> list[Layer]:
-        """The layers of all these keys, or none."""
+        """Removes and returns the layers of these keys. If one is absent, it takes none."""
         names = [join(name, key) for key in keys]
         return [self._layers.pop(each) for each in names] if all(each in self._layers for each in names) else []
 
@@ -151,12 +151,6 @@ def _flat(model: Model) -> Model:
         return model
     tensors = {path: value for path, value in model.walk() if isinstance(value, Layer | np.ndarray | QuantizedArray)}
     return Model(Instance("", tensors), model.origin, path=model.path)
-
-
-def _unwrapping(keys: list[str], architecture: nn.Module) -> Callable[[str], str]:
-    """Names are compared without those of wrappers such as DataParallel, unless two would then be the same."""
-    sides = keys, architecture.state_dict().keys()
-    return unwrapped if all(len(set(map(unwrapped, side))) == len(set(side)) for side in sides) else str
 
 
 def _is_packed(value: Any) -> bool:

@@ -1,21 +1,26 @@
-"""Takes the tensors out of a checkpoint that torch loads only by running code from it, or out of its artifact."""
+"""Reads the tensors of a checkpoint that need not hold a quantized model, without running code from it."""
 
 import re
+from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from qconvert.errors import Unsupported
 from qconvert.formats import artifact
-from qconvert.formats.checkpoint import models_by_key
-from qconvert.formats.containers import open_container
+from qconvert.formats.checkpoint import is_quantized, models_by_key
+from qconvert.formats.containers import Container, open_container
+from qconvert.formats.decoder import Decoder, ForeignObject
 from qconvert.formats.files import is_safetensors, reading
 from qconvert.formats.flat_entries import FlatEntries, flat_entries, flat_other_entries
 from qconvert.formats.other_entries import restored
 from qconvert.formats.package import Package, is_package
-from qconvert.formats.pickled_module import module_state
+from qconvert.formats.pickled_module import flatten_module, module_state
 from qconvert.formats.pt2_container import is_pt2
 from qconvert.formats.records import ORDERED_DICT
 from qconvert.formats.state_dict import named_entries
+from qconvert.formats.tensor_files import read_values
+from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.model.tree import join
 
@@ -29,25 +34,55 @@ def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
     with reading(path) as file:
         if is_safetensors(file):
             flat = _from_artifact(artifact.read(path), key)
-        else:
-            container = None if is_pt2(file) else Package(file) if is_package(file) else open_container(file)
-            if (
-                not container
-                or container.is_archive
-                or (isinstance(container, Package) and container.scripted_models())
-            ):
-                raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
+        elif container := _checkpoint(file):
             flat = _from_records(container.unpickle(), key)
+        else:
+            raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
         if not flat.tensors:
             raise Unsupported("it holds no tensor", "Give the file that holds the model.")
         return flat
+
+
+def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
+    """Each float state dict of a file, by its key. Unlike in `read_tensors`, a module's extra state stays whole."""
+    with reading(path) as file:
+        if is_safetensors(file):
+            return {"": read_values(path)}
+        models, decoder = models_by_key(open_container(file).unpickle()), Decoder()
+        if any(map(is_quantized, models.values())):
+            raise Unsupported("it is quantized", remedy)
+        return {key: _state_dict(saved, decoder) for key, saved in models.items()}
+
+
+def is_torchscript(path: Path) -> bool:
+    with reading(path) as file:
+        return not is_safetensors(file) and open_container(file).is_archive
+
+
+def _checkpoint(file: BufferedReader) -> Container | None:
+    """Returns None for a file that holds a program."""
+    if is_pt2(file):
+        return None
+    if is_package(file):
+        return None if (package := Package(file)).scripted_models() else package
+    return None if (container := open_container(file)).is_archive else container
+
+
+def _state_dict(saved: Any, decoder: Decoder) -> dict[str, Any]:
+    if module_state(saved) is not None:
+        return flatten_module(saved, decoder)[0]
+    entries = {}
+    for name, value in named_entries(saved).items():
+        with suppress(ForeignObject):  # a checkpoint may hold objects of any class beside its tensors
+            entries[name] = decoder.decode(value, name)
+    return entries
 
 
 def _from_records(saved: Any, key: str | None) -> FlatEntries:
     if key is None:
         return flat_entries(saved)
     if key not in (models := models_by_key(saved)):
-        keys = ", ".join(map(repr, list(models)[:20]))
+        keys = listed(map(repr, models), 20)
         raise Unsupported(f"it has no model under the key {key!r}", f"Leave out --key, or choose from: {keys}.")
     return flat_entries(models[key], with_attributes=False)
 

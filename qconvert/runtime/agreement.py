@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from qconvert.runtime.output_ranges import FEW_VALUES, FEWEST_STEPS, Mask, Values, parts
 
-TIE_IN_STEPS = 2.5  # each of two scores may round the other way
+TIE_IN_STEPS = 2.5  # in quantization steps: each of two scores may round the other way
 TIE_IN_MEAN_ERRORS = 4  # noise seldom moves two scores further apart than this
 CHANGED_ANSWERS = 0.1  # the share of top-1 answers that may differ without a near tie
-WIDEST_LOGITS = 4  # the most of their range that counts, so that a probability of nearly 0 does not stretch it
-NEAR_INTEGER = 0.01  # of the range, as for pixel coordinates that were rounded
+WIDEST_LOGITS = 4  # caps the range of logits, which a probability of nearly 0 would stretch
+NEAR_INTEGER = 0.01  # integers within this share of the range count as equal, as rounded pixel coordinates do
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Agreement:
     top1_total: int = 0
     mismatch: str | None = None  # why the outputs cannot be compared at all: their count, a shape, a NaN
     other_answers: str | None = None  # which top-1 answers or integers differ, if too many do
-    is_constant: bool = False  # every expected output repeats one value, so to agree with them shows nothing
+    is_constant: bool = False  # every expected output repeats one value, so agreement shows nothing
 
     @property
     def ok(self) -> bool:
@@ -111,14 +111,14 @@ def _real(array: NDArray[Any]) -> Values:
 
 
 def _is_constant(array: NDArray[Any]) -> bool:
-    """A single value is an answer, unless it is zero, as behind a ReLU."""
+    """An output of a single value counts as constant only if it is a float zero, as a ReLU may give."""
     if array.size == 1 and array.dtype.kind != "f":
         return False
     return not array.any() if array.size <= 1 else bool((array == array.flat[0]).all())
 
 
 def _holds_answers(got: NDArray[Any], wanted: NDArray[Any]) -> bool:
-    """Labels, tokens and flags. Narrow integers with a wide range are pixels, sound or quantized values instead."""
+    """Whether these are labels, tokens or flags. Narrow integers with a wide range are signals, such as pixels."""
     integers = [each for each in (got, wanted) if each.dtype.kind in "biu"]
     return bool(integers) and bool(integers[0].itemsize > 2 or np.ptp(_real(wanted)) < FEWEST_STEPS)
 

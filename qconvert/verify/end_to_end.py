@@ -72,7 +72,7 @@ def same_weights(model: Model, other: Model, module: str = "") -> Comparison:
 
 
 def _unequal_qparams(model: Model, other: Model, module: str) -> list[Difference]:
-    """Of the modules that keep theirs in both files. A trace or a frozen file has them in its code instead."""
+    """Compares the modules that store an output scale in both files. A trace or a frozen file has it in its code."""
     ours, theirs = output_qparams(model), output_qparams(other)
     return [
         Difference(name, "its output scale or zero point differs")

@@ -58,7 +58,7 @@ def _has_asymmetric_weight(module: QuantizedModule) -> bool:
 
 
 def _configured_dtype(*modules: nn.Module) -> torch.dtype | None:
-    """That of the first qconfig's observer. A model has one from just before `prepare` until `convert`."""
+    """The activations' dtype in the first qconfig. A model has one from just before `prepare` until `convert`."""
     for module in modules:
         with suppress(AttributeError, KeyError):
             return STATED_TYPES[dtype_name(vars(module)["qconfig"].activation().dtype)]

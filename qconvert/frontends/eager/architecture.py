@@ -1,4 +1,4 @@
-"""Imports the user's float architecture, and reads the signatures of its methods."""
+"""Imports the user's float architecture, reads the signatures of its methods, and calls it as plain PyTorch."""
 
 import ast
 import importlib
@@ -13,10 +13,14 @@ from functools import reduce
 from types import NoneType, UnionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, summary
-from qconvert.runtime.inputs import Parameters
+from qconvert.runtime.failures import bad_arguments
+from qconvert.runtime.inputs import Parameters, bind
+from qconvert.runtime.tensors import QTensor, to_runtime
+from qconvert.script.values import map_leaves
 
 DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 MAKE_A_FUNCTION = "Name a class or a function that takes no arguments and returns the float module."
@@ -53,6 +57,24 @@ def _users_code(cause: str, remedy: str) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         raise BadInput(f"{cause} ({type(error).__name__}: {summary(error)})", remedy) from error
+
+
+def float_arguments(values: dict[str, Any], parameters: Parameters, device: torch.device) -> Any:
+    """The args and kwargs for a float model, from an input file's values. Quantized tensors are dequantized."""
+
+    def as_float(leaf: Any) -> Any:
+        return tensor.dequantize() if isinstance(tensor := to_runtime(leaf, device), QTensor) else tensor
+
+    return map_leaves(as_float, bind(values, parameters))
+
+
+def call_float_class(module: nn.Module, method: str, args: Any, kwargs: Any) -> Any:
+    """A `forward` is called through its module, so that its hooks run."""
+    try:
+        with torch.no_grad():
+            return (module if method == "forward" else getattr(module, method))(*args, **kwargs)
+    except Exception as error:  # it runs the user's code
+        raise bad_arguments(f"the float model's {method}", "", (args, kwargs), error) from error
 
 
 def parameters_of(method: Callable[..., Any]) -> Parameters:

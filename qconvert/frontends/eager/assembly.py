@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, Unsupported, about, summary
-from qconvert.formats.state_dict import BATCH_NORM_VERSION
 from qconvert.frontends.eager import ambiguities, quantized_modules
 from qconvert.frontends.eager.dry_run import check_scales_by_dry_run
 from qconvert.frontends.eager.entries import Entries
@@ -23,7 +22,6 @@ from qconvert.frontends.eager.weight_norm import match_weight_norm
 from qconvert.model import Layer
 from qconvert.model.tree import join
 from qconvert.runtime.tensors import to_runtime
-from qconvert.script.values import map_leaves
 from qconvert.torch_compat import (
     COMPILED_MODULE,
     buffers_of,
@@ -41,7 +39,7 @@ PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 class Assembled(NamedTuple):
     root: nn.Module
     names: dict[nn.Module, str]  # each module's name in the file
-    prefixes: list[tuple[nn.Module, str]]  # of each module's own keys. A shared module has several.
+    prefixes: list[tuple[nn.Module, str]]  # each module with the prefix of its keys. A shared one has several.
 
 
 def assemble(architecture: nn.Module, entries: Entries) -> Assembled:
@@ -88,7 +86,7 @@ class _Assembler:
                 self.biased[len(made.layer.bias)] += 1
         elif info.is_converted and info.kind in RULES and not entries.holds(join(name, "layers")):
             entries.miss(name, "as a quantized layer")
-        elif self._is_folded(info):
+        elif info.kind.startswith("BatchNorm") and info.whole is info.module and entries.has_folded(name, module):
             self.replacements[path] = nn.Identity()
             self.folded.append(info)
         else:
@@ -108,12 +106,6 @@ class _Assembler:
             self.visit(child, (*path, key), child_name)
             if first != child_name and not self.entries.are_alike(first, child_name):
                 self.entries.differ(child_name, f"unlike {first}", "the same module")
-
-    def _is_folded(self, info: ModuleInfo) -> bool:
-        """Whether this is a batch norm that fusing replaced with an Identity, which saves no keys and has version 1."""
-        is_candidate = info.kind.startswith("BatchNorm") and info.whole is info.module
-        was_norm = self.entries.versions.get(info.name) == BATCH_NORM_VERSION
-        return is_candidate and info.module.track_running_stats and not (was_norm or self.entries.holds(info.name))
 
     def _take_tensors(self, info: ModuleInfo, path: Path) -> None:
         entries, module, name = self.entries, info.whole, info.name
@@ -151,10 +143,7 @@ class _Assembler:
                 values[key] = entries.take(name, key, Layer)  # an FX graph holds packed weights itself
                 if values[key] is None:
                     entries.miss(join(name, key))
-        if type(module).set_extra_state is not nn.Module.set_extra_state:
-            values["_extra_state"] = map_leaves(lambda leaf: to_runtime(leaf, CPU), entries.take(name, "_extra_state"))
-            if not entries.holds(name, "_extra_state"):
-                entries.miss(join(name, "_extra_state"))
+        values |= entries.extra_state(name, module)
         if is_weighted and "bias" in values:
             self.biased[values["bias"].numel()] += 1
 
@@ -240,7 +229,7 @@ def _lacks_scale(module: nn.Module, info: ModuleInfo) -> bool:
 
 
 def _prepare_module(module: Any, info: ModuleInfo) -> None:
-    if isinstance(module, torch.jit.ScriptModule):  # which does not support hooks
+    if isinstance(module, torch.jit.ScriptModule):  # a ScriptModule takes no hooks
         return
     vars(module).pop("qconfig", None)  # no longer needed, and not always picklable
     if _lacks_scale(module, info):

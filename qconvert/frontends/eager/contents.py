@@ -19,7 +19,7 @@ ATTRIBUTE = "_qconvert_contents"
 
 
 class Contents:
-    """It keeps no copy of a float tensor, but notes which module has it."""
+    """The file's entries. For a float tensor it keeps no copy, but notes which module holds it."""
 
     def __init__(self, model: Model, root: nn.Module, prefixes: list[tuple[nn.Module, str]], setup: Setup) -> None:
         """`prefixes` has every module with each name that it has in the file."""

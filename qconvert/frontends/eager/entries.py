@@ -6,12 +6,19 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from qconvert.errors import QconvertError, about
+from qconvert.formats.state_dict import BATCH_NORM_VERSION
+from qconvert.matching import owners
+from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.model.arrays import require
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.failures import warn
+from qconvert.runtime.tensors import to_runtime
+from qconvert.script.values import map_leaves
 
 MOST_LISTED = 20
 # Old releases left observers in converted models. Their statistics do not affect results.
@@ -41,7 +48,7 @@ class Entries:
         self.values, self.versions = dict(model.root.attributes), model.versions
         self.origin, self._remedy = model.origin, ""
         self._used = {key for key in self.values if OBSERVED.search(key)}
-        self._owners = {key[: dot.start()] for key in self.values for dot in re.finditer(r"^|\.", key)}
+        self._owners = owners(self.values)
         self._missing: list[str] = []
         self._misshapen: list[str] = []
         self._notes: dict[str, list[str]] = {}
@@ -69,7 +76,7 @@ class Entries:
         for key in old:
             del self.values[key]
         self.values |= new
-        self._owners |= {key[: dot.start()] for key in new for dot in re.finditer(r"\.", key)}
+        self._owners |= owners(new)
 
     def note(self, what: str, name: str) -> None:
         """Adds `name` to the one warning that says what was changed or ignored."""
@@ -87,6 +94,20 @@ class Entries:
             require(all(np.size(part) == 1 for part in parts), "its output has several scales or zero points")
         scale, zero_point = (np.asarray(part).item() for part in parts)
         return float(scale), int(zero_point)
+
+    def extra_state(self, name: str, module: nn.Module) -> dict[str, Any]:
+        """Takes the entry for the module's `set_extra_state`. The dict is empty if its class has no such method."""
+        if type(module).set_extra_state is nn.Module.set_extra_state:
+            return {}
+        if not self.holds(name, "_extra_state"):
+            self.miss(join(name, "_extra_state"))
+            return {}
+        state = self.take(name, "_extra_state")
+        return {"_extra_state": map_leaves(lambda leaf: to_runtime(leaf, torch.device("cpu")), state)}
+
+    def has_folded(self, name: str, norm: nn.Module) -> bool:
+        """Whether fusing replaced this batch norm with an Identity, which saves no keys and has another version."""
+        return bool(norm.track_running_stats) and not self.holds(name) and self.versions.get(name) != BATCH_NORM_VERSION
 
     def miss(self, name: str, detail: str = "", remedy: str = "") -> None:
         self._missing.append((name or "the model itself") + f" ({detail})" * bool(detail))
@@ -116,13 +137,13 @@ class Entries:
         unused = [key for key in self.values if key not in self._used]
         unexpected = [_shown(key) for key in unused]
         groups = {"missing from the file": self._missing, "unexpected": unexpected, "wrongly shaped": self._misshapen}
-        if faults := [f"{title}: {listed(names)}" for title, names in groups.items() if names]:
+        if faults := [f"{title}: {listed(names, MOST_LISTED)}" for title, names in groups.items() if names]:
             packed = {layer_name(key) for key in unused if "_packed_" in key}
             clues = [key for key in unused if key.rpartition(".")[0] not in packed]
             remedies = (text for pattern, text in REMEDIES.items() if any(re.search(pattern, key) for key in clues))
             raise Mismatch(f"it does not fit the architecture; {'; '.join(faults)}", next(remedies, self._remedy))
         if self._notes:
-            warn("", "; ".join(f"{what}: {listed(names)}" for what, names in self._notes.items()))
+            warn("", "; ".join(f"{what}: {listed(names, MOST_LISTED)}" for what, names in self._notes.items()))
 
 
 def _is_setting(key: str, value: Any) -> bool:
@@ -134,11 +155,6 @@ def _is_setting(key: str, value: Any) -> bool:
 def _shown(key: str) -> str:
     """The name to report for a key. All keys of a quantized layer give the layer's name, so that it is listed once."""
     return layer_name(re.sub(r"\.(scale|zero_point|_all_weight_values\..*)$", "", key)) or key
-
-
-def listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:MOST_LISTED]) + (f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED))
 
 
 def _are_equal(a: Any, b: Any) -> bool:

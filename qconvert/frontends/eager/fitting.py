@@ -1,6 +1,7 @@
 """Fits a model to its architecture before assembling: the keys' prefix, and what `convert` would ask the modules."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,30 +10,34 @@ from torch import nn
 from qconvert.formats.pickled_module import PICKLED_MODULE
 from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE, converted, outline
 from qconvert.formats.saved_quantizers import Settings
-from qconvert.frontends.eager.entries import Mismatch
-from qconvert.frontends.eager.prefixes import find_prefix, named_modules, owners, unwrapped, without_prefix
+from qconvert.frontends.eager.entries import MOST_LISTED, Mismatch
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
+from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped
+from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.model.tree import join
+from qconvert.runtime.failures import warn
+from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
-from qconvert.torch_compat import children_of
+from qconvert.torch_compat import children_of, parameters_of
 
 # `convert` gives these no output scale, though they are observed. Nor any module without a rule, such as a Sigmoid.
 UNCONVERTED_KINDS = ("Softmax",)
 # The Sigmoid and Tanh modules that preparing puts into an LSTM.
 LSTM_GATE = re.compile(r"\.cell\.(input|forget|cell|output)_gate$")
+WEIGHTED = ("Conv", "Linear", "Embedding", "LSTM", "GRU", "RNN")
 
 
 def fitted(model: Model, architecture: nn.Module) -> Model:
     convert_for(model, architecture)
-    modules = list(named_modules(architecture))
-    prefix = find_prefix(model, modules)
+    modules = list(_named_modules(architecture))
+    prefix = _find_prefix(model, modules)
     if observed := _observed(model, modules, prefix):
         unscaled = [name for name, info in observed.items() if info.kind not in RULES or info.kind in UNCONVERTED_KINDS]
         unscaled += filter(LSTM_GATE.search, _observed_names(model))
         outputs = {join(name, key) for name in unscaled for key in ("scale", "zero_point", OUTPUT_DTYPE)}
         model = _without(model, outputs | {join(name, FOLDED_EPS) for name in observed})
-    return without_prefix(model, prefix) if prefix else model
+    return _without_prefix(model, prefix) if prefix else model
 
 
 def convert_for(model: Model, architecture: nn.Module) -> None:
@@ -40,7 +45,7 @@ def convert_for(model: Model, architecture: nn.Module) -> None:
     layout = outline(model)
     if model.origin.form == PICKLED_MODULE or not _observed_names(layout):
         return
-    settings = _settings(layout, list(named_modules(architecture)))
+    settings = _settings(layout, list(_named_modules(architecture)))
     if model.trained:
         made = converted(model, settings)
         if made.lacks:
@@ -57,6 +62,48 @@ def convert_for(model: Model, architecture: nn.Module) -> None:
             )
 
 
+def _named_modules(module: nn.Module, name: str = "") -> Iterator[ModuleInfo]:
+    """The architecture's modules under their `unwrapped` names, without the members of those that torch replaces."""
+    yield (info := ModuleInfo.of(name, module))
+    for key, child in () if info.kind else children_of(module).items():
+        if child is not None and key != "parametrizations":
+            yield from _named_modules(child, unwrapped(join(name, key)))
+
+
+def _find_prefix(model: Model, modules: list[ModuleInfo]) -> str:
+    """The name of the file's module that has all of the architecture's layers. Empty for the root, or if none has."""
+    needed = {info.name for info in modules if _saves_weights(info)} - {""}
+    found = set(fitting_prefixes(list(map(unwrapped, model.root.attributes)), needed)) - {""}
+    layers = list(model.layers)
+    fitting = sorted(x for x in owners(layers) if unwrapped(x) in found and x.rpartition(".")[2] not in WRAPPERS)
+    if outside := [name for name in layers if fitting and not name.startswith(f"{fitting[0]}.")]:
+        keys = listed((repr(join(model.origin.key or "", each)) for each in fitting), MOST_LISTED)
+        also = "" if len(fitting) > 1 else f", but there are other quantized layers too: {listed(outside, MOST_LISTED)}"
+        raise Mismatch(
+            f"the architecture fits the keys under {' and under '.join(fitting[:MOST_LISTED])}{also}",
+            f"Choose a part of the PyTorch file with --key: {keys}.",
+        )
+    return fitting[0] if fitting else ""
+
+
+def _saves_weights(info: ModuleInfo) -> bool:
+    """A batch norm does not count, since it may have been folded into the layer before it."""
+    has_parameters = any(each is not None for each in parameters_of(info.module).values())
+    return info.kind.startswith(WEIGHTED) or (has_parameters and not info.kind.startswith("BatchNorm"))
+
+
+def _without_prefix(model: Model, prefix: str) -> Model:
+    stub, attributes = join(prefix.rpartition(".")[0], "quant"), model.root.attributes
+    # Lightning's own quantization puts the stubs on the wrapper, which then is a QuantWrapper by another name.
+    prefixes = {prefix: "module", stub: "quant"} if f"{stub}.scale" in attributes else {prefix: ""}
+    others = [key for key in attributes if not any(is_within(key, old) for old in prefixes)]
+    if any(key.endswith(".zero_point") for key in others):
+        return model  # the wrapper quantizes in a way that the architecture lacks, and the mismatch says where
+    ignored = f"; ignored, outside it: {listed((key.partition('.')[0] for key in others), MOST_LISTED)}" * bool(others)
+    warn("", f"the prefix {prefix}. is taken off the file's keys{ignored}")
+    return replace(model, root=Instance("", moved(attributes, prefixes)), versions=moved(model.versions, prefixes))
+
+
 def _observed(model: Model, modules: list[ModuleInfo], prefix: str) -> dict[str, ModuleInfo]:
     """The modules that were converted on reading, by their names in the file."""
     by_name = {join(unwrapped(prefix), info.name): info for info in modules}
@@ -69,8 +116,8 @@ def _observed_names(model: Model) -> list[str]:
 
 def _settings(model: Model, modules: list[ModuleInfo]) -> Settings:
     """What `convert` would ask the modules, and a state dict does not hold."""
-    prefix = find_prefix(model, modules)
-    saved = set(map(unwrapped, owners(model)))
+    prefix = _find_prefix(model, modules)
+    saved = owners(map(unwrapped, model.root.attributes))
     absent = [info for info in modules if _is_norm(info.whole) and join(unwrapped(prefix), info.name) not in saved]
     parents = {info.name: info.whole for info in modules}
     settings: Settings = {}
@@ -113,6 +160,6 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _without(model: Model, keys: set[str]) -> Model:
-    """It also lets go of the float weights."""
+    """A copy without these keys, and without the float weights that it was trained with."""
     kept = {key: value for key, value in model.root.attributes.items() if key not in keys}
     return replace(model, root=Instance("", kept), trained={})

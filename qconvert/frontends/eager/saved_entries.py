@@ -46,7 +46,7 @@ class SavedEntries:
     def load(
         self, module: nn.Module, given: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any
     ) -> None:
-        """Takes only the values that it already has. Torch loads the float parameters and buffers."""
+        """Accepts only quantized entries that equal the present ones. Torch loads the float parameters and buffers."""
         held = parameters_of(module) | buffers_of(module)
         for name, value in self._entries(module).items():
             key = prefix + name
@@ -76,7 +76,7 @@ def keep_entries(root: nn.Module, entries: Entries) -> None:
 
 
 def _is_worth_saving(key: str, value: Any) -> bool:
-    """What observers left is not, except for a dtype that a reader would not assume."""
+    """Entries that observers left are dropped, except for a qint8 dtype, which a reader would not assume."""
     if f".{key}".endswith(f".{OUTPUT_DTYPE}"):
         return value == "qint8"
     return not f".{key}".endswith(f".{FOLDED_EPS}") and set(key.split(".")[:-1]).isdisjoint(OBSERVERS)
