@@ -1,6 +1,5 @@
 """The float model that a quantized one came from: the user's class with its weights, or a TorchScript file."""
 
-from abc import abstractmethod
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,54 +9,37 @@ from torch import nn
 
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.float_weights import load_weights
-from qconvert.evaluate.recording import Recorder, record
-from qconvert.evaluate.runners import Runner, arrays_of
+from qconvert.evaluate.recording import Recorder
+from qconvert.evaluate.runners import ModelRunner, Runner, arrays_of
 from qconvert.formats import read
 from qconvert.formats.float_checkpoint import is_torchscript
 from qconvert.frontends import compile_model
 from qconvert.frontends.eager.architecture import call_float_class, float_arguments, import_architecture, parameters_of
 from qconvert.frontends.eager.fx.tracing import for_evaluation
-from qconvert.frontends.input_scale import Arguments
 from qconvert.ir import Graph
 from qconvert.model.arrays import Array
 from qconvert.runtime.submodules import missing_submodule
 
 
-class FloatRunner(Runner):
-    setting = "float"
-
-    @abstractmethod
-    def record(self, values: dict[str, Any]) -> Graph: ...
-
-
-def open_float(path: Path, architecture: str | None, module: str | None, method: str, device: str) -> FloatRunner:
+def open_float(
+    path: Path, architecture: str | None, module: str | None, method: str, device: str
+) -> "ModelRunner | FloatClassRunner":
     with about(file=path):
-        if is_torchscript(path):
-            return _FloatScript(path, module, method, device)
-        if architecture is None:
-            raise Unsupported("it holds weights but no program", "Give their float class, with --model PKG:NAME.")
-        return _FloatClass(path, import_architecture(architecture), module or "", method, device)
-
-
-class _FloatScript(FloatRunner):
-    def __init__(self, path: Path, module: str | None, method: str, device: str) -> None:
+        if not is_torchscript(path):
+            if architecture is None:
+                raise Unsupported("it holds weights but no program", "Give their float class, with --model PKG:NAME.")
+            return FloatClassRunner(path, import_architecture(architecture), module or "", method, device)
         if (model := read(path)).layers:
             raise Unsupported("it is quantized", "Give the float model to --float, or this one to --against.")
-        self.file, self._method, self._model = str(path), method, compile_model(model, device=device, module=module)
-
-    def outputs(self, values: dict[str, Any]) -> list[Array]:
-        return arrays_of(self._model.call(self._method, *self._arguments(values)))
-
-    def record(self, values: dict[str, Any]) -> Graph:
-        with about(file=self.file):
-            return record(self._model, self._method, *self._arguments(values))
-
-    def _arguments(self, values: dict[str, Any]) -> Arguments:
-        return float_arguments(values, self._model.parameters(self._method), self._model.device)
+        script = compile_model(model, device=device, module=module)
+    arguments = partial(float_arguments, parameters=script.parameters(method), device=script.device)
+    return ModelRunner(script, method, arguments, FloatClassRunner.setting)
 
 
-class _FloatClass(FloatRunner):
+class FloatClassRunner(Runner):
     """The user's class, which runs as plain PyTorch. Hooks keep track of which of its modules is running."""
+
+    setting = "float"
 
     def __init__(self, path: Path, architecture: nn.Module, module: str, method: str, device: str) -> None:
         self.file, self._method, self._device = str(path), method, torch.device(device)

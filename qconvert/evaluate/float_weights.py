@@ -28,7 +28,8 @@ def load_weights(module: nn.Module, path: Path) -> None:
     }
     missing = {key: _missing(weights, own) for key, weights in choices.items()}
     if not (fitting := [key for key in choices if not missing[key]]):
-        raise BadInput(f"it lacks {listed(min(missing.values(), key=len, default=list(own)))}", REMEDY)
+        fewest = min(missing.values(), key=len, default=list(own))
+        raise BadInput(f"it lacks {listed(fewest)}", REMEDY)
     if len(fitting) > 1:
         raise Unsupported(f"it holds several float models: {listed(fitting)}", "Save the one that is meant alone.")
     weights = map_leaves(lambda leaf: to_runtime(leaf, torch.device("cpu")), choices[fitting[0]])

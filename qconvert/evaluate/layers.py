@@ -10,10 +10,10 @@ from torch import Tensor
 
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.batches import first_working_size
-from qconvert.evaluate.float_model import FloatRunner
+from qconvert.evaluate.float_model import FloatClassRunner
 from qconvert.evaluate.kinds import WEIGHTED, kind_of
 from qconvert.evaluate.pairing import Pair, Pairing
-from qconvert.evaluate.recording import activations, record
+from qconvert.evaluate.recording import activations
 from qconvert.evaluate.runners import ModelRunner
 from qconvert.evaluate.samples import SampleFile
 from qconvert.evaluate.weights import WeightMatcher
@@ -77,7 +77,9 @@ class LayerError:
 class LayerComparison:
     """The constructor runs the first batch, to find a batch size that both models take. `finish` runs the rest."""
 
-    def __init__(self, model: ModelRunner, floats: FloatRunner, samples: SampleFile, size: int) -> None:
+    def __init__(
+        self, model: ModelRunner, floats: ModelRunner | FloatClassRunner, samples: SampleFile, size: int
+    ) -> None:
         self._model, self._floats, self._samples, self._matcher = model, floats, samples, WeightMatcher()
         self._errors: dict[str, LayerError] = {}
         self.sample_count = 0
@@ -114,10 +116,9 @@ class LayerComparison:
     @torch.no_grad()
     def _add(self, rows: range) -> None:
         values, model = self._samples.batch(list(rows)), self._model
-        with about(file=model.file):
-            quantized = record(model.model, model.method, *model.arguments(values))
-            module = model.model.source.root_name
-            if module and {"convolution", "linear"} & {kind_of(x) for x in quantized.nodes if x.layer == module}:
+        quantized, module = model.record(values), model.model.source.root_name
+        if module and {"convolution", "linear"} & {kind_of(node) for node in quantized.nodes if node.layer == module}:
+            with about(file=model.file):
                 cause = "alone, it cannot be compared with the float layers that may be fused into it"
                 raise Unsupported(cause, "Choose a submodule that holds it, or leave out --module.", layer=module)
         pairing = Pairing(quantized, self._floats.record(values), self._matcher, GraphInterpreter(model.model.backend))
@@ -152,14 +153,12 @@ def _is_named_layer(node: Node, name: str) -> bool:
 def _module_name(node: Node, pair: Pair | None) -> str:
     """A node of a frozen model or a flat graph has lost its name, so it takes that of its float twin."""
     twin = pair.chain[0].layer if pair and pair.chain else ""
-    return twin or node.layer if not node.layer or node.layer.startswith("CONSTANTS.") else node.layer
+    return twin if twin and (not node.layer or node.layer.startswith("CONSTANTS.")) else node.layer
 
 
 def _operator(node: Node, pair: Pair | None) -> str:
-    kinds = [
-        kind_of(node),
-        *("relu" if kind_of(each) == "clamp" else kind_of(each) for each in (pair.chain[1:] if pair else ())),
-    ]
+    fused = map(kind_of, pair.chain[1:] if pair else ())
+    kinds = [kind_of(node), *("relu" if kind == "clamp" else kind for kind in fused)]
     return " + ".join(kinds).replace("_", " ")
 
 

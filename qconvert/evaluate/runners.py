@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from qconvert.errors import about
+from qconvert.evaluate.recording import record
 from qconvert.frontends.input_scale import Arguments
+from qconvert.ir import Graph
 from qconvert.messages import listed
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
@@ -36,6 +38,10 @@ class ModelRunner(Runner):
     def outputs(self, values: dict[str, Any]) -> list[Array]:
         with about(file=self.file):
             return arrays_of(self.model.call(self.method, *self.arguments(values)))
+
+    def record(self, values: dict[str, Any]) -> Graph:
+        with about(file=self.file):
+            return record(self.model, self.method, *self.arguments(values))
 
 
 def arrays_of(result: Any) -> list[Array]:

@@ -42,7 +42,8 @@ class FloatCheck:
         try:
             with warnings.catch_warnings(action="ignore"):
                 values = _in_calibrated_range(self.compiled, values) if is_seeded else values
-                expected = flat_arrays(self.compiled.call("forward", *_arguments(self.compiled, values)))
+                call = self.compiled.prepare("forward", *_arguments(self.compiled, values))
+                expected = flat_arrays(self.compiled.interpret(call))  # a plan would not pay for a single call
         except Unsupported as error:
             raise _does_not_run(error) from error
         return compare(flat_arrays(call_on(self.filled, values)), expected, self.tolerance)

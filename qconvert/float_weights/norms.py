@@ -12,7 +12,7 @@ from qconvert.model.tree import join
 
 
 def fold_out(saved: Saved, probe: Probe) -> list[str]:
-    """Adds the entries of those batch norms, and returns their names. Any other that has none stays missing."""
+    """Adds the entries of those batch norms, and returns their names. Others without entries stay missing."""
     entries, modules = saved.entries, saved.modules
     paths: dict[Any, list[str]] = {}
     for path, module in modules.items():

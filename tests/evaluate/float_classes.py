@@ -75,6 +75,27 @@ class OnMeta(Tagger):
             super().__init__()
 
 
+@torch.library.custom_op("float_classes::reverse", mutates_args=())
+def reverse(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(-1)
+
+
+class Branching(nn.Module):
+    """Between its layers it branches on values, calls a custom operator, and writes through a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 8), nn.Linear(8, 10)
+
+    def between(self, x):
+        x = reverse(x * 2 if x.sum() > 0 else x)
+        x[:, :4].neg_()
+        return x
+
+    def forward(self, x):
+        return self.second(self.between(self.first(x)))
+
+
 def seeded(cls):
     torch.manual_seed(0)
     model = cls().eval().requires_grad_(False)

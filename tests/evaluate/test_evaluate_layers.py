@@ -8,7 +8,7 @@ import pytest
 import torch
 from architectures import ConvNet
 from cases import CONVNET, inputs_of
-from float_classes import Residual, Stubbed, Tagger, Uncopyable, seeded
+from float_classes import Branching, Residual, Stubbed, Tagger, Uncopyable, seeded
 from safetensors.torch import save_file
 from torch import nn
 
@@ -143,6 +143,15 @@ def test_dynamic_layers(compare):
         "lstm": pytest.approx([db(model.lstm(x)[0], hidden)] * 2 + [0], abs=0.1),
         "fc": pytest.approx([db(model(x), result), db(model.fc(hidden[:, -1]), result), 0], abs=0.1),
     }
+
+
+@pytest.mark.old_kernels
+def test_a_layer_after_a_branch_a_custom_operator_and_a_write_to_a_view(compare):
+    model, x = seeded(Branching), IMAGES[:8, 0, 0]
+    quantized = torch.ao.quantization.quantize_dynamic(model)
+    hidden, result = model.between(quantized.first(x)), quantized(x)
+    found = reported(compare(saved_as("state dict", quantized, x), model, x))
+    assert found["second"] == pytest.approx([db(model(x), result), db(model.second(hidden), result), 0], abs=0.1)
 
 
 @pytest.mark.old_kernels
