@@ -24,16 +24,23 @@ from qconvert.errors import QconvertWarning
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_InOrderOfUse, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="qconvert")
 def qconvert() -> None:
     """Open, repack, migrate, verify, run and export quantized PyTorch models.
+
+    Start with `qconvert scan FOLDER` or `qconvert inspect FILE`. Each command's --help has examples.
 
     Exit status: 0 done, 1 a check failed, 2 wrong usage, 3 the input is unreadable, unsupported or over a limit.
     """
 
 
-for command in (scan, inspect, pack, unpack, migrate, run, verify, evaluate, export, bench):
+for command in (scan, inspect, pack, run, verify, evaluate, export, bench, unpack, migrate):
     qconvert.add_command(command)
 
 

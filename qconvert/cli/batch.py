@@ -1,7 +1,6 @@
 """Runs one job on many files, with a progress bar and a summary. A bad file does not stop the others."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,9 @@ from qconvert.cli import terminal
 from qconvert.cli.failures import InternalError, as_qconvert_error
 from qconvert.errors import BadFile, CheckFailed, QconvertError, about
 from qconvert.formats.pt2_model import holds_model
+from qconvert.formats.suffixes import PYTORCH_SUFFIXES
+from qconvert.messages import counted, listed
 
-MODEL_SUFFIXES = (".pt", ".pth", ".ptl", ".jit", ".bin", ".ckpt", ".pth.tar", ".torchscript", ".safetensors")
 MAX_NAMES_SHOWN = 3
 Result = TypeVar("Result")
 
@@ -27,10 +27,10 @@ class Outcome(Generic[Result]):
     error: QconvertError | None = None
 
 
-def is_named_as_model(path: Path) -> bool:
+def has_pytorch_suffix(path: Path) -> bool:
     """A .pt2 counts unless `export` wrote it."""
     name = path.name.lower()
-    return name.endswith(MODEL_SUFFIXES) or (name.endswith(".pt2") and holds_model(path))
+    return name.endswith(PYTORCH_SUFFIXES) or (name.endswith(".pt2") and holds_model(path))
 
 
 def is_batch(paths: Sequence[Path]) -> bool:
@@ -51,19 +51,18 @@ def model_files(paths: Sequence[Path], expected: tuple[str, ...] = ()) -> dict[P
         inside = {file: file.relative_to(path) for file in _search(path, expected)}
         if not inside:
             with about(file=path):
-                raise BadFile("the folder holds no model", f"Models are named *{', *'.join(MODEL_SUFFIXES)}.")
+                raise BadFile("the folder holds no model", f"Models are named *{', *'.join(PYTORCH_SUFFIXES)}.")
         found |= inside
     return found
 
 
 def note_skipped(paths: Sequence[Path], noun: str, reason: str) -> None:
     if paths:
-        terminal.note(f"skipped {listed(paths, noun, reason)}")
+        terminal.note(f"skipped {described(paths, noun, reason)}")
 
 
-def listed(paths: Sequence[Path], noun: str, reason: str) -> str:
-    names = [str(path) for path in sorted(paths)[:MAX_NAMES_SHOWN]] + ["..."] * (len(paths) > MAX_NAMES_SHOWN)
-    return f"{terminal.counted(len(paths), noun)} {reason}: {', '.join(names)}"
+def described(paths: Sequence[Path], noun: str, reason: str) -> str:
+    return f"{counted(len(paths), noun)} {reason}: {listed(sorted(paths), MAX_NAMES_SHOWN)}"
 
 
 def work_on(
@@ -94,15 +93,21 @@ def finish(outcomes: Sequence[Outcome[Any]], verb: str, failed_checks: int = 0) 
     return max([int(failed_checks > 0), *(error.exit_status for error in errors)])
 
 
+def show_lines(outcomes: Sequence[Outcome[list[str]]]) -> None:
+    for outcome in outcomes:
+        for line in outcome.result or ():
+            terminal.say(line)
+
+
 def show_json(outcomes: Sequence[Outcome[Result]], paths: Sequence[Path], as_json: Callable[[Any], Any]) -> None:
     """Print a list for a batch. For a single file print its result alone, or nothing if it failed."""
-    described = [
+    results = [
         as_json(each) if each.result else {"file": str(each.file), "error": str(each.error)} for each in outcomes
     ]
     if is_batch(paths):
-        terminal.show_json(described)
+        terminal.show_json(results)
     elif outcomes[0].result:
-        terminal.show_json(described[0])
+        terminal.show_json(results[0])
 
 
 def _attempt(job: Callable[..., Result], call: tuple[Any, ...]) -> Outcome[Result]:
@@ -129,26 +134,18 @@ def _failed(file: Path, error: QconvertError) -> Outcome[Any]:
 
 def _search(folder: Path, expected: tuple[str, ...]) -> list[Path]:
     """Find the model files under a folder, and report what was skipped on stderr."""
-    models: list[Path] = []
-    skipped: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    from qconvert.scan.walk import list_files
 
-    def skip_unreadable(error: OSError) -> None:
-        skipped["folder", "that cannot be read"].append(Path(error.filename))
-
-    for parent, folders, files in os.walk(folder, onerror=skip_unreadable):
-        for path in (Path(parent, name) for name in files):
-            if path.name.startswith("."):
-                skipped["file", "with a hidden name"].append(path)
-            elif is_named_as_model(path):
-                models.append(path)
-            elif not path.name.endswith(expected):
-                skipped["file", "without a model's suffix"].append(path)
-        for path in (Path(parent, name) for name in folders):
-            if path.name.startswith("."):
-                skipped["folder", "with a hidden name"].append(path)
-            elif os.path.islink(path):  # which os.walk does not follow
-                skipped["folder", "behind a symbolic link"].append(path)
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    found, models = list_files([folder]), []
+    skipped = found.skipped
+    skipped["folder", "that cannot be read"] += found.unreadable_folders
+    for path in found.files:
+        if path.name.startswith("."):
+            skipped["file", "with a hidden name"].append(path)
+        elif has_pytorch_suffix(path):
+            models.append(path)
+        elif not path.name.endswith(expected):
+            skipped["file", "without a model's suffix"].append(path)
     for (noun, reason), paths in sorted(skipped.items()):
         note_skipped(paths, noun, reason)
-    return sorted(models)
+    return models

@@ -10,6 +10,7 @@ import click
 from qconvert.cli import exports, options, terminal
 from qconvert.errors import about
 from qconvert.formats import read
+from qconvert.messages import counted
 
 if TYPE_CHECKING:
     from qconvert.bench import LayerTime, Timing
@@ -21,7 +22,7 @@ SLOWEST_LAYERS = 30
 
 @dataclass
 class Race:
-    timings: list["Timing"]  # differences are from the first
+    timings: list["Timing"]  # each one's outputs are compared with those of the first
     baseline: str
     setting: str  # what ran the first, in words
     engine: str | None = None
@@ -48,19 +49,16 @@ class Race:
     help="Also time this exported file, in its own runtime. May be repeated.",
 )
 @click.option("--seconds", type=click.FloatRange(0), default=5.0, show_default=True, help="How long to measure.")
-@click.option("--threads", type=click.IntRange(1), help="Default: torch's, which is one for each core.")
-@click.option("--layers", "with_layers", is_flag=True, help="Also time each step, against the CPU's int8 peak.")
-@options.module
-@options.method
-@options.device
-@options.backend
-@options.engine
-@options.like_torch
-@options.model
-@options.key
+@click.option("--threads", type=click.IntRange(1), help="How many threads to run on. Default: one per core.")
+@click.option(
+    "--layers", "with_layers", is_flag=True, help="Also time each layer, and compare with the CPU's int8 peak."
+)
+@options.runtime
 @options.as_json
 def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: bool, **settings: Any) -> None:
-    """Time every backend beside stock torch, onnxruntime and OpenVINO, or a file that `export` wrote in its runtime.
+    """Time a model in qconvert, torch, onnxruntime and OpenVINO.
+
+    Each of qconvert's backends is timed. If FILE is a file that `export` wrote, it is timed in its own runtime.
 
     \b
     Examples:
@@ -89,7 +87,7 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
         figures = {"int8_peak": found.peak, "baseline": found.baseline, "changing_shapes": has_changing_shapes, **times}
         terminal.show_json({"file": str(file), "torch": torch.__version__, **setting, **figures})
         return
-    terminal.note(f"{found.setting}, {terminal.counted(torch.get_num_threads(), 'thread')}")
+    terminal.note(f"{found.setting}, {counted(torch.get_num_threads(), 'thread')}")
     _show_timings(found, has_changing_shapes)
     for each in found.timings:
         if each.skipped:

@@ -12,7 +12,7 @@ import click
 from qconvert.cli import batch
 from qconvert.errors import QconvertError
 from qconvert.formats.artifact import METADATA_KEY
-from qconvert.formats.files import head, is_safetensors, reading
+from qconvert.formats.files import head, is_safetensors, reading, replacing
 
 
 @dataclass
@@ -24,12 +24,20 @@ class Destination:
     def check(self) -> None:
         """Refuse to overwrite another input of the batch, or a safetensors file that is not a qconvert artifact."""
         if _safetensors_start(self.path) and not is_artifact(self.path):
-            cause = f"the result would replace {self.path}, a safetensors file that is not an artifact of qconvert"
-        elif self.is_another_input:
-            cause = f"the result would replace {self.path}, which is one of the inputs"
-        else:
-            return
-        raise QconvertError(cause, "Choose another output, or move that file away.")
+            raise self.refusal("a safetensors file that is not an artifact of qconvert")
+        if self.is_another_input:
+            raise self.refusal("which is one of the inputs")
+
+    def refusal(self, what: str, remedy: str = "Choose another output, or move that file away.") -> QconvertError:
+        return QconvertError(f"the result would replace {self.path}, {what}", remedy)
+
+    def holds_something_else(self) -> QconvertError:
+        return self.refusal("which holds something else", "Move that file away, or replace it by naming it: -o FILE.")
+
+
+def write_report(content: bytes, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 def destinations(paths: Sequence[Path], output: Path, suffix: str = "") -> dict[Path, Destination]:
@@ -88,13 +96,13 @@ def _real_path(path: Path) -> str:
 
 
 def is_artifact(path: Path) -> bool:
-    """Reads only the start, so a damaged artifact counts."""
+    """Reads only the start of the file, so a damaged artifact counts too."""
     start = _safetensors_start(path)
     return f'"__metadata__":{{"{METADATA_KEY}":'.encode() in start
 
 
 def _safetensors_start(path: Path) -> bytes:
-    """Empty for any other file."""
+    """The first bytes of a safetensors file. For any other file they are empty."""
     if not os.path.isfile(path):
         return b""
     with reading(path) as file:

@@ -18,34 +18,21 @@ if TYPE_CHECKING:
     from qconvert.evaluate.accuracy import Accuracy
     from qconvert.evaluate.labels import Labels
     from qconvert.evaluate.runners import Runner
-    from qconvert.evaluate.samples import Samples
+    from qconvert.evaluate.samples import SampleFile
 
 BATCH_SIZE = 32
 LAYER_BATCH_SIZE = 8  # comparing layers holds every activation of both models
 
 
 @dataclass
-class Request:
+class EvaluateOptions(options.ComparisonOptions):
     file: Path
     input_path: Path
     labels_path: Path | None
     batch_size: int | None
-    against: str | None
     float_path: Path | None
     scores: int | None
     threshold: float | None
-    module: str | None
-    method: str
-    device: str
-    backend: str | None
-    engine: str | None
-    like_torch: str | None
-    architecture: str | None
-    key: str | None
-
-    @property
-    def other_file(self) -> Path | None:
-        return Path(self.against) if self.against is not None and self.against not in ENGINES else None
 
 
 def _parse_accuracy(context: Any, option: Any, text: str | None) -> float | None:
@@ -65,29 +52,32 @@ def _parse_accuracy(context: Any, option: Any, text: str | None) -> float | None
     required=True,
     help="The samples, along the first axis of each argument, in a .npz, .npy, .pt or .safetensors file.",
 )
-@click.option("--labels", "labels_path", type=options.PATH, help="Each sample's class, from 0, in the same formats.")
+@click.option("--labels", "labels_path", type=options.PATH, help="Each sample's class, from 0, in a file like --input.")
 @click.option(
     "--batch-size",
     type=click.IntRange(1),
-    help=f"Samples in each call. Default: {BATCH_SIZE}, and {LAYER_BATCH_SIZE} for the layers of --float.",
+    help=f"Samples in each call. Default: {BATCH_SIZE}, or {LAYER_BATCH_SIZE} while --float compares layers.",
 )
 @click.option("--min-top1", metavar="SHARE", callback=_parse_accuracy, help="Exit 1 below this accuracy, such as 75%.")
-@click.option("--against", metavar="OTHER", help="Another model file, an exported file or an engine, to compare with.")
+@options.against
 @click.option(
     "--float",
     "float_path",
     metavar="WEIGHTS",
     type=options.PATH,
-    help="Compare each layer with the float model: its weights, for the class of --model, or a TorchScript file.",
+    help="Compare each layer with the float model: a state dict for the class of --model, or a TorchScript file.",
 )
 @click.option("--scores", metavar="INDEX", type=click.IntRange(0), help="Which of several outputs holds the scores.")
-@click.option("--threshold", type=float, help="For a model with a single score: above this it means class 1.")
+@click.option("--threshold", type=float, help="If the model gives one score, a score above this means class 1.")
 @options.runtime
-@click.option("--all", "show_all", is_flag=True, help="List every layer and differing sample, not only the first.")
+@click.option("--all", "show_all", is_flag=True, help="List every layer and differing sample, not only the first 20.")
 @options.as_json
-@click.option("--plot", type=options.PATH, help="Draw the layers of --float, as .png or .svg. Needs qconvert[plot].")
+@click.option("--plot", type=options.PATH, help="Draw the errors that --float finds: .png or .svg. Needs matplotlib.")
 def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path | None, **settings: Any) -> None:
-    """Measure the accuracy of a model or an exported file, or find the layers that lose most against float.
+    """Measure accuracy on a data set, or each layer's error.
+
+    FILE is a model, or a file that `export` wrote. Compare it with --labels for its accuracy, with --against for the
+    samples on which two models differ, or with --float for the layers that quantization harms most.
 
     \b
     Examples:
@@ -95,7 +85,7 @@ def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path |
       qconvert evaluate model.onnx --input images.npy --labels labels.npy --against old.pt --min-top1 75%
       qconvert evaluate old.pt --input images.npy --float float.pth --model net:Net --plot layers.png
     """
-    request = Request(**settings)
+    request = EvaluateOptions(**settings)
     _check_usage(request, min_top1, plot)
     with redirect_stdout(sys.stderr):  # the class of --model may print, and stdout is for results
         found = _evaluate(request)
@@ -110,7 +100,7 @@ def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path |
             raise CheckFailed(evaluate_output.shortfall(found, min_top1))
 
 
-def _check_usage(request: Request, min_top1: float | None, plot: Path | None) -> None:
+def _check_usage(request: EvaluateOptions, min_top1: float | None, plot: Path | None) -> None:
     if min_top1 is not None and not request.labels_path:
         raise click.UsageError("--min-top1 needs --labels.")
     if not (request.labels_path or request.against or request.float_path):
@@ -123,7 +113,7 @@ def _check_usage(request: Request, min_top1: float | None, plot: Path | None) ->
     options.protect(plot, request.file, request.input_path, request.labels_path, request.float_path, request.other_file)
 
 
-def _evaluate(request: Request) -> Evaluation:
+def _evaluate(request: EvaluateOptions) -> Evaluation:
     from qconvert.evaluate.float_model import open_float
     from qconvert.evaluate.labels import read_labels
     from qconvert.evaluate.layers import LayerComparison
@@ -153,8 +143,8 @@ def _evaluate(request: Request) -> Evaluation:
     return found
 
 
-def _runners(request: Request) -> "tuple[Runner, Runner | None]":
-    """Of FILE and of --against. --engine and --key are for the first of the two that is no export."""
+def _runners(request: EvaluateOptions) -> "tuple[Runner, Runner | None]":
+    """The runners of FILE and of --against. --engine and --key apply to the first that is not an export."""
     file, other = request.file, request.other_file
     if not exports.is_export(file):
         model = _model_runner(file, request, request.engine, request.key)
@@ -172,14 +162,13 @@ def _runners(request: Request) -> "tuple[Runner, Runner | None]":
     return _export_runner(file), _export_runner(other) if other else None
 
 
-def _model_runner(path: Path, request: Request, engine: str | None = None, key: str | None = None) -> "Runner":
+def _model_runner(path: Path, request: EvaluateOptions, engine: str | None = None, key: str | None = None) -> "Runner":
     from qconvert.cli import opening
 
     model = read(path, key=key)
     may_be_for_another = request.float_path or request.other_file
     architecture = None if model.program and may_be_for_another else request.architecture
-    choices = {"device": request.device, "backend": request.backend, "like_torch": request.like_torch}
-    compiled = opening.compiled_model(model, architecture, engine=engine, module=request.module, **choices)
+    compiled = opening.compiled_model(model, architecture, engine=engine, **request.for_both_models)
     return opening.runner_of(compiled, request.method)
 
 
@@ -190,7 +179,11 @@ def _export_runner(path: Path) -> "Runner":
 
 
 def _accuracy(
-    runner: "Runner", samples: "Samples", labels: "Labels | None", request: Request, like: "Accuracy | None" = None
+    runner: "Runner",
+    samples: "SampleFile",
+    labels: "Labels | None",
+    request: EvaluateOptions,
+    like: "Accuracy | None" = None,
 ) -> "Accuracy":
     from qconvert.evaluate.accuracy import ScoreChoice, measure
     from qconvert.evaluate.batches import Batches

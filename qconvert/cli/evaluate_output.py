@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qconvert.cli import terminal
-from qconvert.formats.files import replacing
+from qconvert.cli.destinations import write_report
+from qconvert.messages import counted
 from qconvert.verify.report import percent
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from qconvert.evaluate.layers import LayerComparison
 
 HEADINGS = ("#", "layer", "operator", "own SQNR", "SQNR", "clipped")
-MOST_LISTED = 20  # layers, or samples
+MOST_LISTED = 20  # the most layers or samples that are shown without --all
 
 
 @dataclass
@@ -80,12 +81,10 @@ def show(found: Evaluation, show_all: bool) -> None:
         return
     for each in filter(None, (found.model, found.other, found.floats)):
         shares = [f"top-{k} {share:.2%}" for k, share in ((1, each.top1), (5, each.top5)) if share is not None]
-        figures = ", ".join([terminal.counted(found.samples, "sample"), *shares])
+        figures = ", ".join([counted(found.samples, "sample"), *shares])
         terminal.say(f"{each.file}: {figures} ({each.setting}, batches of {each.batch_size})")
         if each.tied:
-            terminal.say(
-                f"  the highest score is tied in {terminal.counted(each.tied, 'sample')}; the first class wins"
-            )
+            terminal.say(f"  the highest score is tied in {counted(each.tied, 'sample')}; the first class wins")
         if each is not found.model:
             differing = found.model.differing(each)
             agreed = found.samples - len(differing)
@@ -114,9 +113,9 @@ def _show_layers(found: Evaluation, comparison: "LayerComparison", most: int | N
         if rest := _rest(layers, most):
             terminal.say(rest.strip())
         terminal.say("")
-    counts = f"{len(layers)} of {terminal.counted(len(layers) + len(unpaired), 'layer')}"
+    counts = f"{len(layers)} of {counted(len(layers) + len(unpaired), 'layer')}"
     worst = f"; {layers[0].layer} loses most" if layers else ""
-    samples = terminal.counted(comparison.sample_count, "sample")
+    samples = counted(comparison.sample_count, "sample")
     terminal.say(f"{found.file}: {counts} compared with {found.float_file} on {samples}{worst}")
     for each in unpaired[:most]:
         terminal.say(f"  not compared: {each.layer}: {each.unpaired_reason}")
@@ -134,6 +133,4 @@ def draw(found: Evaluation, path: Path) -> None:
 
     assert found.layers is not None
     title = f"{Path(found.file).name} against {Path(found.float_file or '').name}"
-    picture = plot(title, found.layers.worst_first, path.suffix[1:].lower())
-    with replacing(path) as draft:
-        draft.write_bytes(picture)
+    write_report(plot(title, found.layers.worst_first, path.suffix[1:].lower()), path)

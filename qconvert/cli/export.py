@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from qconvert.cli import batch, options, terminal
-from qconvert.cli.export_jobs import SUFFIXES, Request, example_beside, export_file, export_into
+from qconvert.cli.export_jobs import ExportOptions, example_beside, export_file, export_into
+from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 
 def _parse_axes(context: Any, option: Any, texts: tuple[str, ...]) -> list[tuple[str, int]]:
@@ -28,9 +29,9 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
 @options.output("The model to write: NAME.onnx, NAME.pt2, NAME.pte or NAME.tflite. With --to, a folder.")
 @click.option(
     "--to",
-    type=click.Choice([suffix[1:] for suffix in SUFFIXES]),
-    help="The format, for several files or a folder. Each example is then NAME.npz beside its model, "
-    "or else --input or --shape.",
+    type=click.Choice([suffix[1:] for suffix in EXPORT_SUFFIXES]),
+    help="The format, when exporting several files or a folder. Each model's example input is then NAME.npz beside "
+    "it, or else --input or --shape.",
 )
 @options.inputs
 @options.shape
@@ -39,7 +40,7 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
     metavar="NAME:AXIS",
     multiple=True,
     callback=_parse_axes,
-    help="An input axis whose size may vary, besides the batch axis. May be repeated.",
+    help="An input's axis whose size may vary besides the batch axis, such as tokens:1. May be repeated.",
 )
 @click.option(
     "--target",
@@ -49,19 +50,11 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
 @click.option(
     "--weights",
     type=click.Choice(["int8", "uint8", "float"]),
-    help="float leaves no quantized operator. Default: int8, which an ONNX file turns into uint8 on a CPU where it "
-    "would saturate. With int8 or uint8, it has that type on every CPU.",
+    help="The type of the weights. float leaves no quantized operator. By default they are int8, and an ONNX file "
+    "switches to uint8 on a CPU whose int8 kernels would saturate. Naming int8 or uint8 turns that switch off.",
 )
 @click.option("--output-names", metavar="A,B", callback=_parse_names, help="Names for the model's outputs, in order.")
-@click.option(
-    "--mean-error",
-    metavar="SHARE",
-    callback=options.parse_share,
-    help="Allowed mean error / output range. Default: 4%.",
-)
-@click.option(
-    "--worst-error", metavar="SHARE", callback=options.parse_share, help="The same for any one value. Default: 20%."
-)
+@options.error_limits
 @options.module
 @options.method
 @options.model
@@ -69,10 +62,10 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
 @options.key
 @options.jobs
 def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | None, **settings: Any) -> int:
-    """Write a model for onnxruntime, TensorRT, torch, ExecuTorch or LiteRT, with its weights still in 8 bits.
+    """Export a model to ONNX, torch.export, ExecuTorch or LiteRT.
 
-    The result needs no qconvert, and takes and returns plain tensors. It is written only if it agrees with the
-    model on the example input.
+    The suffix of -o chooses the format, and the weights stay in 8 bits. The result needs no qconvert, and takes and
+    returns plain tensors. It is written only if it agrees with the model on the example from --input or --shape.
 
     \b
     Examples:
@@ -81,8 +74,8 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
       qconvert export old.ptl --shape 1x3x224x224 -o model.tflite
       qconvert export models/ --to onnx -o exported/
     """
-    request, file = Request(**settings), paths[0]
-    is_named_as_file = output.suffix in SUFFIXES and not os.path.isdir(output)
+    request, file = ExportOptions(**settings), paths[0]
+    is_named_as_file = output.suffix in EXPORT_SUFFIXES and not os.path.isdir(output)
     if batch.is_batch(paths) and (not to or is_named_as_file):
         raise click.UsageError("For several files or a folder, give the format with --to, and a folder with -o.")
     if to and is_named_as_file and output.suffix != f".{to}":
@@ -103,8 +96,10 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
 def _check_format(suffix: str, target: str | None, weights: str | None) -> None:
     from qconvert.export import TARGETS
 
-    if suffix not in SUFFIXES:
-        raise click.UsageError(f"The output's name must end in {' or '.join(SUFFIXES)}, which chooses the format.")
+    if suffix not in EXPORT_SUFFIXES:
+        raise click.UsageError(
+            f"The output's name must end in {' or '.join(EXPORT_SUFFIXES)}, which chooses the format."
+        )
     if target and weights == "float":
         raise click.UsageError(f"--target {target} keeps int8 weights. Leave out either it or --weights float.")
     variant, option = ("float", "--weights") if weights == "float" else (target, "--target")

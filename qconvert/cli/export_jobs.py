@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from qconvert.cli import batch, terminal
+from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, in_folder
-from qconvert.errors import BadInput, QconvertError, QconvertWarning
+from qconvert.errors import BadInput, QconvertWarning
 from qconvert.formats import read
 from qconvert.formats.files import is_same_file, reading
+from qconvert.formats.suffixes import EXPORT_SUFFIXES
+from qconvert.messages import counted
 
 if TYPE_CHECKING:
     from qconvert.export import Exported
 
-SUFFIXES = (".onnx", ".pt2", ".pte", ".tflite")  # those of `export.TARGETS`, which takes torch to import
 # A process needs torch and the runtime, and several float copies of the int8 weights.
 PROCESS_BYTES, BYTES_PER_FILE_BYTE = 1 << 30, 40
-MOVE_IT = "Choose another output, or move that file away."
 
 
 @dataclass
-class Request:
+class ExportOptions:
     """The options that apply to each file."""
 
     input_path: Path | None
@@ -46,26 +46,24 @@ class Request:
 
 
 def example_beside(file: Path) -> Path | None:
-    """For model.pt, model.pt.npz or else model.npz."""
+    """The example for model.pt is model.pt.npz, or else model.npz."""
     names = (file.name, file.stem, file.name.removesuffix(".pth.tar"))
     return next(filter(os.path.isfile, (file.parent / f"{name}.npz" for name in names)), None)
 
 
 def export_file(
-    file: Path, output: Path, request: Request, others: Sequence[Path] = (), in_batch: bool = False
+    file: Path, output: Path, request: ExportOptions, others: Sequence[Path] = (), in_batch: bool = False
 ) -> list[str]:
     """Returns the lines to print. `others` are more inputs that must not be replaced."""
-    from qconvert.cli.opening import compiled_model, required_call
+    from qconvert.cli.opening import compiled_model, required_call, tolerance_of
     from qconvert.export import export
-    from qconvert.runtime.agreement import Tolerance
 
     model = read(file, key=request.key)
     architecture = None if in_batch and model.program else request.architecture
     compiled = compiled_model(model, architecture, engine=request.engine, module=request.module)
     del model  # the compiled model keeps what it needs
     args, kwargs = required_call(compiled, request.method, request.input_path, request.shapes)
-    shares = {"mean": request.mean_error, "worst": request.worst_error}
-    limits = {name: share for name, share in shares.items() if share is not None}
+    has_limits = (request.mean_error, request.worst_error) != (None, None)
     done = export(
         compiled,
         output,
@@ -76,22 +74,21 @@ def export_file(
         target=request.target,
         weights=request.weights,
         output_names=request.output_names,
-        tolerance=Tolerance(**limits) if limits else None,
+        tolerance=tolerance_of(request.mean_error, request.worst_error) if has_limits else None,
         sources=[path for path in (file, request.input_path, *others) if path],
     )
     return _described(done, output, compiled.engine.name)
 
 
-def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: Request, jobs: int | None) -> int:
+def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: ExportOptions, jobs: int | None) -> int:
     """Mirror the models under `paths` in `folder`, and return the exit status."""
     from qconvert.cli.workers import affordable_processes
     from qconvert.export import TARGETS
 
     # What would fail for every file is said once.
-    if request.input_path and request.shapes:
-        raise click.UsageError("Give either --input or --shape.")
+    options.check_example(request.input_path, request.shapes)
     TARGETS[suffix, "float" if request.weights == "float" else request.target].require()
-    files = batch.model_files(paths, expected=(".npz", ".onnx.data", *SUFFIXES))
+    files = batch.model_files(paths, expected=(".npz", ".onnx.data", *EXPORT_SUFFIXES))
     if given := request.input_path:
         with reading(given):
             files = {file: name for file, name in files.items() if file in paths or not is_same_file(file, given)}
@@ -106,20 +103,17 @@ def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: Reque
     largest = max((file.stat().st_size for file in files if os.path.isfile(file)), default=0)
     jobs = jobs or affordable_processes(PROCESS_BYTES + BYTES_PER_FILE_BYTE * largest)
     outcomes = batch.work_on(partial(_export_one_of_many, inputs=inputs), calls, "Exporting", jobs)
-    for outcome in outcomes:
-        for line in outcome.result or ():
-            terminal.say(line)
+    batch.show_lines(outcomes)
     return batch.finish(outcomes, "exported")
 
 
-def _export_one_of_many(file: Path, place: Destination, request: Request, inputs: list[Path]) -> list[str]:
+def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, inputs: list[Path]) -> list[str]:
     from qconvert.export.side_files import is_ours
 
     if os.path.exists(place.path) and any(is_same_file(place.path, each) for each in inputs):
-        cause = f"the result would replace {place.path}, which is one of the inputs"
-        raise QconvertError(cause, MOVE_IT)
+        raise place.refusal("which is one of the inputs")
     if os.path.isfile(place.path) and not is_ours(place.path):
-        raise QconvertError(f"the result would replace {place.path}, which qconvert did not write", MOVE_IT)
+        raise place.refusal("which qconvert did not write")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", QconvertWarning)
@@ -144,5 +138,5 @@ def _described(done: "Exported", output: Path, engine: str) -> list[str]:
     if done.state:
         first_values = output.with_suffix(".state.npz").name
         lines.append(f"state: {', '.join(done.state)}. Start with {first_values}, then pass in the last outputs.")
-    layers = f"; {terminal.counted(done.layers, 'layer')} compared one by one" if done.layers else ""
+    layers = f"; {counted(done.layers, 'layer')} compared one by one" if done.layers else ""
     return [*lines, *done.notes, f"checked against engine {engine}: {done.agreement.describe()}{layers}"]

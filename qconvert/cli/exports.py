@@ -5,20 +5,17 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from qconvert.cli.batch import is_named_as_model
+from qconvert.cli.batch import has_pytorch_suffix
 from qconvert.errors import BadFile, QconvertError
 from qconvert.formats import read
+from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 MODEL_OPTIONS = "module method device backend engine like_torch architecture key only with_layers".split()
 
 
 def is_export(path: Path) -> bool:
     """The suffix chooses a runtime, but a PyTorch file is a model under any name."""
-    if is_named_as_model(path):
-        return False  # without importing the runtimes, which takes a second
-    from qconvert.export.runtimes import RUNTIMES
-
-    if path.suffix.lower() not in RUNTIMES:
+    if path.suffix.lower() not in EXPORT_SUFFIXES or has_pytorch_suffix(path):
         return False
     try:
         read(path)

@@ -9,6 +9,7 @@ from qconvert.errors import about
 from qconvert.formats import read
 from qconvert.formats.description import describe
 from qconvert.ir import format_graph
+from qconvert.messages import listed
 
 
 @click.command()
@@ -22,7 +23,9 @@ from qconvert.ir import format_graph
 @options.key
 @options.jobs
 def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int | None, **call: Any) -> int:
-    """Show what a file holds, which engines support it, and every unsupported operator.
+    """Show a file's format, its layers and the engines that run it.
+
+    Also lists every operator that qconvert does not support. FILE may be a folder.
 
     \b
     Examples:
@@ -108,10 +111,7 @@ def _reasons(refused: dict[str, str]) -> str:
     layers_by_reason: dict[str, list[str]] = {}
     for layer, reason in refused.items():
         layers_by_reason.setdefault(reason, []).append(layer)
-    return "; ".join(
-        f"{first}{f' and {len(rest)} more' if rest else ''}: {reason}"
-        for reason, (first, *rest) in layers_by_reason.items()
-    )
+    return "; ".join(f"{listed(layers, 1)}: {reason}" for reason, layers in layers_by_reason.items())
 
 
 def _kind(layer: dict[str, Any]) -> str:

@@ -9,9 +9,9 @@ from click.core import ParameterSource
 
 from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, destinations
-from qconvert.errors import QconvertError
 from qconvert.formats.files import is_same_file
 from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
+from qconvert.messages import counted
 
 if TYPE_CHECKING:
     from qconvert.migrate import Report
@@ -21,7 +21,7 @@ conv_version_option = click.option(
     type=click.IntRange(1, 3),
     metavar="1|2|3",
     default=USUAL_CONVOLUTION_VERSION,
-    help="The serialization version of packed convolutions. Default: 2, which torch itself writes.",
+    help="The version of torch's format for packed convolution weights. Default: 2, which torch itself writes.",
 )
 
 
@@ -35,7 +35,9 @@ conv_version_option = click.option(
 def migrate(
     paths: tuple[Path, ...], output: Path | None, check: bool, conv_version: int, as_json: bool, jobs: int | None
 ) -> int:
-    """Rewrite a file in the current version of its format, so that stock torch loads it.
+    """Update an old file to the current version of its format.
+
+    The result is the same kind of file, which torch loads without qconvert.
 
     \b
     Examples:
@@ -70,8 +72,7 @@ def migrate_file(file: Path, destination: Destination | None, conv_version: int)
     with tempfile.TemporaryDirectory() as folder:
         report = migrate(file, draft := Path(folder, destination.path.name), conv_version)
         if not filecmp.cmp(draft, destination.path, shallow=False):
-            cause = f"the result would replace {destination.path}, which holds something else"
-            raise QconvertError(cause, "Move that file away, or replace it by naming it: -o FILE.")
+            raise destination.holds_something_else()
     return report
 
 
@@ -95,5 +96,5 @@ def _as_json(file: Path, output: Path | None, report: "Report") -> dict[str, Any
 def _headline(file: Path, output: Path | None, report: "Report") -> str:
     if output is None:
         return f"{file}: {'stale' if report.is_stale else 'up to date'}"
-    replaced = terminal.counted(report.changes.total(), "old form")
+    replaced = counted(report.changes.total(), "old form")
     return f"{file} -> {output}: {f'{replaced} replaced' if report.is_stale else 'nothing was stale'}"

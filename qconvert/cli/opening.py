@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from qconvert.cli import terminal
+from qconvert.cli import options, terminal
 from qconvert.evaluate.runners import ModelRunner
 from qconvert.formats import read
 from qconvert.frontends import compile_model
 from qconvert.frontends.input_scale import Arguments, quantized_if_needed, with_floats_quantized
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
+from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 
 
@@ -58,8 +59,7 @@ def binder(compiled: CompiledModel, method: str) -> Callable[[dict[str, Any]], A
 
 
 def example_values(input_path: Path | None, shapes: Sequence[tuple[tuple[int, ...], str]] = ()) -> dict[str, Any]:
-    if input_path and shapes:
-        raise click.UsageError("Give either --input or --shape.")
+    options.check_example(input_path, shapes)
     return read_inputs(input_path) if input_path else seeded_inputs(shapes)
 
 
@@ -70,6 +70,10 @@ def required_call(
     if not (args or kwargs) and (parameters := compiled.parameters(method)):
         raise click.UsageError(f"Give an example of {', '.join(parameters)}, by --input or --shape.")
     return args, kwargs
+
+
+def tolerance_of(mean_error: float | None, worst_error: float | None) -> Tolerance:
+    return Tolerance(**{name: x for name, x in (("mean", mean_error), ("worst", worst_error)) if x is not None})
 
 
 def runner_of(compiled: CompiledModel, method: str) -> ModelRunner:

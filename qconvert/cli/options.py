@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import combinations
@@ -21,11 +22,12 @@ PATH = click.Path(path_type=Path, readable=False)
 
 file = click.argument("file", type=PATH)
 files = click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
-key = click.option("--key", help="Which model to use, if a checkpoint holds several.")
+key = click.option("--key", help="The key of the model to use, if a checkpoint holds several.")
 engine = click.option(
     "--engine",
     type=click.Choice(list(ENGINES)),
-    help="Whose weight layout and rounding to use. Default: the artifact's, else the first that supports every layer.",
+    help="The quantized engine of torch whose weight layout and rounding to use. "
+    "Default: the one that FILE was packed for, else the first that supports every layer.",
 )
 
 
@@ -40,12 +42,13 @@ like_torch = click.option(
     "--like-torch",
     metavar="RELEASE",
     callback=_release,
-    help=f"Round inputs as this release of torch does, such as 2.16. Default: the artifact's, else {DEFAULT_RELEASE}.",
+    help="Quantize inputs with the rounding of this release of torch, such as 2.16. "
+    f"Default: the one that FILE was packed for, else {DEFAULT_RELEASE}.",
 )
 backend = click.option(
     "--backend",
     type=click.Choice(["native", "fast", "exact", "triton", "legacy"]),
-    help="Which kernels do the arithmetic. Default: native on a CPU, exact on a GPU.",
+    help="The kernels that do the arithmetic. Default: native on a CPU, exact on a GPU.",
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
 method = click.option("--method", default="forward", show_default=True, help="Which method of the model to call.")
@@ -53,23 +56,29 @@ module = click.option(
     "--module", metavar="NAME", help="Use only this submodule: a dotted path, as in the names of layers."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
-jobs = click.option("--jobs", type=click.IntRange(1), help="Processes for several files. Default: one for each core.")
+jobs = click.option("--jobs", type=click.IntRange(1), help="How many files to work on at once. Default: one per core.")
+markdown = click.option("--markdown", type=PATH, help="Also write the report to this file as Markdown, for a CI job.")
+against = click.option(
+    "--against",
+    metavar="OTHER",
+    help="Compare with another model file, an exported file, or an engine such as qnnpack.",
+)
 inputs = click.option(
     "--input",
     "input_path",
     type=PATH,
-    help="The arguments, in order or by name, in a .npz, .npy, .pt or .safetensors file.",
+    help="The model's inputs, in order or by name, in a .npz, .npy, .pt or .safetensors file.",
 )
 model = click.option(
     "--model",
     "architecture",
     metavar="PKG:NAME",
-    help="The float architecture of a state dict: a class, or a function that makes the module. "
-    "It is imported and called, which is the only case in which qconvert runs your code.",
+    help="The float model that a state dict belongs to, such as nets.vision:MyNet: a class, or a function that "
+    "makes the module. It is imported and called, which is the only case in which qconvert runs your code.",
 )
 
 
-def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...], size: str = r"\d+") -> list[tuple[Any, str]]:
+def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...], size: str) -> list[tuple[Any, str]]:
     pattern = rf"({size}(?:[x,]{size})*)(?::(float32|float16|int64|int32|uint8|bool))?"
     found = [re.fullmatch(pattern, text) for text in texts]
     if not all(found):
@@ -84,23 +93,16 @@ def _parse_size(text: str) -> int | range:
     return range(int(low), int(high) + 1) if high else int(low)
 
 
-shape = click.option(
-    "--shape",
-    "shapes",
-    metavar="1x3x224x224[:TYPE]",
-    multiple=True,
-    callback=_parse_shapes,
-    help="Seeded random input in place of --input, once per argument. TYPE defaults to float32; try 1x128:int64.",
-)
-changing_shape = click.option(
-    "--shape",
-    "shapes",
-    metavar="1x3x224x224[:TYPE]",
-    multiple=True,
-    callback=partial(_parse_shapes, size=r"\d+(?:\.\.\d+)?"),
-    help="Seeded random input in place of --input, once per argument. TYPE defaults to float32. "
-    "A range, as in 1x5..200:int64, draws a size for each call.",
-)
+def _shape(size: str, more_help: str) -> Callable[[Any], Any]:
+    callback = partial(_parse_shapes, size=size)
+    text = "Use seeded random input of this shape in place of --input, once per input. TYPE defaults to float32"
+    return click.option(
+        "--shape", "shapes", metavar="1x3x224x224[:TYPE]", multiple=True, callback=callback, help=text + more_help
+    )
+
+
+shape = _shape(r"\d+", "; for tokens, try 1x128:int64.")
+changing_shape = _shape(r"\d+(?:\.\.\d+)?", ". With a range, as in 1x5..200:int64, each call gets another size.")
 
 
 def parse_share(context: Any, option: Any, text: str | None) -> float | None:
@@ -112,13 +114,48 @@ def parse_share(context: Any, option: Any, text: str | None) -> float | None:
     return share
 
 
+def error_limits(command: Any) -> Any:
+    share = partial(click.option, metavar="SHARE", callback=parse_share)
+    mean = share("--mean-error", help="The mean error allowed in an output, as a share of its range. Default: 4%.")
+    worst = share("--worst-error", help="The error allowed in any one value, as a share of that range. Default: 20%.")
+    return mean(worst(command))
+
+
 def runtime(command: Any) -> Any:
     """The options that choose which model runs, and how."""
     return module(method(device(backend(engine(like_torch(model(key(command))))))))
 
 
+@dataclass
+class ComparisonOptions:
+    """The values of `runtime` and `against`, which `verify` and `evaluate` share."""
+
+    module: str | None
+    method: str
+    device: str
+    backend: str | None
+    engine: str | None
+    like_torch: str | None
+    architecture: str | None
+    key: str | None
+    against: str | None
+
+    @property
+    def other_file(self) -> Path | None:
+        return Path(self.against) if self.against is not None and self.against not in ENGINES else None
+
+    @property
+    def for_both_models(self) -> dict[str, Any]:
+        return {"module": self.module, "device": self.device, "backend": self.backend, "like_torch": self.like_torch}
+
+
 def output(what: str, required: bool = True) -> Callable[[Any], Any]:
     return click.option("-o", "--output", type=PATH, required=required, help=what)
+
+
+def check_example(input_path: Path | None, shapes: object) -> None:
+    if input_path and shapes:
+        raise click.UsageError("Give either --input or --shape.")
 
 
 def check_plot(plot: Path | None) -> None:

@@ -1,10 +1,11 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from qconvert.cli import batch, options, terminal
+from qconvert.cli import batch, options
 from qconvert.cli.destinations import Destination, destinations, is_artifact
 from qconvert.engines import choose_engine
 from qconvert.errors import BadFile, QconvertError, about
@@ -12,42 +13,35 @@ from qconvert.formats import artifact, read
 from qconvert.formats.files import is_same_file
 from qconvert.formats.prepared import outline
 from qconvert.formats.reader import collector_paused
+from qconvert.messages import counted
 from qconvert.model import Model
 from qconvert.model.tree import FOLDED
 
 
 @click.command()
 @options.files
-@options.output("The artifact, or a folder for several.")
+@options.output("The .safetensors file to write, or a folder for several.")
 @options.engine
 @options.like_torch
 @options.key
 @options.model
 @options.jobs
-def pack(
-    paths: tuple[Path, ...],
-    output: Path,
-    engine: str | None,
-    like_torch: str | None,
-    key: str | None,
-    architecture: str | None,
-    jobs: int | None,
-) -> int:
-    """Write a model as one safetensors file, in an engine's layout.
+def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **choices: Any) -> int:
+    """Save a model as one safetensors file that qconvert runs.
 
-    A checkpoint's other entries are kept, unless --key asks for the model alone. A state dict that was never
-    converted is kept as it was trained. If it has fused batch norms, only --model adds its quantized layers.
+    That file is called an artifact. It holds the model's code, and its weights in the layout of --engine. A
+    checkpoint's other entries are kept, unless --key asks for the model alone.
+
+    A state dict from quantization-aware training that was never converted is kept as it was trained. If it has fused
+    batch norms, give --model too, since converting them needs their eps.
 
     \b
     Example:
       qconvert pack old.pt -o model.safetensors --engine qnnpack
     """
     places = destinations(paths, output, ".safetensors")
-    work = partial(pack_file, engine=engine, key=key, architecture=architecture, like_torch=like_torch)
-    outcomes = batch.work_on(work, list(places.items()), "Packing", jobs)
-    for outcome in outcomes:
-        for line in outcome.result or ():
-            terminal.say(line)
+    outcomes = batch.work_on(partial(pack_file, **choices), list(places.items()), "Packing", jobs)
+    batch.show_lines(outcomes)
     return batch.finish(outcomes, "packed")
 
 
@@ -57,8 +51,8 @@ def pack_file(
     destination: Destination,
     engine: str | None,
     key: str | None,
-    architecture: str | None = None,
-    like_torch: str | None = None,
+    architecture: str | None,
+    like_torch: str | None,
 ) -> list[str]:
     model, output = read_converted(file, key, architecture), destination.path
     if key is not None and not model.lacks:
@@ -70,7 +64,7 @@ def pack_file(
     layout = outline(model)
     chosen = choose_engine(layout, engine, like_torch)
     artifact.write(model, chosen, output)
-    layers = terminal.counted(len(layout.layers), "layer")
+    layers = counted(len(layout.layers), "layer")
     done = f"{layers} kept as trained, to be converted with --model" if model.lacks else f"{layers} packed"
     kept = ", with the file's other entries" * bool(model.others)
     return [
@@ -107,8 +101,7 @@ def _check_destination(destination: Destination, model: Model) -> None:
         return
     destination.check()
     if is_taken:
-        cause = f"the artifact would replace {destination.path}, which holds something else"
-        raise QconvertError(cause, "Move that file away, or replace it by naming it: -o FILE.")
+        raise destination.holds_something_else()
 
 
 def _may_replace(path: Path, model: Model) -> bool:
@@ -126,7 +119,7 @@ def _holds_more(earlier: Model, model: Model) -> bool:
 
 
 def _not_kept(model: Model, key: str | None) -> list[str]:
-    """What the source had, and no way of running the model needs."""
+    """Lists what the source held and the artifact does not. None of it is needed to run the model."""
     losses = {
         "all of the file but the model that --key names": key is not None,
         "the float weights and the modules of a graph that only simulated quantization": FOLDED

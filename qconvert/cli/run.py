@@ -6,6 +6,7 @@ import click
 from qconvert.cli import exports, options, terminal
 from qconvert.errors import about
 from qconvert.formats.tensor_files import OUTPUT_SUFFIXES, write_arrays
+from qconvert.messages import counted
 from qconvert.model.arrays import Array
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.file
 @options.inputs
-@options.output("The outputs, flattened in order and dequantized: NAME.npz, NAME.safetensors, or NAME.npy for one.")
+@options.output("The file for the outputs, in order and dequantized: .npz, .safetensors, or .npy for one output.")
 @click.option(
     "--batch-size",
     type=click.IntRange(1),
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 )
 @options.runtime
 def run(file: Path, input_path: Path | None, output: Path, batch_size: int | None, method: str, **choices: Any) -> None:
-    """Run a model, or a file that `export` wrote, on the inputs in a file.
+    """Run a model on the inputs in a file, and save its outputs.
+
+    FILE is a model, or a file that `export` wrote.
 
     \b
     Examples:
@@ -51,7 +54,7 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
         terminal.show_warning(f"{output}: output {', '.join(with_nan)} holds NaN. Check the inputs for infinities.")
     terminal.note(runner.setting)
     shapes = ", ".join(map(_described, arrays[:8]))
-    terminal.say(f"{output}: {terminal.counted(len(arrays), 'output')}" + (f" ({shapes})" if arrays else ""))
+    terminal.say(f"{output}: {counted(len(arrays), 'output')}" + (f" ({shapes})" if arrays else ""))
 
 
 def _described(array: Array) -> str:

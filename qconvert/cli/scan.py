@@ -13,21 +13,23 @@ from qconvert.errors import CheckFailed, QconvertError
 if TYPE_CHECKING:
     from qconvert.scan.findings import Finding, NoModel
 
-FILES_PER_TASK = 100  # fewer are done sooner than a worker starts
+FILES_PER_TASK = 100  # a smaller task would take less time than starting a worker
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", type=options.PATH, nargs=-1, required=True)
 @click.option("--check", is_flag=True, help="Exit with 1 if any file is stranded.")
 @options.as_json
-@click.option("--markdown", type=options.PATH, help="Also write Markdown, for a job summary.")
+@options.markdown
 @options.jobs
 def scan(paths: tuple[Path, ...], check: bool, as_json: bool, markdown: Path | None, jobs: int | None) -> int:
-    """List the models that the newest torch no longer loads, and the command that saves each.
+    """Find the models that the newest torch no longer loads.
 
-    Models are found by their content. One is stranded if torch 2.16 cannot load it by a public call with safe
-    defaults, or if it is an artifact that qconvert cannot run. Nothing in a file is executed. The exit status is 3 if
-    a file is unreadable: damaged, cut off, or without a file that it needs beside it.
+    Searches files and folders for models, by their content, and gives the command that rescues each. A model is
+    "stranded" if torch 2.16 cannot load it by a public call with safe defaults, or if it is a file from `pack` that
+    qconvert cannot run. Nothing in a file is executed.
+
+    The exit status is 3 if a file is unreadable: damaged, cut off, or without a file that it needs beside it.
 
     \b
     Examples:
@@ -48,7 +50,7 @@ def scan(paths: tuple[Path, ...], check: bool, as_json: bool, markdown: Path | N
             terminal.complain(str(each))
         elif not isinstance(each, Finding):
             no_models[each].append(file)
-    report = scan_output.Report(scan_output.rows(findings), no_models, listing.skipped)
+    report = scan_output.ScanReport(scan_output.rows(findings), no_models, listing.skipped)
     scan_output.show(report, as_json)
     if markdown:
         scan_output.write_markdown(report, markdown)

@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from qconvert.cli import batch, terminal
+from qconvert.cli.destinations import write_report
 from qconvert.errors import printable
-from qconvert.formats.files import replacing
+from qconvert.messages import counted
 from qconvert.scan.commands import CommandWriter
 from qconvert.scan.findings import STATUSES, Finding, NoModel, Status
 from qconvert.verify.reports.markdown import code_cell, code_span, table
@@ -24,7 +25,7 @@ class Row:
 
 
 @dataclass
-class Report:
+class ScanReport:
     rows: list[Row]
     no_models: dict[NoModel, list[Path]]
     skipped: dict[tuple[str, str], list[Path]]
@@ -37,14 +38,14 @@ class Report:
 
     def summary(self) -> str:
         counts = ", ".join(f"{self.count(status):,} {status}" for status in STATUSES)
-        return f"{counts}; {terminal.counted(self.no_model_count(), 'other file')} with no model"
+        return f"{counts}; {counted(self.no_model_count(), 'other file')} with no model"
 
     def notes(self) -> list[str]:
         """What has no row, but may still matter."""
         doubtful = [(each.value, self.no_models[each]) for each in NoModel if each.value and each in self.no_models]
         return [
-            *(f"no model in {batch.listed(paths, 'file', reason)}" for reason, paths in doubtful),
-            *(f"skipped {batch.listed(paths, *why)}" for why, paths in sorted(self.skipped.items())),
+            *(f"no model in {batch.described(paths, 'file', reason)}" for reason, paths in doubtful),
+            *(f"skipped {batch.described(paths, *why)}" for why, paths in sorted(self.skipped.items())),
         ]
 
 
@@ -63,7 +64,7 @@ def rows(findings: dict[Path, Finding]) -> list[Row]:
     ]
 
 
-def show(report: Report, as_json: bool) -> None:
+def show(report: ScanReport, as_json: bool) -> None:
     if as_json:
         terminal.show_json({"files": list(map(asdict, report.rows)), "no_models": report.no_model_count()})
     # Not a table, which would fold a command so that it cannot be pasted.
@@ -77,7 +78,7 @@ def show(report: Report, as_json: bool) -> None:
     (terminal.note if as_json else terminal.say)(report.summary())
 
 
-def write_markdown(report: Report, path: Path) -> None:
+def write_markdown(report: ScanReport, path: Path) -> None:
     blocks = [f"## qconvert scan: {report.summary()}"]
     if report.rows:
         cells = ([row.status, code_cell(row.file), row.kind, code_cell(row.reason)] for row in report.rows)
@@ -85,5 +86,4 @@ def write_markdown(report: Report, path: Path) -> None:
     # An indented block, since a table's cell cannot hold every command unchanged.
     if commands := [f"    {printable(row.next)}" for row in report.rows if row.next]:
         blocks += ["### Next", "\n".join(commands)]
-    with replacing(path) as draft:
-        draft.write_bytes(("\n\n".join([*blocks, *map(code_span, report.notes())]) + "\n").encode())
+    write_report(("\n\n".join([*blocks, *map(code_span, report.notes())]) + "\n").encode(), path)

@@ -13,6 +13,7 @@ from qconvert.formats.flat_entries import FlatEntries, flat_other_entries
 from qconvert.formats.float_checkpoint import read_tensors
 from qconvert.formats.folded_norms import has_folded_norms
 from qconvert.formats.plain import plain_tensors, with_entries
+from qconvert.messages import counted
 from qconvert.migrate import Report, write_torchscript
 from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model import Model
@@ -27,8 +28,9 @@ from qconvert.model.arrays import Array
     "target",
     type=click.Choice(["torchscript", "state-dict", "plain", "float", "tensors"]),
     required=True,
-    help="torchscript and state-dict are for stock torch. plain (integers, scales and zero points) and float "
-    "(dequantized) are safetensors. So is tensors, which gives all that any checkpoint or its artifact holds.",
+    help="torchscript or state-dict: a file for torch.jit.load or torch.load. plain: the integers, scales and zero "
+    "points. float: the dequantized weights. tensors: every tensor of a checkpoint, which may be a float one. "
+    "The last three are safetensors files.",
 )
 @conv_version_option
 @options.key
@@ -37,25 +39,20 @@ from qconvert.model.arrays import Array
     "architecture",
     metavar="PKG:NAME",
     help="The float class, or a function that makes the module. It is imported and called. With --to float, the "
-    "weights are made to fit it, and checked. A never-converted state dict takes its batch norms' eps from it.",
+    "weights are made to fit it. A state dict that was never converted needs it for the eps of its batch norms.",
 )
 @options.inputs
 @options.shape
-@click.option(
-    "--mean-error",
-    metavar="SHARE",
-    callback=options.parse_share,
-    help="Allowed mean error / output range, in the check of --model. Default: 4%.",
-)
-@click.option(
-    "--worst-error", metavar="SHARE", callback=options.parse_share, help="The same for any one value. Default: 20%."
-)
+@options.error_limits
 def unpack(
     file: Path, output: Path, target: str, conv_version: int, key: str | None, architecture: str | None, **check: Any
 ) -> None:
-    """Write a model for stock torch, or its weights as plain safetensors.
+    """Write a model for torch to load, or its weights as safetensors.
 
     A checkpoint's other entries are written too, unless --key asks for the model alone.
+
+    With --to float and --model, the float class is checked against the quantized model. --input, --shape,
+    --mean-error and --worst-error are for that check.
 
     \b
     Examples:
@@ -90,8 +87,8 @@ def unpack(
 def _write_tensors(tensors: dict[str, Array], others: FlatEntries, output: Path, dequantize: bool = False) -> None:
     tensors = with_entries(tensors, others, dequantize=dequantize)
     write_safetensors(tensors, output, others.metadata)
-    values = f", and {terminal.counted(len(others.values), 'plain value')} in its metadata" * bool(others.values)
-    terminal.say(f"{output}: {terminal.counted(len(tensors), 'tensor')}{values}")
+    values = f", and {counted(len(others.values), 'plain value')} in its metadata" * bool(others.values)
+    terminal.say(f"{output}: {counted(len(tensors), 'tensor')}{values}")
     show_report(Report())
 
 
@@ -102,7 +99,7 @@ def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int)
         report.not_kept.append("the file's other entries, which --to tensors gives")
     elif model.others and model.origin.key:
         report.notes.append(f"it is the whole checkpoint. For the state dict alone, add --key {model.origin.key!r}.")
-    terminal.say(f"{output}: {terminal.counted(len(model.layers), 'layer')}, for torch.{loader}")
+    terminal.say(f"{output}: {counted(len(model.layers), 'layer')}, for torch.{loader}")
     show_report(report)
 
 
@@ -115,18 +112,16 @@ def _for_float_class(
     mean_error: float | None,
     worst_error: float | None,
 ) -> None:
-    from qconvert.cli.opening import example_values
+    from qconvert.cli.opening import example_values, tolerance_of
     from qconvert.float_weights import float_weights
     from qconvert.frontends.eager import import_architecture
-    from qconvert.runtime.agreement import Tolerance
 
-    limits = {name: share for name, share in (("mean", mean_error), ("worst", worst_error)) if share is not None}
-    example = example_values(input_path, shapes)
+    example, tolerance = example_values(input_path, shapes), tolerance_of(mean_error, worst_error)
     with terminal.progress("Unpacking"):
-        done = float_weights(model, import_architecture(architecture), example, bool(shapes), Tolerance(**limits))
+        done = float_weights(model, import_architecture(architecture), example, bool(shapes), tolerance)
     write_safetensors(done.tensors, output)
-    terminal.say(f"{output}: {terminal.counted(len(done.tensors), 'tensor')}, for {architecture}")
+    terminal.say(f"{output}: {counted(len(done.tensors), 'tensor')}, for {architecture}")
     if done.identities:
-        norms = terminal.counted(len(done.identities), "folded batch norm")
+        norms = counted(len(done.identities), "folded batch norm")
         terminal.say(f"written as an identity, which holds only in eval mode: {norms}")
     terminal.say(done.check)

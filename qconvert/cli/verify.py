@@ -16,33 +16,20 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Request:
+class VerifyOptions(options.ComparisonOptions):
     """The options that apply to each file."""
 
     input_path: Path | None
     shapes: list[tuple[tuple[int, ...], str]]
     expect: Path | None
-    against: str | None
     max_steps: int
     mean_error: float | None
     worst_error: float | None
     strict: bool
-    module: str | None
-    method: str
-    device: str
-    backend: str | None
-    engine: str | None
-    like_torch: str | None
-    architecture: str | None
-    key: str | None
 
     @property
     def has_input(self) -> bool:
         return bool(self.input_path or self.shapes)
-
-    @property
-    def other_file(self) -> Path | None:
-        return Path(self.against) if self.against is not None and self.against not in ENGINES else None
 
     @property
     def is_against_export(self) -> bool:
@@ -53,27 +40,22 @@ class Request:
 @options.files
 @options.inputs
 @options.shape
-@click.option("--expect", type=options.PATH, help="The outputs that --input should give, in the same formats.")
-@click.option("--against", metavar="OTHER", help="Another model file, an exported file or an engine, to compare with.")
+@click.option("--expect", type=options.PATH, help="The outputs that --input should give, in a file like --input.")
+@options.against
 @click.option(
-    "--max-steps", type=click.IntRange(0), default=1, show_default=True, help="Allowed error, in quantization steps."
+    "--max-steps",
+    type=click.IntRange(0),
+    default=1,
+    help="The error allowed in each operator, in steps: units of its output's integers. Default: 1.",
 )
-@click.option(
-    "--mean-error",
-    metavar="SHARE",
-    callback=options.parse_share,
-    help="Allowed mean error, as a share of the range. Default: 4%.",
-)
-@click.option(
-    "--worst-error", metavar="SHARE", callback=options.parse_share, help="The same for any one value. Default: 20%."
-)
-@click.option("--strict", is_flag=True, help="Fail on hazards too.")
+@options.error_limits
+@click.option("--strict", is_flag=True, help="Also fail where results may differ on other machines.")
 @options.runtime
-@click.option("--all", "show_all", is_flag=True, help="List every step, not only the worst.")
+@click.option("--all", "show_all", is_flag=True, help="List every operator, not only the worst.")
 @options.as_json
-@click.option("--junit", type=options.PATH, help="Also write JUnit XML.")
-@click.option("--markdown", type=options.PATH, help="Also write Markdown, for a job summary.")
-@click.option("--plot", type=options.PATH, help="Also draw each step's error, as .png or .svg. Needs qconvert[plot].")
+@click.option("--junit", type=options.PATH, help="Also write the report to this file as JUnit XML.")
+@options.markdown
+@click.option("--plot", type=options.PATH, help="Draw each operator's error: .png or .svg. Needs matplotlib.")
 @options.jobs
 def verify(
     paths: tuple[Path, ...],
@@ -85,9 +67,10 @@ def verify(
     jobs: int | None,
     **settings: Any,
 ) -> int:
-    """Check each quantized step against onnxruntime, and warn of results that may differ on other machines.
+    """Check each quantized operator against onnxruntime.
 
-    Without --input or --shape, each layer is checked alone, on seeded inputs.
+    Also warns of hazards: layers whose results may differ on other machines. Without --input or --shape, each layer
+    is checked alone, on random inputs. --mean-error and --worst-error are the limits for --expect and --against.
 
     \b
     Examples:
@@ -96,7 +79,7 @@ def verify(
       qconvert verify model.pt --input images.npz --module backbone --against backbone.onnx
       qconvert verify models/ --strict --junit report.xml
     """
-    request = Request(**settings)
+    request = VerifyOptions(**settings)
     _check_usage(request, plot)
     options.keep_apart({"--junit": junit, "--markdown": markdown, "--plot": plot})
     files = batch.model_files(paths)
@@ -121,7 +104,7 @@ def verify(
     return batch.finish(outcomes, "passed", sum(not report.passed for report in reports))
 
 
-def _check_usage(request: Request, plot: Path | None) -> None:
+def _check_usage(request: VerifyOptions, plot: Path | None) -> None:
     needs_input = {
         "--model": request.architecture,
         f"--against {request.against}": request.against in ENGINES or request.is_against_export,
@@ -131,19 +114,16 @@ def _check_usage(request: Request, plot: Path | None) -> None:
             raise click.UsageError(f"{option} needs --input or --shape.")
     if request.expect and not request.input_path:
         raise click.UsageError("--expect needs the --input that gave those outputs.")
-    if request.input_path and request.shapes:
-        raise click.UsageError("Give either --input or --shape.")
+    options.check_example(request.input_path, request.shapes)
     options.check_plot(plot)
 
 
-def verify_file(file: Path, request: Request) -> Report:
+def verify_file(file: Path, request: VerifyOptions) -> Report:
     from qconvert.cli import opening
-    from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
     from qconvert.verify import check
 
     def example_of(model: "Model", engine: str | None, architecture: str | None) -> "ModelCall":
-        choices = {"device": request.device, "backend": request.backend, "like_torch": request.like_torch}
-        compiled = opening.compiled_model(model, architecture, engine=engine, module=request.module, **choices)
+        compiled = opening.compiled_model(model, architecture, engine=engine, **request.for_both_models)
         given = opening.example_call(compiled, request.method, request.input_path, request.shapes)
         return check.ModelCall(compiled, request.method, *given)
 
@@ -155,17 +135,13 @@ def verify_file(file: Path, request: Request) -> Report:
     elif request.other_file and not request.is_against_export:
         other = read(request.other_file)
         against = example_of(other, None, None if other.program else request.architecture) if example else other
-    tolerance = Tolerance(
-        DEFAULT_TOLERANCE.mean if request.mean_error is None else request.mean_error,
-        DEFAULT_TOLERANCE.worst if request.worst_error is None else request.worst_error,
-    )
     return check.verify(
         model,
         example,
         module=request.module or "",
         expect=request.expect,
         against=against,
-        tolerance=tolerance,
+        tolerance=opening.tolerance_of(request.mean_error, request.worst_error),
         max_steps=request.max_steps,
         strict=request.strict,
         engine=request.engine,

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qconvert.cli import batch, terminal
-from qconvert.formats.files import replacing
+from qconvert.cli.destinations import write_report
+from qconvert.messages import counted
 from qconvert.verify.report import Report
 from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
 
 Outcomes = Sequence[batch.Outcome[Report]]
 COLOURS = {"passed": "green", "failed": "bold red", "unchecked": "yellow"}
-MAX_LINES = 5  # of failures, and of hazards of one kind
+MAX_LINES = 5  # the most failures that are shown, and the most hazards of one kind
 
 
 def show(report: Report, show_all: bool, is_brief: bool) -> None:
@@ -20,7 +21,7 @@ def show(report: Report, show_all: bool, is_brief: bool) -> None:
         steps = report.worst_first() if show_all else shown_steps(report)
         terminal.show_table(HEADINGS, map(row, steps), COLOURS)
         if rest := len(report.steps) - len(steps):
-            terminal.say(f"and {terminal.counted(rest, 'more step')} that passed; --all lists them")
+            terminal.say(f"and {counted(rest, 'more step')} that passed; --all lists them")
         terminal.say("")
     terminal.say(f"{report.file}: {'passed' if report.passed else 'FAILED'}: {report.summary()}")
     for comparison in report.comparisons:
@@ -37,13 +38,13 @@ def _show_hazards(report: Report, show_all: bool) -> None:
         for hazard in shown:
             terminal.show_warning(f"{report.file}: layer {hazard.name}: {kind}: {hazard.detail}")
         if rest := len(alike) - len(shown):
-            terminal.note(f"  and {terminal.counted(rest, 'more layer')}; --all lists them")
+            terminal.note(f"  and {counted(rest, 'more layer')}; --all lists them")
         terminal.note(f"  remedy: {remedy}")
 
 
 def first_failures(report: Report) -> list[str]:
     rest = len(report.failures) - MAX_LINES
-    return report.failures[:MAX_LINES] + [f"and {terminal.counted(rest, 'more failure')}"] * (rest > 0)
+    return report.failures[:MAX_LINES] + [f"and {counted(rest, 'more failure')}"] * (rest > 0)
 
 
 def write(outcomes: Outcomes, junit_path: Path | None, markdown_path: Path | None, plot_path: Path | None) -> None:
@@ -52,15 +53,10 @@ def write(outcomes: Outcomes, junit_path: Path | None, markdown_path: Path | Non
 
     results: Results = {str(each.file): found for each in outcomes if (found := each.result or each.error)}
     if junit_path:
-        _save(junit(results), junit_path)
+        write_report(junit(results), junit_path)
     if markdown_path:
-        _save(markdown(results), markdown_path)
+        write_report(markdown(results), markdown_path)
     if plot_path:
         from qconvert.verify.reports.plot import plot
 
-        _save(plot(results, plot_path.suffix[1:].lower()), plot_path)
-
-
-def _save(content: bytes, path: Path) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+        write_report(plot(results, plot_path.suffix[1:].lower()), plot_path)

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from qconvert.errors import BadFile, QconvertError, summary
 from qconvert.formats import artifact
+from qconvert.messages import listed
 from qconvert.migrate.repairs import check_recurrent_weights
 from qconvert.model import Model
 from qconvert.model.catalog import SUPPORTED, unsupported_operators
@@ -42,5 +43,5 @@ def _why_it_cannot_run(model: Model) -> str | None:
     except QconvertError as error:
         return error.cause.rstrip(".")
     if unsupported_operators(model.program) and (names := sorted(reachable_operators(model) - SUPPORTED)):
-        return f"a call can reach the unsupported {', '.join(names[:5])}"
+        return f"a call can reach the unsupported {listed(names, 5)}"
     return None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 class Command(NamedTuple):
     template: str
-    suffix: str = ".safetensors"  # of its output
+    suffix: str = ".safetensors"  # the suffix of the command's output
 
 
 PACK = Command("qconvert pack {file}{key} -o {output}")

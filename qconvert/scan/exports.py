@@ -11,7 +11,7 @@ from qconvert.formats.containers import ZIP_ERRORS
 from qconvert.scan.findings import Examiner, Finding, NoModel, unreadable
 
 PRODUCER = b"qconvert"
-NEW_STATE_PREFIX = b"next_"  # `export` names the output for a state input so
+NEW_STATE_PREFIX = b"next_"  # `export` returns the new value of the state input x as next_x
 
 
 def mapped(kind: str, examine_content: Callable[[mmap, Path], Finding | NoModel]) -> Examiner:

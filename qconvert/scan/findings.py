@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Literal
 
 from qconvert.errors import QconvertError
+from qconvert.formats.suffixes import EXPORT_SUFFIXES, PYTORCH_SUFFIXES
 from qconvert.scan.commands import Command
 
 NEWEST_TORCH = "torch 2.16"
 Status = Literal["stranded", "unreadable", "fine"]
 STATUSES: tuple[Status, ...] = ("stranded", "unreadable", "fine")
-# A name counts only where the content cannot be seen, as behind a pointer, or in a file that is cut short.
-MODEL_NAME = re.compile(
-    r"(\.(pt|pth|ptl|pt2|jit|ckpt|torchscript|safetensors|onnx|pte|tflite|gguf)|(model|weights)[^/]{0,50}\.bin)"
-    r"(\.(tar|zip|gz|bz2|xz|zst)){0,2}\Z",
-    re.IGNORECASE,
-)
+SUFFIXES = "|".join(re.escape(each) for each in (*PYTORCH_SUFFIXES, *EXPORT_SUFFIXES, ".gguf") if each != ".bin")
+# Too many other files end in .bin, so it counts only in a name such as pytorch_model.bin.
+MODEL_NAME = re.compile(rf"(?i)({SUFFIXES}|(model|weights)[^/]{{0,50}}\.bin)(\.(tar|zip|gz|bz2|xz|zst)){{0,2}}\Z")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Finding:
     reason: str
     command: Command | None = None
     keys: Sequence[str | None] = (None,)  # the command is given once for each --key
-    float_keys: Sequence[str | None] = ()  # for `unpack --to tensors`: of float models, or None for the whole file
+    float_keys: Sequence[str | None] = ()  # the keys to give `unpack --to tensors`. None is the whole file.
 
 
 def unread(kind: str, reason: str, loader: str) -> Finding:
@@ -53,6 +51,7 @@ Examiner = Callable[[BufferedReader, Path], Finding | NoModel]
 
 
 def is_named_as_model(name: str) -> bool:
+    """A name counts only where the content cannot be seen, as behind a pointer, or in a file that is cut short."""
     return MODEL_NAME.search(name) is not None
 
 

@@ -26,7 +26,7 @@ class Union(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class FlatbufferTable:
     content: mmap
     start: int
 
@@ -40,9 +40,9 @@ class Table:
             return b""
         return self.content[start + OFFSET_BYTES : start + OFFSET_BYTES + _number(self.content, start, "I")]
 
-    def tables(self, index: int) -> Iterator["Table"]:
+    def tables(self, index: int) -> Iterator["FlatbufferTable"]:
         start = self._target(index)
-        return (Table(self.content, each) for each in (_targets(self.content, start) if start else ()))
+        return (FlatbufferTable(self.content, each) for each in (_targets(self.content, start) if start else ()))
 
     def check(self, layout: dict[int, Layout], budget: limits.Budget) -> None:
         vtable = self._vtable()
@@ -54,7 +54,7 @@ class Table:
                 _check(self.content, target, inner, budget)
 
     def _vtable(self) -> int:
-        """It holds its own size, the table's size, and where each field lies in the table."""
+        """The vtable holds its own size, the table's size, and where each field lies in the table."""
         return self.start - _number(self.content, self.start, "i")
 
     def _position(self, index: int) -> int | None:
@@ -67,8 +67,8 @@ class Table:
         return position and _target(self.content, position)
 
 
-def checked_root(content: mmap, layout: dict[int, Layout]) -> Table:
-    root = Table(content, _target(content, 0))
+def checked_root(content: mmap, layout: dict[int, Layout]) -> FlatbufferTable:
+    root = FlatbufferTable(content, _target(content, 0))
     root.check(layout, limits.Budget(limits.VALUES))
     return root
 
@@ -80,7 +80,7 @@ def require_bytes(content: mmap, end: int) -> None:
 def _check(content: mmap, start: int, layout: Layout, budget: limits.Budget) -> None:
     budget.spend()
     if isinstance(layout, dict):
-        Table(content, start).check(layout, budget)
+        FlatbufferTable(content, start).check(layout, budget)
     elif isinstance(layout, list):
         for item in _targets(content, start):
             _check(content, item, layout[0], budget)

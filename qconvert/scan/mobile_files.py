@@ -48,7 +48,7 @@ EXECUTORCH_PROGRAM: dict[int, Layout] = {
     7: [{0: STRING}],  # named_data
 }
 SEGMENTS = 4
-# Of the extended header, which a .pte has if data follows its flatbuffer.
+# These lie in the extended header, which a .pte has if data follows its flatbuffer.
 HEADER_MAGIC, SEGMENTS_START = slice(8, 10), slice(24, 32)
 
 _ARGUMENTS = [{0: STRING, 1: STRING}]

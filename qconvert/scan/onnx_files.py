@@ -38,7 +38,7 @@ class _Messages:
         self.content, self.budget = content, limits.Budget(limits.ITEMS)
 
     def fields(self, message: slice) -> Iterator[tuple[int, int | slice]]:
-        """A field that is cut off is given, before the error."""
+        """Yields each field's number and value. A field that is cut off is still yielded, before the error."""
         position = message.start
         while position < message.stop:
             self.budget.spend()
@@ -60,7 +60,7 @@ class _Messages:
         return self.content[parts[-1]] if parts else b""
 
     def external_tensors(self, model: slice) -> Iterator[dict[bytes, bytes]]:
-        """The location, offset and length of each."""
+        """The location, offset and length of each tensor whose data is in another file."""
         pending = [("model", model)]
         while pending:
             kind, message = pending.pop()
@@ -110,7 +110,7 @@ def examine_onnx(content: mmap, path: Path) -> Finding | NoModel:
 def _check_weights_file(model: Path, location: str, needed: int) -> None:
     """Only its size is looked at, and only within the model's folder."""
     shown, remedy = location[:200], "Put the file that was exported with it beside it, or export the model again."
-    as_written = PureWindowsPath(location)  # which takes either slash
+    as_written = PureWindowsPath(location)  # a Windows path takes either slash
     if as_written.anchor or ".." in as_written.parts or "\0" in location or not _stays_inside(model, location):
         raise BadFile(f"its weights file {shown} lies outside its folder", "Export the model again.")
     if not os.path.isfile(weights := model.parent / location):

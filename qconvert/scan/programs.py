@@ -9,6 +9,7 @@ from qconvert.formats.pt2_archive import NEWEST_SCHEMA, OLDEST_SCHEMA
 from qconvert.formats.pt2_container import DTYPES, FOLDERS, PROGRAM, Pt2Container
 from qconvert.formats.pt2_higher_order import old_nodes
 from qconvert.formats.pt2_model import is_own_export
+from qconvert.messages import listed
 from qconvert.model.arrays import named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.scan.commands import MIGRATE_PT2, PACK
@@ -31,7 +32,7 @@ def examine_pt2(container: Pt2Container, zip_fault: str | None) -> Finding:
         return Finding(KIND, "stranded", reason)
     if _has_pickled_tensor(container):
         return Finding(KIND, "stranded", "torch.export.load unpickles some of its weights with weights_only=False")
-    needs_import = f"torch.export.load lacks its {', '.join(foreign[:5])} operators until their library is imported"
+    needs_import = f"torch.export.load lacks its {listed(foreign, 5)} operators until their library is imported"
     command = MIGRATE_PT2 if not foreign else PACK if foreign == [PT2E] else None
     try:
         has_old_nodes = b"higher_order" in used and old_nodes(container.program)
@@ -69,7 +70,7 @@ def _has_pickled_tensor(container: Pt2Container) -> bool:
 
 
 def _stored_bytes(meta: dict[str, Any]) -> int:
-    """The least that the tensor's storage holds. A value of an uncommon dtype is taken for one byte."""
+    """The fewest bytes that the tensor's storage needs. A value of an uncommon dtype is taken for one byte."""
     if entry(entry(meta, "device", dict), "type", str) == "meta":
         return 0
     sizes, strides = (

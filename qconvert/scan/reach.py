@@ -21,7 +21,7 @@ def reachable_operators(model: Model) -> set[str]:
     methods = model.program.class_named(model.root.class_name).methods
     # A method that another one calls was compiled as its helper.
     helpers = {dotted(node.func) for each in methods.values() for node in ast.walk(each) if isinstance(node, ast.Call)}
-    search = _Search(model)
+    search = _OperatorSearch(model)
     for name in model.methods:
         if name == "forward" or f"self.{name}" not in helpers:
             search.call_method(model.root, name)
@@ -30,7 +30,7 @@ def reachable_operators(model: Model) -> set[str]:
     return search.operators
 
 
-class _Search:
+class _OperatorSearch:
     def __init__(self, model: Model) -> None:
         assert model.program
         self.program, self.operators = model.program, set[str]()

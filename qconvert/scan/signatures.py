@@ -31,7 +31,7 @@ def examine_by_signature(file: BufferedReader, path: Path) -> Finding | NoModel:
 
 
 def _in_place_of_model(kind: str, command: Command | None = None) -> Examiner:
-    """For content that stands for another file, of which only the name is known."""
+    """Examines a file that stands in for another, such as a pointer. Only its name shows whether that is a model."""
 
     def examine(file: BufferedReader, path: Path) -> Finding | NoModel:
         error = wrong_format.foreign_file(head(file))

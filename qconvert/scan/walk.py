@@ -11,39 +11,39 @@ from qconvert.scan.findings import Finding, unreadable
 
 
 @dataclass
-class Listing:
+class FoundFiles:
     files: list[Path] = field(default_factory=list)
     unreadable_folders: dict[Path, Finding] = field(default_factory=dict)
     skipped: dict[tuple[str, str], list[Path]] = field(default_factory=lambda: defaultdict(list))  # by noun and reason
 
 
-def list_files(paths: Sequence[Path]) -> Listing:
+def list_files(paths: Sequence[Path]) -> FoundFiles:
     """A path that is given is never skipped. Each file is listed once, even if the paths overlap."""
-    listing, given = Listing(), set(map(os.path.abspath, paths))
+    found, given = FoundFiles(), set(map(os.path.abspath, paths))
 
     def add_unreadable(error: OSError) -> None:
         cause = BadFile(f"it cannot be listed ({error.strerror})", "Check its permissions.")
-        listing.unreadable_folders[Path(error.filename)] = unreadable(cause, "folder")
+        found.unreadable_folders[Path(error.filename)] = unreadable(cause, "folder")
 
     def is_taken(path: Path, noun: str, reason: str | None) -> bool:
         if os.path.abspath(path) in given:
-            return False  # it has its own turn
+            return False  # it was given too, and is listed as such
         if reason:
-            listing.skipped[noun, reason].append(path)
+            found.skipped[noun, reason].append(path)
         return not reason
 
     for path in {os.path.abspath(each): each for each in paths}.values():
         if not os.path.isdir(path):
-            listing.files.append(path)
+            found.files.append(path)
             continue
         for parent, folders, names in os.walk(path, onerror=add_unreadable):
             inside = {name: Path(parent, name) for name in (*folders, *names)}
             folders[:] = [name for name in folders if is_taken(inside[name], "folder", _why_not_enter(inside[name]))]
-            listing.files += [
+            found.files += [
                 inside[name] for name in names if is_taken(inside[name], "file", _why_not_open(inside[name]))
             ]
-    listing.files.sort()
-    return listing
+    found.files.sort()
+    return found
 
 
 def _why_not_enter(folder: Path) -> str | None:
@@ -53,5 +53,5 @@ def _why_not_enter(folder: Path) -> str | None:
 
 
 def _why_not_open(file: Path) -> str | None:
-    """Reading a pipe can wait forever."""
+    """Only regular files are opened, since reading a pipe can wait forever."""
     return "of a special type, such as a pipe" if os.path.exists(file) and not os.path.isfile(file) else None

@@ -5,6 +5,7 @@ import pickletools
 
 from qconvert.formats.containers import FLOAT8_DTYPES, STORAGE_TYPES
 from qconvert.formats.records import Global, Vocabulary
+from qconvert.messages import listed
 
 OPCODES = {
     getattr(pickle, name)
@@ -49,7 +50,7 @@ LONGEST_NAME = 100
 def refused(vocabulary: Vocabulary) -> str | None:
     """What `weights_only=True` refuses in the pickle, in words."""
     if names := [str(each)[:LONGEST_NAME] for each in vocabulary.globals if each not in ALLOWED]:
-        return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+        return listed(names, 1)
     if opcodes := vocabulary.opcodes - OPCODES:
         return f"the pickle opcode {OPCODE_NAMES[max(opcodes)]}"
     return None

@@ -14,6 +14,7 @@ from qconvert.cli import batch, export_jobs, workers
 from qconvert.errors import Unsupported
 from qconvert.export.runtimes import base
 from qconvert.export.state.values import UnfitState
+from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 MLP = CASES / "torch-2.13/mlp_fp16"
 TO_ONNX = ("--to", "onnx", "--jobs", "1")
@@ -117,4 +118,4 @@ def test_there_are_no_more_workers_than_fit_in_memory(monkeypatch):
 
 
 def test_every_target_can_be_chosen():
-    assert set(export_jobs.SUFFIXES) == set(export.SUFFIXES)
+    assert set(EXPORT_SUFFIXES) == set(export.SUFFIXES)
