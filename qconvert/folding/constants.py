@@ -1,4 +1,4 @@
-"""Computes, with NumPy, the weights and scales that a listing derives from its constants."""
+"""Computes, with NumPy, the weights and scales that a graph derives from its constants."""
 
 import math
 import operator
@@ -10,9 +10,10 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.folding import quantizers
-from qconvert.folding.listing import GET_ITEM, Call, Listing, Variable, writes_in_place
+from qconvert.folding.graphs import GET_ITEM, ModelGraphs
 from qconvert.folding.observers import EPS, quantized
 from qconvert.folding.quantizers import MOVING_AVERAGE, Quantizer
+from qconvert.ir import Node, Value
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import INTEGER_TYPES, Array
 from qconvert.script.values import DTYPE_NAMES, Device, leaves, map_leaves
@@ -109,65 +110,65 @@ def as_array(value: Any) -> Array:
     return array
 
 
-class Constants:
-    """Knows the result of each call that was added, if its operands are known and it is one of `OPERATORS`."""
+class KnownValues:
+    """Knows the result of each node that was added, if its operands are known and it is one of `OPERATORS`."""
 
-    def __init__(self, listing: Listing, changing: Container[int] = ()) -> None:
-        """`changing` has the `id` of each array and variable that some call may write to."""
-        self.listing, self._changing = listing, changing
-        self._values: dict[Variable, Any] = {}
+    def __init__(self, graphs: ModelGraphs, changing: Container[int] = ()) -> None:
+        """`changing` has the `id` of each array and value that some node may write to."""
+        self.graphs, self._changing = graphs, changing
+        self._values: dict[Value, Any] = {}
         self._bytes = limits.Budget(limits.VIEW_BYTES)
-        self._bytes.spend(-16 * sum(getattr(getattr(x, "values", x), "nbytes", 0) for x, _ in listing.names.values()))
+        self._bytes.spend(-16 * sum(getattr(getattr(x, "values", x), "nbytes", 0) for x, _ in graphs.names.values()))
 
     def of(self, operand: Any) -> Any:
-        """None if it is not known."""
+        """Returns the operand with each value replaced by its contents, or None if one is not known."""
         return None if not self.knows(operand) else map_leaves(self._leaf, operand)
 
     def knows(self, operand: Any) -> bool:
         return all(
-            id(leaf) not in self._changing and (not isinstance(leaf, Variable) or leaf in self._values)
+            id(leaf) not in self._changing and (not isinstance(leaf, Value) or leaf in self._values)
             for leaf in leaves(operand)
         )
 
-    def add(self, call: Call) -> None:
-        if writes_in_place(call) or not self.knows((call.args, call.kwargs)):
+    def add(self, node: Node) -> None:
+        if node.writes or not self.knows(node.args):
             return
         try:
             with np.errstate(all="ignore"):
-                value = self._computed(call, *self.of((call.args, call.kwargs)))
+                value = self._computed(node, *self.of((node.positional, node.keywords)))
         except NOT_COMPUTED:
             return
         if value is not None:
-            self._values[call.result] = value
+            self._values[node.result] = value
             self._bytes.spend(_own_bytes(value))
-            path = next((self.listing.path_of(self._leaf(x)) for x in leaves(call.args[:1])), "")
+            path = next((self.graphs.path_of(self._leaf(x)) for x in leaves(node.positional[:1])), "")
             if path and isinstance(value, np.ndarray | QuantizedArray | Dequantized):
-                self.listing.name(value, path)
+                self.graphs.name(value, path)
 
-    def quantizer(self, call: Call) -> Quantizer | None:
-        """The parameters of a call that quantizes or dequantizes, if they are known."""
-        if not (call.args and self.knows((call.args[1:], call.kwargs))):
+    def quantizer(self, node: Node) -> Quantizer | None:
+        """The parameters of a node that quantizes or dequantizes, if they are known."""
+        if not (node.positional and self.knows((node.positional[1:], node.keywords))):
             return None
-        args, kwargs = self.of((call.args[1:], call.kwargs))
+        args, kwargs = self.of((node.positional[1:], node.keywords))
         try:
-            if call.op != MOVING_AVERAGE:
-                return quantizers.QUANTIZERS[call.op](*args, **kwargs)
-            x = as_array(self.of(call.args[0])) if self.knows(call.args[0]) else None
+            if node.op != MOVING_AVERAGE:
+                return quantizers.QUANTIZERS[node.op](*args, **kwargs)
+            x = as_array(self.of(node.positional[0])) if self.knows(node.positional[0]) else None
             return quantizers.moving_average(x, *args, **kwargs, eps=self._observer_eps(args[2]))
         except NOT_COMPUTED:
             return None
 
     def _leaf(self, leaf: Any) -> Any:
-        return self._values.get(leaf) if isinstance(leaf, Variable) else leaf
+        return self._values.get(leaf) if isinstance(leaf, Value) else leaf
 
-    def _computed(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if call.op in OPERATORS:
-            return OPERATORS[call.op](*args, **kwargs)
-        if (found := self.quantizer(call)) is None:
+    def _computed(self, node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if node.op in OPERATORS:
+            return OPERATORS[node.op](*args, **kwargs)
+        if (found := self.quantizer(node)) is None:
             return None
         x = as_array(args[0])
         axis = None if found.axis is None else range(x.ndim)[found.axis]
-        if call.op in quantizers.DEQUANTIZE_DECOMPOSED:
+        if node.op in quantizers.DEQUANTIZE_DECOMPOSED:
             if x.dtype not in INTEGER_TYPES:
                 return None
             scale, zero_point = (np.reshape(part, () if axis is None else -1) for part in found[:2])
@@ -175,14 +176,14 @@ class Constants:
         if not (-128 <= found.bounds[0] <= found.bounds[1] <= (127 if found.bounds[0] < 0 else 255)):
             return None
         result = quantized(x, found.scale, found.zero_point, axis, found.bounds)
-        if call.op in quantizers.QUANTIZE_DECOMPOSED:
+        if node.op in quantizers.QUANTIZE_DECOMPOSED:
             return result.values
-        return result if call.op in quantizers.QUANTIZE else Dequantized(result)
+        return result if node.op in quantizers.QUANTIZE else Dequantized(result)
 
     def _observer_eps(self, min_val: Array) -> float:
-        """It is no argument of the operator, but a buffer beside `min_val`."""
-        wanted = self.listing.path_of(min_val).removesuffix("min_val") + "eps"
-        return next((float(x.item()) for x, path in self.listing.names.values() if path == wanted), EPS)
+        """The operator does not take `eps`, so it is read from the buffer beside `min_val`."""
+        wanted = self.graphs.path_of(min_val).removesuffix("min_val") + "eps"
+        return next((float(x.item()) for x, path in self.graphs.names.values() if path == wanted), EPS)
 
 
 def _own_bytes(value: Any) -> int:

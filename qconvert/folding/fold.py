@@ -1,6 +1,6 @@
 """Folds dequantize, float operator, quantize into the quantized operator.
 
-Every float call is kept, and each that can be folded gets a quantized twin. Calls that nothing uses are then dropped.
+Every float node is kept, and each that can be folded gets a quantized twin. Nodes that nothing uses are then dropped.
 """
 
 import hashlib
@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from qconvert.errors import BadFile
 from qconvert.folding import quantizers
-from qconvert.folding.constants import NOT_COMPUTED, Constants, Dequantized
+from qconvert.folding.constants import NOT_COMPUTED, Dequantized, KnownValues
+from qconvert.folding.graphs import ModelGraphs, call
 from qconvert.folding.in_place import changing, without_in_place
-from qconvert.folding.listing import Call, Listing, Method, Variable, without_dead_calls
-from qconvert.folding.pairs import QParams, Rounded, qparams_of, rounded_by
-from qconvert.folding.weighted import Affine, Weighted, as_matmul, weighted_by
+from qconvert.folding.pairs import ActivationQParams, Rounded, qparams_of, rounded_by
+from qconvert.folding.weighted import Affine, LayerCall, as_matmul, weighted_by
+from qconvert.ir import Graph, Node, Value
 from qconvert.model import Convolution, Linear
 from qconvert.model.tree import join
+from qconvert.passes import eliminate_dead_code
 from qconvert.script.values import DTYPE_NAMES, leaves
 
 QUINT8, INT8, UINT8 = (DTYPE_NAMES.index(name) for name in ("quint8", "int8", "uint8"))
@@ -47,104 +49,105 @@ REARRANGING = _aten("view reshape flatten unflatten squeeze unsqueeze permute tr
 Layers = dict[str, dict[Any, Convolution | Linear]]  # by name, and then by contents
 
 
-class Quantized(NamedTuple):
+class Twin(NamedTuple):
     """The quantized twin of a float value."""
 
-    value: Variable
-    qparams: QParams
+    value: Value
+    qparams: ActivationQParams
     is_exact: bool = True  # false if the float value has not been rounded to these steps
 
 
-def fold(listing: Listing) -> int:
-    """Changes the listing in place. Returns how many layers it found."""
-    methods = {name: without_in_place(method) for name, method in listing.methods.items()}
-    written = changing([call for method in methods.values() for call in method.calls])
+def fold(graphs: ModelGraphs) -> int:
+    """Replaces each method with its folded graph. Returns how many layers it found."""
+    graphs.methods = {name: without_in_place(graph) for name, graph in graphs.methods.items()}
+    written = changing(graphs.nodes)
     layers: Layers = {}
-    for name, method in methods.items():
-        listing.methods[name] = _Folder(listing, written, layers).run(method)
-    used = {id(each) for method in listing.methods.values() for call in method.calls for each in call.operands}
+    graphs.methods = {name: _Folder(graphs, written, layers).run(graph) for name, graph in graphs.methods.items()}
+    used = {id(each) for node in graphs.nodes for each in node.operands}
     kept = {name: [layer for layer in namesakes.values() if id(layer) in used] for name, namesakes in layers.items()}
     for name, namesakes in kept.items():
         for index, layer in enumerate(namesakes):
-            listing.name(layer, join(f"{name}_{index}" if index else name, "_packed_params"))
+            graphs.name(layer, join(f"{name}_{index}" if index else name, "_packed_params"))
     return sum(map(len, kept.values()))
 
 
 class _Folder:
-    def __init__(self, listing: Listing, written: set[int], layers: Layers) -> None:
-        self.listing, self.written, self.layers = listing, written, layers
-        self.constants, self.calls = Constants(listing, written), list[Call]()
+    def __init__(self, graphs: ModelGraphs, written: set[int], layers: Layers) -> None:
+        self.graphs, self.written, self.layers = graphs, written, layers
+        self.constants, self.nodes = KnownValues(graphs, written), list[Node]()
         # What is known of each float value. None of these has a value that may be changed in place.
-        self.producers: dict[Variable, Call] = {}
-        self.quantized: dict[Variable, Quantized] = {}
-        self.dynamic: dict[Variable, Rounded] = {}
-        self.rounded: dict[tuple[int, QParams], Variable] = {}
-        self.affine: dict[Variable, Affine] = {}
-        self.weighted: dict[Variable, Weighted] = {}
-        self.uses = Counter[int]()
+        self.producers: dict[Value, Node] = {}
+        self.quantized: dict[Value, Twin] = {}
+        self.dynamic: dict[Value, Rounded] = {}
+        self.rounded: dict[tuple[int, ActivationQParams], Value] = {}
+        self.affine: dict[Value, Affine] = {}
+        self.weighted: dict[Value, LayerCall] = {}
+        self.uses = Counter[Value]()
         self.from_training = False
 
-    def run(self, method: Method) -> Method:
-        reading = [call for call in method.calls if call.op not in SHAPE_ONLY and not call.op.startswith("prim::")]
-        self.uses.update(map(id, leaves([method.result, *(list(call.operands) for call in reading)])))
-        for call in method.calls:
-            self.constants.add(call)
+    def run(self, graph: Graph) -> Graph:
+        readers = [node for node in graph.nodes if node.op not in SHAPE_ONLY and not node.op.startswith("prim::")]
+        self.uses = replace(graph, nodes=readers).use_counts()
+        for node in graph.nodes:
+            self.constants.add(node)
             try:
-                self.calls.append(replace(self._folded(call), result=call.result))
+                self.nodes.append(replace(self._folded(node), outputs=node.outputs))
             except NOT_COMPUTED as error:
-                raise BadFile(f"it is damaged: {call.op} is given arguments that it does not take") from error
-            if call.args and not any(id(each) in self.written for each in (call.result, *call.operands)):
-                self.producers[call.result] = call
-        return Method(method.parameters, without_dead_calls(self.calls, method.result), method.result)
+                raise BadFile(f"it is damaged: {node.op} is given arguments that it does not take") from error
+            if node.positional and not any(id(each) in self.written for each in (node.result, *node.operands)):
+                self.producers[node.result] = node
+        return eliminate_dead_code(replace(graph, nodes=self.nodes))
 
-    def _emit(self, op: str, *args: Any, **kwargs: Any) -> Variable:
-        self.calls.append(Call(op, list(args), kwargs))
-        return self.calls[-1].result
+    def _emit(self, op: str, *args: Any, **kwargs: Any) -> Value:
+        self.nodes.append(call(op, list(args), kwargs))
+        return self.nodes[-1].result
 
-    def _folded(self, call: Call) -> Call:
-        """A call that gives the same float result, from quantized values if it can."""
-        constant, first = self.constants.of(call.result), _variable(call.args[0] if call.args else None)
-        is_stable = id(call.result) not in self.written
+    def _reapply(self, node: Node, x: Any) -> Value:
+        """Applies the node's operator again, with another first argument."""
+        return self._emit(node.op, x, *node.positional[1:], **node.keywords)
+
+    def _folded(self, node: Node) -> Node:
+        """Returns a node that gives the same float result, from quantized values if it can."""
+        constant, first = self.constants.of(node.result), _as_key(node.positional[0] if node.positional else None)
+        is_stable = id(node.result) not in self.written
         if isinstance(constant, Dequantized):
-            return Call("aten::dequantize", [self.listing.name(constant.source, self.listing.path_of(constant))])
+            return call("aten::dequantize", [self.graphs.name(constant.source, self.graphs.path_of(constant))])
         if constant is not None:
-            return call
-        if rounded := rounded_by(call, self.producers, self.constants):
-            return self._rounded(call, rounded, is_stable)
-        if call.op in (*quantizers.QUANTIZE_DECOMPOSED, *quantizers.DEQUANTIZE_DECOMPOSED):
-            return self._on_plain_integers(call)
-        if call.op in SHAPE_ONLY and first in self.dynamic:
-            return replace(call, args=[self.dynamic[first].x, *call.args[1:]])
-        if call.op in SHAPE_ONLY and first in self.quantized:
-            return replace(call, args=[self.quantized[first].value, *call.args[1:]])
-        found = weighted_by(as_matmul(call, self.producers, self.constants), self.constants)
-        continues = first in self.affine and self.uses[id(first)] == 1  # or the layer would be stored and run twice
-        affine = Affine(found) if found else continues and self.affine[first].then(call, self.constants)
+            return node
+        if rounded := rounded_by(node, self.producers, self.constants):
+            return self._rounded(node, rounded, is_stable)
+        if node.op in (*quantizers.QUANTIZE_DECOMPOSED, *quantizers.DEQUANTIZE_DECOMPOSED):
+            return self._on_plain_integers(node)
+        if node.op in SHAPE_ONLY and first in self.dynamic:
+            return call(node.op, [self.dynamic[first].x, *node.positional[1:]], node.keywords)
+        if node.op in SHAPE_ONLY and first in self.quantized:
+            return call(node.op, [self.quantized[first].value, *node.positional[1:]], node.keywords)
+        found = weighted_by(as_matmul(node, self.producers, self.constants), self.constants)
+        continues = first in self.affine and self.uses[first] == 1  # or the layer would be stored and run twice
+        affine = Affine(found) if found else continues and self.affine[first].then(node, self.constants)
         if affine and is_stable and id(affine.source.x) not in self.written:
-            self.affine[call.result] = affine
+            self.affine[node.result] = affine
         if affine and (weighted := found or affine.folded()):
-            if call.result in self.affine:
-                self.weighted[call.result] = weighted
+            if node.result in self.affine:
+                self.weighted[node.result] = weighted
             return self._to_float(weighted)
-        if is_stable and first in self.quantized and call.op in EXACT | ROUNDING:
-            self._add_twin(call, self.quantized[first])
-        if is_stable and first in self.dynamic and call.op in REARRANGING:
-            source = self.dynamic[first]
-            self.dynamic[call.result] = source._replace(x=self._emit(call.op, source.x, *call.args[1:], **call.kwargs))
-        return call
+        if is_stable and first in self.quantized and node.op in EXACT | ROUNDING:
+            self._add_twin(node, self.quantized[first])
+        if is_stable and first in self.dynamic and node.op in REARRANGING:
+            rearranged = self._reapply(node, self.dynamic[first].x)
+            self.dynamic[node.result] = self.dynamic[first]._replace(x=rearranged)
+        return node
 
-    def _rounded(self, call: Call, rounded: Rounded, is_stable: bool) -> Call:
+    def _rounded(self, node: Node, rounded: Rounded, is_stable: bool) -> Node:
         if rounded.qparams is None:
             if is_stable and id(rounded.x) not in self.written:
-                self.dynamic[call.result] = rounded
-            return Call(
-                "aten::dequantize",
-                [self._emit("aten::quantize_per_tensor_dynamic", rounded.x, QUINT8, rounded.reduce_range)],
-            )
+                self.dynamic[node.result] = rounded
+            value = self._emit("aten::quantize_per_tensor_dynamic", rounded.x, QUINT8, rounded.reduce_range)
+            return call("aten::dequantize", [value])
         self.from_training |= rounded.from_training
-        if self._is_dropped_by_convert(call) and is_stable:
-            self.quantized[call.result] = self.quantized[rounded.x]
-            return Call("aten::dequantize", [self.quantized[rounded.x].value])
+        if self._is_dropped_by_convert(node) and is_stable:
+            self.quantized[node.result] = self.quantized[rounded.x]
+            return call("aten::dequantize", [self.quantized[rounded.x].value])
         (scale, zero_point, bounds), key = rounded.qparams, (id(rounded.x), rounded.qparams)
         if key not in self.rounded or id(rounded.x) in self.written:  # PT2E may repeat a quantizer for each reader
             value = self._quantize(rounded.x, rounded.qparams)
@@ -153,80 +156,76 @@ class _Folder:
             self.rounded[key] = value
         value = self.rounded[key]
         if is_stable:
-            self.quantized[call.result] = Quantized(value, rounded.qparams)
-        return Call("aten::dequantize", [value])
+            self.quantized[node.result] = Twin(value, rounded.qparams)
+        return call("aten::dequantize", [value])
 
-    def _is_dropped_by_convert(self, fake_quantizer: Call) -> bool:
+    def _is_dropped_by_convert(self, fake_quantizer: Node) -> bool:
         """Eager mode trains a ReLU6 or a Dropout with a quantizer of its own. Converted, it keeps its input's scale."""
-        before = self.producers.get(_variable(fake_quantizer.args[0]))
+        before = self.producers.get(_as_key(fake_quantizer.positional[0]))
         if before is None or before.op not in KEEP_SCALE or before.result not in self.quantized:
             return False
-        return fake_quantizer.module == join(before.module, "activation_post_process")
+        return fake_quantizer.layer == join(before.layer, "activation_post_process")
 
-    def _quantize(self, x: Any, qparams: QParams) -> Variable:
+    def _quantize(self, x: Any, qparams: ActivationQParams) -> Value:
         """Clamps commute with rounding, so those before the quantizer are applied after it."""
-        clamps, core, output = list[Call](), _variable(x), qparams[:2]
-        while (call := self.producers.get(core)) and call.op in CLAMPS and _has_plain_bounds(call):
-            clamps.insert(0, call)
-            core = _variable(call.args[0])
+        clamps, core, output = list[Node](), _as_key(x), qparams[:2]
+        while (node := self.producers.get(core)) and node.op in CLAMPS and _has_plain_bounds(node):
+            clamps.insert(0, node)
+            core = _as_key(node.positional[0])
         has_relu = bool(clamps) and clamps[0].op == RELU
-        if (twin := self.quantized.get(_variable(x))) and twin.qparams[:2] == output:
+        if (twin := self.quantized.get(_as_key(x))) and twin.qparams[:2] == output:
             return twin.value
         if (value := self._quantized_operator(core, output, has_relu)) is None:
             return self._emit("aten::quantize_per_tensor", x, *output, QUINT8)
-        for call in clamps[has_relu:]:
-            value = self._emit(call.op, value, *call.args[1:], **call.kwargs)
+        for node in clamps[has_relu:]:
+            value = self._reapply(node, value)
         return value
 
-    def _quantized_operator(self, core: Variable, output: tuple[float, int], has_relu: bool) -> Variable | None:
-        call, suffix = self.producers.get(core), "_relu" * has_relu
+    def _quantized_operator(self, core: Value, output: tuple[float, int], has_relu: bool) -> Value | None:
+        node, suffix = self.producers.get(core), "_relu" * has_relu
         if (weighted := self.weighted.get(core)) and (x := self._input(weighted.x)):
             name, layer = _kind(weighted), self._layer(weighted)
             if "transpose" not in name:
                 return self._emit(f"quantized::{name}{suffix}", x, layer, *output)
             value = self._emit(f"quantized::{name}", x, layer, *output)
             return self._emit(RELU, value) if has_relu else value
-        if call is None:
+        if node is None:
             return None
-        operands = [self._input(each) for each in (call.args[0] if isinstance(call.args[0], list) else call.args[:2])]
-        is_plain = len(call.args) == 2 and all(value == 1 for value in call.kwargs.values())
-        if (
-            call.op in ("aten::add", "aten::mul")
-            and is_plain
-            and all(operands)
-            and _variable(call.args[0]) in self.quantized
-        ):
-            return self._emit(f"quantized::{call.op.removeprefix('aten::')}{suffix}", *operands, *output)
-        if call.op == "aten::cat" and isinstance(call.args[0], list) and operands and all(operands):
-            return self._emit(f"quantized::cat{suffix}", operands, call.argument(1, "dim", 0), *output)
-        if call.op == "aten::hardswish" and operands[0] and not has_relu:
+        first = node.positional[0]
+        operands = [self._input(each) for each in (first if isinstance(first, list) else node.positional[:2])]
+        is_plain = len(node.positional) == 2 and all(value == 1 for value in node.keywords.values())
+        if node.op in ("aten::add", "aten::mul") and is_plain and all(operands) and _as_key(first) in self.quantized:
+            return self._emit(f"quantized::{node.op.removeprefix('aten::')}{suffix}", *operands, *output)
+        if node.op == "aten::cat" and isinstance(first, list) and operands and all(operands):
+            return self._emit(f"quantized::cat{suffix}", operands, node.argument(1, "dim", 0), *output)
+        if node.op == "aten::hardswish" and operands[0] and not has_relu:
             return self._emit("quantized::hardswish", operands[0], *output)
         return None
 
-    def _add_twin(self, call: Call, source: Quantized) -> None:
+    def _add_twin(self, node: Node, source: Twin) -> None:
         """After training, `convert` runs pooling and clamps on the integers, though no quantizer follows them."""
-        if not (source.is_exact or self.from_training) or (call.op in CLAMPS and not _has_plain_bounds(call)):
+        if not (source.is_exact or self.from_training) or (node.op in CLAMPS and not _has_plain_bounds(node)):
             return
-        if (call.op == "aten::dropout" and call.argument(2, "train") is not False) or call.kwargs.get("dtype"):
+        if (node.op == "aten::dropout" and node.argument(2, "train") is not False) or node.keywords.get("dtype"):
             return
-        value = self._emit(call.op, source.value, *call.args[1:], **call.kwargs)
-        self.quantized[call.result] = Quantized(value, source.qparams, source.is_exact and call.op in EXACT)
+        value = self._reapply(node, source.value)
+        self.quantized[node.result] = Twin(value, source.qparams, source.is_exact and node.op in EXACT)
 
-    def _input(self, x: Any) -> Variable | None:
-        twin = self.quantized.get(_variable(x))
+    def _input(self, x: Any) -> Value | None:
+        twin = self.quantized.get(_as_key(x))
         return twin.value if twin and (twin.is_exact or self.from_training) else None
 
-    def _to_float(self, weighted: Weighted) -> Call:
-        layer, dynamic = self._layer(weighted), self.dynamic.get(_variable(weighted.x))
+    def _to_float(self, weighted: LayerCall) -> Node:
+        layer, dynamic = self._layer(weighted), self.dynamic.get(_as_key(weighted.x))
         kind = "linear" if isinstance(layer, Linear) else "conv"
         if x := self._input(weighted.x):
-            return Call(f"qconvert::{kind}_to_float", [x, layer])
+            return call(f"qconvert::{kind}_to_float", [x, layer])
         if dynamic:
             name = "quantized::linear_dynamic" if kind == "linear" else "qconvert::conv_dynamic"
-            return Call(name, [dynamic.x, layer, dynamic.reduce_range])
-        return Call(f"qconvert::{kind}_weight_only", [weighted.x, layer])
+            return call(name, [dynamic.x, layer, dynamic.reduce_range])
+        return call(f"qconvert::{kind}_weight_only", [weighted.x, layer])
 
-    def _layer(self, weighted: Weighted) -> Convolution | Linear:
+    def _layer(self, weighted: LayerCall) -> Convolution | Linear:
         """A module that is called twice gives one layer."""
         layer, weight = weighted.layer, weighted.layer.weight
         arrays = weight.values, weight.scale, weight.zero_point, layer.bias
@@ -234,37 +233,33 @@ class _Folder:
         namesakes = self.layers.setdefault(weighted.name or "layer", {})
         return namesakes.setdefault((weight.shape, getattr(layer, "geometry", None), contents), layer)
 
-    def _on_plain_integers(self, call: Call) -> Call:
-        """A decomposed operator without its partner, as where a model takes or returns integers."""
-        qparams, dtype = qparams_of(call, self.constants), call.argument(5, "dtype")
-        if qparams is None or (found := self.constants.quantizer(call)) is None or dtype not in (INT8, UINT8):
-            return call
+    def _on_plain_integers(self, node: Node) -> Node:
+        """Rewrites a decomposed operator that lacks its partner, as where a model takes or returns integers."""
+        qparams, dtype = qparams_of(node, self.constants), node.argument(5, "dtype")
+        if qparams is None or (found := self.constants.quantizer(node)) is None or dtype not in (INT8, UINT8):
+            return node
         shift = 128 if found.bounds[0] < 0 else 0  # as in `qparams`: int8 need not have negative integers
         scale, zero_point, (low, high) = qparams.scale, qparams.zero_point - shift, qparams.bounds
-        if call.op in quantizers.DEQUANTIZE_DECOMPOSED:
-            return Call(
-                "aten::dequantize",
-                [self._emit("aten::_make_per_tensor_quantized_tensor", call.args[0], scale, zero_point)],
-            )
+        if node.op in quantizers.DEQUANTIZE_DECOMPOSED:
+            value = self._emit("aten::_make_per_tensor_quantized_tensor", node.positional[0], scale, zero_point)
+            return call("aten::dequantize", [value])
         kind = DTYPE_NAMES.index("qint8" if dtype == INT8 else "quint8")
-        integers = self._emit(
-            "aten::int_repr", self._emit("aten::quantize_per_tensor", call.args[0], scale, zero_point, kind)
-        )
-        return Call("aten::clamp", [integers, low - shift, high - shift])
+        value = self._emit("aten::quantize_per_tensor", node.positional[0], scale, zero_point, kind)
+        return call("aten::clamp", [self._emit("aten::int_repr", value), low - shift, high - shift])
 
 
-UNKNOWN = Variable()
+UNKNOWN = Value()
 
 
-def _variable(operand: Any) -> Variable:
-    """For a look-up, since an array or a list cannot be a key."""
-    return operand if isinstance(operand, Variable) else UNKNOWN
+def _as_key(operand: Any) -> Value:
+    """An array or a list cannot be a key of a dict, so it is looked up as UNKNOWN."""
+    return operand if isinstance(operand, Value) else UNKNOWN
 
 
-def _has_plain_bounds(clamp: Call) -> bool:
-    return all(isinstance(each, int | float | None) for each in leaves((clamp.args[1:], clamp.kwargs)))
+def _has_plain_bounds(clamp: Node) -> bool:
+    return all(isinstance(each, int | float | None) for each in leaves((clamp.positional[1:], clamp.keywords)))
 
 
-def _kind(weighted: Weighted) -> str:
+def _kind(weighted: LayerCall) -> str:
     layer = weighted.layer
     return "linear" if isinstance(layer, Linear) else f"conv{'_transpose' * layer.transposed}{layer.rank}d"

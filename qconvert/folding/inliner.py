@@ -1,4 +1,4 @@
-"""Turns TorchScript into a listing, by interpreting it with variables for its inputs and for all that they reach."""
+"""Turns TorchScript into graphs, by interpreting it with a `Value` for each input and for all that depends on one."""
 
 import ast
 from typing import Any
@@ -7,9 +7,10 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.errors import QconvertError
-from qconvert.folding.constants import NUMBERS, Constants
+from qconvert.folding.constants import NUMBERS, KnownValues
+from qconvert.folding.graphs import CHECK, GET_ITEM, MethodInput, ModelGraphs, NodeRecorder, call
 from qconvert.folding.in_place import changing
-from qconvert.folding.listing import CHECK, GET_ITEM, Call, Listing, Method, Parameter, Variable
+from qconvert.ir import Node, Value
 from qconvert.model import Layer, Model, QuantizedArray, RecurrentCell
 from qconvert.script.builtins import ACCEPTS_TENSORS, MUTATING
 from qconvert.script.interpreter import Interpreter, Variables
@@ -30,56 +31,55 @@ class NotStraight(Exception):
     """The code's path depends on its input, or it keeps state."""
 
 
-def inline(model: Model) -> Listing:
+def inline(model: Model) -> ModelGraphs:
     assert model.program is not None
-    declared, listing = model.program.class_named(model.root.class_name), Listing({})
+    declared, graphs = model.program.class_named(model.root.class_name), ModelGraphs()
     if declared.listed("__forward_hooks__") or declared.listed("__forward_pre_hooks__"):
         raise NotStraight("it has hooks")
     paths: dict[int, str] = {}
     for path, value in model.walk():
         paths.setdefault(id(value), path)
         if isinstance(value, STORED):
-            listing.name(value, path)
+            graphs.name(value, path)
     for name, value in model.root.attributes.items():
         is_plain = all(isinstance(leaf, bool | int | float | str | None) for leaf in leaves(value))
         if is_plain and name in declared.declarations and not name.startswith("_"):
             annotation = printed(declared.attribute_type(name))
-            listing.attributes |= {} if "__torch__" in annotation else {name: (value, annotation)}
-    answered: list[Call] = []
+            graphs.attributes |= {} if "__torch__" in annotation else {name: (value, annotation)}
+    answered: list[Node] = []
     for name in model.methods:
         signature = declared.methods[name].args
         defaults = [None] * len(signature.args) + list(map(printed, signature.defaults))
         parameters = [
-            Parameter(each.arg, printed(each.annotation) if each.annotation else "Tensor", default)
+            MethodInput(name=each.arg, annotation=printed(each.annotation or ast.Name("Tensor")), default=default)
             for each, default in zip(signature.args, defaults[-len(signature.args) :], strict=False)
         ][1:]
         if any(
             word in f"{each.annotation}{each.default}" for each in parameters for word in ("__torch__", "CONSTANTS")
         ):
             raise NotStraight(f"its {name} takes an object of one of its own classes")
-        inliner = _Inliner(model, listing, paths)
+        inliner = _Inliner(model, graphs, paths)
         try:
             result = inliner.run(model.root, name, parameters)
         except QconvertError as error:  # a call that takes another path, or another method, may still run
             raise NotStraight(error.cause) from error
-        listing.methods[name] = Method(parameters, inliner.calls, _as_operand(result))
+        inliner.emit.finish(name, parameters, _as_operand(result))
         answered += inliner.answered
-    _check_changes(listing, answered)
-    return listing
+    _check_changes(graphs, answered)
+    return graphs
 
 
-def _check_changes(listing: Listing, answered: list[Call]) -> None:
+def _check_changes(graphs: ModelGraphs, answered: list[Node]) -> None:
     """What is changed in place is known only once all the code has been seen."""
-    calls = [call for method in listing.methods.values() for call in method.calls]
-    used = {id(each) for call in calls for each in call.operands}
-    used.update(id(each) for method in listing.methods.values() for each in leaves(method.result))
-    if any(call.op == "aten::sort" and id(call.result) not in used for call in calls):  # a list's, and not a tensor's
+    nodes = graphs.nodes
+    used = {id(each) for node in nodes for each in node.operands}
+    if any(node.op == "aten::sort" and id(node.result) not in used for node in nodes):  # it sorts a list in place
         raise NotStraight(CHANGES_A_LIST)
-    stale, reshapes = changing(calls), any(call.op in RESHAPE_IN_PLACE for call in calls)
-    for call in calls:
-        if not stale.isdisjoint(map(id, call.operands)):
-            stale.add(id(call.result))
-    if any((reshapes or call.op in READ_VALUES) and not stale.isdisjoint(map(id, call.operands)) for call in answered):
+    stale, reshapes = changing(nodes), any(node.op in RESHAPE_IN_PLACE for node in nodes)
+    for node in nodes:
+        if not stale.isdisjoint(map(id, node.operands)):
+            stale.add(id(node.result))
+    if any((reshapes or node.op in READ_VALUES) and not stale.isdisjoint(map(id, node.operands)) for node in answered):
         raise NotStraight("it takes a number from a tensor that it changes in place")
 
 
@@ -90,35 +90,35 @@ def _as_operand(value: Any) -> Any:
 
 
 class _Inliner(Interpreter):
-    """It is its own host, which adds each operator to `calls`."""
+    """An interpreter that records each operator as a node instead of running it."""
 
-    def __init__(self, model: Model, listing: Listing, paths: dict[int, str]) -> None:
+    def __init__(self, model: Model, graphs: ModelGraphs, paths: dict[int, str]) -> None:
         assert model.program is not None
         super().__init__(model.program, model.constants, self)
-        self.paths, self.values, self.calls = paths, Constants(listing), list[Call]()
-        self.answered: list[Call] = []  # the calls on constants that were replaced by their numbers
-        self._optional: set[Variable] = set()  # those that may be None, or hold it
+        self.paths, self.values, self.emit = paths, KnownValues(graphs), NodeRecorder(graphs)
+        self.answered: list[Node] = []  # the nodes on constants that were replaced by their numbers
+        self._optional: set[Value] = set()  # the values that may be None, or may hold None
         self._budget = limits.Budget(limits.LISTED_CALLS)
 
     @staticmethod
     def is_tensor(value: Any) -> bool:
-        return isinstance(value, Variable | np.ndarray | QuantizedArray)
+        return isinstance(value, Value | np.ndarray | QuantizedArray)
 
     def operate(self, name: str, args: list[Any], kwargs: dict[str, Any], owner: Instance | None) -> Any:
         self._budget.spend()
-        call = Call(name.removesuffix(".old"), _as_operand(args), _as_operand(kwargs), self.paths.get(id(owner), ""))
+        node = call(name.removesuffix(".old"), _as_operand(args), _as_operand(kwargs), self.paths.get(id(owner), ""))
         may_take_tensor = name in ("aten::add_", "aten::mul_", "aten::sort") and list not in map(type, args[:1])
         if name in MUTATING and not may_take_tensor:
             raise NotStraight(CHANGES_A_LIST)
         is_item = name in (GET_ITEM, "aten::slice", "aten::list", "aten::values", "aten::items")
         if name == "aten::get" or (is_item and any(x is None or self._may_be_none(x) for x in leaves(args[:1]))):
-            self._optional.add(call.result)
-        self.values.add(call)
-        if name in NUMBERS and (number := self.values.of(call.result)) is not None:
-            self.answered.append(call)
+            self._optional.add(node.result)
+        self.values.add(node)
+        if name in NUMBERS and (number := self.values.of(node.result)) is not None:
+            self.answered.append(node)
             return number
-        self.calls.append(call)
-        return call.result
+        self.emit.nodes.append(node)
+        return node.result
 
     def will_change(self, target: Any) -> None:
         if id(target) in self.paths:
@@ -128,37 +128,37 @@ class _Inliner(Interpreter):
         self._workload.count(operands := [*args, *kwargs.values()])
         if name in ("aten::__is__", "aten::__isnot__") and any(map(self._may_be_none, args)):
             raise NotStraight("it has an optional argument")
-        is_container = args and isinstance(args[0], list | tuple | dict) and Variable not in map(_kind, args[1:2])
+        is_container = args and isinstance(args[0], list | tuple | dict) and Value not in map(_kind, args[1:2])
         is_structural = (name in STRUCTURAL and is_container) or (
             name == "aten::append" and list in map(type, args[:1])
         )
         reads_nothing = name in ACCEPTS_TENSORS and name != "aten::str"
-        if reads_nothing or is_structural or Variable not in map(_kind, leaves(operands)):
+        if reads_nothing or is_structural or Value not in map(_kind, leaves(operands)):
             return super()._operate(name, args, kwargs)
         return self.operate(name, args, kwargs, self.owner)
 
     def _may_be_none(self, value: Any) -> bool:
-        if isinstance(value, Parameter):
+        if isinstance(value, MethodInput):
             return any(word in value.annotation for word in ("Optional", "Union", "Any"))
-        return isinstance(value, Variable) and value in self._optional
+        return isinstance(value, Value) and value in self._optional
 
     def evaluate(self, node: ast.expr, variables: Variables) -> Any:
         if isinstance(node, ast.Dict):
-            if Variable in map(_kind, leaves(list(entries := self._dict(node, variables)))):
+            if Value in map(_kind, leaves(list(entries := self._dict(node, variables)))):
                 raise NotStraight("it has a key that depends on its input")
             return entries
         if not isinstance(node, ast.Subscript):
             return super().evaluate(node, variables)
         container, index = self.evaluate(node.value, variables), self.evaluate(node.slice, variables)
-        if isinstance(index, slice) and Variable in map(_kind, (container, index.start, index.stop, index.step)):
+        if isinstance(index, slice) and Value in map(_kind, (container, index.start, index.stop, index.step)):
             return self.operate("aten::slice", [container, index.start, index.stop, index.step or 1], {}, self.owner)
-        if Variable in map(_kind, (container, index)):
+        if Value in map(_kind, (container, index)):
             self._workload.count([container, index])
             return self.operate(GET_ITEM, [container, index], {}, self.owner)
         return self._item(container, index)
 
     def _store(self, target: ast.expr, value: Any, variables: Variables) -> None:
-        if isinstance(target, ast.Tuple) and isinstance(value, Variable):
+        if isinstance(target, ast.Tuple) and isinstance(value, Value):
             value = [self.operate(GET_ITEM, [value, index], {}, self.owner) for index in range(len(target.elts))]
         super()._store(target, value, variables)
 
@@ -166,23 +166,23 @@ class _Inliner(Interpreter):
         raise NotStraight("it tests the type of a value")
 
     def _truth(self, node: ast.expr, variables: Variables) -> bool:
-        if isinstance(truth := super()._truth(node, variables), Variable):
+        if isinstance(truth := super()._truth(node, variables), Value):
             raise NotStraight("it loops on its input")
         return truth
 
     def _if(self, node: ast.If, variables: Variables) -> None:
         """A branch on the input is kept only if one side just raises an error, or it is an `and` or an `or`."""
         condition = super()._truth(node.test, variables)
-        if isinstance(condition, Variable):
+        if isinstance(condition, Value):
             raised = [_message(side) for side in (node.body, node.orelse)]
             if raised == [None, None]:
                 return self._both_sides(node, condition, variables)
             expected = raised[0] is None
-            self.calls.append(Call(CHECK, [condition, expected, raised[expected]]))
+            self.emit.nodes.append(call(CHECK, [condition, expected, raised[expected]]))
             condition = expected
         self._block(node.body if condition else node.orelse, variables)
 
-    def _both_sides(self, node: ast.If, condition: Variable, variables: Variables) -> None:
+    def _both_sides(self, node: ast.If, condition: Value, variables: Variables) -> None:
         """Torch writes `a and b` as a branch. Its sides only compare, so both can run."""
         sides = [dict(variables), dict(variables)]
         for block, own in zip((node.orelse, node.body), sides, strict=True):
@@ -191,7 +191,7 @@ class _Inliner(Interpreter):
             self._block(block, own)
         for name in [name for name in sides[0] if name in sides[1] and sides[0][name] is not sides[1][name]]:
             values = [side[name] for side in sides]
-            if not all(isinstance(each, bool | Variable) for each in values):
+            if not all(isinstance(each, bool | Value) for each in values):
                 raise NotStraight("it branches on its input")
             index = self.operate("aten::Int", [condition], {}, self.owner)
             variables[name] = self.operate(GET_ITEM, [values, index], {}, self.owner)
@@ -199,11 +199,11 @@ class _Inliner(Interpreter):
 
 
 def _kind(value: Any) -> type:
-    return Variable if isinstance(value, Variable) else type(value)
+    return Value if isinstance(value, Value) else type(value)
 
 
 def _message(block: list[ast.stmt]) -> str | None:
-    """Of the error that the block always raises. It is empty unless it is a plain string."""
+    """Returns the message of the error that the block always raises. It is empty unless it is a plain string."""
     for statement in block:
         match statement:
             case ast.Expr(ast.Call() as call) if operator_name(call) == "prim::RaiseException":

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qconvert.folding import quantizers
-from qconvert.folding.constants import NOT_COMPUTED, Constants
-from qconvert.folding.listing import GET_ITEM, Call, Variable
+from qconvert.folding.constants import NOT_COMPUTED, KnownValues
+from qconvert.folding.graphs import GET_ITEM
+from qconvert.ir import Node, Value
 from qconvert.model.arrays import check_scale
 
 
-class QParams(NamedTuple):
-    """Of an activation, as quint8: int8 is moved up by 128. `bounds` may be narrower than the dtype's."""
+class ActivationQParams(NamedTuple):
+    """These always describe quint8, so int8 is moved up by 128. `bounds` may be narrower than 0 to 255."""
 
     scale: float
     zero_point: int
@@ -22,36 +23,36 @@ class Rounded(NamedTuple):
     """A float value that is `x`, quantized and dequantized."""
 
     x: Any
-    qparams: QParams | None  # None if they are chosen from `x` at each call
+    qparams: ActivationQParams | None  # None if they are chosen from `x` at each call
     reduce_range: bool = False
     from_training: bool = False
 
 
-def rounded_by(call: Call, producers: dict[Variable, Call], constants: Constants) -> Rounded | None:
-    """None unless the call is a fake quantizer, or the second of a pair that quantizes and dequantizes."""
-    if not call.args:
+def rounded_by(node: Node, producers: dict[Value, Node], constants: KnownValues) -> Rounded | None:
+    """Returns None unless the node is a fake quantizer, or the second of a pair that quantizes and dequantizes."""
+    if not node.positional:
         return None
-    if call.op in (*quantizers.FAKE_QUANTIZE, quantizers.MOVING_AVERAGE):
-        qparams = qparams_of(call, constants)
-        return qparams and Rounded(call.args[0], qparams._replace(bounds=(0, 255)), from_training=True)
-    first = producers.get(call.args[0]) if isinstance(call.args[0], Variable) else None
-    if first is None or not first.args:
+    if node.op in (*quantizers.FAKE_QUANTIZE, quantizers.MOVING_AVERAGE):
+        qparams = qparams_of(node, constants)
+        return qparams and Rounded(node.positional[0], qparams._replace(bounds=(0, 255)), from_training=True)
+    first = producers.get(node.positional[0]) if isinstance(node.positional[0], Value) else None
+    if first is None or not first.positional:
         return None
-    if call.op == "aten::dequantize" and first.op == "aten::quantize_per_tensor_dynamic":
+    if node.op == "aten::dequantize" and first.op == "aten::quantize_per_tensor_dynamic":
         reduce_range = first.argument(2, "reduce_range")
         is_8_bit = type(dtype := first.argument(1, "dtype")) is int and dtype in quantizers.BOUNDS
-        return Rounded(first.args[0], None, reduce_range) if is_8_bit and isinstance(reduce_range, bool) else None
-    is_decomposed = call.op in quantizers.DEQUANTIZE_DECOMPOSED and first.op in quantizers.QUANTIZE_DECOMPOSED
-    if not (is_decomposed or (call.op == "aten::dequantize" and first.op in quantizers.QUANTIZE)):
+        return Rounded(first.positional[0], None, reduce_range) if is_8_bit and isinstance(reduce_range, bool) else None
+    is_decomposed = node.op in quantizers.DEQUANTIZE_DECOMPOSED and first.op in quantizers.QUANTIZE_DECOMPOSED
+    if not (is_decomposed or (node.op == "aten::dequantize" and first.op in quantizers.QUANTIZE)):
         return None
     if qparams := qparams_of(first, constants):
-        second = qparams_of(call, constants) if is_decomposed else qparams
-        return Rounded(first.args[0], qparams) if second and second[:2] == qparams[:2] else None
-    return _dynamic(first, call, producers) if is_decomposed else None
+        second = qparams_of(node, constants) if is_decomposed else qparams
+        return Rounded(first.positional[0], qparams) if second and second[:2] == qparams[:2] else None
+    return _dynamic(first, node, producers) if is_decomposed else None
 
 
-def qparams_of(call: Call, constants: Constants) -> QParams | None:
-    found = constants.quantizer(call)
+def qparams_of(node: Node, constants: KnownValues) -> ActivationQParams | None:
+    found = constants.quantizer(node)
     if found is None or found.axis is not None:
         return None
     try:
@@ -61,17 +62,19 @@ def qparams_of(call: Call, constants: Constants) -> QParams | None:
     except NOT_COMPUTED:
         return None
     check_scale(scale)
-    return QParams(scale, zero_point + shift, (low, high)) if 0 <= low <= zero_point + shift <= high <= 255 else None
+    is_valid = 0 <= low <= zero_point + shift <= high <= 255
+    return ActivationQParams(scale, zero_point + shift, (low, high)) if is_valid else None
 
 
-def _dynamic(quantize: Call, dequantize: Call, producers: dict[Variable, Call]) -> Rounded | None:
-    """Both take the results of a `choose_qparams` of the same tensor."""
-    x, choices = quantize.args[0], set()
-    for call in (quantize, dequantize):
-        for index, part in enumerate(call.args[1:3]):
-            item = producers.get(part) if isinstance(part, Variable) else None
-            is_item = item and item.op == GET_ITEM and isinstance(item.args[0], Variable) and item.args[1] == index
-            choices.add(producers.get(item.args[0]) if item and is_item else None)
+def _dynamic(quantize: Node, dequantize: Node, producers: dict[Value, Node]) -> Rounded | None:
+    """A pair is dynamic if both of its nodes take the results of one `choose_qparams` of the same tensor."""
+    x, choices = quantize.positional[0], set[Node | None]()
+    for index, part in (*enumerate(quantize.positional[1:3]), *enumerate(dequantize.positional[1:3])):
+        match producers.get(part) if isinstance(part, Value) else None:
+            case Node(op=op, positional=[Value() as results, position, *_]) if op == GET_ITEM and position == index:
+                choices.add(producers.get(results))
+            case _:
+                return None
     choice = choices.pop() if len(choices) == 1 else None
     if choice is None or choice.op != "quantized_decomposed::choose_qparams" or choice.argument(0, "input") is not x:
         return None

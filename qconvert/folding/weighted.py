@@ -1,4 +1,4 @@
-"""Finds a convolution or a linear layer among calls of float operators, and makes its packed layer."""
+"""Finds a convolution or a linear layer among nodes of float operators, and makes its packed layer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qconvert.folding.constants import NOT_COMPUTED, Constants, Dequantized, as_array
-from qconvert.folding.listing import Call, Variable
+from qconvert.folding.constants import NOT_COMPUTED, Dequantized, KnownValues, as_array
+from qconvert.folding.graphs import call
+from qconvert.ir import Node, Value
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
 from qconvert.model.arrays import Array
 
@@ -15,7 +16,7 @@ SAME_SCALE = 1e-5  # a gain this near to 1 is float noise
 BATCHING = ("aten::expand", "aten::view", "aten::reshape", "aten::clone")
 
 
-class Weighted(NamedTuple):
+class LayerCall(NamedTuple):
     """A value that is this layer's result on `x`, before any rounding."""
 
     x: Any
@@ -50,7 +51,7 @@ def _convolution(
     if weight.axis not in (None, int(transposed)) or (transposed and weight.axis and groups > 1):
         return None
     sizes = map(each_axis, (stride, padding, dilation, extra if transposed else 0))
-    return Convolution(weight, bias, Geometry(*sizes, groups, bool(transposed)))  # type: ignore[call-arg,arg-type]
+    return Convolution(weight, bias, Geometry(*sizes, groups, bool(transposed)))  # type: ignore[node-arg,arg-type]
 
 
 def _conv(weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Any:
@@ -93,14 +94,14 @@ LAYERS: dict[str, Callable[..., Convolution | Linear | None]] = {
 }
 
 
-def weighted_by(call: Call, constants: Constants) -> Weighted | None:
-    """None unless the call applies a quantized weight in a way that a packed layer can."""
-    args, kwargs = call.args, call.kwargs
-    if call.op == "aten::addmm":
+def weighted_by(node: Node, constants: KnownValues) -> LayerCall | None:
+    """Returns None unless the node applies a quantized weight in a way that a packed layer can."""
+    args, kwargs = node.positional, node.keywords
+    if node.op == "aten::addmm":
         if len(args) != 3 or any(value != 1 for value in kwargs.values()):
             return None
         args, kwargs = [*args[1:], args[0]], {}
-    if call.op not in LAYERS or len(args) < 2 or not constants.knows((args[1:], kwargs)):
+    if node.op not in LAYERS or len(args) < 2 or not constants.knows((args[1:], kwargs)):
         return None
     (weight, *rest), options = constants.of((args[1:], kwargs))
     if not isinstance(weight, Dequantized) or weight.source.values.itemsize != 1 or weight.source.bits != 8:
@@ -108,25 +109,25 @@ def weighted_by(call: Call, constants: Constants) -> Weighted | None:
     try:
         bias = rest[0] if rest else options.pop("bias", None)
         bias = None if bias is None else as_array(bias)
-        layer = LAYERS[call.op](_signed(weight.source), bias, *rest[1:], **options)
+        layer = LAYERS[node.op](_signed(weight.source), bias, *rest[1:], **options)
     except NOT_COMPUTED:
         return None
-    name = call.module or constants.listing.path_of(weight).removesuffix(".weight")
-    return Weighted(args[0], layer, name) if layer else None
+    name = node.layer or constants.graphs.path_of(weight).removesuffix(".weight")
+    return LayerCall(args[0], layer, name) if layer else None
 
 
-def as_matmul(call: Call, producers: dict[Variable, Call], constants: Constants) -> Call:
+def as_matmul(node: Node, producers: dict[Value, Node], constants: KnownValues) -> Node:
     """Core ATen may apply a linear layer as a `bmm`, with its weight expanded along the batch."""
-    if call.op != "aten::bmm" or len(call.args) != 2:
-        return call
-    operand, steps = call.args[1], list[Call]()
-    while isinstance(operand, Variable) and (step := producers.get(operand)) and step.op in BATCHING and step.args:
-        operand, steps = step.args[0], [*steps, step]
+    if node.op != "aten::bmm" or len(node.positional) != 2:
+        return node
+    operand, steps = node.positional[1], list[Node]()
+    while isinstance(operand, Value) and (step := producers.get(operand)) and step.op in BATCHING and step.positional:
+        operand, steps = step.positional[0], [*steps, step]
     if not steps or not isinstance(weight := constants.of(operand), Dequantized):
-        return call
-    matrix, sizes = list(weight.source.shape), [step.args[-1] for step in steps if step.op != "aten::clone"]
+        return node
+    matrix, sizes = list(weight.source.shape), [step.positional[-1] for step in steps if step.op != "aten::clone"]
     is_kept = all(isinstance(size, list) and [n for n in size[-2:] if type(n) is int] == matrix for size in sizes)
-    return replace(call, op="aten::matmul", args=[call.args[0], operand]) if is_kept else call
+    return call("aten::matmul", [node.positional[0], operand], node.keywords, node.layer) if is_kept else node
 
 
 def _signed(weight: QuantizedArray) -> QuantizedArray:
@@ -154,30 +155,30 @@ AFFINE: dict[str, Callable[..., Any]] = {
 class Affine(NamedTuple):
     """A layer's result, times a gain and plus an offset for each channel, as after a batch norm."""
 
-    source: Weighted
+    source: LayerCall
     gain: Any = 1.0
     offset: Any = 0.0
 
-    def then(self, call: Call, constants: Constants) -> "Affine | None":
-        """With one more call applied, if it is of this kind."""
+    def then(self, node: Node, constants: KnownValues) -> "Affine | None":
+        """Applies one more node. Returns None unless that node is a gain or an offset for each channel."""
         layer = self.source.layer
-        if call.op not in AFFINE or not constants.knows((call.args[1:], call.kwargs)):
+        if node.op not in AFFINE or not constants.knows((node.positional[1:], node.keywords)):
             return None
-        is_norm, rank = call.op == "aten::batch_norm", layer.rank if isinstance(layer, Convolution) else 0
+        is_norm, rank = node.op == "aten::batch_norm", layer.rank if isinstance(layer, Convolution) else 0
         if is_norm and not rank:  # its channels are the second axis, which need not be a linear layer's last
             return None
         try:
             with np.errstate(all="ignore"):
-                args, kwargs = constants.of((call.args[1:], call.kwargs))
+                args, kwargs = constants.of((node.positional[1:], node.keywords))
                 gain, offset = (
-                    _per_channel(x, layer.out_channels, rank, is_norm) for x in AFFINE[call.op](*args, **kwargs)
+                    _per_channel(x, layer.out_channels, rank, is_norm) for x in AFFINE[node.op](*args, **kwargs)
                 )
                 return Affine(self.source, self.gain * gain, self.offset * gain + offset)
         except NOT_COMPUTED:
             return None
 
-    def folded(self) -> Weighted | None:
-        """None unless every gain is positive, since it goes into the weight's scale."""
+    def folded(self) -> LayerCall | None:
+        """Returns None unless every gain is positive, since it goes into the weight's scale."""
         layer, gain = self.source.layer, np.asarray(self.gain)
         if not (np.all(gain > 0) and np.isfinite(gain).all() and np.isfinite(self.offset).all()):
             return None

@@ -1,13 +1,14 @@
-"""Writes a listing as a TorchScript program of one module, which the rest of qconvert takes like any other."""
+"""Writes a model's graphs as a TorchScript program of one module, which the rest of qconvert takes like any other."""
 
 import ast
 import keyword
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from qconvert.folding.listing import CHECK, GET_ITEM, Call, Listing, Method, Variable
+from qconvert.folding.graphs import CHECK, GET_ITEM, MethodInput, ModelGraphs
+from qconvert.ir.graph import RETURN, Graph, Node, Value
 from qconvert.model import Layer, Model, Origin, QuantizedArray, RecurrentCell
 from qconvert.model.arrays import require
 from qconvert.model.packing import packed_class
@@ -22,10 +23,10 @@ CONVERSIONS = {"aten::Int": "int", "aten::Float": "float", "aten::Bool": "bool"}
 RESERVED = {"self", "torch", "ops", "CONSTANTS", "inf", "nan", "getattr", "annotate", *CONVERSIONS.values()}
 
 
-def as_model(listing: Listing, origin: Origin, version: int = ARCHIVE_VERSION) -> Model:
+def as_model(graphs: ModelGraphs, origin: Origin, version: int = ARCHIVE_VERSION) -> Model:
     """Each array and layer becomes an attribute, under its whole path."""
-    writer = _Writer(listing)
-    methods = [line for name, method in listing.methods.items() for line in writer.method(name, method)]
+    writer = _SourceWriter(graphs)
+    methods = [line for name, graph in graphs.methods.items() for line in writer.method(name, graph)]
     declared = [f"  __annotations__[{_text(name)}] = {kind}" for name, (_, kind) in writer.attributes.items()]
     buffers = [name for name, (_, kind) in writer.attributes.items() if kind == "Tensor"]
     header = [f"class {CLASS}(Module):", "  __parameters__ = []", f"  __buffers__ = [{', '.join(map(_text, buffers))}]"]
@@ -34,44 +35,45 @@ def as_model(listing: Listing, origin: Origin, version: int = ARCHIVE_VERSION) -
     return Model(root, origin, Program({SOURCE: text}, version))
 
 
-class _Writer:
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.attributes = listing, {"training": (False, "bool")} | listing.attributes
+class _SourceWriter:
+    def __init__(self, graphs: ModelGraphs) -> None:
+        self.graphs, self.attributes = graphs, {"training": (False, "bool")} | graphs.attributes
         self.tuples: dict[tuple[str, ...], str] = {}  # the source of a class for each kind of named tuple
         self._attribute_names: dict[int, str] = {}
-        self._variables: dict[Variable, str] = {}
+        self._variables: dict[Value, str] = {}
 
-    def method(self, name: str, method: Method) -> list[str]:
+    def method(self, name: str, graph: Graph) -> list[str]:
         self._variables, signature = {}, [f"self: {SOURCE}.{CLASS}"]
-        for each in method.parameters:
+        for each in cast(list[MethodInput], graph.inputs):
             word = _identifier(each.name)
             is_taken = word in RESERVED or word in self._variables.values() or word.startswith("_v")
             self._variables[each] = word = f"input_{len(signature)}" if is_taken else word
             signature.append(f"{word}: {each.annotation}" + (f"={each.default}" if each.default else ""))
-        body = [line for call in method.calls for line in self._statement(call)]
-        lines = [*body, f"return {self._value(method.result)}"]
+        lines = [line for node in graph.nodes for line in self._statement(node)]
         return [f"  def {_identifier(name)}({', '.join(signature)}):", *(f"    {line}" for line in lines)]
 
-    def _statement(self, call: Call) -> list[str]:
-        args = list(map(self._value, call.args))
-        if call.op == CHECK:
-            failed = f"torch.__not__({args[0]})" if call.args[1] else args[0]
+    def _statement(self, node: Node) -> list[str]:
+        args = list(map(self._value, node.positional))
+        if node.op == RETURN:
+            return [f"return {args[0]}"]
+        if node.op == CHECK:
+            failed = f"torch.__not__({args[0]})" if node.positional[1] else args[0]
             return [f"if {failed}:", f"  ops.prim.RaiseException({args[2]})"]
-        listed = ", ".join([*args, *(f"{_identifier(key)}={self._value(each)}" for key, each in call.kwargs.items())])
-        namespace, _, name = call.op.partition("::")
-        if call.op == GET_ITEM and len(args) == 2:
+        listed = ", ".join([*args, *(f"{_identifier(key)}={self._value(each)}" for key, each in node.keywords.items())])
+        namespace, _, name = node.op.partition("::")
+        if node.op == GET_ITEM and len(args) == 2:
             expression = f"{args[0]}[{args[1]}]"
         elif namespace == "method" and args:
             expression = f"{args[0]}.{_identifier(name)}({', '.join(args[1:])})"
         else:
             function = "torch" if namespace == "aten" else f"ops.{_identifier(namespace)}"
-            expression = f"{CONVERSIONS.get(call.op) or f'{function}.{_identifier(name)}'}({listed})"
-        self._variables[call.result] = f"_v{len(self._variables)}"
-        return [f"{self._variables[call.result]} = {expression}"]
+            expression = f"{CONVERSIONS.get(node.op) or f'{function}.{_identifier(name)}'}({listed})"
+        self._variables[node.result] = f"_v{len(self._variables)}"
+        return [f"{self._variables[node.result]} = {expression}"]
 
     def _value(self, value: Any) -> str:
         match value:
-            case Variable():
+            case Value():
                 require(value in self._variables, "it is damaged: its code uses a value before it is made")
                 return self._variables[value]
             case NamedValues():
@@ -98,7 +100,7 @@ class _Writer:
         is_stored = isinstance(value, np.ndarray | QuantizedArray | Layer | RecurrentCell)
         require(is_stored, f"its code holds a {type(value).__name__} as a constant")
         if id(value) not in self._attribute_names:
-            name = unused_name(self.listing.path_of(value) or f"constant{len(self.attributes)}", self.attributes)
+            name = unused_name(self.graphs.path_of(value) or f"constant{len(self.attributes)}", self.attributes)
             self._attribute_names[id(value)], self.attributes[name] = name, (value, packed_class(value) or "Tensor")
         return self._attribute_names[id(value)]
 

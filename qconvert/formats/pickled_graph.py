@@ -13,7 +13,7 @@ from qconvert.errors import BadFile, Unsupported
 from qconvert.folding import fx
 from qconvert.folding.fold import fold
 from qconvert.folding.fx.calls import translating
-from qconvert.folding.listing import Listing
+from qconvert.folding.graphs import ModelGraphs
 from qconvert.folding.quantizers import MOVING_AVERAGE
 from qconvert.folding.writer import as_model
 from qconvert.formats.decoder import Decoder
@@ -22,7 +22,7 @@ from qconvert.formats.records import Record, mapping
 from qconvert.model import Model, QuantizedArray
 from qconvert.model.packing import packed_class
 from qconvert.model.tree import FOLDED, join
-from qconvert.script.values import Instance, leaves
+from qconvert.script.values import Instance
 
 TRAINING = "training"  # the one attribute that a program adds to the flat ones
 
@@ -31,14 +31,14 @@ def with_own_program(model: Model, saved: Any, decoder: Decoder) -> Model:
     """`model` was flattened from `saved`. If the code cannot be translated, it stays as it is, with an `obstacle`."""
     if not (isinstance(saved, Record) and saved.name in FX_BUILDERS):
         return model
-    listing = Listing({})
+    graphs = ModelGraphs()
     for key, value in model.root.attributes.items():
-        listing.name(value, key)
+        graphs.name(value, key)
     try:
-        fx.translate(_Saved("", saved, model, decoder, listing), listing)
+        fx.translate(_Saved("", saved, model, decoder, graphs), graphs)
         with translating("a quantizer"):
-            folded = None if model.layers else _folded(model, listing)
-        return folded or _beside_weights(model, listing)
+            folded = None if model.layers else _folded(model, graphs)
+        return folded or _beside_weights(model, graphs)
     except (BadFile, Unsupported) as error:
         model.obstacle = error.cause
         return model
@@ -52,24 +52,24 @@ def without_own_program(model: Model) -> Model:
     return replace(model, root=Instance("", attributes), program=None)
 
 
-def _folded(model: Model, listing: Listing) -> Model | None:
-    listing = Listing(dict(listing.methods), dict(listing.names))
-    if not (count := fold(listing)):
+def _folded(model: Model, graphs: ModelGraphs) -> Model | None:
+    graphs = ModelGraphs(dict(graphs.methods), dict(graphs.names))
+    if not (count := fold(graphs)):
         return None
-    return as_model(listing, replace(model.origin, upgrades=model.origin.upgrades | {FOLDED: count}, unsaved=[]))
+    return as_model(graphs, replace(model.origin, upgrades=model.origin.upgrades | {FOLDED: count}, unsaved=[]))
 
 
-def _beside_weights(model: Model, listing: Listing) -> Model:
-    flat, forward = model.root.attributes, listing.methods["forward"]
-    if any(call.op == MOVING_AVERAGE for call in forward.calls):
+def _beside_weights(model: Model, graphs: ModelGraphs) -> Model:
+    flat = model.root.attributes
+    if any(node.op == MOVING_AVERAGE for node in graphs.nodes):
         raise fx.Untranslatable("it has fake quantization that cannot be folded into its layers")
-    read = set(map(id, leaves([[(call.args, call.kwargs) for call in forward.calls], forward.result])))
+    read = {id(each) for node in graphs.nodes for each in node.operands}
     for key, value in flat.items():
-        if id(value) not in read or listing.path_of(value) != key:  # the writer declares the others
+        if id(value) not in read or graphs.path_of(value) != key:  # the writer declares the others
             if not (packed_class(value) or isinstance(value, np.ndarray | QuantizedArray)):
                 raise fx.Untranslatable(f"its attribute {key} is neither a tensor nor a layer")
-            listing.attributes[key] = value, packed_class(value) or "Tensor"
-    written = as_model(listing, model.origin)
+            graphs.attributes[key] = value, packed_class(value) or "Tensor"
+    written = as_model(graphs, model.origin)
     if others := sorted(written.root.attributes.keys() ^ {*flat, TRAINING}):
         raise fx.Untranslatable(f"it reads {others[0]}, which is neither a parameter nor a buffer")
     return replace(model, root=Instance(written.root.class_name, flat | {TRAINING: False}), program=written.program)
@@ -78,9 +78,9 @@ def _beside_weights(model: Model, listing: Listing) -> Model:
 class _Saved(fx.Module):
     """A module's record. Only what the code reads is decoded, since the rest may be objects of any class."""
 
-    def __init__(self, path: str, record: Record, model: Model, decoder: Decoder, listing: Listing) -> None:
+    def __init__(self, path: str, record: Record, model: Model, decoder: Decoder, graphs: ModelGraphs) -> None:
         self.path, self.class_name, self._record = path, record.name, record
-        self._flat, self._decoder, self._listing, self._model = model.root.attributes, decoder, listing, model
+        self._flat, self._decoder, self._graphs, self._model = model.root.attributes, decoder, graphs, model
         state = module_state(record)
         self._state = state if isinstance(state, dict) else dict(zip(CONVOLUTION_FIELDS, state or (), strict=False))
 
@@ -92,9 +92,9 @@ class _Saved(fx.Module):
         if name.endswith("_hooks") or name == "forward":
             return bool(value if mapping(value) is None else mapping(value))
         if module_state(value) is not None:
-            return _Saved(path, value, self._model, self._decoder, self._listing)
+            return _Saved(path, value, self._model, self._decoder, self._graphs)
         decoded = self._decoder.decode(value, path)
-        return self._listing.name(decoded, path) if isinstance(decoded, np.ndarray | QuantizedArray) else decoded
+        return self._graphs.name(decoded, path) if isinstance(decoded, np.ndarray | QuantizedArray) else decoded
 
     def _table(self, name: str) -> dict[Any, Any]:
         return mapping(self._state.get(name)) or {}

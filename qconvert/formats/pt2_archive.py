@@ -1,4 +1,7 @@
-"""Reads the graph that `torch.export.save` writes as JSON, in schemas 7 and 8. No text in it is evaluated."""
+"""Reads the graph that `torch.export.save` writes as JSON, in schemas 7 and 8. No text in it is evaluated.
+
+The result is a `Graph` without types, whose operators keep the file's names, such as torch.ops.aten.add.Tensor.
+"""
 
 import math
 import re
@@ -11,14 +14,18 @@ from qconvert import limits
 from qconvert.errors import Unsupported
 from qconvert.formats.files import reading
 from qconvert.formats.pt2_container import DTYPES, IN_TORCH, LAYOUTS, Pt2Container, named, parsed
-from qconvert.formats.pt2_higher_order import in_todays_form
+from qconvert.formats.pt2_higher_order import PREFIX, in_todays_form
+from qconvert.ir.graph import RETURN, Graph, Node, Value, values_in
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import checked, entry
 from qconvert.script.values import Device, leaves
 
 OLDEST_SCHEMA, NEWEST_SCHEMA = 7, 8
 EXPORT_AGAIN = "Give a .pt2 that `qconvert export` wrote."
-KEYWORD = 2  # an argument's kind
+MISFIT = "it is damaged: its signature fits no graph"
+LIST_ITEM = "_operator.getitem"
+LAYER_OUTPUT = "layer_output"  # the key of a node's custom metadata under which `export` names a layer's output
+KEYWORD = 2  # the `kind` of an argument that is passed by keyword
 # Early files give no kinds. These are ATen's keyword-only parameters; any other of the same name may be named too.
 KEYWORD_ONLY = """alpha approximate assume_unique beta correction decimals device dtype enable_gqa implicit include_self
 indexing interpolation invert keepdim layout memory_format out_int32 path pin_memory reduce right rounding_mode side
@@ -35,54 +42,31 @@ STORED = {
 
 
 @dataclass(frozen=True)
-class Variable:
-    """An input of a graph, or a result of one of its nodes."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class TorchConstant:
     name: str  # of a dtype, layout or memory format in `torch`, such as float32
 
 
-@dataclass
-class Node:
-    target: str  # such as torch.ops.aten.add.Tensor
-    args: list[Any]  # variables, literals, lists of these, and graphs
-    kwargs: dict[str, Any]
-    outputs: list[Any]  # variables, lists of them, and None
-    custom: dict[str, Any]  # the metadata that torch keeps for its users
-    module: str  # the path of the innermost module that made the call
-
-
-@dataclass
-class Graph:
-    inputs: list[Any]
-    nodes: list[Node]
-    outputs: list[Any]
-
-
-class Input(NamedTuple):
+class TensorInput(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int | str, ...]  # a dynamic axis has its symbol's name, or the text of its formula
 
 
 @dataclass
-class Program:
+class Pt2Program:
     graph: Graph
     ranges: dict[str, tuple[int | None, int | None]]  # the least and the greatest size of each symbol
-    arguments: dict[str, Any] = field(default_factory=dict)  # what the caller gives: variables, and fixed literals
-    inputs: list[Input] = field(default_factory=list)  # the tensors among those
+    layer_outputs: dict[Value, str]  # the values that `export` marked, with their layers' names
+    arguments: dict[str, Any] = field(default_factory=dict)  # what the caller gives: values, and fixed literals
+    inputs: list[TensorInput] = field(default_factory=list)  # the tensors among those
     numbers: dict[str, int | str] = field(default_factory=dict)  # the integers among those, as sizes
     weights: dict[str, Array] = field(default_factory=dict)  # the graph's other inputs
     paths: dict[str, str] = field(default_factory=dict)  # where the module kept each of those
-    written: dict[int, Variable] = field(default_factory=dict)  # for an output's index, the input that it overwrites
+    written: dict[int, str] = field(default_factory=dict)  # for an output's index, the input that it overwrites
 
 
-def read_pt2(path: Path) -> Program:
-    """A function from tensors to tensors, as `export` writes it."""
+def read_pt2(path: Path) -> Pt2Program:
+    """Reads a .pt2 that is a function from tensors to tensors, as `export` writes it."""
     with reading(path) as file:
         program = read_program(Pt2Container(file))
         if len(program.inputs) < len(program.arguments):
@@ -100,112 +84,133 @@ def schema_of(container: Pt2Container) -> int:
     return version
 
 
-def read_program(container: Pt2Container) -> Program:
+def read_program(container: Pt2Container) -> Pt2Program:
     schema_of(container)
     module = entry(container.program, "graph_module", dict)
     graph, signature = entry(module, "graph", dict), entry(module, "signature", dict)
     bounds = entry(container.program, "range_constraints", dict[str, dict[str, Any]])
     ranges = {name: (_bound(each.get("min_val")), _bound(each.get("max_val"))) for name, each in bounds.items()}
-    program = Program(_graph(graph, limits.Budget(limits.NESTING), is_main=True), ranges)
-    used = set(variables_in([[(node.args, node.kwargs) for node in program.graph.nodes], program.graph.outputs]))
+    reader = _GraphReader()
+    inputs, nodes = reader.read(graph)
+    program = Pt2Program(Graph([], nodes, []), ranges, reader.layer_outputs)
+    use_counts = program.graph.use_counts()
     specs, outputs = (list(map(_union, entry(signature, key, list))) for key in ("input_specs", "output_specs"))
-    fits = (len(specs), len(outputs)) == (len(program.graph.inputs), len(program.graph.outputs))
-    require(fits, "it is damaged: its signature fits no graph")
+    require((len(specs), len(outputs)) == (len(inputs), len(nodes[-1].positional)), MISFIT)
     has_writes = any(kind != "user_output" for kind, _ in outputs)
-    for given, (kind, spec) in zip(program.graph.inputs, specs, strict=True):
+    for given, (kind, spec) in zip(inputs, specs, strict=True):
         checked(spec, dict, "an input")
         if kind in STORED:
-            require(_tensor(spec.get("arg")) == given, "it is damaged: its signature fits no graph")
+            require(isinstance(given, Value) and given.name == _tensor_name(spec.get("arg")), MISFIT)
             key, folder = STORED[kind]
             program.paths[given.name] = path = entry(spec, key, str)
-            if given in used or has_writes:  # PT2E keeps the float weights too
+            if use_counts[given] or has_writes:  # PT2E keeps the float weights too
                 program.weights[given.name] = container.tensor(
                     folder if spec.get("persistent", 1) else "constants", path
                 )
         else:
             _add_argument(program, graph, given, kind, spec)
-    program.graph.inputs = [
-        each
-        for each in variables_in(program.graph.inputs)
-        if each.name in program.weights or each.name in program.arguments
-    ]
+    names = {*program.weights, *program.arguments}
+    program.graph.inputs = [each for each in inputs if isinstance(each, Value) and each.name in names]
     for index, (kind, spec) in enumerate(outputs):
         if kind != "user_output":
             program.written[index] = _overwritten(program, kind, checked(spec, dict, "an output"))
     return program
 
 
-def _add_argument(program: Program, graph: dict[str, Any], given: Any, kind: str, spec: dict[str, Any]) -> None:
+def _add_argument(program: Pt2Program, graph: dict[str, Any], given: Any, kind: str, spec: dict[str, Any]) -> None:
     if kind not in ("user_input", "constant_input"):
         raise Unsupported(f"it has an input of the kind {kind}", IN_TORCH)
-    if not isinstance(given, Variable):
+    if not isinstance(given, Value):
         checked(given, bool | int | float | str | None, "a constant argument")
-    name = given.name if isinstance(given, Variable) else spec.get("name", f"input_{len(program.arguments)}")
+    name = given.name if isinstance(given, Value) else spec.get("name", f"input_{len(program.arguments)}")
     require(isinstance(name, str) and name not in program.arguments, "it is damaged: an input has no name of its own")
     program.arguments[name] = given
-    if not isinstance(given, Variable):
+    if not isinstance(given, Value):
         return
     if name in (sizes := entry(graph, "sym_int_values", dict)):
         program.numbers[name] = _size(sizes[name])
     else:
         meta = entry(entry(graph, "tensor_values", dict), name, dict)
         shape = tuple(map(_size, entry(meta, "sizes", list)))
-        program.inputs.append(Input(name, named(DTYPES, entry(meta, "dtype")), shape))
+        program.inputs.append(TensorInput(name, named(DTYPES, entry(meta, "dtype")), shape))
 
 
-def _overwritten(program: Program, kind: str, spec: dict[str, Any]) -> Variable:
+def _overwritten(program: Pt2Program, kind: str, spec: dict[str, Any]) -> str:
     if not kind.endswith("_mutation"):
         raise Unsupported(f"it has an output of the kind {kind}", IN_TORCH)
     target = entry(spec, kind.replace("_mutation", "_name"), str)
     name = target if kind == "user_input_mutation" else {path: name for name, path in program.paths.items()}.get(target)
     require(name in program.paths or name in program.arguments, "it is damaged: it overwrites an unknown tensor")
-    return Variable(str(name))
+    return str(name)
 
 
 def _bound(saved: Any) -> int | None:
     return None if saved in (None, math.inf, -math.inf) else _integer(saved)
 
 
-def _graph(saved: dict[str, Any], depth: limits.Budget, is_main: bool = False) -> Graph:
-    """Every variable in it is defined before it is used."""
-    depth.spend()
-    inputs, outputs = (list(map(_argument, entry(saved, key, list))) for key in ("inputs", "outputs"))
-    is_named = [isinstance(each, Variable) for each in inputs]
-    require(all(is_named) or is_main, "it is damaged: an input of a graph has no name")
-    nodes = [_node(in_todays_form(each), depth) for each in entry(saved, "nodes", list[dict])]  # type: ignore[type-arg]
-    defined = set(variables_in(inputs))
-    for used, made in [*(((node.args, node.kwargs), node.outputs) for node in nodes), (outputs, [])]:
-        require(defined.issuperset(variables_in(used)), "it is damaged: it uses a value that nothing has made")
-        defined.update(variables_in(made))
-    depth.spend(-1)
-    return Graph(inputs, nodes, outputs)
+class _GraphReader:
+    """Reads one graph, whose RETURN takes each output as an argument. A subgraph has a reader of its own."""
 
+    def __init__(self, depth: int = 1) -> None:
+        limits.NESTING.check(depth)
+        self.depth, self.nodes = depth, list[Node]()
+        self.values: dict[str, Value] = {}
+        self.layer_outputs: dict[Value, str] = {}
 
-def variables_in(value: Any) -> list[Variable]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Variable)]
+    def read(self, saved: dict[str, Any]) -> tuple[list[Any], list[Node]]:
+        """Returns the inputs, which may include literals, and the nodes."""
+        inputs = [_argument(each, self._define) for each in entry(saved, "inputs", list)]
+        for each in entry(saved, "nodes", list[dict[str, Any]]):
+            self._read_node(in_todays_form(each))
+        self._add(RETURN, [_argument(each, self._use) for each in entry(saved, "outputs", list)], [])
+        return inputs, self.nodes
 
+    def _define(self, name: str) -> Value:
+        self.values[name] = Value(name=name)
+        return self.values[name]
 
-def _node(saved: dict[str, Any], depth: limits.Budget) -> Node:
-    metadata, outputs = entry(saved, "metadata", dict[str, str]), list(map(_argument, entry(saved, "outputs", list)))
-    custom = checked(parsed(metadata.get("custom", "{}"), "a node's metadata"), dict, "a node's metadata")
-    innermost = INNERMOST_MODULE.fullmatch(metadata.get("nn_module_stack", "").rpartition(";")[2])
-    node = Node(entry(saved, "target", str), [], {}, outputs, custom, innermost[1] if innermost else "")
-    for each in entry(saved, "inputs", list[dict]):  # type: ignore[type-arg]
-        (kind, held), name = _union(entry(each, "arg")), entry(each, "name", str)
-        if kind == "as_graph":
-            node.args.append(_graph(entry(checked(held, dict, "a subgraph"), "graph", dict), depth))
-        elif each.get("kind") == KEYWORD or (not each.get("kind") and _seems_keyword(node, name)):
-            node.kwargs[name] = _argument(each["arg"])
-        else:
-            node.args.append(_argument(each["arg"]))
-    return node
+    def _use(self, name: str) -> Value:
+        require(name in self.values, "it is damaged: it uses a value that nothing has made")
+        return self.values[name]
+
+    def _add(self, op: str, args: list[Any], outputs: list[Value], layer: str = "") -> Node:
+        self.nodes.append(Node(op, {"args": args, "kwargs": {}}, outputs, layer))
+        return self.nodes[-1]
+
+    def _read_node(self, saved: dict[str, Any]) -> None:
+        metadata = entry(saved, "metadata", dict[str, str])
+        innermost = INNERMOST_MODULE.fullmatch(metadata.get("nn_module_stack", "").rpartition(";")[2])
+        node = self._add(entry(saved, "target", str), [], [], innermost[1] if innermost else "")
+        for each in entry(saved, "inputs", list[dict[str, Any]]):
+            (kind, held), name = _union(entry(each, "arg")), entry(each, "name", str)
+            if kind == "as_graph":
+                node.positional.append(self._subgraph(checked(held, dict, "a subgraph")))
+            elif each.get("kind") == KEYWORD or (not each.get("kind") and _seems_keyword(node, name)):
+                node.keywords[name] = _argument(each["arg"], self._use)
+            else:
+                node.positional.append(_argument(each["arg"], self._use))
+        outputs = [_argument(each, self._define) for each in entry(saved, "outputs", list)]
+        # An operator's output may be a list, whose items get a node each. A higher-order node's outputs are flat.
+        for output in leaves(outputs) if node.op.startswith(PREFIX) else outputs:
+            node.outputs.append(output if isinstance(output, Value) else Value())
+            for index, item in enumerate(output if isinstance(output, list) else ()):
+                self._add(LIST_ITEM, [node.outputs[-1], index], [item if isinstance(item, Value) else Value()])
+        custom = checked(parsed(metadata.get("custom", "{}"), "a node's metadata"), dict, "a node's metadata")
+        if len(list(leaves(outputs))) == 1 and isinstance(custom.get(LAYER_OUTPUT), str):
+            self.layer_outputs |= dict.fromkeys(values_in(outputs), custom[LAYER_OUTPUT])
+
+    def _subgraph(self, saved: dict[str, Any]) -> Graph:
+        inputs, nodes = (reader := _GraphReader(self.depth + 1)).read(entry(saved, "graph", dict))
+        require(all(isinstance(each, Value) for each in inputs), "it is damaged: an input of a graph has no name")
+        self.layer_outputs |= reader.layer_outputs
+        return Graph(inputs, nodes, [])
 
 
 def _seems_keyword(node: Node, name: str) -> bool:
-    if not node.target.startswith("torch.ops.aten."):
+    if not node.op.startswith("torch.ops.aten."):
         return name == "out_dtype"
-    operator = node.target.split(".")[3].rstrip("_")
-    return bool(node.kwargs) or name in KEYWORD_ONLY or f"{operator}.{name}" in KEYWORD_ONLY
+    operator = node.op.split(".")[3].rstrip("_")
+    return bool(node.keywords) or name in KEYWORD_ONLY or f"{operator}.{name}" in KEYWORD_ONLY
 
 
 def _union(saved: Any) -> tuple[str, Any]:
@@ -214,25 +219,22 @@ def _union(saved: Any) -> tuple[str, Any]:
     return next(iter(saved.items()))
 
 
-def _argument(saved: Any) -> Any:
+def _argument(saved: Any, value_named: Callable[[str], Value]) -> Any:
     kind, held = _union(saved)
     if kind in LISTS:
-        return [LISTS[kind](item) for item in checked(held, list, "a list")]
-    if kind not in SINGLES:
+        return [_argument({LISTS[kind]: item}, value_named) for item in checked(held, list, "a list")]
+    if kind in CHOICES:
+        require(_union(held)[0] in CHOICES[kind], "it is damaged: an argument is of the wrong kind")
+        return _argument(held, value_named)
+    if kind in ("as_tensor", "as_name"):
+        return value_named(_tensor_name(held) if kind == "as_tensor" else checked(held, str, "a name"))
+    if kind not in LITERALS:
         raise Unsupported(f"it has an argument of the kind {kind}", IN_TORCH)
-    return SINGLES[kind](held)
+    return LITERALS[kind](held)
 
 
-def _tensor(saved: Any) -> Variable:
-    return Variable(entry(checked(saved, dict, "a tensor"), "name", str))
-
-
-def _one_of(*kinds: str) -> Callable[[Any], Any]:
-    def parse(saved: Any) -> Any:
-        require(_union(saved)[0] in kinds, "it is damaged: an argument is of the wrong kind")
-        return _argument(saved)
-
-    return parse
+def _tensor_name(saved: Any) -> str:
+    return entry(checked(saved, dict, "a tensor"), "name", str)
 
 
 def _integer(saved: Any) -> int:
@@ -254,18 +256,12 @@ def _size(saved: Any) -> int | str:
     return symbol[1] if (symbol := re.fullmatch(r"Symbol\('(\w+)'[^()]*\)", formula)) else formula
 
 
-SINGLES: dict[str, Callable[[Any], Any]] = {
+LITERALS: dict[str, Callable[[Any], Any]] = {
     "as_none": lambda saved: None,
-    "as_tensor": _tensor,
-    "as_name": lambda saved: Variable(checked(saved, str, "a name")),
     "as_int": _integer,
     "as_float": _float,
     "as_bool": lambda saved: checked(saved, bool, "a flag"),
     "as_string": lambda saved: checked(saved, str, "a string"),
-    "as_sym_int": _one_of("as_name", "as_int"),
-    "as_sym_float": _one_of("as_name", "as_float"),
-    "as_sym_bool": _one_of("as_name", "as_bool"),
-    "as_optional_tensor": _one_of("as_tensor", "as_none"),
     "as_scalar_type": lambda saved: TorchConstant(named(DTYPES, saved)),
     "as_memory_format": lambda saved: TorchConstant(named(MEMORY_FORMATS, saved)),
     "as_layout": lambda saved: TorchConstant(named(LAYOUTS, saved)),
@@ -274,4 +270,7 @@ SINGLES: dict[str, Callable[[Any], Any]] = {
         *(_float(entry(checked(saved, dict, "a number"), part)) for part in ("real", "imag"))
     ),
 }
-LISTS = {f"{kind}s": parse for kind, parse in SINGLES.items()}
+# An argument of each of these kinds holds one of two other kinds.
+CHOICES = {f"as_sym_{kind}": ("as_name", f"as_{kind}") for kind in ("int", "float", "bool")}
+CHOICES["as_optional_tensor"] = "as_tensor", "as_none"
+LISTS = {f"{kind}s": kind for kind in (*LITERALS, *CHOICES, "as_tensor", "as_name")}

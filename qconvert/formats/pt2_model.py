@@ -1,25 +1,25 @@
-"""Opens a .pt2 as a model: its graph becomes a listing, whose quantization is folded."""
+"""Opens a .pt2 as a model: its graph gets checks of its inputs, and its quantization is folded."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qconvert.errors import BadFile, QconvertError
-from qconvert.folding import folded_listing
-from qconvert.folding.listing import GET_ITEM, Listing, Method, Parameter, Variable
+from qconvert.folding import folded_graphs
+from qconvert.folding.graphs import GET_ITEM, MethodInput, ModelGraphs, NodeRecorder
 from qconvert.formats.containers import extra_files
 from qconvert.formats.files import reading
-from qconvert.formats.pt2_archive import Program, read_program
-from qconvert.formats.pt2_calls import Calls
+from qconvert.formats.pt2_archive import LAYER_OUTPUT, Pt2Program, read_program
+from qconvert.formats.pt2_calls import add_graph
 from qconvert.formats.pt2_container import SAMPLE_INPUTS, Pt2Container, is_pt2
 from qconvert.formats.pt2_signature import Signature
 from qconvert.formats.pt2_sizes import SizeChecks
+from qconvert.ir import Value
 from qconvert.model import Model, Origin
 from qconvert.model.checks import checked, entry, fits
 from qconvert.script.values import map_leaves
 
 FORM = "exported program"
-LAYER_OUTPUT = '"layer_output"'  # in the custom metadata of a node that `export` marked
 
 
 def holds_model(path: Path) -> bool:
@@ -38,7 +38,7 @@ def is_own_export(container: Pt2Container) -> bool:
     if any("nn_module_stack" in each or "torch_fn" in each for each in metadata):
         return False
     is_pt2e = any("quantized_decomposed" in entry(node, "target", str) for node in nodes)
-    return not is_pt2e or any(LAYER_OUTPUT in each.get("custom", "") for each in metadata)
+    return not is_pt2e or any(f'"{LAYER_OUTPUT}"' in each.get("custom", "") for each in metadata)
 
 
 def read_model(container: Pt2Container) -> Model:
@@ -48,43 +48,43 @@ def read_model(container: Pt2Container) -> Model:
             "Give the file that it was made from. Under a name that ends in .pt2, `run`, `bench` and "
             "`verify --against` take this one.",
         )
-    program, listing = read_program(container), Listing({})
-    calls, signature = Calls(listing), Signature(container.program["graph_module"])
-    values = {name: listing.name(array, program.paths[name]) for name, array in program.weights.items()}
+    program, graphs = read_program(container), ModelGraphs()
+    emit, signature = NodeRecorder(graphs), Signature(container.program["graph_module"])
+    values = {name: graphs.name(array, program.paths[name]) for name, array in program.weights.items()}
     nesting, parameters, places = signature.parameters(list(program.arguments)), [], dict[str, str]()
 
-    def unpack(value: Variable, held: Any, place: str) -> None:
+    def unpack(value: Value, held: Any, place: str) -> None:
         if isinstance(held, str):
             values[held], places[held] = value, place
             return
-        calls.check(calls.emit("eq", calls.emit("len", value), len(held)), f"{place} must have {len(held)} items")
+        emit.check(emit("eq", emit("len", value), len(held)), f"{place} must have {len(held)} items")
         for key, inner in held.items() if isinstance(held, dict) else enumerate(held):
             if isinstance(held, dict):
-                calls.check(calls.emit("__contains__", value, key), f"{place} must have the key {key!r}")
-            unpack(calls.emit(GET_ITEM, value, key), inner, f"{place}[{key!r}]")
+                emit.check(emit("__contains__", value, key), f"{place} must have the key {key!r}")
+            unpack(emit(GET_ITEM, value, key), inner, f"{place}[{key!r}]")
 
     for name, held in nesting.items():
-        parameters.append(Parameter(name, _annotation(held, program)))
+        parameters.append(MethodInput(name=name, annotation=_annotation(held, program)))
         unpack(parameters[-1], held, name)
     _add_defaults(parameters, nesting, program)
-    sizes = SizeChecks(calls, program.ranges, map_leaves(values.__getitem__, nesting))
+    sizes = SizeChecks(emit, program.ranges, map_leaves(values.__getitem__, nesting))
     _check_arguments(sizes, program, values, places)
     sizes.finish(checked(container.program.get("guards_code", []), list[str], "its guards"))
-    outputs = calls.add_graph(program.graph, [values[each.name] for each in program.graph.inputs])
+    outputs = add_graph(emit, program.graph, *(values[each.name] for each in program.graph.inputs))
     for index, target in program.written.items():
-        calls.emit("copy_", values[target.name], outputs[index])
+        emit("copy_", values[target], outputs[index])
     result = signature.result([each for index, each in enumerate(outputs) if index not in program.written])
-    listing.methods["forward"] = Method(parameters, calls.calls, result)
-    model = folded_listing(listing, Origin(container.kind, FORM))
+    emit.finish("forward", parameters, result)
+    model = folded_graphs(graphs, Origin(container.kind, FORM))
     model.extra_files = extra_files(container)
     return model
 
 
-def _is_fixed(name: str, program: Program) -> bool:
+def _is_fixed(name: str, program: Pt2Program) -> bool:
     return fits(program.arguments[name], bool | int | float | str | None)
 
 
-def _annotation(held: Any, program: Program) -> str:
+def _annotation(held: Any, program: Pt2Program) -> str:
     """A list is declared as a tuple, since its length is fixed."""
     if isinstance(held, str):
         if _is_fixed(held, program):
@@ -97,7 +97,7 @@ def _annotation(held: Any, program: Program) -> str:
     return f"Tuple[{', '.join(kinds) or '()'}]"
 
 
-def _add_defaults(parameters: list[Parameter], nesting: dict[str, Any], program: Program) -> None:
+def _add_defaults(parameters: list[MethodInput], nesting: dict[str, Any], program: Pt2Program) -> None:
     """The last arguments need not be given if each can have only one value."""
     for parameter in reversed(parameters):
         held = nesting[parameter.name]
@@ -106,16 +106,16 @@ def _add_defaults(parameters: list[Parameter], nesting: dict[str, Any], program:
         parameter.default = ascii(program.arguments[held])
 
 
-def _check_arguments(sizes: SizeChecks, program: Program, values: dict[str, Any], places: dict[str, str]) -> None:
-    calls = sizes.calls
+def _check_arguments(sizes: SizeChecks, program: Pt2Program, values: dict[str, Any], places: dict[str, str]) -> None:
+    emit = sizes.emit
     for name, fixed in program.arguments.items():
         if _is_fixed(name, program):
-            is_same = calls.emit("__is__" if fixed is None else "eq", values[name], fixed)
-            calls.check(is_same, f"{places[name]} must be {fixed!r}")
+            is_same = emit("__is__" if fixed is None else "eq", values[name], fixed)
+            emit.check(is_same, f"{places[name]} must be {fixed!r}")
     for name, declared in program.numbers.items():
         sizes.add(values[name], declared, places[name])
     for name, _, shape in program.inputs:
-        has_rank = calls.emit("eq", calls.emit("dim", values[name]), len(shape))
-        calls.check(has_rank, f"{places[name]} must have {len(shape)} axes")
+        has_rank = emit("eq", emit("dim", values[name]), len(shape))
+        emit.check(has_rank, f"{places[name]} must have {len(shape)} axes")
         for axis, declared in enumerate(shape):
-            sizes.add(calls.emit("size", values[name], axis), declared, f"axis {axis} of {places[name]}")
+            sizes.add(emit("size", values[name], axis), declared, f"axis {axis} of {places[name]}")

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
+from qconvert.formats.pt2_archive import MISFIT
 from qconvert.formats.pt2_container import parsed
 from qconvert.model.arrays import require
 from qconvert.model.checks import checked, entry, fits
 from qconvert.script.values import NamedValues, leaves, map_leaves
-
-MISFIT = "it is damaged: its signature fits no graph"
 
 
 class Signature:
@@ -66,7 +65,7 @@ def _are_keys(keys: Any, items: list[Any]) -> bool:
 
 
 def _common_name(held: Any) -> str:
-    """`pair` for the inputs `pair_0` and `pair_1`."""
+    """Returns `pair` for the inputs `pair_0` and `pair_1`."""
     if isinstance(held, str):
         return held
     key, first = next(iter(held.items() if isinstance(held, dict) else enumerate(held)), ("", ""))

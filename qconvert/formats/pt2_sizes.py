@@ -1,6 +1,6 @@
 """Checks of the sizes for which a .pt2's graph holds. It may well run on others, and give wrong numbers.
 
-Formulas and guards are text, which is parsed and turned into calls.
+Formulas and guards are text, which is parsed and turned into nodes.
 """
 
 import ast
@@ -9,18 +9,17 @@ from typing import Any
 
 from qconvert import limits
 from qconvert.errors import Unsupported
-from qconvert.folding.listing import Variable
-from qconvert.formats.pt2_calls import REWRITES, Calls
+from qconvert.folding.fx.operators import BINARY
+from qconvert.folding.graphs import NodeRecorder
+from qconvert.formats.pt2_calls import REWRITES
+from qconvert.ir import Value
 from qconvert.script.values import NamedValues, leaves
 
 SMALLEST_TRACED = 2  # torch records this lower bound for sizes that may well be 0 or 1, and does not enforce it
 LONGEST_FORMULA = 10_000
-ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv"}
-COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-LOGIC = {ast.And: "__and__", ast.Or: "__or__", ast.Not: "__not__"}
-BITS = {ast.BitAnd: "__and__", ast.BitOr: "__or__", ast.BitXor: "__xor__"}
-OPERATORS: dict[Any, str] = {**ARITHMETIC, **COMPARISONS, **LOGIC, **BITS, ast.Mod: "remainder", ast.USub: "neg"}
-# SymPy's, and Python's.
+OPERATORS = {kind: name for kind, name in BINARY.items() if kind not in (ast.MatMult, ast.LShift, ast.RShift)}
+OPERATORS |= {ast.And: "__and__", ast.Or: "__or__", ast.Not: "__not__", ast.USub: "neg"}
+# The functions of SymPy and of Python that take several operands, and those that take one.
 OF_SEVERAL = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "Mod": "remainder", "PythonMod": "remainder"} | {
     name: f"prim::{name[-3:].lower()}" for name in ("Max", "Min", "max", "min", "torch.sym_max", "torch.sym_min")
 }
@@ -40,8 +39,10 @@ class NotUnderstood(Exception):
 class SizeChecks:
     """`scope` has the parameters under the name `L`, as guards do."""
 
-    def __init__(self, calls: Calls, ranges: dict[str, tuple[int | None, int | None]], scope: dict[str, Any]) -> None:
-        self.calls, self.ranges, self.scope = calls, ranges, scope
+    def __init__(
+        self, emit: NodeRecorder, ranges: dict[str, tuple[int | None, int | None]], scope: dict[str, Any]
+    ) -> None:
+        self.emit, self.ranges, self.scope = emit, ranges, scope
         self._symbols: dict[str, tuple[Any, str]] = {}  # the value of each, and where it was found
         self._formulas: list[tuple[Any, str, str]] = []
 
@@ -63,12 +64,12 @@ class SizeChecks:
                 raise _unchecked(f"{place} is {formula}") from None
         for guard in guards:
             try:
-                self.calls.check(self._value(_parsed(guard)), f"it holds only if {guard}")
+                self.emit.check(self._value(_parsed(guard)), f"it holds only if {guard}")
             except NotUnderstood:
                 raise _unchecked(guard) from None
 
     def _require(self, comparison: str, size: Any, wanted: Any, message: str) -> None:
-        self.calls.check(self.calls.emit(comparison, size, wanted), message)
+        self.emit.check(self.emit(comparison, size, wanted), message)
 
     def _define(self, symbol: str, size: Any, place: str) -> None:
         self._symbols[symbol], (least, most) = (size, place), self.ranges.get(symbol, (None, None))
@@ -86,11 +87,11 @@ class SizeChecks:
         step, start = _linear(formula, symbol)
         if step <= 0:
             raise NotUnderstood
-        offset = self.calls.emit("sub", size, start)
+        offset = self.emit("sub", size, start)
         multiple = f"a multiple of {step}" + f", plus {start}" * bool(start)
-        self._require("eq", self.calls.emit("remainder", offset, step), 0, f"{place} must be {multiple}")
+        self._require("eq", self.emit("remainder", offset, step), 0, f"{place} must be {multiple}")
         shown = f"({place} - {start})" if start else place
-        self._define(symbol, self.calls.emit("floordiv", offset, step), shown + f" / {step}" * (step > 1))
+        self._define(symbol, self.emit("floordiv", offset, step), shown + f" / {step}" * (step > 1))
 
     def _shown(self, formula: ast.expr) -> str:
         for symbol, (_, place) in self._symbols.items():
@@ -110,11 +111,11 @@ class SizeChecks:
             case ast.Call(ast.Name("Integer"), [number]):
                 return self._value(number)
             case ast.Subscript(ast.Call(ast.Attribute(x, "size" | "stride" as method), []), ast.Constant(int(axis))):
-                return self.calls.emit(method, self._value(x), axis)
-            case ast.Subscript() | ast.Attribute() if isinstance(found := self._held(node), Variable | int | float):
+                return self.emit(method, self._value(x), axis)
+            case ast.Subscript() | ast.Attribute() if isinstance(found := self._held(node), Value | int | float):
                 return found
             case ast.BinOp(base, ast.Pow(), exponent):
-                return REWRITES["_operator.pow"](self.calls, self._value(base), self._value(exponent))
+                return REWRITES["_operator.pow"](self.emit, self._value(base), self._value(exponent))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
                 return self._applied(OPERATORS[type(op)], [left, right])
             case ast.Compare(left, [first, second], [middle, right]):
@@ -123,19 +124,19 @@ class SizeChecks:
             case ast.BoolOp(connective, operands):
                 return self._applied(OPERATORS[type(connective)], operands)
             case ast.UnaryOp(sign, operand) if type(sign) in OPERATORS:
-                return self.calls.emit(OPERATORS[type(sign)], self._value(operand))
+                return self.emit(OPERATORS[type(sign)], self._value(operand))
             case ast.IfExp(test, if_true, if_false):
-                return REWRITES["torch.sym_ite"](self.calls, *map(self._value, (test, if_true, if_false)))
+                return REWRITES["torch.sym_ite"](self.emit, *map(self._value, (test, if_true, if_false)))
             case ast.Call(ast.Name("round"), [operand]):  # TorchScript's gives a float
-                return self.calls.emit("Int", self.calls.emit("round", self._value(operand)))
+                return self.emit("Int", self.emit("round", self._value(operand)))
             case ast.Call(function, [operand]) if ast.unparse(function) in OF_ONE:
-                return self.calls.emit(OF_ONE[ast.unparse(function)], self._value(operand))
+                return self.emit(OF_ONE[ast.unparse(function)], self._value(operand))
             case ast.Call(function, [_, _, *_] as operands) if ast.unparse(function) in OF_SEVERAL:
                 return self._applied(OF_SEVERAL[ast.unparse(function)], operands)
         raise NotUnderstood
 
     def _applied(self, name: str, operands: list[ast.expr]) -> Any:
-        return reduce(lambda left, right: self.calls.emit(name, left, right), map(self._value, operands))
+        return reduce(lambda left, right: self.emit(name, left, right), map(self._value, operands))
 
     def _held(self, node: ast.expr) -> Any:
         match node:

@@ -1,4 +1,4 @@
-"""The typed graph of one call of a model, with a printer and a checker. It needs no torch."""
+"""The graph of a model, with a printer and a checker. It needs no torch."""
 
 from qconvert.ir.checker import check_graph
 from qconvert.ir.graph import NUMBER, Graph, Node, Storage, TensorType, Value, values_in

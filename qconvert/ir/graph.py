@@ -2,15 +2,20 @@
 
 In a graph that is to serve other calls, those are only an example. Sizes are then values, and `guard` nodes say for
 which of them it holds. Ranks, dtypes and scales are the same at every call.
+
+A graph that is read from a file has no types, since nothing has run. Nor are its operators' parameters known, so each
+node has just the two arguments `args` and `kwargs`. It has no outputs: its last node is a RETURN of the nested result.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qconvert.script.values import leaves, map_leaves
 
 NUMBER = "number"  # the dtype of a Python number or string
+RETURN = "return"
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class TensorType:
     strides: tuple[int, ...]  # some of torch's kernels round differently in each memory format
     scale: float | None = None  # with `zero_point`, of a tensor that is quantized per tensor
     zero_point: int | None = None
-    channel_axis: int | None = None  # of one that is quantized per channel
+    channel_axis: int | None = None  # of a tensor that is quantized per channel
 
 
 @dataclass(eq=False)
@@ -29,15 +34,16 @@ class Storage:
 
     depends_on_input: bool
     is_external: bool = False  # it belongs to the caller or to the model, and so outlives the call
-    is_written: bool = False  # in place, by some node
+    is_written: bool = False  # whether some node changes it in place
 
 
 @dataclass(eq=False)
 class Value:
-    type: TensorType
-    storage: Storage
+    type: TensorType = TensorType("", (), ())  # empty in a graph without types
+    storage: Storage = field(default_factory=lambda: Storage(depends_on_input=True))
     const: Any = None  # the tensor itself, if it is the model's own or was folded
     producer: "Node | None" = field(default=None, repr=False)  # only if that node is constant
+    name: str = ""  # what a file calls it
 
     @property
     def is_number(self) -> bool:
@@ -73,6 +79,28 @@ class Node:
     def written(self) -> list[Value]:
         return values_in([self.args.get(name) for name in self.writes])
 
+    @property
+    def result(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def operands(self) -> Iterator[Any]:
+        """Its inputs, and also its literals and layers."""
+        return leaves(self.args)
+
+    # The following are for a graph without types.
+
+    @property
+    def positional(self) -> list[Any]:
+        return self.args["args"]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self.args["kwargs"]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.positional[position] if position < len(self.positional) else self.keywords.get(name, default)
+
 
 @dataclass(eq=False)
 class Graph:
@@ -90,6 +118,9 @@ class Graph:
             return self
         nodes = [replace(node, args=replaced(node.args), outputs=replaced(node.outputs)) for node in self.nodes]
         return Graph(self.inputs, nodes, replaced(self.outputs))
+
+    def use_counts(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
 
     def last_uses(self) -> dict[Value, int]:
         """The index of the last node that makes or reads each value. For an output it is the number of nodes."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 # TorchScript represents a dtype as an integer: its index in this list.
 DTYPE_NAMES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool
 qint8 quint8 qint32 bfloat16 quint4x2 quint2x4""".split()
+MEMORY_FORMATS = ["contiguous_format", "preserve_format", "channels_last", "channels_last_3d"]  # numbered likewise
 
 
 @dataclass(eq=False, repr=False)

@@ -11,7 +11,7 @@ from torch.nn import functional
 import qconvert
 from qconvert.errors import BadFile
 from qconvert.folding.fold import fold
-from qconvert.folding.listing import Call, Listing, Method, Parameter
+from qconvert.folding.graphs import MethodInput, ModelGraphs, NodeRecorder
 from qconvert.script.values import leaves
 
 pytestmark = [
@@ -100,7 +100,7 @@ def test_a_graph_that_pools_with_indices_gets_both(tmp_path):
 
 
 def test_malformed_arguments_are_refused():
-    x = Parameter("x")
-    call = Call("aten::addmm", [x, x, x], {"alpha": X.numpy()})
+    x, emit = MethodInput(name="x"), NodeRecorder(ModelGraphs())
+    emit.finish("forward", [x], emit("addmm", x, x, x, alpha=X.numpy()))
     with pytest.raises(BadFile, match="addmm is given arguments"):
-        fold(Listing({"forward": Method([x], [call], call.result)}))
+        fold(emit.graphs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qconvert.errors import Unsupported
-from qconvert.formats.pt2_archive import EXPORT_AGAIN
+from qconvert.formats.pt2_archive import EXPORT_AGAIN, LIST_ITEM
 from qconvert.script.values import leaves
 from qconvert.torch_compat import has_kernel, quantized_decomposed, schema_of
 
@@ -28,6 +28,8 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 def function_named(target: str) -> Callable[..., Any]:
+    if target == LIST_ITEM:
+        return list.__getitem__
     if target in ON_SIZES:
         return partial(_on_sizes, ON_SIZES[target])
     if found := re.fullmatch(r"torch\.ops\.(aten|quantized_decomposed)\.(\w+)\.(\w+)", target):

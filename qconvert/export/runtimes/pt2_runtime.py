@@ -11,16 +11,16 @@ from torch import Tensor
 
 from qconvert import limits
 from qconvert.errors import BadFile, BadInput, QconvertError, summary
-from qconvert.export.layer_outputs import LAYER_OUTPUT
 from qconvert.export.runtimes.base import ExportedFile, Port
 from qconvert.export.runtimes.pt2_operators import function_named
-from qconvert.formats.pt2_archive import Graph, Node, TorchConstant, Variable, read_pt2, variables_in
+from qconvert.formats.pt2_archive import TorchConstant, read_pt2
+from qconvert.formats.pt2_sizes import SMALLEST_TRACED
+from qconvert.ir import Graph, Node, Value
 from qconvert.model.arrays import Array, named_dtype
 from qconvert.runtime.tensors import flat_arrays, from_array
 from qconvert.script.values import Device, leaves, map_leaves
 
 CPU = torch.device("cpu")
-SMALLEST_TRACED = 2  # torch records this lower bound for sizes that may well be 0 or 1, and does not enforce it
 
 
 class Pt2File(ExportedFile):
@@ -29,30 +29,30 @@ class Pt2File(ExportedFile):
     def __init__(self, path: Path) -> None:
         program = read_pt2(path)
         self._declared, self._ranges, self._walk = program.inputs, program.ranges, _Walk(program.graph)
+        self._layer_outputs = program.layer_outputs
         self._weights = {name: from_array(array, CPU) for name, array in program.weights.items()}
         self.inputs = [
             Port(name, dtype, tuple(size if isinstance(size, int) else None for size in shape))
             for name, dtype, shape in program.inputs
         ]
-        self.outputs = [""] * len(program.graph.outputs)  # it names them only after the operators that made them
+        self.outputs = [""] * len(program.graph.nodes[-1].positional)  # the file's names are only those of operators
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(inputs, None)
+        return self._run(inputs, {})[0]
 
     def run_layers(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[str, Array]] | None:
-        layers: dict[str, Array] = {}
-        outputs = self._run(inputs, layers)
+        outputs, layers = self._run(inputs, self._layer_outputs)
         return (outputs, layers) if layers else None
 
-    def _run(self, inputs: Sequence[Array], layers: dict[str, Array] | None) -> list[Array]:
+    def _run(self, inputs: Sequence[Array], wanted: dict[Value, str]) -> tuple[list[Array], dict[str, Array]]:
         self._check_sizes(inputs)
         given = self._weights | {
             port.name: from_array(np.asarray(x, named_dtype(port.dtype), order="C"), CPU)
             for port, x in zip(self.inputs, inputs, strict=True)
         }
         with torch.no_grad():
-            call = _Call(limits.Budget(limits.LOOP_TURNS), layers)
-            return flat_arrays(self._walk.run(call, [given[each.name] for each in self._walk.inputs]))
+            call = _Call(limits.Budget(limits.LOOP_TURNS), wanted, {})
+            return flat_arrays(self._walk.run(call, [given[each.name] for each in self._walk.inputs])), call.layers
 
     def _check_sizes(self, inputs: Sequence[Array]) -> None:
         """The graph holds only for the sizes that it declares, and may well run on others."""
@@ -71,51 +71,47 @@ class Pt2File(ExportedFile):
 
 class _Call(NamedTuple):
     turns: limits.Budget
-    layers: dict[str, Array] | None  # where to keep the layers' outputs
+    wanted: dict[Value, str]  # the values to keep, with the names of their layers
+    layers: dict[str, Array]  # those that were kept
 
 
 class _Walk:
     """A graph with each node's function looked up, so that a file is refused before any of it runs."""
 
     def __init__(self, graph: Graph) -> None:
-        self.inputs, self._outputs = graph.inputs, graph.outputs
-        last_uses = {
-            each: index
-            for index, node in enumerate(graph.nodes)
-            for each in variables_in((node.args, node.kwargs, node.outputs))
-        }
-        released: list[list[Variable]] = [[] for _ in graph.nodes]
-        for variable in last_uses.keys() - variables_in(graph.outputs):
-            released[last_uses[variable]].append(variable)
+        self.inputs, self._outputs = graph.inputs, graph.nodes[-1].positional
+        released: list[list[Value]] = [[] for _ in graph.nodes]
+        for value, index in graph.last_uses().items():
+            released[index].append(value)
         self._steps = [
-            (node, _function(node), map_leaves(_constant, (node.args, node.kwargs)), unused)
-            for node, unused in zip(graph.nodes, released, strict=True)
+            (node, _function(node), map_leaves(_constant, (node.positional, node.keywords)), unused)
+            for node, unused in zip(graph.nodes[:-1], released, strict=False)
         ]
 
-    def run(self, call: _Call, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, call: _Call, inputs: Sequence[Any]) -> tuple[Any, ...]:
         values = dict(zip(self.inputs, inputs, strict=True))
 
         def value_of(leaf: Any) -> Any:
-            return values[leaf] if isinstance(leaf, Variable) else leaf
+            return values[leaf] if isinstance(leaf, Value) else leaf
 
         for node, function, arguments, released in self._steps:
             args, kwargs = map_leaves(value_of, arguments)
             try:
-                results = list(leaves(function(call, *args, **kwargs)))
+                result = function(call, *args, **kwargs)
             except (QconvertError, MemoryError):
                 raise
             except Exception as error:  # the file chooses the function and its arguments
-                raise BadInput(f"torch cannot run it on this input ({node.target}: {summary(error)})") from error
-            names = list(leaves(node.outputs))
-            if len(results) < len(names):
-                raise BadFile(f"it is damaged: {node.target} does not give {len(names)} results")
-            values.update(pair for pair in zip(names, results, strict=False) if isinstance(pair[0], Variable))
-            layer = node.custom.get(LAYER_OUTPUT)
-            if call.layers is not None and isinstance(layer, str) and len(names) == 1 and type(results[0]) is Tensor:
-                call.layers[layer] = flat_arrays(results[0])[0].copy()
-            for variable in released:
-                del values[variable]
-        return map_leaves(value_of, self._outputs)
+                raise BadInput(f"torch cannot run it on this input ({node.op}: {summary(error)})") from error
+            results = result if isinstance(result, tuple) else (result,)
+            if len(results) < len(node.outputs):
+                raise BadFile(f"it is damaged: {node.op} does not give {len(node.outputs)} results")
+            for value, each in zip(node.outputs, results, strict=False):
+                values[value] = each
+                if value in call.wanted and type(each) is Tensor:
+                    call.layers[call.wanted[value]] = flat_arrays(each)[0].copy()
+            for value in released:
+                del values[value]
+        return tuple(leaves(map_leaves(value_of, self._outputs)))
 
 
 def _constant(leaf: Any) -> Any:
@@ -130,28 +126,28 @@ def _constant(leaf: Any) -> Any:
 
 
 def _function(node: Node) -> Callable[..., Any]:
-    return HIGHER_ORDER.get(node.target) or partial(_apply, function_named(node.target))
+    return HIGHER_ORDER.get(node.op) or partial(_apply, function_named(node.op))
 
 
 def _apply(function: Callable[..., Any], call: _Call, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _cond(call: _Call, condition: Any, if_true: _Walk, if_false: _Walk, operands: list[Any]) -> list[Any]:
+def _cond(call: _Call, condition: Any, if_true: _Walk, if_false: _Walk, operands: list[Any]) -> tuple[Any, ...]:
     return (if_true if condition else if_false).run(call, operands)
 
 
-def _scan(call: _Call, body: _Walk, carry: list[Tensor], sequences: list[Tensor], others: list[Any]) -> list[Tensor]:
+def _scan(call: _Call, body: _Walk, carry: Sequence[Any], sequences: list[Any], others: list[Any]) -> tuple[Any, ...]:
     """The body takes the carry and one row of each sequence. It gives the next carry, then a row of each output."""
     call.turns.spend(len(sequences[0]))
     rows = []
     for row in zip(*sequences, strict=True):
-        results = body.run(call._replace(layers=None), [*carry, *row, *others])
+        results = body.run(call._replace(wanted={}), [*carry, *row, *others])
         carry = results[: len(carry)]
         rows.append(results[len(carry) :])
     if not rows:
         raise ValueError("the sequence is empty")
-    return [*carry, *map(torch.stack, zip(*rows, strict=True))]
+    return *carry, *map(torch.stack, zip(*rows, strict=True))
 
 
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {

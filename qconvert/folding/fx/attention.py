@@ -3,7 +3,7 @@
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable
-from qconvert.folding.listing import CHECK, GET_ITEM
+from qconvert.folding.graphs import GET_ITEM
 
 
 def attention(
@@ -21,7 +21,7 @@ def attention(
     has_extras = module["in_proj_weight"] is None or module["bias_k"] is not None or module["add_zero_attn"]
     if has_extras or is_causal or key_padding_mask is not None or attn_mask is not None:
         raise Untranslatable(f"its attention {module.path} has a mask, added keys, or keys of another size")
-    emit(CHECK, emit("eq", emit("dim", query), 3), True, "attention takes a batch of sequences")
+    emit.check(emit("eq", emit("dim", query), 3), "attention takes a batch of sequences")
     heads, size, batch_first = module["num_heads"], module["head_dim"], module.get("batch_first")
 
     def projected(x: Any, index: int) -> Any:

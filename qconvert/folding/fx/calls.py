@@ -1,4 +1,4 @@
-"""What the tables of this package work with: a saved module to read from, and a list of calls to add to."""
+"""What the tables of this package work with: a saved module to read from, and a list of nodes to add to."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from qconvert import limits
 from qconvert.errors import Unsupported, summary
 from qconvert.folding.constants import NOT_COMPUTED
-from qconvert.folding.listing import CHECK, Call, Listing, Variable
+from qconvert.folding.graphs import CHECK, ModelGraphs, NodeRecorder
 from qconvert.folding.quantizers import MOVING_AVERAGE, QUANTIZERS
+from qconvert.ir import Value
 from qconvert.model import Layer, QuantizedArray, RecurrentCell, catalog
 from qconvert.script.values import Device, leaves, map_leaves
 
-OPERANDS = Variable | np.ndarray | QuantizedArray | Layer | RecurrentCell | Device | int | float | str | None
+OPERANDS = Value | np.ndarray | QuantizedArray | Layer | RecurrentCell | Device | int | float | str | None
 KNOWN = {*catalog.SUPPORTED, *QUANTIZERS, MOVING_AVERAGE, CHECK, "quantized_decomposed::choose_qparams"}
 
 
@@ -70,39 +70,37 @@ RESULT_KINDS = {
 }
 
 
-class Emit:
-    """Calling it adds a call, and gives its result. An operator without a namespace is ATen's."""
+class Emit(NodeRecorder):
+    """A recorder that refuses unsupported operators, and knows the `Kind` of each result."""
 
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.calls, self.module = listing, list[Call](), ""
-        self._kinds: dict[Variable, Kind] = {}
-        self._budget = limits.Budget(limits.LISTED_CALLS)
+    def __init__(self, graphs: ModelGraphs) -> None:
+        super().__init__(graphs)
+        self._kinds: dict[Value, Kind] = {}
 
-    def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Variable:
-        self._budget.spend()
+    def __call__(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
         op = op if "::" in op else f"aten::{op}"
         if op not in KNOWN:
             raise Untranslatable(f"it applies the operator {op}, which is not supported")
         listed = {key: _listed(value) for key, value in kwargs.items()}
-        self.calls.append(call := Call(op, operand(list(map(_listed, args))), operand(listed), self.module))
+        result = super().__call__(op, *operand(list(map(_listed, args))), **operand(listed))
         if op in ("aten::size", "aten::stride"):
-            return self.mark(call.result, Kind.NUMBERS if call.argument(1, "dim") is None else Kind.NUMBER)
-        return self.mark(call.result, RESULT_KINDS.get(op, Kind.TENSOR))
+            return self.mark(result, Kind.NUMBERS if self.nodes[-1].argument(1, "dim") is None else Kind.NUMBER)
+        return self.mark(result, RESULT_KINDS.get(op, Kind.TENSOR))
 
-    def mark(self, variable: Variable, kind: Kind) -> Variable:
-        self._kinds[variable] = kind
-        return variable
+    def mark(self, value: Value, kind: Kind) -> Value:
+        self._kinds[value] = kind
+        return value
 
     def kind(self, value: Any) -> Kind:
         if isinstance(value, list | tuple):
             return Kind.NUMBERS if all(self.kind(each) is Kind.NUMBER for each in value) else Kind.TENSORS
-        if isinstance(value, Variable):
+        if isinstance(value, Value):
             return self._kinds.get(value, Kind.TENSOR)
         return Kind.TENSOR if isinstance(value, np.ndarray | QuantizedArray) else Kind.NUMBER
 
 
 def operand(value: Any) -> Any:
-    """A copy of a value that a listing can hold."""
+    """Returns a copy of the value, after checking that a node can hold it."""
     for leaf in leaves(value):
         if not isinstance(leaf, OPERANDS):
             raise Untranslatable(f"it passes on a {type(leaf).__name__}")

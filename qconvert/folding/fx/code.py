@@ -12,7 +12,7 @@ from qconvert.folding.fx import float_modules, operators, quantized_modules
 from qconvert.folding.fx.calls import Emit, Kind, Module, Untranslatable, operand, translating
 from qconvert.folding.fx.float_modules import Forward
 from qconvert.folding.fx.functions import ATTRIBUTES, CONSTANTS, function_named, method_named
-from qconvert.folding.listing import Listing, Method, Parameter
+from qconvert.folding.graphs import MethodInput, ModelGraphs
 from qconvert.script.source import dotted
 from qconvert.script.values import leaves
 
@@ -36,15 +36,15 @@ PARAMETER_KINDS = {
 
 
 @dataclass(frozen=True)
-class Global:
+class ImportedName:
     """A module or a function that the code names. It is never imported."""
 
     name: str
 
 
-def translate(root: Module, listing: Listing) -> None:
+def translate(root: Module, graphs: ModelGraphs) -> None:
     """Adds the method `forward`. Raises Untranslatable if the graph holds something that the tables lack."""
-    translator = _Translator(Emit(listing))
+    translator = _Translator(Emit(graphs))
     try:
         names, function = translator.parsed(root)
         defaults = _Frame(translator, names).defaults(function)
@@ -54,7 +54,7 @@ def translate(root: Module, listing: Listing) -> None:
         result = operand(translator.call(root, parameters, {}))
     except RecursionError as error:
         raise limits.NESTING.error() from error
-    listing.methods["forward"] = Method(parameters, translator.emit.calls, result)
+    translator.emit.finish("forward", parameters, result)
 
 
 class _Translator:
@@ -63,7 +63,7 @@ class _Translator:
         self._depth, self._source_bytes = limits.Budget(limits.CALL_DEPTH), limits.Budget(limits.SOURCE_BYTES)
 
     def parsed(self, module: Module) -> tuple[dict[str, Any], ast.FunctionDef]:
-        """The names that the source imports, and its `forward`."""
+        """Returns the names that the source imports, and its `forward`."""
         text = module.source() or ""
         limits.SOURCE_FILE_BYTES.check(len(text))
         self._source_bytes.spend(len(text))
@@ -75,7 +75,7 @@ class _Translator:
         except (SyntaxError, ValueError) as error:
             raise Untranslatable(f"its code does not parse ({summary(error)})") from error
         imports = ((node.module, each) for node in body if isinstance(node, ast.ImportFrom) for each in node.names)
-        names = {each.asname or each.name: Global(f"{source}.{each.name}") for source, each in imports}
+        names = {each.asname or each.name: ImportedName(f"{source}.{each.name}") for source, each in imports}
         match body[-1:]:
             case [ast.FunctionDef("forward", ast.arguments([], [_, *_], None, [], [], None), _, []) as function]:
                 return names, function
@@ -84,13 +84,13 @@ class _Translator:
     def call(self, module: Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._depth.spend()
         self.steps.spend()
-        outer, self.emit.module = self.emit.module, module.path
+        outer, self.emit.layer = self.emit.layer, module.path
         what = f"the module {module.path}" if module.path else "its own forward"
         with translating(what):
             if module.get("_forward_hooks") or module.get("_forward_pre_hooks") or module.get("forward"):
                 raise Untranslatable(f"{what} has a hook, whose code the file does not hold")
             result = self._forward(module, args, kwargs)
-        self.emit.module = outer
+        self.emit.layer = outer
         self._depth.spend(-1)
         return result
 
@@ -141,10 +141,10 @@ class _Frame:
             case ast.Constant(value) if not (type(value) is int and value.bit_length() > 63):
                 return value
             case ast.Name(name):
-                found = self.names.get(name, Global(name))
+                found = self.names.get(name, ImportedName(name))
                 for _ in leaves(found):  # a few lines can build a tuple of exponential size
                     self.translator.steps.spend()
-                return CONSTANTS.get(found.name, found) if isinstance(found, Global) else found
+                return CONSTANTS.get(found.name, found) if isinstance(found, ImportedName) else found
             case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))], []):
                 return self._attribute(self.value(owner), name)
             case ast.Call():
@@ -166,8 +166,8 @@ class _Frame:
         raise Untranslatable(f"its code has an expression of the kind {type(node).__name__}")
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, Global):
-            return CONSTANTS.get(f"{owner.name}.{name}", Global(f"{owner.name}.{name}"))
+        if isinstance(owner, ImportedName):
+            return CONSTANTS.get(f"{owner.name}.{name}", ImportedName(f"{owner.name}.{name}"))
         if isinstance(owner, Module):
             return owner[name]
         if name not in ATTRIBUTES:
@@ -181,7 +181,7 @@ class _Frame:
         )
         if isinstance(node.func, ast.Attribute):
             owner, name = self.value(node.func.value), node.func.attr
-            if not isinstance(owner, Global | Module):
+            if not isinstance(owner, ImportedName | Module):
                 with translating(f"a call of the method {name}"):
                     return method_named(name)(self.emit, owner, *args, **kwargs)
             callee = self._attribute(owner, name)
@@ -193,21 +193,21 @@ class _Frame:
             return function_named(callee.name)(self.emit, *args, **kwargs)
 
 
-def _parameter(declared: ast.arg, defaults: dict[str, Any]) -> Parameter:
+def _parameter(declared: ast.arg, defaults: dict[str, Any]) -> MethodInput:
     annotation, default = _annotation(declared.annotation), defaults.get(declared.arg)
     if declared.arg not in defaults:
-        return Parameter(declared.arg, annotation)
+        return MethodInput(name=declared.arg, annotation=annotation)
     if default is None:
-        return Parameter(declared.arg, annotation if "Optional" in annotation else f"Optional[{annotation}]", "None")
-    if not isinstance(default, int | float):
+        annotation = annotation if "Optional" in annotation else f"Optional[{annotation}]"
+    elif isinstance(default, int | float):
+        annotation = type(default).__name__ if type(default) in (bool, float) else "int"
+    else:
         raise Untranslatable(f"the default of its parameter {declared.arg} is neither a number nor None")
-    return Parameter(
-        declared.arg, "int" if type(default) not in (bool, float) else type(default).__name__, repr(default)
-    )
+    return MethodInput(name=declared.arg, annotation=annotation, default=repr(default))
 
 
 def _annotation(node: ast.expr | None) -> str:
-    """As TorchScript writes it. The code has `typing_List`, `typing.List` or `list`, by the release of torch."""
+    """Spells a type as TorchScript does. Releases of torch write `typing_List`, `typing.List` or `list`."""
     head = node.value if isinstance(node, ast.Subscript) else node
     name = re.split(r"[._]", (head and dotted(head)) or "")[-1]
     if not isinstance(node, ast.Subscript):

@@ -81,8 +81,8 @@ def _weight_and_bias(emit: Emit, module: Module) -> tuple[Any, Any]:
         return weight, bias
     if norm := module.get("bn"):
         weight, bias = _with_batch_norm(weight, bias, norm)
-        emit.listing.name(weight, join(module.path, "weight"))
-        emit.listing.name(bias, join(module.path, "bias"))
+        emit.graphs.name(weight, join(module.path, "weight"))
+        emit.graphs.name(bias, join(module.path, "bias"))
     return fake_quantize(emit, module["weight_fake_quant"], weight), bias
 
 

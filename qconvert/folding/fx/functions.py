@@ -8,15 +8,14 @@ from functools import partial
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Kind, Untranslatable, number
-from qconvert.folding.listing import CHECK, GET_ITEM
+from qconvert.folding.graphs import CHECK, GET_ITEM
 from qconvert.model import catalog
 from qconvert.script.numbers import ARITHMETIC
-from qconvert.script.values import DTYPE_NAMES, Device
+from qconvert.script.values import DTYPE_NAMES, MEMORY_FORMATS, Device
 
 Function = Callable[..., Any]  # takes an `Emit`, then the arguments
 FUNCTIONAL = "torch.nn.functional."
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 RANKS = (1, 2, 3)
 
 

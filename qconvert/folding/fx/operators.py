@@ -5,7 +5,8 @@ from types import EllipsisType
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Kind, Untranslatable
-from qconvert.folding.listing import GET_ITEM, Variable
+from qconvert.folding.graphs import GET_ITEM
+from qconvert.ir import Value
 
 BINARY: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv"},
@@ -93,7 +94,7 @@ def _bounds(part: slice) -> tuple[Any, Any, Any]:
 
 
 def _is_integer(emit: Emit, part: Any) -> bool:
-    return type(part) is int or (isinstance(part, Variable) and emit.kind(part) is Kind.NUMBER)
+    return type(part) is int or (isinstance(part, Value) and emit.kind(part) is Kind.NUMBER)
 
 
 def _is_array(emit: Emit, part: Any) -> bool:

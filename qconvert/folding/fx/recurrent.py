@@ -3,7 +3,7 @@
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable
-from qconvert.folding.listing import GET_ITEM
+from qconvert.folding.graphs import GET_ITEM
 
 
 def _zero_state(emit: Emit, module: Module, x: Any, is_lstm: bool, *sizes: Any) -> Any:
