@@ -16,10 +16,8 @@ from qconvert.folding.quantizers import MOVING_AVERAGE, Quantizer
 from qconvert.ir import Node, Value
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import INTEGER_TYPES, Array
+from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.values import DTYPE_NAMES, Device, leaves, map_leaves
-
-# What NumPy and Python raise for arguments that torch would refuse too, or that these functions do not cover.
-NOT_COMPUTED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(eq=False)
@@ -136,7 +134,7 @@ class KnownValues:
         try:
             with np.errstate(all="ignore"):
                 value = self._computed(node, *self.of((node.positional, node.keywords)))
-        except NOT_COMPUTED:
+        except ARGUMENT_ERRORS:
             return
         if value is not None:
             self._values[node.result] = value
@@ -155,7 +153,7 @@ class KnownValues:
                 return quantizers.QUANTIZERS[node.op](*args, **kwargs)
             x = as_array(self.of(node.positional[0])) if self.knows(node.positional[0]) else None
             return quantizers.moving_average(x, *args, **kwargs, eps=self._observer_eps(args[2]))
-        except NOT_COMPUTED:
+        except ARGUMENT_ERRORS:
             return None
 
     def _leaf(self, leaf: Any) -> Any:

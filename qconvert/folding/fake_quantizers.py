@@ -45,7 +45,7 @@ class FakeQuantizer:
     is_observing: bool = True
     eps: float = EPS
     averaging_constant: float | None = USUAL_AVERAGING_CONSTANT  # None for an observer that keeps the extremes
-    stated: Scheme | None = None  # by a pickled module
+    stated: Scheme | None = None  # a pickled module states its scheme
 
     @property
     def has_range(self) -> bool:
@@ -74,7 +74,7 @@ class FakeQuantizer:
         return observed_qparams(self.smallest, self.largest, *scheme, self.eps)
 
     def weight(self, x: Array, scheme: Scheme, axis: int | None) -> QuantizedArray:
-        """As `convert` quantizes it, which first shows it to the observer once more."""
+        """Quantizes a weight as `convert` does, which first shows it to the observer once more."""
         smallest, largest = self.smallest, self.largest
         if self.is_observing or not self.has_range:
             smallest, largest = with_one_more_step(smallest, largest, x, axis, self.averaging_constant)
@@ -82,7 +82,7 @@ class FakeQuantizer:
 
 
 def chosen_scheme(candidates: list[Scheme], settled: Collection[Scheme], is_weight: bool) -> Scheme:
-    """The one candidate. Failing that, the one that the model's other weights or activations have `settled` on.
+    """Returns the only candidate, or else the one that the model's other weights or activations have `settled` on.
 
     Several fit if the range is empty or has one sign, as after a ReLU.
     """
@@ -102,7 +102,7 @@ def chosen_scheme(candidates: list[Scheme], settled: Collection[Scheme], is_weig
 
 
 def _fused_qparams(smallest: Array, largest: Array, scheme: Scheme) -> tuple[Array, Array]:
-    """What the fused operator trains with. Its zero point is left unrounded."""
+    """Returns the scale and the unrounded zero point that the fused operator trains with."""
     (quant_min, quant_max), is_symmetric = scheme
     low, high = np.minimum(smallest, 0, dtype=np.float64), np.maximum(largest, 0, dtype=np.float64)
     steps, is_centered = quant_max - quant_min, is_symmetric & (low < 0) & (high > 0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from qconvert.errors import BadFile
 from qconvert.folding import quantizers
-from qconvert.folding.constants import NOT_COMPUTED, Dequantized, KnownValues
+from qconvert.folding.constants import Dequantized, KnownValues
 from qconvert.folding.graphs import ModelGraphs, call
 from qconvert.folding.in_place import changing, without_in_place
 from qconvert.folding.pairs import ActivationQParams, Rounded, qparams_of, rounded_by
@@ -19,6 +19,7 @@ from qconvert.ir import Graph, Node, Value
 from qconvert.model import Convolution, Linear
 from qconvert.model.tree import join
 from qconvert.passes import eliminate_dead_code
+from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.values import DTYPE_NAMES, leaves
 
 QUINT8, INT8, UINT8 = (DTYPE_NAMES.index(name) for name in ("quint8", "int8", "uint8"))
@@ -92,7 +93,7 @@ class _Folder:
             self.constants.add(node)
             try:
                 self.nodes.append(replace(self._folded(node), outputs=node.outputs))
-            except NOT_COMPUTED as error:
+            except ARGUMENT_ERRORS as error:
                 raise BadFile(f"it is damaged: {node.op} is given arguments that it does not take") from error
             if node.positional and not any(id(each) in self.written for each in (node.result, *node.operands)):
                 self.producers[node.result] = node

@@ -11,7 +11,7 @@ EPS = float(np.finfo(np.float32).eps)
 def observed_qparams(
     smallest: Array, largest: Array, bounds: tuple[int, int], is_symmetric: bool, eps: float = EPS
 ) -> tuple[Array, Array]:
-    """In float32, as in torch. `bounds` are the observer's `quant_min` and `quant_max`."""
+    """Computes in float32, as torch does. `bounds` are the observer's `quant_min` and `quant_max`."""
     is_observed = np.size(smallest) and np.shape(smallest) == np.shape(largest) and np.all(smallest <= largest)
     require(is_observed, "one of its observers has seen no data, so it has no scale")
     low, high = np.minimum(smallest, 0, dtype=np.float32), np.maximum(largest, 0, dtype=np.float32)
@@ -38,7 +38,7 @@ def with_one_more_step(
 
 
 def quantized(x: Array, scale: Array, zero_point: Array, axis: int | None, bounds: tuple[int, int]) -> QuantizedArray:
-    """As int8 if `bounds` has negative integers, and else as uint8."""
+    """The integers are int8 if `bounds` includes negative ones, and otherwise uint8."""
     shape = [-1 if index == axis else 1 for index in range(x.ndim)]
     scale, zero_point = (np.reshape(part, () if axis is None else -1) for part in (scale, zero_point))
     steps = np.rint(x.astype(np.float32) * (np.float32(1) / scale.astype(np.float32)).reshape(shape))

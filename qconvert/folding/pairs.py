@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qconvert.folding import quantizers
-from qconvert.folding.constants import NOT_COMPUTED, KnownValues
+from qconvert.folding.constants import KnownValues
 from qconvert.folding.graphs import GET_ITEM
 from qconvert.ir import Node, Value
 from qconvert.model.arrays import check_scale
+from qconvert.script.builtins import ARGUMENT_ERRORS
 
 
 class ActivationQParams(NamedTuple):
@@ -59,7 +60,7 @@ def qparams_of(node: Node, constants: KnownValues) -> ActivationQParams | None:
         scale, zero_point = float(np.asarray(found.scale).item()), int(np.asarray(found.zero_point).item())
         shift = 128 if found.bounds[0] < 0 else 0
         low, high = (int(each) + shift for each in found.bounds)
-    except NOT_COMPUTED:
+    except ARGUMENT_ERRORS:
         return None
     check_scale(scale)
     is_valid = 0 <= low <= zero_point + shift <= high <= 255

@@ -48,7 +48,7 @@ def moving_average(
     *,
     eps: float = EPS,
 ) -> Quantizer:
-    """What `convert` makes of it, and not the `scale` that training used. `x` is None unless it is a weight."""
+    """Returns the qparams that `convert` takes, which differ from training's. `x` is None unless it is a weight."""
     axis = ch_axis if per_row_fake_quant else None
     if x is not None and observer_on.any():
         smallest, largest = with_one_more_step(smallest, largest, x, axis, averaging_const)

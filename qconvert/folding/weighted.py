@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qconvert.folding.constants import NOT_COMPUTED, Dequantized, KnownValues, as_array
+from qconvert.folding.constants import Dequantized, KnownValues, as_array
 from qconvert.folding.graphs import call
 from qconvert.ir import Node, Value
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
 from qconvert.model.arrays import Array
+from qconvert.script.builtins import ARGUMENT_ERRORS
 
 SAME_SCALE = 1e-5  # a gain this near to 1 is float noise
 BATCHING = ("aten::expand", "aten::view", "aten::reshape", "aten::clone")
@@ -51,7 +52,7 @@ def _convolution(
     if weight.axis not in (None, int(transposed)) or (transposed and weight.axis and groups > 1):
         return None
     sizes = map(each_axis, (stride, padding, dilation, extra if transposed else 0))
-    return Convolution(weight, bias, Geometry(*sizes, groups, bool(transposed)))  # type: ignore[node-arg,arg-type]
+    return Convolution(weight, bias, Geometry(*sizes, groups, bool(transposed)))  # type: ignore[call-arg,arg-type]
 
 
 def _conv(weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Any:
@@ -110,7 +111,7 @@ def weighted_by(node: Node, constants: KnownValues) -> LayerCall | None:
         bias = rest[0] if rest else options.pop("bias", None)
         bias = None if bias is None else as_array(bias)
         layer = LAYERS[node.op](_signed(weight.source), bias, *rest[1:], **options)
-    except NOT_COMPUTED:
+    except ARGUMENT_ERRORS:
         return None
     name = node.layer or constants.graphs.path_of(weight).removesuffix(".weight")
     return LayerCall(args[0], layer, name) if layer else None
@@ -174,7 +175,7 @@ class Affine(NamedTuple):
                     _per_channel(x, layer.out_channels, rank, is_norm) for x in AFFINE[node.op](*args, **kwargs)
                 )
                 return Affine(self.source, self.gain * gain, self.offset * gain + offset)
-        except NOT_COMPUTED:
+        except ARGUMENT_ERRORS:
             return None
 
     def folded(self) -> LayerCall | None:

@@ -51,7 +51,7 @@ def with_activation_scales(tensors: dict[str, Array], model: Model) -> dict[str,
     if model.program is None:
         return tensors
     tensors, numbers = dict(tensors), defaultdict[str, Iterator[int]](lambda: count(1))
-    for name, scale, zero_point in _Search(model, model.program).named_qparams():
+    for name, scale, zero_point in _ScaleSearch(model, model.program).named_qparams():
         qparams = {"scale": np.asarray(scale, np.float64), "zero_point": np.asarray(zero_point, np.int64)}
         if all(_is_same(tensors.get(join(name, key)), value) for key, value in qparams.items()):
             continue
@@ -66,7 +66,7 @@ def _is_same(saved: Array | None, number: Array) -> bool:
     return saved is not None and saved.size == 1 and saved.item() == number.item()
 
 
-class _Search:
+class _ScaleSearch:
     def __init__(self, model: Model, program: Program) -> None:
         self.model, self.program = model, program
         self.layer_names = {id(layer): name for name, layer in reversed(model.layers.items())}
@@ -119,7 +119,7 @@ class _Search:
         return callee.function.name, names.index("scale") if "scale" in names and "zero_point" in names else None
 
     def _value(self, node: ast.expr, variables: dict[str, Any]) -> Any:
-        """None for a value that depends on the input."""
+        """Returns None for a value that depends on the input."""
         if any(isinstance(each, ast.Call) and dotted(each.func) not in FETCHING for each in ast.walk(node)):
             return None
         try:

@@ -26,7 +26,7 @@ STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 STREAM_START = re.compile(rb"\x80.(\x95.{8})?\x8a\n" + re.escape(STREAM_MAGIC.to_bytes(10, "little")), re.DOTALL)
 FIRST_STREAM_BYTES = 1 << 17
 ALLOWED_COMPRESSION_RATIO = 32
-# What zipfile raises for a damaged file.
+# zipfile raises these for a damaged file.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
 # The members that torch itself writes.
@@ -103,7 +103,7 @@ class Container(ABC):
     kind: str
     is_archive = False
     is_before_2_1 = False  # a zip file without the `byteorder` record that torch 2.1 added
-    # Of the latest pickle that was read:
+    # These two describe the latest pickle that was read.
     vocabulary: Vocabulary
     storages: Collection[Storage]
 
@@ -137,7 +137,7 @@ class ZipContainer(Container):
         return read_member(self._zip, self.members[name])
 
     def added_files(self) -> dict[str, bytes]:
-        """What someone put into the zip file afterwards, within the model's folder or outside it."""
+        """Returns the members that someone added to the zip file later, within the model's folder or outside it."""
         torchs = {member.filename for name, member in self.members.items() if TORCHS_MEMBER.fullmatch(name)}
         added = [name for name in sorted(self._zip.namelist()) if name not in torchs and not is_ignored_member(name)]
         return {name: read_member(self._zip, self._zip.getinfo(name)) for name in added}
@@ -221,7 +221,7 @@ def open_container(file: io.BufferedReader) -> Container:
 
 
 def extra_files(container: Any) -> dict[str, bytes]:
-    """What the caller of `torch.jit.save` or `torch.export.save` stored beside the model in this zip container."""
+    """Returns the files that the caller of `torch.jit.save` or `torch.export.save` stored beside the model."""
     names = (name for name in sorted(container.members) if name.startswith("extra/"))
     return {name.removeprefix("extra/"): container.read(name) for name in names}
 

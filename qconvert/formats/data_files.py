@@ -29,7 +29,7 @@ from qconvert.formats.tensor_files import array_in, npy_header
 from qconvert.model.arrays import Array, require
 
 CHUNK_BYTES = 1 << 20
-LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member. It ends with the lengths of the two fields that follow it.
+LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's header ends with the lengths of the next two fields
 
 
 class StreamedArray:
@@ -63,9 +63,9 @@ class DataFile:
     def __init__(self, path: Path, closing: ExitStack) -> None:
         self.path = path
         self._mapping: mmap.mmap | None = None
-        self._held_bytes = 0  # of the arrays in a .npz that are not streamed
+        self._held_bytes = 0  # counts the arrays in a .npz that are not streamed
         with reading(path):
-            # Not the file that `reading` opens, since it would blame this file for any later OSError.
+            # `reading` is not used here, since it would blame this file for any later OSError.
             self._file = closing.enter_context(path.open("rb"))
             self._file_bytes = self._file.seek(0, os.SEEK_END)
             self.values = tensor_files.in_argument_order(self._values(self._file))
@@ -100,7 +100,7 @@ class DataFile:
             return self._safetensors()
         if not start.startswith(b"PK"):
             return tensor_files.read_values(self.path)
-        # Not `open_zip` yet: its limit counts what is streamed too, and one-hot labels shrink a thousandfold.
+        # `open_zip` comes later: its limit counts streamed arrays too, and one-hot labels shrink a thousandfold.
         with zip_errors("the zip file is truncated or damaged"):
             archive = zipfile.ZipFile(file)
         limits.ZIP_MEMBERS.check(len(archive.infolist()))

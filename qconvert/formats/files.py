@@ -16,12 +16,13 @@ from qconvert.errors import BadFile, QconvertError, Unsupported, about, summary
 from qconvert.model.arrays import Array
 from qconvert.model.tree import unused_name
 
-# Those that NumPy can load, with its names for them.
+# The safetensors dtypes that NumPy can load, with NumPy's names for them.
 SAFETENSORS_DTYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
 }
+PRODUCER = b"qconvert"  # `export` puts this mark in the files that it writes for other runtimes
 LARGEST_METADATA = 90_000_000  # safetensors reads a header of up to 100 MB, which also lists the tensors
 
 
@@ -39,13 +40,13 @@ def reading(path: Path) -> Iterator[BufferedReader]:
 
 
 def name_of(stream: IO[bytes]) -> str:
-    """What messages call a file object."""
+    """Returns the name by which messages refer to a file object."""
     name = getattr(stream, "name", None)
     return name if isinstance(name, str) and name else f"<{type(stream).__name__}>"
 
 
 def remaining_bytes(stream: IO[bytes]) -> bytes:
-    """All from the current position on, as `torch.jit.load` takes it. The stream need not be seekable."""
+    """Reads from the current position to the end, as `torch.jit.load` does. The stream need not be seekable."""
     remedy = 'Give a path, or a file object such as open(path, "rb") or io.BytesIO(content).'
     if not hasattr(stream, "read"):
         raise BadFile("it is neither a path nor a file object", remedy)
@@ -69,7 +70,7 @@ def replacing(path: Path) -> Iterator[Path]:
         target = Path(os.path.realpath(path))  # `resolve` raises RuntimeError for a loop of links
         if target.exists() and not target.is_file():
             raise OSError(0, "it is not a regular file")
-        # Not TemporaryDirectory: a signal during its creation or cleanup would leave the folder behind.
+        # With TemporaryDirectory, a signal during creation or cleanup would leave the folder behind.
         folder = target.with_name(f".qconvert-{uuid4().hex[:12]}")
         try:
             folder.mkdir(0o700)

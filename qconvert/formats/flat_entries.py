@@ -17,7 +17,7 @@ from qconvert.formats.records import ORDERED_DICT, Global, Record, as_bytes, map
 from qconvert.model import Model
 from qconvert.model.tree import join, unused_name
 
-VALUES_KEY = "values"  # in the metadata of a safetensors file
+VALUES_KEY = "values"  # a key in the metadata of a safetensors file
 PLAIN = bool | int | float | str | Global | None
 
 
@@ -48,7 +48,7 @@ def flat_entries(saved: Any, *, with_attributes: bool = True) -> FlatEntries:
 
 
 def flat_other_entries(model: Model) -> FlatEntries:
-    """What the model's checkpoint held beside it."""
+    """Returns the entries that the model's checkpoint held beside it."""
     checkpoint = restored(model.others, place := ORDERED_DICT())
     place.entries = checkpoint.among_weights | checkpoint.attributes
     return flat_entries(checkpoint.saved)

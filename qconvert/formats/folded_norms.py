@@ -15,7 +15,7 @@ EMPTY_CLASSES = ("Identity", "Module")
 
 
 def has_folded_norms(model: Model) -> bool:
-    """False if the file does not show it. FX removes the modules, and a state dict has only their names."""
+    """Returns False if the file does not show it. FX removes the modules, and a state dict has only their names."""
     if any(key.endswith(f".{FOLDED_EPS}") for key in model.root.attributes):
         return True
     biased = [name for name, layer in model.layers.items() if isinstance(layer, Convolution) and layer.bias is not None]

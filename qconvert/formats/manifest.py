@@ -32,7 +32,7 @@ BYTEWISE_DTYPES = ("complex128", *FLOAT8_DTYPES)
 
 
 def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Array]]:
-    writer = _Writer(engine)
+    writer = _ManifestWriter(engine)
     writer.tensors |= model.others.tensors if model.others else {}  # first, since their names are fixed
     described = {
         "engine": engine.name,
@@ -59,7 +59,7 @@ def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Ar
 def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
     if (engine := entry(described, "engine", str)) not in ENGINES:
         raise Unsupported(f"the artifact is for the unknown engine {engine!r}", "Upgrade qconvert.")
-    reader = _Reader(ENGINES[engine], tensors)
+    reader = _ManifestReader(ENGINES[engine], tensors)
     for fields in entry(described, "objects", list[dict[str, Any]]):
         reader.objects.append(reader.object(fields))
     root, program = reader.value(entry(described, "root")), entry(described, "program", dict | None)
@@ -90,7 +90,7 @@ def _other_entries(described: dict[str, Any], tensors: dict[str, Array]) -> Othe
     return others
 
 
-class _Writer:
+class _ManifestWriter:
     """Lists modules and layers in `objects`, children first, and refers to them by index so that they can be shared."""
 
     def __init__(self, engine: Engine) -> None:
@@ -184,7 +184,7 @@ def _quantized_parts(array: QuantizedArray) -> tuple[dict[str, Any], dict[str, A
     return {"axis": array.axis, "bits": array.bits}, tensors
 
 
-class _Reader:
+class _ManifestReader:
     def __init__(self, engine: Engine, tensors: dict[str, Array]) -> None:
         self.engine, self.tensors = engine, tensors
         self.objects: list[Any] = []

@@ -16,7 +16,7 @@ NUMBERS_AND_TEXT = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|U[1-9][0-9]{0,5}")
 
 
 def numpy_value(record: Record) -> Array | np.generic | None:
-    """None if it is something else, or has a dtype other than numbers and text."""
+    """Returns None for any other record, or if it has a dtype other than numbers and text."""
     builder = BUILDER.fullmatch(record.name)
     match builder and builder[1], record.args, record.state:
         case "_reconstruct", _, (_, shape, dtype, is_fortran, data):

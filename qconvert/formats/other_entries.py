@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside its model, as JSON and arrays for an artifact, and as pickle records again.
+"""Turns a checkpoint's other entries into JSON and arrays for an artifact, and back into pickle records.
 
 An object of any class is kept as the calls that its pickle asks for. None of them is made.
 """
@@ -21,7 +21,7 @@ from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.model.tree import OtherEntries, join
 
-PREFIX = "checkpoint/"  # of the names of the artifact's tensors
+PREFIX = "checkpoint/"  # the names of these tensors in an artifact start with this
 # An array of up to this many bytes, such as an optimizer's step, is written in the JSON, like a number.
 INLINE_BYTES = 64
 LONGEST_INLINE_TEXT = 1024
@@ -42,7 +42,7 @@ def described(checkpoint: Checkpoint) -> OtherEntries | None:
     """All but the model itself. None if there is nothing else."""
     if checkpoint.saved is checkpoint.model and not checkpoint.among_weights and not checkpoint.attributes:
         return None
-    writer = _Writer(checkpoint.model)
+    writer = _EntryWriter(checkpoint.model)
     parts = {name: writer.value(getattr(checkpoint, name), "") for name in ("saved", "among_weights", "attributes")}
     others = OtherEntries(parts, writer.tensors)
     restored(others, ORDERED_DICT())  # raises for a damaged pickle that could not be given back
@@ -53,7 +53,7 @@ def restored(others: OtherEntries | None, model: Record) -> Checkpoint:
     """The records again, with `model` in the model's place."""
     if others is None:
         return Checkpoint(model, model)
-    reader = _Reader(others.tensors, model)
+    reader = _EntryReader(others.tensors, model)
     saved, among_weights, attributes = (
         reader.value(entry(others.described, name)) for name in ("saved", "among_weights", "attributes")
     )
@@ -61,7 +61,7 @@ def restored(others: OtherEntries | None, model: Record) -> Checkpoint:
     return Checkpoint(saved, model, among_weights, attributes)
 
 
-class _Writer:
+class _EntryWriter:
     def __init__(self, model: Any) -> None:
         self.model, self.decoder = model, Decoder()
         self.tensors: dict[str, Array] = {}
@@ -140,7 +140,7 @@ class _Writer:
 
 
 def label(key: Any) -> str:
-    """What a dict's key adds to a dotted path."""
+    """Returns the part of a dotted path that stands for a dict's key."""
     if isinstance(key, tuple):
         return ".".join(map(label, key))
     if isinstance(key, int) and key.bit_length() > 64:  # `str` refuses an integer of thousands of digits
@@ -156,7 +156,7 @@ def _is_plain_tensor(record: Record) -> bool:
     return False
 
 
-class _Reader:
+class _EntryReader:
     def __init__(self, tensors: dict[str, Array], model: Record) -> None:
         self.tensors, self.model, self.encoder = tensors, model, Encoder(USUAL_CONVOLUTION_VERSION)
         self._shared: dict[int, Any] = {}

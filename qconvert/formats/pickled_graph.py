@@ -17,8 +17,8 @@ from qconvert.folding.graphs import ModelGraphs
 from qconvert.folding.quantizers import MOVING_AVERAGE
 from qconvert.folding.writer import as_model
 from qconvert.formats.decoder import Decoder
-from qconvert.formats.pickled_module import CONVOLUTION_FIELDS, FX_BUILDERS, PICKLED_MODULE, module_state
-from qconvert.formats.records import Record, mapping
+from qconvert.formats.pickled_module import CONVOLUTION_FIELDS, PICKLED_MODULE, module_state
+from qconvert.formats.records import FX_BUILDERS, Record, mapping
 from qconvert.model import Model, QuantizedArray
 from qconvert.model.packing import packed_class
 from qconvert.model.tree import FOLDED, join

@@ -10,7 +10,7 @@ from qconvert import limits
 from qconvert.errors import about
 from qconvert.formats import states
 from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
-from qconvert.formats.records import Record, mapping
+from qconvert.formats.records import FX_BUILDERS, Record, mapping
 from qconvert.formats.state_dict import LINEAR_VERSION, REDUCE_RANGE_VERSION, Entries, current_versions
 from qconvert.model import SparseLinear
 from qconvert.model.arrays import Array, require
@@ -18,8 +18,7 @@ from qconvert.model.checks import checked, fits
 from qconvert.model.packing import pack_convolution
 from qconvert.model.tree import join, layer_name
 
-PICKLED_MODULE = "pickled module"  # in `Origin.form`
-FX_BUILDERS = ("torch.fx.graph_module.reduce_graph_module", "torch.fx.graph_module.deserialize_graphmodule")
+PICKLED_MODULE = "pickled module"  # a value of `Origin.form`
 OUTPUT_TYPES = {"scale": np.float64, "zero_point": np.int64}
 # These quantized modules leave their output's scale and zero point, and PReLU its weight, out of their state dict.
 CLASSES_WITHOUT_STATE = ("ELU", "PReLU", "Softmax")

@@ -10,8 +10,7 @@ from typing import Any
 from qconvert import limits
 from qconvert.errors import BadFile
 from qconvert.formats.containers import Storage
-from qconvert.formats.pickled_module import FX_BUILDERS
-from qconvert.formats.records import Global, Record
+from qconvert.formats.records import FX_BUILDERS, Global, Record
 
 SHORT_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 LONGEST_REPEATED_TUPLE = 16

@@ -19,7 +19,7 @@ from qconvert.model.checks import checked, fits
 from qconvert.model.tree import join
 from qconvert.script.values import Instance
 
-CONVERTED = "fake quantization, never converted"  # in `Origin.upgrades`
+CONVERTED = "fake quantization, never converted"  # a key of `Origin.upgrades`
 # Two entries that torch's own state dict lacks: the eps that was folded in, and the dtype of an observed output.
 FOLDED_EPS, OUTPUT_DTYPE = "bn.eps", "activation_post_process.dtype"
 STAND_IN_EPS = 1e-5
@@ -39,7 +39,7 @@ def converted(model: Model, settings: Settings) -> Model:
 
 
 def outline(model: Model) -> Model:
-    """For the names, shapes and kinds of the layers. Where the model `lacks` a setting, the numbers are stand-ins."""
+    """Gives the layers' names, shapes and kinds. Where the model `lacks` a setting, the numbers are stand-ins."""
     return _converted(model, {})[0] if model.lacks else model
 
 

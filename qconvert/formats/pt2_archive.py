@@ -43,7 +43,7 @@ STORED = {
 
 @dataclass(frozen=True)
 class TorchConstant:
-    name: str  # of a dtype, layout or memory format in `torch`, such as float32
+    name: str  # torch's name for a dtype, layout or memory format, such as float32
 
 
 class TensorInput(NamedTuple):
@@ -62,7 +62,7 @@ class Pt2Program:
     numbers: dict[str, int | str] = field(default_factory=dict)  # the integers among those, as sizes
     weights: dict[str, Array] = field(default_factory=dict)  # the graph's other inputs
     paths: dict[str, str] = field(default_factory=dict)  # where the module kept each of those
-    written: dict[int, str] = field(default_factory=dict)  # for an output's index, the input that it overwrites
+    written: dict[int, str] = field(default_factory=dict)  # maps an output's index to the input that it overwrites
 
 
 def read_pt2(path: Path) -> Pt2Program:

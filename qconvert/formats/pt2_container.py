@@ -44,7 +44,7 @@ def is_pt2(file: io.BufferedReader) -> bool:
 
 
 def _top_folder(names: list[str]) -> str | None:
-    """None for any other zip file, even one that carries a .pt2's members as extra files."""
+    """Returns None for any other zip file, even one that carries a .pt2's members as extra files."""
     split = [name.rpartition("/") for name in names if not is_ignored_member(name)]
     marks = [(top + slash, name) for top, slash, name in split if name in (FORMAT, FLAT_PROGRAM, "data.pkl")]
     top, name = min(marks, key=lambda mark: len(mark[0]), default=("", "data.pkl"))
@@ -91,7 +91,7 @@ class Pt2Container:
         return f"data/{folder}/model.pt" in self.members
 
     def entries(self, folder: str) -> dict[str, Any]:
-        """By name: the records of the folder's checkpoint, or the descriptions of its raw tensors."""
+        """Maps each name to its record in the folder's checkpoint, or to the description of its raw tensor."""
         if folder not in self._entries:
             if self.is_pickled(folder):
                 saved = mapping(self._unpickled(f"data/{folder}/model.pt"))

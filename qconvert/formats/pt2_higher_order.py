@@ -15,7 +15,7 @@ RETURNS_BARE_TENSOR = "is_hop_single_tensor_return"
 
 
 def in_todays_form(node: dict[str, Any]) -> dict[str, Any]:
-    """The node itself, unless it gives its output as torch 2.6 did, which torch 2.16 does not load."""
+    """Returns the node itself, unless it gives its output as torch 2.6 did, which torch 2.16 does not load."""
     target, outputs = entry(node, "target", str), entry(node, "outputs", list)
     if not target.startswith(PREFIX) or len(outputs) != 1:
         return node
@@ -33,7 +33,7 @@ def in_todays_form(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def old_nodes(program: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that `in_todays_form` changes, in every graph of the program."""
+    """Returns the nodes that `in_todays_form` changes, in every graph of the program."""
     return [node for node in _all_nodes(program) if in_todays_form(node) is not node]
 
 

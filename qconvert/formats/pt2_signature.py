@@ -19,7 +19,7 @@ class Signature:
         self._tuples = checked(module.get("treespec_namedtuple_fields", {}), dict[str, dict[str, Any]], "a signature")
 
     def parameters(self, names: list[str]) -> dict[str, Any]:
-        """For each parameter, the names of the graph's inputs that it holds, nested as it holds them."""
+        """Maps each parameter to the names of the graph's inputs that it holds, nested as it holds them."""
         args, kwargs = checked(self._nested("in_spec", names), tuple[tuple, dict[str, Any]], "its signature")  # type: ignore[type-arg]
         given = checked(self._saved.get("forward_arg_names") or [], list[str], "its signature")[: len(args)]
         if len(given) < len(args):  # torch 2.5 saves no names, but names each input after its place

@@ -12,7 +12,8 @@ from qconvert import limits
 from qconvert.errors import BadFile, summary
 from qconvert.model.checks import fits
 
-# What Python's opcode handlers raise for a damaged pickle, besides UnpicklingError.
+FX_BUILDERS = ("torch.fx.graph_module.reduce_graph_module", "torch.fx.graph_module.deserialize_graphmodule")
+# Python's opcode handlers raise these for a damaged pickle, besides UnpicklingError.
 OPCODE_ERRORS = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error)
 
 

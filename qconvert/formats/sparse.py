@@ -37,7 +37,7 @@ def decode_sparse(layout: str, data: Any) -> Instance:
 
 
 def sparse_parts(sparse: Instance) -> tuple[list[Any], tuple[int, ...]]:
-    """Its tensors and its size. Whether the indices are in range is left to torch, which checks them on loading."""
+    """Returns its tensors and its size. Torch checks on loading whether the indices are in range."""
     parts: list[Any] = [sparse.attributes.get(name) for name in (*PARTS[sparse.class_name], "size")]
     require(all(isinstance(part, np.ndarray) for part in parts), "a part of a sparse tensor is not a plain tensor")
     *indices, values, size = parts

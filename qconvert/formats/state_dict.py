@@ -25,7 +25,7 @@ from qconvert.model.arrays import require
 from qconvert.model.checks import checked, checked_call
 from qconvert.model.tree import join, layer_name
 
-# What DataParallel and torch.compile put before every key.
+# DataParallel and torch.compile put these before every key.
 WRAPPER_PREFIX = re.compile(r"(module\.|_orig_mod\.)*")
 PACKED_LINEAR = "_packed_params._packed_params"
 # A dynamic linear layer quantizes its input with reduce_range from this module version on.

@@ -162,7 +162,7 @@ def _npy(content: bytes) -> Array:
 
 
 def usable(array: Array) -> Array:
-    """In this machine's byte order, and with any text checked."""
+    """Returns the array in this machine's byte order, after checking any text in it."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     is_text = array.dtype.kind == "U"
     require(not is_text or array.ravel().view(np.uint32).max(initial=0) <= sys.maxunicode, "a string is damaged")

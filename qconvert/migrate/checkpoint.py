@@ -25,7 +25,7 @@ MODULE_DICTS = ("_parameters", "_buffers", "_backward_hooks", "_forward_hooks", 
 
 
 def migrate_checkpoint(container: Container, conv_version: int) -> tuple[ZipContents, Report]:
-    saved, rewriter = container.unpickle(), _Rewriter(conv_version)
+    saved, rewriter = container.unpickle(), _RecordRewriter(conv_version)
     report, decoder = rewriter.report, rewriter.decoder
     for model in quantized_models(saved).values():
         if module_state(model) is None:
@@ -40,7 +40,7 @@ def migrate_checkpoint(container: Container, conv_version: int) -> tuple[ZipCont
     return ZipContents({"data": pickled}, has_byteorder=not container.is_before_2_1), report
 
 
-class _Rewriter:
+class _RecordRewriter:
     def __init__(self, conv_version: int) -> None:
         self.report, self.decoder, self.encoder = Report(), Decoder(), Encoder(conv_version)
         self.state_dicts: dict[int, Record] = {}

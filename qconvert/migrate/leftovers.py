@@ -1,4 +1,4 @@
-"""What a file holds besides its model. Each thing is copied into the migrated file, or else reported."""
+"""Copies whatever a file holds besides its model into the migrated file, or reports that it is lost."""
 
 import io
 import re
@@ -44,7 +44,7 @@ def check_top_folder(file: BufferedReader, container: ZipContainer | Pt2Containe
 
 
 def copy_other_members(container: ZipContainer, contents: ZipContents, report: Report) -> None:
-    """Such as a trace's example inputs, or a file that someone added."""
+    """Copies members such as a trace's example inputs, or a file that someone added."""
     is_big_endian = "byteorder" in container.members and container.read("byteorder") == b"big"
     for name in sorted(container.members):
         if REWRITTEN.fullmatch(name) or name in contents.members:
@@ -60,7 +60,7 @@ def copy_other_members(container: ZipContainer, contents: ZipContents, report: R
 
 
 def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContents, report: Report) -> None:
-    """They point to offsets in a source file, and so fit only the same text. An empty source file is not written."""
+    """Debug records hold offsets in a source file, so they fit only the same text. Empty sources are not written."""
     source = name.removesuffix(".debug_pkl")
     if source not in contents.members or source not in container.members:
         return
@@ -71,7 +71,7 @@ def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContent
 
 
 def check_stream(file: BufferedReader, container: StreamContainer, report: Report) -> None:
-    """For a pickle stream that has been unpickled."""
+    """Reports what a pickle stream would lose. The container must have been unpickled."""
     if container.unread_bytes:
         report.lose(
             f"the {container.unread_bytes:,} bytes after the saved object, as from a second torch.save to the file"

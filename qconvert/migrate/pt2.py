@@ -29,7 +29,7 @@ from qconvert.model.checks import entry
 
 RAW_NAMES = {"weights": "weight_{}", "constants": "tensor_{}"}
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
-REWRITTEN = ("version", "byteorder", ".data/version")  # by the zip writer
+REWRITTEN = ("version", "byteorder", ".data/version")  # the zip writer makes these anew
 NEEDS_IMPORT = "torch loads its quantized_decomposed operators only after `import torchao.quantization.pt2e`."
 
 

@@ -15,19 +15,19 @@ class Report:
     not_kept: list[str] = field(default_factory=list)
     convolution_states: int = 0  # packed convolution objects written; only these are affected by --conv-version
     notes: list[str] = field(default_factory=list)  # caveats that migrating cannot remove
-    lost: list[str] = field(default_factory=list)  # those of `not_kept` that make the original worth keeping
+    lost: list[str] = field(default_factory=list)  # the items of `not_kept` that make the original worth keeping
 
     @property
     def is_stale(self) -> bool:
         return any(self.changes.values())
 
     def leave_out(self, what: str) -> None:
-        """For what belongs to an old form, and has no meaning without it."""
+        """Notes something that belongs to an old form, and has no meaning without it."""
         if what not in self.not_kept:
             self.not_kept.append(what)
 
     def lose(self, what: str) -> None:
-        """For what only the original will hold, so that it is not migrated in place."""
+        """Notes something that only the original will hold, so the file must not be migrated in place."""
         self.leave_out(what)
         if what not in self.lost:
             self.lost.append(what)

@@ -15,7 +15,7 @@ NAMESPACE = "qconvert::"
 class OwnCall(NamedTuple):
     call: ast.Call
     operator: str  # without the namespace
-    attribute: str  # of the root module, which holds the layer
+    attribute: str  # the root module's attribute that holds the layer
     layer: Convolution | Linear
 
 

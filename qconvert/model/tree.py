@@ -15,7 +15,7 @@ from qconvert.script.values import Device, EnumMember, Instance
 
 # Attributes that only wrap a layer's packed params. They are left out of the layer's name.
 WRAPPERS = ("._packed_params", "._packed_weight", ".param")
-FOLDED = "dequantize, float layer, quantize"  # in `Origin.upgrades`
+FOLDED = "dequantize, float layer, quantize"  # a key of `Origin.upgrades`
 GIVE_ARCHITECTURE = "Give its float architecture with --model, or with model= in qconvert.load."
 PLAIN_VALUES = bool | int | float | complex | str | Device | EnumMember | np.ndarray | QuantizedArray | None
 
@@ -36,7 +36,7 @@ class Origin:
 
 @dataclass(eq=False)
 class OtherEntries:
-    """What a checkpoint holds beside its model, in the form in which an artifact stores it."""
+    """The entries that a checkpoint holds beside its model, in the form in which an artifact stores it."""
 
     described: dict[str, Any]
     tensors: dict[str, Array]
@@ -58,12 +58,12 @@ class Model:
     extra_files: dict[str, bytes] = field(default_factory=dict)
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
     like_torch: str | None = None  # the release whose rounding an artifact was packed for, unless that is the default
-    path: str | None = None  # of the file that was read, for messages
+    path: str | None = None  # the file that was read, for messages
     obstacle: str = ""  # why a pickled GraphModule has no `program`
-    format_version: int | None = None  # of the artifact that was read
+    format_version: int | None = None  # set if an artifact was read
     others: OtherEntries | None = None  # only if the file was read `whole`
     trained: dict[str, Any] = field(default_factory=dict)  # the float entries of a model that was never converted
-    # What converting those takes and only the architecture has. `root` is empty meanwhile, and `walk` refuses.
+    # A setting that converting `trained` needs and only the architecture has. Meanwhile `root` is empty.
     lacks: str = ""
 
     def __post_init__(self) -> None:

@@ -32,11 +32,11 @@ class Tracker(Protocol):
         """No later call can rely on what was recorded."""
 
     def guard(self, number: "Tracked") -> Any:
-        """Its value, which every later call must have too."""
+        """Returns the number's value, and records that every later call must have the same."""
 
 
 class Tracked:
-    """It is no number itself, so that code which does not expect one cannot use its value unnoticed."""
+    """A number that may differ between calls. It is no `int` or `float`, so no code can use it unnoticed."""
 
     __slots__ = ("hint", "tracker", "value")
 

@@ -62,7 +62,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """As `leaves`, each with a name such as `name_0` or `name_key`."""
+    """Yield the same values as `leaves`, each with a name such as `name_0` or `name_key`."""
     if isinstance(value, list | tuple):
         value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if isinstance(value, dict):

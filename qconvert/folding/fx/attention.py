@@ -25,7 +25,7 @@ def attention(
     heads, size, batch_first = module["num_heads"], module["head_dim"], module.get("batch_first")
 
     def projected(x: Any, index: int) -> Any:
-        """As (batch, head, position, feature)."""
+        """The result's axes are batch, head, position and feature."""
         parts = (None if each is None else emit(GET_ITEM, emit("chunk", each, 3), index) for each in weights)
         x = emit("unflatten", emit("linear", x, *parts), 2, [heads, size])
         return emit("permute", x, [0, 2, 1, 3] if batch_first else [1, 2, 0, 3])

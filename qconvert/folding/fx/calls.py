@@ -1,4 +1,4 @@
-"""What the tables of this package work with: a saved module to read from, and a list of nodes to add to."""
+"""The two things that this package's tables are given: a saved module to read, and a recorder of nodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import Unsupported, summary
-from qconvert.folding.constants import NOT_COMPUTED
 from qconvert.folding.graphs import CHECK, ModelGraphs, NodeRecorder
 from qconvert.folding.quantizers import MOVING_AVERAGE, QUANTIZERS
 from qconvert.ir import Value
 from qconvert.model import Layer, QuantizedArray, RecurrentCell, catalog
+from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.values import Device, leaves, map_leaves
 
 OPERANDS = Value | np.ndarray | QuantizedArray | Layer | RecurrentCell | Device | int | float | str | None
@@ -117,7 +117,7 @@ def translating(what: str) -> Iterator[None]:
     """A table's entry fails like any Python function if it is given arguments or attributes that it does not expect."""
     try:
         yield
-    except NOT_COMPUTED as error:
+    except ARGUMENT_ERRORS as error:
         detail = f"{type(error).__name__}: {summary(error)}"
         raise Untranslatable(f"it has {what} in a form that qconvert does not know ({detail})") from error
 

@@ -65,7 +65,7 @@ def _reference_weight(emit: Emit, module: Module) -> Any:
 
 
 def _with_batch_norm(weight: Array, bias: Array | None, norm: Module) -> tuple[Array, Array]:
-    """In the order of torch's `fuse_conv_bn_weights`, so that the weights round alike."""
+    """Computes in the order of torch's `fuse_conv_bn_weights`, so that the weights round alike."""
     mean, variance, gain, offset, eps = norm.each("running_mean running_var weight bias eps")
     with np.errstate(all="ignore"):
         inverse = np.float32(1) / np.sqrt(variance + np.float32(eps))
@@ -108,7 +108,7 @@ def then_relu(forward: Forward) -> Forward:
 
 
 def _normalizing(name: str, emit: Emit, module: Module, x: Any) -> Any:
-    """Without running statistics it uses those of its input."""
+    """A norm without running statistics uses the statistics of its input."""
     tensors = module.each("weight bias running_mean running_var")
     return emit(name, x, *tensors, tensors[2] is None, 0.1, module["eps"], False)
 

@@ -10,6 +10,7 @@ from typing import Any
 from qconvert.folding.fx.calls import Emit, Kind, Untranslatable, number
 from qconvert.folding.graphs import CHECK, GET_ITEM
 from qconvert.model import catalog
+from qconvert.model.rescaling import RESCALED
 from qconvert.script.numbers import ARITHMETIC
 from qconvert.script.values import DTYPE_NAMES, MEMORY_FORMATS, Device
 
@@ -137,6 +138,10 @@ def _in_order(op: str, names: str, *last: Any, **defaults: Any) -> Function:
     return function
 
 
+def _rescaled(name: str, **defaults: Any) -> Function:
+    return _in_order(f"quantized::{name}", f" {OUTPUT} ".join(RESCALED[name]), **defaults)
+
+
 def _quantized(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Any:
     """The scale and zero point come last, and a graph keeps them in buffers."""
     numbers = (number(each) if getattr(each, "shape", None) == () else each for each in args[1:])
@@ -159,7 +164,7 @@ def _type(emit: Emit, x: Any, dtype: Any) -> Any:
 
 OUTPUT = "output_scale output_zero_point"
 AFFINE = {"weight": None, "bias": None, "eps": 1e-5}
-# Those of torch.nn.functional that have ATen's parameters, and perhaps `inplace`.
+# These functions of torch.nn.functional have ATen's parameters, and perhaps `inplace`.
 LIKE_ATEN = """relu relu_ relu6 hardtanh hardtanh_ hardswish hardsigmoid elu elu_ celu selu silu mish leaky_relu
 leaky_relu_ gelu glu softplus softshrink hardshrink sigmoid tanh threshold linear pixel_shuffle pixel_unshuffle
 channel_shuffle one_hot cosine_similarity""".split()
@@ -220,6 +225,9 @@ FUNCTIONS: dict[str, Function] = {
     **{f"torch.{name}": partial(_with_sizes, name, 0) for name in ("zeros", "ones", "empty")},
     **{f"math.{op[6:]}": partial(_on_number, op) for op in ARITHMETIC if op.startswith("aten::")},
     **dict.fromkeys(("device", "torch.device"), lambda emit, *_, **__: Device("cpu")),
+    **{f"torch.ops.quantized.{op}": _rescaled(op) for op in "hardswish leaky_relu layer_norm instance_norm".split()},
+    "torch.ops.quantized.elu": _rescaled("elu", alpha=1.0),
+    "torch.ops.quantized.dropout": _rescaled("dropout", p=0.5, training=False),
     "torch.avg_pool1d": partial(_avg_pool, 1),
     "torch.quantize_per_tensor": lambda emit, x, scale, zero_point, dtype: emit(
         "quantize_per_tensor", x, number(scale), number(zero_point), dtype
@@ -228,12 +236,6 @@ FUNCTIONS: dict[str, Function] = {
     "torch.functional.norm": _norm,
     "torch.functional.einsum": lambda emit, equation, *x: emit("einsum", equation, x[0] if _is_list(x) else x),
     "torch._assert": lambda emit, condition, message: emit(CHECK, condition, True, str(message)),
-    "torch.ops.quantized.hardswish": _in_order("quantized::hardswish", OUTPUT),
-    "torch.ops.quantized.elu": _in_order("quantized::elu", f"{OUTPUT} alpha", alpha=1.0),
-    "torch.ops.quantized.dropout": _in_order("quantized::dropout", f"{OUTPUT} p training", p=0.5, training=False),
-    "torch.ops.quantized.leaky_relu": _in_order("quantized::leaky_relu", f"negative_slope inplace {OUTPUT}"),
-    "torch.ops.quantized.layer_norm": _in_order("quantized::layer_norm", f"normalized_shape weight bias eps {OUTPUT}"),
-    "torch.ops.quantized.instance_norm": _in_order("quantized::instance_norm", f"weight bias eps {OUTPUT}"),
     "torchvision.ops.stochastic_depth.stochastic_depth": _stochastic_depth,
     "slice": lambda emit, *bounds: slice(*bounds),
     "len": lambda emit, x: emit("len", x),

@@ -8,6 +8,7 @@ from qconvert.folding.fx.float_modules import Forward, identity
 from qconvert.folding.fx.functions import RANKS, softmax_axis
 from qconvert.folding.fx.recurrent import cell, cell_kind, recurrent
 from qconvert.model import HalfLinear
+from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 
 LINEAR = "_packed_params._packed_params"
 REDUCE_RANGE_VERSION = 4
@@ -75,19 +76,13 @@ STATIC: dict[str, Forward] = {
     **{f"ConvTranspose{rank}d": partial(_convolution, f"conv_transpose{rank}d") for rank in RANKS},
     **{f"BatchNorm{rank}d": _rescaling(f"quantized::batch_norm{rank}d", STATISTICS) for rank in (2, 3)},
     **{f"BNReLU{rank}d": _rescaling(f"quantized::batch_norm{rank}d_relu", STATISTICS) for rank in (2, 3)},
-    **{f"InstanceNorm{rank}d": _rescaling("quantized::instance_norm", "weight bias eps") for rank in RANKS},
+    **{kind: _rescaling(f"quantized::{name}", *RESCALED[name]) for kind, name in RESCALED_BY_CLASS.items()},
     "ConvAdd2d": partial(_convolution, "conv2d_add"),
     "ConvAddReLU2d": partial(_convolution, "conv2d_add_relu"),
     "Linear": partial(_linear, "", ""),
     "LinearReLU": partial(_linear, "_relu", ""),
     "LinearTanh": partial(_linear, "_tanh", ""),
     "LinearLeakyReLU": partial(_linear, "_leaky_relu", "negative_slope"),
-    "LayerNorm": _rescaling("quantized::layer_norm", "normalized_shape weight bias eps"),
-    "GroupNorm": _rescaling("quantized::group_norm", "num_groups weight bias eps"),
-    "Hardswish": _rescaling("quantized::hardswish"),
-    "ELU": _rescaling("quantized::elu", after="alpha"),
-    "LeakyReLU": _rescaling("quantized::leaky_relu", "negative_slope inplace"),
-    "PReLU": _rescaling("quantized::prelu", "weight"),
     "Softmax": _softmax,
     "ReLU6": lambda emit, module, x: emit("quantized::relu6", x, module["inplace"]),
     "Dropout": identity,

@@ -1,4 +1,4 @@
-"""What the float and the dynamic recurrent modules do around their operator: make a state, and group the results."""
+"""The float and the dynamic recurrent modules, which make a state for their operator and group its results."""
 
 from typing import Any
 

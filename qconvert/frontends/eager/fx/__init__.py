@@ -31,7 +31,7 @@ SETTLED_BY_GRAPH = "Give the result of convert_fx as the model, or set the float
 
 
 def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled:
-    """As `assemble`, with a graph in place of the model, or of each of its parts that was converted by itself."""
+    """Calls `assemble` with a graph in place of the model, or of each part of it that was converted by itself."""
     root: Any = architecture
     while isinstance(root, PARALLEL_WRAPPERS) or COMPILED_MODULE in children_of(root):
         root = children_of(root).get(COMPILED_MODULE, children_of(root).get("module"))

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from qconvert.errors import about
 from qconvert.frontends.eager.entries import Entries
-from qconvert.frontends.eager.fx.lowering import QUANTIZE, Lowering, Step
+from qconvert.frontends.eager.fx.lowering import QUANTIZE, Converter, QuantizedCall
 from qconvert.frontends.eager.fx.module import ConvertedGraph
 from qconvert.frontends.eager.fx.patterns import FIXED, target_of
 from qconvert.frontends.eager.fx.placement import Observer, Placement
@@ -41,9 +41,9 @@ class Candidate:
         self.graph, self.module, self.owner, self.entries = copy.deepcopy(fused), module, owner, entries
         Placement(self.graph, recipe).run()
         observed = {node.target: _origin(node) for node in self.graph.nodes if isinstance(node.target, Observer)}
-        (lowering := Lowering(self.graph, module)).run()
-        nodes, self.faults = list(self.graph.nodes), lowering.faults
-        self.steps: dict[Node, Step] = {node: node.meta["step"] for node in nodes if "step" in node.meta}
+        (converter := Converter(self.graph, module)).run()
+        nodes, self.faults = list(self.graph.nodes), converter.faults
+        self.steps: dict[Node, QuantizedCall] = {node: node.meta["step"] for node in nodes if "step" in node.meta}
         in_floats = (node for node in nodes if target_of(node) in FIXED and not node.meta.get("is_lowered"))
         self.in_floats = {node.target if node.op == "call_module" else node.name for node in in_floats}
         # Each key that the graph needs, with the node whose result it quantizes.
@@ -77,7 +77,7 @@ class Candidate:
         traced = GraphModule(self.module, self.graph)  # which keeps only what it uses
         return ConvertedGraph(traced, self.module, [str(node.target) for node in self.steps])
 
-    def _module_for(self, step: Step, name: str) -> QuantizedModule:
+    def _module_for(self, step: QuantizedCall, name: str) -> QuantizedModule:
         output = self._output(step.output) if isinstance(step.output, Observer) else step.output
         if step.operator == QUANTIZE:
             return Quantize(nn.Identity(), name, output)

@@ -1,40 +1,28 @@
 """Replaces the observers, and the float operators between them, with quantized operators, as `convert_fx` does."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
-from torch.nn import functional as F
 
 from qconvert.frontends.eager.fx import patterns
 from qconvert.frontends.eager.fx.patterns import FIXED, target_of
 from qconvert.frontends.eager.fx.placement import Observer, is_configured, observer_of
 from qconvert.frontends.eager.fx.recipes import Role
+from qconvert.model.rescaling import RESCALED
 
 QUANTIZE = "quantize"
 
 
-class Step(NamedTuple):
+class QuantizedCall(NamedTuple):
     """A node's `meta["step"]`: the quantized operator that stands for it, and what that needs from the file."""
 
     operator: str
-    output: Observer | tuple[float, int] | None = None  # of the scale and zero point, which follow the arguments
+    output: Observer | tuple[float, int] | None = None  # gives the scale and zero point after the arguments
     after: tuple[Any, ...] = ()  # the arguments that follow those
     packed: str = ""  # the key of the packed layer, which follows the input
-
-
-# Each gives the operator's arguments before and after the output's scale and zero point.
-RESCALED: dict[Any, Callable[..., tuple[tuple[Any, ...], tuple[Any, ...]]]] = {
-    F.elu: lambda x, alpha, inplace: ((x,), (alpha,)),
-    F.hardswish: lambda x, inplace: ((x,), ()),
-    F.leaky_relu: lambda x, negative_slope, inplace: ((x, negative_slope, inplace), ()),
-    F.dropout: lambda x, p, training, inplace: ((x,), (p, training)),
-    F.layer_norm: lambda x, shape, weight, bias, eps: ((x, shape, weight, bias, eps), ()),
-    F.instance_norm: lambda x, weight, bias, eps, **_: ((x, weight, bias, eps), ()),
-}
 
 
 def _placeholder(*args: Any) -> Tensor:
@@ -42,12 +30,12 @@ def _placeholder(*args: Any) -> Tensor:
     raise NotImplementedError
 
 
-class Lowering:
+class Converter:
     """`faults` lists what the file cannot supply, whatever its keys."""
 
     def __init__(self, graph: Graph, modules: nn.Module) -> None:
         self.graph, self.modules, self.faults = graph, modules, list[str]()
-        self.integers: dict[Node, Node] = {}  # for each dequantize, its input
+        self.integers: dict[Node, Node] = {}  # maps each dequantize to its input
         self._packed_counts: Counter[str] = Counter()
 
     def run(self) -> None:
@@ -81,19 +69,17 @@ class Lowering:
         core: Any = node.args[0] if has_relu else node
         kind, suffix = target_of(core), "_relu" * has_relu
         if kind in patterns.BINARY and is_configured(core) and (operands := self._operands(core.args[:2])):
-            has_scale = all(isinstance(each, Node) for each in operands)
-            return self._add(
-                at, Step(f"quantized::{patterns.BINARY[kind]}{suffix}", observer if has_scale else None), operands
-            )
+            output = observer if all(isinstance(each, Node) for each in operands) else None
+            return self._add(at, QuantizedCall(f"quantized::{patterns.BINARY[kind]}{suffix}", output), operands)
         if kind in patterns.WEIGHTED_FUNCTIONS and is_configured(core) and (operands := self._operands(core.args[:2])):
             stem = core.meta["scope"].replace(".", "_")
             packed = f"{stem}_packed_weight_{self._packed_counts[stem]}"
             self._packed_counts[stem] += 1
             name = f"quantized::{patterns.WEIGHTED_FUNCTIONS[kind]}{suffix}"
-            return self._add(at, Step(name, observer, packed=packed), operands[:1])
+            return self._add(at, QuantizedCall(name, observer, packed=packed), operands[:1])
         if has_relu and kind is nn.Linear and self._single(at, core, observer):
             return core  # torch drops the ReLU, since the layer's range starts at 0
-        return self._single(at, node, observer) or self._add(at, Step(QUANTIZE, observer), [node])
+        return self._single(at, node, observer) or self._add(at, QuantizedCall(QUANTIZE, observer), [node])
 
     def _single(self, at: Node, node: Node, observer: Observer) -> Node | None:
         kind = target_of(node)
@@ -101,16 +87,18 @@ class Lowering:
         inputs = list(first) if isinstance(first, list | tuple) else [first]
         if not all(isinstance(each, Node) and each in self.integers for each in inputs):
             return None
-        if kind in RESCALED:
-            (_, *before), after = RESCALED[kind](*node.args, **node.kwargs)
-            return self._add(at, Step(f"quantized::{kind.__name__}", observer, after), [self.integers[first], *before])
+        if kind in patterns.RESCALING_FUNCTIONS:
+            before, after = (names.split() for names in RESCALED[kind.__name__])
+            given = dict(zip([*before, *after], node.args[1:], strict=False)) | node.kwargs
+            step = QuantizedCall(f"quantized::{kind.__name__}", observer, tuple(given[name] for name in after))
+            return self._add(at, step, [self.integers[first], *(given[name] for name in before)])
         if kind is nn.Softmax:
             dim = self.modules.get_submodule(str(node.target)).dim
             if dim is None or node.meta["role"] is not Role.STATIC:
                 self.faults.append(
                     f"{node.target} is a Softmax without a dim, or with a scale that torch does not save"
                 )
-            return self._add(at, Step("quantized::softmax", FIXED[kind]), [self.integers[first], dim])
+            return self._add(at, QuantizedCall("quantized::softmax", FIXED[kind]), [self.integers[first], dim])
         has_own_scale = node.op == "call_module" and (kind in patterns.OWN_SCALE or kind in patterns.WEIGHTED)
         if not (kind in patterns.ON_INTEGERS or (has_own_scale and node.meta["role"] is Role.STATIC)):
             return None
@@ -126,7 +114,7 @@ class Lowering:
             return None
         return [self.integers[each] if isinstance(each, Node) else each for each in args]
 
-    def _add(self, at: Node, step: Step, args: list[Any]) -> Node:
+    def _add(self, at: Node, step: QuantizedCall, args: list[Any]) -> Node:
         with self.graph.inserting_before(at):
             node = self.graph.create_node("call_function", _placeholder, tuple(args), name=step.operator.split(":")[-1])
         node.meta["step"] = step

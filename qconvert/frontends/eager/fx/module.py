@@ -3,12 +3,12 @@
 import ast
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from torch import nn
-from torch.fx import GraphModule, Node
+from torch import fx, nn
 
 from qconvert.frontends.eager.architecture import parameters_of
+from qconvert.ir import Node, Value
 from qconvert.runtime.hooks import inlined_by_fx
 from qconvert.runtime.inputs import Parameters
 from qconvert.script.values import map_leaves
@@ -16,29 +16,12 @@ from qconvert.torch_compat import children_of
 
 
 @dataclass(frozen=True)
-class Result:
-    """Of an earlier instruction."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class Slice:
     bounds: tuple[Any, ...] | None  # None for an ellipsis
 
 
-class Instruction(NamedTuple):
-    """The fields of an FX node."""
-
-    name: str
-    op: str
-    target: Any
-    args: Any
-    kwargs: Any
-
-
 class ConvertedGraph(nn.Module):
-    def __init__(self, traced: GraphModule, original: nn.Module, functions: list[str]) -> None:
+    def __init__(self, traced: fx.GraphModule, original: nn.Module, functions: list[str]) -> None:
         """`functions` names the submodules that stand for function calls, and so for no module of the user's."""
         super().__init__()
         self._functions = functions
@@ -48,11 +31,11 @@ class ConvertedGraph(nn.Module):
             self.register_parameter(name, parameter)
         for name, buffer in traced.named_buffers(recurse=False, remove_duplicate=False):
             self.register_buffer(name, buffer)  # a state dict has them all, since the graph registered them
-        nodes = traced.graph.nodes
-        self._instructions = [
-            Instruction(n.name, n.op, n.target, *map_leaves(_plain, (n.args, n.kwargs))) for n in nodes
-        ]
-        self._with_relu = [node.target for node in nodes if node.meta.get("has_relu")]
+        values, self._nodes = {node: Value() for node in traced.graph.nodes}, list[Node]()
+        for node, value in values.items():
+            arguments = map_leaves(partial(_plain, values), {"args": node.args, "kwargs": node.kwargs})
+            self._nodes.append(Node(node.op, arguments | {"target": node.target}, [value], ""))
+        self._with_relu = [str(node.target) for node in values if node.meta.get("has_relu")]
         self._annotations = {name: kind and ast.unparse(kind) for name, kind in parameters_of(original.forward).items()}
 
     def declared_parameters(self) -> Parameters:
@@ -72,29 +55,30 @@ class ConvertedGraph(nn.Module):
         return list(map(self.get_submodule, self._with_relu))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        names = [each.target for each in self._instructions if each.op == "placeholder"]
+        names = [node.args["target"] for node in self._nodes if node.op == "placeholder"]
         if len(inputs) > len(names) or not named.keys() <= set(names[len(inputs) :]):
             raise TypeError(f"it takes {', '.join(names)}")
-        given, values = dict(zip(names, inputs, strict=False)) | named, dict[str, Any]()
+        given, values = dict(zip(names, inputs, strict=False)) | named, dict[Value, Any]()
 
         def value(leaf: Any) -> Any:
             if isinstance(leaf, Slice):
                 return ... if leaf.bounds is None else slice(*map(value, leaf.bounds))
-            return values[leaf.name] if isinstance(leaf, Result) else leaf
+            return values[leaf] if isinstance(leaf, Value) else leaf
 
-        for name, op, target, *arguments in self._instructions:
-            args, kwargs = map_leaves(value, arguments)
+        for node in self._nodes:
+            op, target, result = node.op, node.args["target"], node.result
+            args, kwargs = map_leaves(value, [node.positional, node.keywords])
             if op == "placeholder":
                 if target not in given and not args:
                     raise TypeError(f"its argument {target} is missing")
-                values[name] = given[target] if target in given else args[0]
+                values[result] = given[target] if target in given else args[0]
             elif op == "call_function":
-                values[name] = target(*args, **kwargs)
+                values[result] = target(*args, **kwargs)
             elif op == "call_method":
-                values[name] = getattr(args[0], target)(*args[1:], **kwargs)
+                values[result] = getattr(args[0], target)(*args[1:], **kwargs)
             elif op != "output":
                 held = reduce(getattr, target.split("."), self)
-                values[name] = held(*args, **kwargs) if op == "call_module" else held
+                values[result] = held(*args, **kwargs) if op == "call_module" else held
         return args[0]
 
 
@@ -102,7 +86,7 @@ def _refuse_hook(name: str, *_: Any, **__: Any) -> NoReturn:
     raise inlined_by_fx(name)
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(values: dict[fx.Node, Value], leaf: Any) -> Any:
     if isinstance(leaf, slice):
-        return Slice(tuple(map(_plain, (leaf.start, leaf.stop, leaf.step))))
-    return Result(leaf.name) if isinstance(leaf, Node) else Slice(None) if leaf is ... else leaf
+        return Slice(tuple(_plain(values, bound) for bound in (leaf.start, leaf.stop, leaf.step)))
+    return values[leaf] if isinstance(leaf, fx.Node) else Slice(None) if leaf is ... else leaf

@@ -14,7 +14,7 @@ from qconvert.frontends.eager.fx.patterns import BATCH_NORMS, CONVOLUTIONS, RELU
 from qconvert.model.tree import join
 
 
-class _Tracer(torch.fx.Tracer):
+class _ScopeTracer(torch.fx.Tracer):
     """Gives each node the path of the module in which it was made, after which its scale is named."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ def for_evaluation(architecture: nn.Module, shares_tensors: bool = True) -> nn.M
 
 def traced(module: nn.Module) -> Graph:
     try:
-        return _Tracer().trace(module)
+        return _ScopeTracer().trace(module)
     except Exception as error:  # it runs the user's `forward`
         raise Unsupported(
             f"FX graph mode wrote it, and torch.fx cannot trace the architecture ({summary(error)})",
