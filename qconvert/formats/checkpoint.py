@@ -22,7 +22,7 @@ from qconvert.formats.pickled_module import (
     packed_objects,
 )
 from qconvert.formats.prepared import converted
-from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping
+from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping, named_children
 from qconvert.formats.state_dict import common_prefix, named_entries, read_state_dict, saved_metadata
 from qconvert.model import Model, Origin
 from qconvert.model.tree import OtherEntries, join, unused_name
@@ -196,10 +196,3 @@ def is_saved_weight(value: Any, quantized: bool = False) -> bool:
     first = value[0] if isinstance(value, tuple) and len(value) in (2, 4) and not quantized else value
     builders = ("torch._utils._rebuild_qtensor",) if quantized else ("torch._utils._rebuild", "torch._tensor._rebuild")
     return isinstance(first, Record) and first.name.startswith(builders + SCRIPT_OBJECTS)
-
-
-def named_children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return list(enumerate(value))
-    entries = mapping(value) or mapping(getattr(value, "state", None)) or {}
-    return [(key, child) for key, child in entries.items() if isinstance(key, str | int)]

@@ -9,7 +9,7 @@ from qconvert import limits
 from qconvert.errors import BadFile, Unsupported
 from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, storage_fields
 from qconvert.formats.files import head
-from qconvert.formats.records import Global, Record, Vocabulary, mapping, unpickle
+from qconvert.formats.records import Global, Record, Vocabulary, named_children, unpickle
 from qconvert.model.tree import Model, join, unused_name
 
 MARKER = ".data/extern_modules"
@@ -130,7 +130,4 @@ def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, Record]]:
                 raise BadFile("it is damaged: a scripted module has no number")
             yield path, value
             continue
-        entries = dict(enumerate(value)) if isinstance(value, list | tuple) else mapping(value)
-        entries = entries or mapping(getattr(value, "state", None)) or {}
-        named = [(name, child) for name, child in entries.items() if isinstance(name, str | int)]
-        pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named)]
+        pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named_children(value))]

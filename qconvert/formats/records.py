@@ -80,6 +80,13 @@ def mapping(value: Any) -> dict[Any, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def named_children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    entries = mapping(value) or mapping(getattr(value, "state", None)) or {}
+    return [(key, child) for key, child in entries.items() if isinstance(key, str | int)]
+
+
 def as_bytes(value: Any) -> bytes | None:
     """The content of bytes, which protocol 2 pickles as a call. None for all else."""
     match value:

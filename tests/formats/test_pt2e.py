@@ -109,6 +109,22 @@ def test_a_guard_is_checked_however_torch_names_its_input(strict, tmp_path):
         model(torch.ones(1), torch.ones(6))
 
 
+class SeveralResults(torch.nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            first, second = x.chunk(2)
+        (whole,) = x.split(9)
+        return whole, second - first, x.topk(2).indices, torch.layer_norm(x, [3]), torch.var_mean(x, 0)[1]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_each_result_of_an_operator_reaches_its_reader(decomposed, tmp_path):
+    program = torch.export.export(SeveralResults(), (x := torch.arange(12.0).view(4, 3).sin(),))
+    torch.export.save(program.run_decompositions() if decomposed else program, path := tmp_path / "model.pt2")
+    torch.testing.assert_close(qconvert.load(path)(x), SeveralResults()(x))
+
+
 def test_an_export_keeps_a_free_batch(tmp_path, cli):
     given = {name: x.numpy() for name, x in recorded(NEW).items()}
     np.savez(inputs := tmp_path / "x.npz", images=given["images"][:2], shift=given["shift"][:2])
