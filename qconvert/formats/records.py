@@ -12,7 +12,8 @@ from qconvert import limits
 from qconvert.errors import BadFile, summary
 from qconvert.model.checks import fits
 
-# What Python's opcode handlers raise for a damaged pickle, besides UnpicklingError.
+FX_BUILDERS = ("torch.fx.graph_module.reduce_graph_module", "torch.fx.graph_module.deserialize_graphmodule")
+# Python's opcode handlers raise these for a damaged pickle, besides UnpicklingError.
 OPCODE_ERRORS = (AttributeError, LookupError, OverflowError, TypeError, ValueError, struct.error)
 
 
@@ -77,6 +78,13 @@ def mapping(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Record) and (value.entries or value.maker == ORDERED_DICT):
         return value.entries
     return value if isinstance(value, dict) else None
+
+
+def named_children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    entries = mapping(value) or mapping(getattr(value, "state", None)) or {}
+    return [(key, child) for key, child in entries.items() if isinstance(key, str | int)]
 
 
 def as_bytes(value: Any) -> bytes | None:
