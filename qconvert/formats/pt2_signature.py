@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
+from qconvert.formats.pt2_archive import MISFIT
 from qconvert.formats.pt2_container import parsed
 from qconvert.model.arrays import require
 from qconvert.model.checks import checked, entry, fits
 from qconvert.script.values import NamedValues, leaves, map_leaves
-
-MISFIT = "it is damaged: its signature fits no graph"
 
 
 class Signature:
@@ -20,7 +19,7 @@ class Signature:
         self._tuples = checked(module.get("treespec_namedtuple_fields", {}), dict[str, dict[str, Any]], "a signature")
 
     def parameters(self, names: list[str]) -> dict[str, Any]:
-        """For each parameter, the names of the graph's inputs that it holds, nested as it holds them."""
+        """Maps each parameter to the names of the graph's inputs that it holds, nested as it holds them."""
         args, kwargs = checked(self._nested("in_spec", names), tuple[tuple, dict[str, Any]], "its signature")  # type: ignore[type-arg]
         given = checked(self._saved.get("forward_arg_names") or [], list[str], "its signature")[: len(args)]
         if len(given) < len(args):  # torch 2.5 saves no names, but names each input after its place
@@ -66,7 +65,7 @@ def _are_keys(keys: Any, items: list[Any]) -> bool:
 
 
 def _common_name(held: Any) -> str:
-    """`pair` for the inputs `pair_0` and `pair_1`."""
+    """Returns `pair` for the inputs `pair_0` and `pair_1`."""
     if isinstance(held, str):
         return held
     key, first = next(iter(held.items() if isinstance(held, dict) else enumerate(held)), ("", ""))

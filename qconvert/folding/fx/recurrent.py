@@ -1,9 +1,9 @@
-"""What the float and the dynamic recurrent modules do around their operator: make a state, and group the results."""
+"""The float and the dynamic recurrent modules, which make a state for their operator and group its results."""
 
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable
-from qconvert.folding.listing import GET_ITEM
+from qconvert.folding.graphs import GET_ITEM
 
 
 def _zero_state(emit: Emit, module: Module, x: Any, is_lstm: bool, *sizes: Any) -> Any:
