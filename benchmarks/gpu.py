@@ -33,7 +33,7 @@ from torchvision.models import quantization as quantizable
 import qconvert
 from qconvert.engines import ENGINES
 from qconvert.runtime.backends.cuda_graphs import CALLS_FOR_A_GRAPH, Captured
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 
 warnings.simplefilter("ignore")
 warnings.filterwarnings("error", "a CUDA graph")

@@ -21,7 +21,7 @@ from triton.testing import do_bench_cudagraph
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, QuantizedArray
 from qconvert.runtime.backends.triton import formulas, tiles
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 from qconvert.runtime.backends.triton.tiles import Tile, Tiles
 from qconvert.runtime.tensors import QParams
 

@@ -4,7 +4,10 @@ def isas() -> list[tuple[str, int, int, int, int, int, int, int, int]]:
     """The name and sizes of each instruction set that this CPU runs, slowest first."""
 
 def struct_sizes() -> dict[str, int]:
-    """The size in bytes of each struct that Python passes to C."""
+    """The size in bytes of each struct that Python passes to C, except for the parameters of kernels."""
+
+def opcode(name: str, parameter_bytes: int, /) -> int:
+    """The number of the kernel with this name, or -1 if there is none whose parameters have this size."""
 
 def reshape(
     template: int, groups: list[tuple[int, ...]], threads: int, /

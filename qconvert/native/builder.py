@@ -9,8 +9,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.native import structs
-from qconvert.native.footprints import FOOTPRINTS
-from qconvert.native.library import Isa
+from qconvert.native.library import CKernel, Isa
 from qconvert.native.program import Program
 from qconvert.native.sizes import Arithmetic, guard, hint, largest_divisor, maximum, where
 from qconvert.native.values import (
@@ -30,8 +29,8 @@ from qconvert.native.values import (
 LEAST_PARALLEL_WORK = 20_000
 
 
-class Instruction(NamedTuple):
-    opcode: structs.Opcode
+class KernelCall(NamedTuple):
+    kernel: CKernel
     tasks: int
     parameters: Any
     operands: tuple[Value | None, ...]
@@ -44,7 +43,7 @@ class Builder:
         self.isa, self.arithmetic = isa, Arithmetic()
         self.threads: int = self.arithmetic.input(threads)
         self.slices = 1
-        self.instructions: list[Instruction] = []
+        self.instructions: list[KernelCall] = []
         self.externals: dict[Buffer, None] = {}  # an ordered set
         self.tables: list[Array] = []
         self.scratch_bytes = self.work = 0
@@ -106,7 +105,7 @@ class Builder:
 
     def emit(
         self,
-        opcode: structs.Opcode,
+        kernel: CKernel,
         tasks: int,
         parameters: Any,
         output: Value,
@@ -116,12 +115,13 @@ class Builder:
         *,
         work: int,
     ) -> None:
+        """Adds an instruction. Each check of an operand's size is a guard, so C repeats it at each call."""
         operands = (output, input, other, qparams)
-        for value, needed in zip(operands, FOOTPRINTS[opcode](parameters, other is not None), strict=True):
+        for value, needed in zip(operands, kernel.footprint(parameters, other is not None), strict=True):
             available = 0 if value is None else value.buffer.nbytes - value.offset * value.dtype.itemsize
             if needed > available or (hint(available) and not hint(needed)):
-                raise ValueError(f"{opcode.name} touches {hint(needed)} bytes of an operand that has {hint(available)}")
-        self.instructions.append(Instruction(opcode, tasks, parameters, operands))
+                raise ValueError(f"{kernel.name} touches {hint(needed)} bytes of an operand that has {hint(available)}")
+        self.instructions.append(KernelCall(kernel, tasks, parameters, operands))
         self.work += work
 
     def build(self) -> Program:
@@ -146,8 +146,8 @@ class Builder:
             threads=where(self.work * self.slices >= LEAST_PARALLEL_WORK, self.threads, 1),
         )
         instructions = [
-            (structs.Instruction(opcode, tasks, 0, *map(operand, operands)), parameters)
-            for opcode, tasks, parameters, operands in self.instructions
+            (structs.Instruction(kernel.opcode(parameters), tasks, 0, *map(operand, operands)), parameters)
+            for kernel, tasks, parameters, operands in self.instructions
         ]
         constants = [value.buffer.constant for each in self.instructions for value in each.operands if value]
         program = Program(

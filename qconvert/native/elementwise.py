@@ -1,6 +1,7 @@
 """Operators that compute each element on its own. A result has the memory order of its first input."""
 
 import math
+from ctypes import c_int64
 from itertools import zip_longest
 from typing import Any
 
@@ -11,15 +12,29 @@ from qconvert.engines.releases import ZeroPoint
 from qconvert.model.arrays import Array
 from qconvert.native import structs
 from qconvert.native.builder import Builder
+from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.movement import dense
-from qconvert.native.structs import Arithmetic, Opcode
+from qconvert.native.structs import Arithmetic, struct
 from qconvert.native.values import FLOAT32, UINT8, QParams, Shape, Value, ceil_div, checked, supported
 
 TASK_ELEMENTS = 8192
 ONE = np.float32(1)
 
-Bounds = tuple[int, int]  # of a uint8 result, which is how a fused ReLU, ReLU6 or clamp is given
+Bounds = tuple[int, int]  # the lowest and highest uint8 result, which express a fused ReLU, ReLU6 or clamp
 FULL_RANGE = (0, 255)
+
+# The types and kernels of csrc/elementwise.h.
+Clamp = struct("Clamp", (structs.Span, "span"), (structs.Saturation, "saturation"))
+Quantize = struct("Quantize", (structs.Span, "span"), (c_int64, "adds_zero_point_after"))
+ChooseQParams = struct("ChooseQParams", (c_int64, "ranges steps"))
+RANGE_BYTES = 8  # a minimum and a maximum
+BINARY = CKernel("binary", lambda op, _: Footprint(op.span.count, op.span.count, op.span.count))
+CLAMP = CKernel("clamp", lambda op, _: Footprint(op.span.count, op.span.count))
+LOOK_UP = CKernel("look_up", lambda span, _: Footprint(span.count, span.count, 256))
+QUANTIZE = CKernel("quantize", lambda op, _: Footprint(op.span.count, 4 * op.span.count, 0, QPARAMS_BYTES))
+DEQUANTIZE = CKernel("dequantize", lambda span, _: Footprint(4 * span.count, span.count, 0, QPARAMS_BYTES))
+MIN_MAX = CKernel("min_max", lambda span, _: Footprint(RANGE_BYTES * ceil_div(span.count, span.chunk), 4 * span.count))
+CHOOSE_QPARAMS = CKernel("choose_qparams", lambda op, _: Footprint(QPARAMS_BYTES, RANGE_BYTES * op.ranges))
 
 
 def saturation(zero_point: int, bounds: Bounds) -> Any:
@@ -34,8 +49,8 @@ def constant_qparams(qparams: QParams) -> Value:
 
 def quantize(builder: Builder, x: Value, qparams: QParams, zero_point: ZeroPoint = "fused") -> Value:
     x = _dense_floats(builder, x)
-    parameters = structs.Quantize(_span(x), int(zero_point == "after"))
-    return _map(builder, Opcode.QUANTIZE, parameters, x, UINT8, qparams, None, constant_qparams(qparams))
+    parameters = Quantize(_span(x), int(zero_point == "after"))
+    return _map(builder, QUANTIZE, parameters, x, UINT8, qparams, None, constant_qparams(qparams))
 
 
 def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool, zero_point: ZeroPoint) -> tuple[Value, Value]:
@@ -43,28 +58,26 @@ def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool, zero_point:
     x = _dense_floats(builder, x)
     tasks = ceil_div(x.size, TASK_ELEMENTS)
     ranges, qparams = Value.empty((tasks, 2), FLOAT32), Value.empty((1,), np.dtype("f4,i4"))
-    builder.emit(Opcode.MIN_MAX, tasks, _span(x), ranges, x, work=x.size // 8)
-    builder.emit(
-        Opcode.CHOOSE_QPARAMS, 1, structs.ChooseQParams(tasks, 127 if reduce_range else 255), qparams, ranges, work=0
-    )
-    parameters = structs.Quantize(_span(x), int(zero_point == "after"))
-    return _map(builder, Opcode.QUANTIZE, parameters, x, UINT8, None, None, qparams), qparams
+    builder.emit(MIN_MAX, tasks, _span(x), ranges, x, work=x.size // 8)
+    builder.emit(CHOOSE_QPARAMS, 1, ChooseQParams(tasks, 127 if reduce_range else 255), qparams, ranges, work=0)
+    parameters = Quantize(_span(x), int(zero_point == "after"))
+    return _map(builder, QUANTIZE, parameters, x, UINT8, None, None, qparams), qparams
 
 
 def dequantize(builder: Builder, x: Value) -> Value:
     qparams = constant_qparams(x.quantized)
-    return _map(builder, Opcode.DEQUANTIZE, _span(x), dense(builder, x), FLOAT32, None, None, qparams)
+    return _map(builder, DEQUANTIZE, _span(x), dense(builder, x), FLOAT32, None, None, qparams)
 
 
 def clamp(builder: Builder, x: Value, bounds: Bounds) -> Value:
-    qparams, parameters = x.quantized, structs.Clamp(_span(x), saturation(0, bounds))
-    return _map(builder, Opcode.CLAMP, parameters, dense(builder, x), UINT8, qparams)
+    qparams, parameters = x.quantized, Clamp(_span(x), saturation(0, bounds))
+    return _map(builder, CLAMP, parameters, dense(builder, x), UINT8, qparams)
 
 
 def look_up(builder: Builder, x: Value, table: Array, qparams: QParams) -> Value:
     """`table` has the result for each of the 256 inputs."""
     supported(x.dtype == table.dtype == UINT8, "a tensor is not uint8")
-    return _map(builder, Opcode.LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, Value.constant(table))
+    return _map(builder, LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, Value.constant(table))
 
 
 def add(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds, rounding: Rounding) -> Value:
@@ -108,7 +121,7 @@ def _binary(builder: Builder, op: Any, a: Value, b: Value, qparams: QParams) -> 
     order = next((x.order for x in (a, b) if x.shape == shape), range(len(shape)))
     a, b = (dense(builder, x.expand(shape), order) for x in (a, b))
     op.span = _span(a)
-    return _map(builder, Opcode.BINARY, op, a, UINT8, qparams, b)
+    return _map(builder, BINARY, op, a, UINT8, qparams, b)
 
 
 def _broadcast(first: Shape, second: Shape) -> Shape:
@@ -128,7 +141,7 @@ def _span(x: Value) -> Any:
 
 def _map(
     builder: Builder,
-    opcode: Opcode,
+    kernel: CKernel,
     parameters: Any,
     x: Value,
     dtype: np.dtype[Any],
@@ -137,5 +150,5 @@ def _map(
 ) -> Value:
     """Emit an instruction over the dense tensor `x`. The result has `dtype` and `qparams`."""
     result = Value.empty(x.shape, dtype, qparams, x.order)
-    builder.emit(opcode, ceil_div(x.size, TASK_ELEMENTS), parameters, result, x, *operands, work=x.size // 4)
+    builder.emit(kernel, ceil_div(x.size, TASK_ELEMENTS), parameters, result, x, *operands, work=x.size // 4)
     return result

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ except ImportError:  # qconvert was installed without a C compiler
 # QCONVERT_ISA allows the instruction sets of at most its own rank.
 RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
 BLOCK_VECTORS = 4
+QPARAMS_BYTES = 8
+STALE_BUILD = "the native kernels were built from another version of qconvert", "Install qconvert again."
 
 
 class Isa(NamedTuple):
@@ -51,18 +54,40 @@ class Isa(NamedTuple):
         return (self.input_bytes, self.input_offset) == (1, 0)
 
 
+class Footprint(NamedTuple):
+    """How many bytes an instruction touches. An operand with 0 must be absent, and any other present."""
+
+    output: int
+    input: int
+    other: int = 0
+    qparams: int = 0
+
+
+class CKernel(NamedTuple):
+    """A kernel of csrc/. `footprint` takes the very struct that C will read, and whether `other` is given."""
+
+    name: str
+    footprint: Callable[[Any, bool], Footprint]
+
+    def opcode(self, parameters: Any) -> int:
+        if (number := kernels.opcode(self.name, ctypes.sizeof(parameters.c_type))) < 0:
+            raise Unsupported(*STALE_BUILD)
+        return number
+
+
 @cache
 def available_isas() -> tuple[Isa, ...]:
-    """Those that this CPU runs, slowest first. There are none if the kernels were not built."""
+    """The instruction sets that this CPU runs, slowest first. There are none if the kernels were not built."""
     if kernels is None:
         return ()
-    if any(ctypes.sizeof(getattr(structs, name).c_type) != size for name, size in kernels.struct_sizes().items()):
-        raise Unsupported("the native kernels were built from another version of qconvert", "Install qconvert again.")
+    for name, size in kernels.struct_sizes().items():
+        if not hasattr(structs, name) or ctypes.sizeof(getattr(structs, name).c_type) != size:
+            raise Unsupported(*STALE_BUILD)
     return tuple(Isa(number, *fields) for number, fields in enumerate(kernels.isas()))
 
 
 def choose_isa() -> Isa:
-    """The fastest that the CPU has and that the environment variable QCONVERT_ISA allows."""
+    """The fastest instruction set that the CPU has and that the environment variable QCONVERT_ISA allows."""
     cap = os.environ.get("QCONVERT_ISA") or "avx512vnni"
     if cap not in RANKS:
         raise Unsupported(f"QCONVERT_ISA is {cap!r}", f"Set it to one of {', '.join(RANKS)}, or unset it.")
@@ -76,7 +101,7 @@ def torch_threads() -> int:
 
 @cache
 def torch_parallel_for() -> int:
-    """Its address, or 0, with which programs run on one thread."""
+    """The address of torch's `parallel_for`, or 0 if it has none. Programs then run on one thread."""
     return _torch_function("torch_parallel_for")
 
 

@@ -1,13 +1,31 @@
 """Copies between memory formats."""
 
 from collections.abc import Iterable, Sequence
+from ctypes import c_int64
 from math import prod
+from typing import Any
 
-from qconvert.native import structs
 from qconvert.native.builder import Builder
-from qconvert.native.values import Shape, Value, ceil_div, supported
+from qconvert.native.library import CKernel, Footprint
+from qconvert.native.structs import struct
+from qconvert.native.values import Shape, Value, ceil_div, extent, supported
 
 TASK_BYTES = 16384
+COPY_AXES = 10
+Copy = struct(  # as in csrc/copy.h
+    "Copy",
+    (c_int64, "axes"),
+    (c_int64 * COPY_AXES, "size input_strides output_strides"),
+    (c_int64, "element_bytes chunk"),
+)
+
+
+def _footprint(copy: Any, _: bool) -> Footprint:
+    size, sides = copy.size[: copy.axes], (copy.output_strides, copy.input_strides)
+    return Footprint(*(extent(size, strides[: copy.axes]) - 1 + copy.element_bytes for strides in sides))
+
+
+COPY = CKernel("copy", _footprint)
 
 
 def copy(builder: Builder, output: Value, x: Value) -> Value:
@@ -28,12 +46,12 @@ def copy(builder: Builder, output: Value, x: Value) -> Value:
         else:
             axes.insert(0, (size, input_stride, output_stride))
     element_bytes = axes.pop()[0]
-    supported(len(axes) <= structs.COPY_AXES, "a tensor has too many axes")
+    supported(len(axes) <= COPY_AXES, "a tensor has too many axes")
     sizes, input_strides, output_strides = zip(*[(1, 0, 0)] * (2 - len(axes)), *axes, strict=True)
     chunk = ceil_div(TASK_BYTES, sizes[-1] * element_bytes)
-    parameters = structs.Copy(len(sizes), sizes, input_strides, output_strides, element_bytes, chunk)
+    parameters = Copy(len(sizes), sizes, input_strides, output_strides, element_bytes, chunk)
     tasks = prod(sizes[:-2]) * ceil_div(sizes[-2], chunk)
-    builder.emit(structs.Opcode.COPY, tasks, parameters, output, x, work=prod(sizes) * ceil_div(element_bytes, 32))
+    builder.emit(COPY, tasks, parameters, output, x, work=prod(sizes) * ceil_div(element_bytes, 32))
     return output
 
 

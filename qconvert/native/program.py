@@ -41,16 +41,16 @@ class Program:
                 start + structs.Instruction.c_type.parameters.offset, ctypes.c_int64, words.add_struct(parameters)
             )
         first_result = words.add_numbers([size for part in output_layouts for size in part]) // WORD
-        first_input, steps = words.add_arithmetic(arithmetic)
+        first_input, operations = words.add_arithmetic(arithmetic)
         lengths = np.array([len(part) for part in (*input_layouts, *output_layouts)], np.int64)
         content = np.frombuffer(words.content, np.int64).copy()
-        self._referents = content, steps, lengths, referents
+        self._referents = content, operations, lengths, referents
         self._template = structs.Template(
             words=content.ctypes.data,
-            steps=steps.ctypes.data,
+            operations=operations.ctypes.data,
             group_lengths=lengths.ctypes.data,
             word_count=len(content),
-            step_count=len(steps),
+            operation_count=len(operations),
             first_input=first_input,
             input_groups=len(input_layouts),
             first_result=first_result,
@@ -125,13 +125,15 @@ class _Words:
         return start
 
     def add_arithmetic(self, arithmetic: Arithmetic) -> tuple[int, Array]:
-        """Gives each variable a word, the inputs first. Returns the first word, and steps that also fill the holes."""
+        """Gives each variable a word, the inputs first. Returns the first word, and the operations for C to run."""
         plus = structs.SizeOperator.PLUS
         filling = [(index, size.variable, arithmetic.variable(size.offset)) for index, size in self._holes]
         first, variables = len(self.content) // WORD, dict.fromkeys([*arithmetic.inputs, *range(len(arithmetic.hints))])
         word = {variable: first + index for index, variable in enumerate(variables)}
         limit = np.iinfo(np.int64).max  # C refuses a constant that is so large
         self.content += np.array([max(min(arithmetic.hints[v], limit), -limit) for v in variables], np.int64).tobytes()
-        steps = [(op, word[result], word[left], word[right]) for (op, left, right), result in arithmetic.steps.items()]
-        steps += [(plus, index, word[left], word[right]) for index, left, right in filling]
-        return first, np.array(steps, np.int32)
+        operations = [
+            (op, word[result], word[left], word[right]) for (op, left, right), result in arithmetic.operations.items()
+        ]
+        operations += [(plus, index, word[left], word[right]) for index, left, right in filling]
+        return first, np.array(operations, np.int32)

@@ -30,8 +30,8 @@ FUNCTIONS: dict[SizeOperator, Callable[[int, int], int]] = {
 }
 
 
-class Step(NamedTuple):
-    """Its operands are numbers of variables."""
+class SizeOperation(NamedTuple):
+    """`left` and `right` are the indices of two variables."""
 
     operator: SizeOperator
     left: int
@@ -39,12 +39,12 @@ class Step(NamedTuple):
 
 
 class Arithmetic:
-    """The inputs, constants and steps of one program. Each is a variable, and no step or constant occurs twice."""
+    """The inputs, constants and operations of one program. Each is a variable, and none occurs twice."""
 
     def __init__(self) -> None:
         self.hints: list[int] = []  # each variable's value in the example
         self.inputs: list[int] = []
-        self.steps: dict[Step, int] = {}
+        self.operations: dict[SizeOperation, int] = {}
         self._constants: dict[int, int] = {}
 
     def input(self, hint: int) -> Any:
@@ -57,16 +57,15 @@ class Arithmetic:
                 self._constants[number] = self._new_variable(int(number))
             return self._constants[number]
         if number.offset:
-            return self.step(SizeOperator.PLUS, Size(self, number.variable), number.offset).variable
+            return self.compute(SizeOperator.PLUS, Size(self, number.variable), number.offset).variable
         return number.variable
 
-    def step(self, operator: SizeOperator, left: Any, right: Any) -> "Size":
-        step = Step(operator, self.variable(left), self.variable(right))
-        if step not in self.steps:
-            self.steps[step] = self._new_variable(
-                int(FUNCTIONS[operator](self.hints[step.left], self.hints[step.right]))
-            )
-        return Size(self, self.steps[step])
+    def compute(self, operator: SizeOperator, left: Any, right: Any) -> "Size":
+        operation = SizeOperation(operator, self.variable(left), self.variable(right))
+        if operation not in self.operations:
+            result = FUNCTIONS[operator](self.hints[operation.left], self.hints[operation.right])
+            self.operations[operation] = self._new_variable(int(result))
+        return Size(self, self.operations[operation])
 
     def _new_variable(self, hint: int) -> int:
         self.hints.append(hint)
@@ -74,7 +73,7 @@ class Arithmetic:
 
 
 class Size:
-    """A variable plus a constant. With the constant apart, `size + 2 - 2` needs no step, and is known to be `size`.
+    """A variable plus a constant. With the constant apart, `size + 2 - 2` is known to be `size` at no cost.
 
     A comparison gives a `Size` of 0 or 1, which may be used as a number without a guard.
     """
@@ -90,7 +89,7 @@ class Size:
         return f"~{hint(self)}"
 
     def __index__(self) -> int:
-        self.arithmetic.step(SizeOperator.REQUIRE, self, hint(self))
+        self.arithmetic.compute(SizeOperator.REQUIRE, self, hint(self))
         return hint(self)
 
     def __bool__(self) -> bool:
@@ -98,7 +97,7 @@ class Size:
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, Size):
-            return self.arithmetic.step(SizeOperator.PLUS, self, other)
+            return self.arithmetic.compute(SizeOperator.PLUS, self, other)
         return Size(self.arithmetic, self.variable, self.offset + int(other))
 
     def __sub__(self, other: Any) -> Any:
@@ -106,10 +105,10 @@ class Size:
             return self + -other
         if other.variable == self.variable:
             return self.offset - other.offset
-        return self.arithmetic.step(SizeOperator.MINUS, self, other)
+        return self.arithmetic.compute(SizeOperator.MINUS, self, other)
 
     def __rsub__(self, other: int) -> Any:
-        return self.arithmetic.step(SizeOperator.MINUS, other, self)
+        return self.arithmetic.compute(SizeOperator.MINUS, other, self)
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -117,15 +116,15 @@ class Size:
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Size) and other in (0, 1):
             return self if other else 0
-        return self.arithmetic.step(SizeOperator.TIMES, self, other)
+        return self.arithmetic.compute(SizeOperator.TIMES, self, other)
 
     def __floordiv__(self, other: Any) -> Any:
         if not isinstance(other, Size) and other == 1:
             return self
-        return self.arithmetic.step(SizeOperator.FLOOR_DIVIDE, self, other)
+        return self.arithmetic.compute(SizeOperator.FLOOR_DIVIDE, self, other)
 
     def __rfloordiv__(self, other: int) -> Any:
-        return self.arithmetic.step(SizeOperator.FLOOR_DIVIDE, other, self)
+        return self.arithmetic.compute(SizeOperator.FLOOR_DIVIDE, other, self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -136,16 +135,16 @@ class Size:
     def __eq__(self, other: Any) -> Any:
         if isinstance(other, Size) and other.variable == self.variable:
             return self.offset == other.offset
-        return self.arithmetic.step(SizeOperator.EQUAL, self, other)
+        return self.arithmetic.compute(SizeOperator.EQUAL, self, other)
 
     def __ne__(self, other: Any) -> Any:
         return 1 - (self == other)
 
     def __lt__(self, other: Any) -> Any:
-        return self.arithmetic.step(SizeOperator.LESS, self, other)
+        return self.arithmetic.compute(SizeOperator.LESS, self, other)
 
     def __gt__(self, other: Any) -> Any:
-        return self.arithmetic.step(SizeOperator.LESS, other, self)
+        return self.arithmetic.compute(SizeOperator.LESS, other, self)
 
     def __le__(self, other: Any) -> Any:
         return self < other + 1
@@ -157,18 +156,18 @@ class Size:
 
 
 def hint(size: Any) -> int:
-    """Its value in the example, without a guard. Use it only to choose between ways that are all right."""
+    """The size's value in the example, without a guard. Use it only to choose between ways that are all correct."""
     return size.arithmetic.hints[size.variable] + size.offset if isinstance(size, Size) else size
 
 
 def guard(*sizes: int) -> None:
-    """The program is then only for calls in which each has the example's value."""
+    """Restricts the program to calls in which each of these sizes has the example's value."""
     for size in sizes:
         operator.index(size)
 
 
 def is_same(left: Any, right: Any) -> bool:
-    """Whether the two are equal in every call, as far as that shows without a step."""
+    """Whether the two are equal in every call, as far as that shows without an operation."""
     if isinstance(left, Size) and isinstance(right, Size):
         return (left.variable, left.offset) == (right.variable, right.offset)
     return not (isinstance(left, Size) or isinstance(right, Size)) and left == right
@@ -176,7 +175,7 @@ def is_same(left: Any, right: Any) -> bool:
 
 def _apply(which: SizeOperator, left: Any, right: Any) -> Any:
     size = left if isinstance(left, Size) else right
-    return size.arithmetic.step(which, left, right) if isinstance(size, Size) else FUNCTIONS[which](left, right)
+    return size.arithmetic.compute(which, left, right) if isinstance(size, Size) else FUNCTIONS[which](left, right)
 
 
 # Python's own `max`, `min`, `or` and `if` would branch, so a program would take only calls that branch alike.
@@ -199,5 +198,5 @@ def where(condition: Any, if_true: int, if_false: int) -> int:
 
 
 def largest_divisor(number: int, limit: int) -> int:
-    """The largest that is at most `limit`."""
+    """The largest divisor of `number` that is at most `limit`."""
     return _apply(SizeOperator.LARGEST_DIVISOR, number, limit)

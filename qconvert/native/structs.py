@@ -5,7 +5,7 @@ from ctypes import Array, Structure, c_float, c_int32, c_int64, c_void_p, sizeof
 from enum import IntEnum
 from typing import Any, ClassVar
 
-CONV_AXES, POOL_AXES, COPY_AXES = 4, 3, 10
+CONV_AXES = 4
 BASE_CONSTANT, BASE_ARENA, BASE_FIRST_EXTERNAL = range(3)
 
 Arithmetic = IntEnum("Arithmetic", "ADD_FBGEMM ADD_QNNPACK MUL", start=0)
@@ -13,15 +13,6 @@ Formula = IntEnum(
     "Formula", "REQUANTIZE_FBGEMM REQUANTIZE_ONEDNN REQUANTIZE_WIDE_BIAS FLOAT_FUSED FLOAT_UNFUSED", start=0
 )
 Finish = IntEnum("Finish", "IN_STRIP IN_TILE_FBGEMM IN_TILE_ONEDNN", start=0)
-Averaging = IntEnum(
-    "Averaging", "ZERO_POINT_AFTER ZERO_POINT_BEFORE ZERO_POINT_FUSED SUM_TIMES_FACTOR SUM_OVER_FACTOR", start=0
-)
-Opcode = IntEnum(
-    "Opcode",
-    "CONV DEPTHWISE DEPTHWISE_3X3 BINARY CLAMP LOOK_UP QUANTIZE DEQUANTIZE MIN_MAX CHOOSE_QPARAMS "
-    "MAX_POOL AVG_POOL COPY",
-    start=0,
-)
 SizeOperator = IntEnum(
     "SizeOperator", "PLUS MINUS TIMES FLOOR_DIVIDE MAXIMUM EQUAL LESS LARGEST_DIVISOR REQUIRE", start=0
 )
@@ -44,7 +35,7 @@ class Struct:
                 yield from _scalars(start + getattr(self.c_type, name).offset, kind, getattr(self, name))
 
     def in_c(self) -> Any:
-        """For one that holds only plain numbers."""
+        """The ctypes struct. Every field must be a plain number, and no `Size`."""
         made = self.c_type()
         for offset, kind, value in self.scalars():
             kind.from_buffer(made, offset).value = value
@@ -62,16 +53,16 @@ def _scalars(offset: int, kind: Any, value: Any) -> Iterator[tuple[int, Any, Any
         yield offset, kind, value
 
 
-def _struct(name: str, *declarations: tuple[Any, str]) -> Any:
+def struct(name: str, *declarations: tuple[Any, str]) -> Any:
     """Each declaration is a type and the names of the fields that have it. Other names cannot be set."""
     fields = [(field, getattr(kind, "c_type", kind)) for kind, names in declarations for field in names.split()]
     c_type = type(name, (Structure,), {"_fields_": fields})
     return type(name, (Struct,), {"c_type": c_type, "__slots__": tuple(dict(fields))})
 
 
-Saturation = _struct("Saturation", (c_int32, "zero_point low high"))
-Span = _struct("Span", (c_int64, "count chunk"))
-Binary = _struct(
+Saturation = struct("Saturation", (c_int32, "zero_point low high"))
+Span = struct("Span", (c_int64, "count chunk"))
+Binary = struct(
     "Binary",
     (Span, "span"),
     (c_int32, "arithmetic"),
@@ -82,10 +73,7 @@ Binary = _struct(
     (c_float, "output_multiplier"),
     (Saturation, "saturation"),
 )
-Clamp = _struct("Clamp", (Span, "span"), (Saturation, "saturation"))
-Quantize = _struct("Quantize", (Span, "span"), (c_int64, "adds_zero_point_after"))
-ChooseQParams = _struct("ChooseQParams", (c_int64, "ranges steps"))
-Epilogue = _struct(
+Epilogue = struct(
     "Epilogue",
     (c_void_p, "integer_bias bias scale"),
     (c_int32, "formula finish"),
@@ -95,7 +83,7 @@ Epilogue = _struct(
     (c_float, "residual_scale"),
     (c_int32, "residual_zero_point adds_zero_point_after"),
 )
-Conv = _struct(
+Conv = struct(
     "Conv",
     (c_int64 * CONV_AXES, "input_size padding padded_size"),
     (c_int64, "in_channels"),
@@ -106,32 +94,16 @@ Conv = _struct(
     (Epilogue, "epilogue"),
     (c_int64 * 0, "tap_offsets"),
 )
-PoolAxis = _struct("PoolAxis", (c_int64, "input_size output_size kernel stride padding dilation"))
-Pool = _struct(
-    "Pool",
-    (Span, "span"),
-    (PoolAxis.c_type * POOL_AXES, "axes"),
-    (c_int64, "channels vector_channels divisor counts_padding"),
-    (c_int32 * 2, "averaging"),
-    (c_int32, "zero_point"),
-    (c_float, "scale"),
-)
-Copy = _struct(
-    "Copy",
-    (c_int64, "axes"),
-    (c_int64 * COPY_AXES, "size input_strides output_strides"),
-    (c_int64, "element_bytes chunk"),
-)
-Operand = _struct("Operand", (c_int64, "base offset"))
-Instruction = _struct("Instruction", (c_int64, "opcode tasks parameters"), (Operand, "output input other qparams"))
-Program = _struct("Program", (c_int64, "length externals arena_bytes scratch_bytes isa slices threads"))
-SizeStep = _struct("SizeStep", (c_int32, "operator result left right"))
-Template = _struct(
+Operand = struct("Operand", (c_int64, "base offset"))
+Instruction = struct("Instruction", (c_int64, "opcode tasks parameters"), (Operand, "output input other qparams"))
+Program = struct("Program", (c_int64, "length externals arena_bytes scratch_bytes isa slices threads"))
+SizeOperation = struct("SizeOperation", (c_int32, "operator result left right"))
+Template = struct(
     "Template",
-    (c_void_p, "words steps group_lengths"),
-    (c_int64, "word_count step_count first_input input_groups first_result result_groups"),
+    (c_void_p, "words operations group_lengths"),
+    (c_int64, "word_count operation_count first_input input_groups first_result result_groups"),
 )
-Table = _struct("Table", (c_void_p, "values qparams"), (c_int64, "rows columns bits values_stride qparams_stride"))
-Torch = _struct(
+Table = struct("Table", (c_void_p, "values qparams"), (c_int64, "rows columns bits values_stride qparams_stride"))
+Torch = struct(
     "Torch", (c_void_p, "parallel_for tensor_from_blob call_dispatcher delete_tensor"), (c_int32, "float32 cpu")
 )

@@ -13,7 +13,6 @@ from qconvert.model.arrays import Array
 from qconvert.model.layers import per_output_channel
 from qconvert.native import bounds
 from qconvert.native.library import Isa
-from qconvert.native.structs import Opcode
 from qconvert.native.values import Shape, aligned, aligned_empty, ceil_div, round_up, supported
 
 # A transposed kernel grows when it is dilated and split by phase. Beyond this, it has no kernel.
@@ -24,7 +23,7 @@ MOST_ADDED_WEIGHTS = 1 << 26
 class PackedWeights:
     """A plain convolution. `taps` has a row for each tap: its position in the kernel, whose shape is `kernel`."""
 
-    opcode: Opcode
+    c_kernel: str  # the name of the kernel of csrc/conv.h that reads this layout
     groups: int
     group_inputs: int
     group_outputs: int
@@ -42,7 +41,7 @@ class PackedWeights:
     @property
     def is_depthwise(self) -> bool:
         """If so, it counts as one group with an input channel for each output channel."""
-        return self.opcode != Opcode.CONV
+        return self.c_kernel != "conv"
 
 
 class PackedArray(QuantizedArray):
@@ -112,9 +111,9 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
     sums = weight.sum(axis=(2, 3), dtype=np.int32)
     parts = _int8_parts(weight)
     weight, taps = np.concatenate(parts, axis=2), np.concatenate([taps] * len(parts))
-    opcode, overflows, largest_sum = Opcode.DEPTHWISE if is_depthwise else Opcode.CONV, None, None
+    c_kernel, overflows, largest_sum = "depthwise" if is_depthwise else "conv", None, None
     if is_depthwise and kernel == [3, 3] and len(parts) == 1:  # by column, each padded to whole steps
-        opcode, height = Opcode.DEPTHWISE_3X3, round_up(3, isa.depthwise_depth)
+        c_kernel, height = "depthwise_3x3", round_up(3, isa.depthwise_depth)
         weight = _padded(weight.reshape(-1, 3, 3).swapaxes(1, 2), (groups * outputs, 3, height))
         taps = _padded(taps.reshape(3, 3, 2).swapaxes(0, 1), (3, height, 2)).reshape(-1, 2)
     if is_depthwise:
@@ -138,7 +137,7 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
     bias = np.zeros(layer.out_channels, np.float32) if layer.bias is None else layer.bias
     scale, bias = (aligned(values[per_channel(channels)]) for values in (per_output_channel(layer)[0], bias))
     return PackedWeights(
-        opcode, *sizes, taps, tap_length, weights, overflows, largest_sum, per_channel(sums), scale, bias
+        c_kernel, *sizes, taps, tap_length, weights, overflows, largest_sum, per_channel(sums), scale, bias
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert.native import structs, winograd
 from qconvert.native.builder import Builder
+from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.sizes import any_of, maximum, minimum, where
 from qconvert.native.values import MOST_BYTES, Shape, Value, ceil_div, dense_strides, extent, round_up, supported
 from qconvert.native.weights import PackedWeights
@@ -107,7 +108,7 @@ def emit_conv(
         steps = padded_channels // isa.lanes * depth // isa.step_depth
         conv.overflows = builder.table(weights.overflows, np.uint8, steps)
     work = (pixels + 4) * padded_channels * (depth + 32) // (2 * isa.lanes * isa.depth)
-    builder.emit(weights.opcode, chunks * blocks, conv, output, x, residual, qparams, work=work)
+    builder.emit(CKernel(weights.c_kernel, _footprint), chunks * blocks, conv, output, x, residual, qparams, work=work)
 
 
 def _longest_walk(count: int, size: Shape, steps: list[int]) -> int:
@@ -127,3 +128,10 @@ def _chunk_pixels(builder: Builder, pixels: int, blocks: int, overlap: int) -> i
     for_threads = (builder.threads > 1) * ceil_div(2 * builder.threads, blocks)
     chunks = maximum(maximum(pixels // maximum(CHUNK_PIXELS, CHUNK_OVERLAP * overlap), 1), for_threads)
     return round_up(ceil_div(pixels, chunks), builder.isa.tile_rows)
+
+
+def _footprint(conv: Any, has_other: bool) -> Footprint:
+    outputs = conv.pixels * conv.groups * conv.group_outputs
+    is_float = conv.epilogue.formula in (structs.Formula.FLOAT_FUSED, structs.Formula.FLOAT_UNFUSED) and not has_other
+    output_bytes = outputs * (4 if is_float else 1)
+    return Footprint(output_bytes, prod(conv.input_size) * conv.in_channels, outputs * has_other, QPARAMS_BYTES)

@@ -1,22 +1,20 @@
 """Two ways to run a graph: node by node, for tools that look at each, and as a plan of bound kernels, for speed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from qconvert.ir import Graph, Node, Value
+from qconvert.ir import Graph, Node, TensorType, Value
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.backends import Backend, Kernel
+from qconvert.runtime.backends.graphs import GuardFailed, ranks_of
 from qconvert.runtime.failures import explained
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.tensors import data_of, placeholder, tensors_in, without_repeats
+from qconvert.runtime.tensors import data_of, placeholder, tensors_in, type_of, without_repeats
 from qconvert.script.values import CONTAINERS, leaves, map_leaves
-
-
-class GuardFailed(Exception):
-    """A graph does not hold for these inputs."""
 
 
 def operator_of(node: Node) -> Operator:
@@ -65,20 +63,39 @@ class GraphInterpreter:
 
 
 def bind_kernel(backend: Backend, node: Node) -> Kernel:
-    return backend.bind(node) or bind_operator(backend, node)
+    if kernel := backend.bind(node, _NodeByNode(backend)):
+        return kernel
+    operator = operator_of(node)
+    if node.op in backend.aten_functions:
+        operator = replace(operator, function=backend.aten_functions[node.op])
+    return operator.kernel(backend, with_tensors(node, lambda value: placeholder(value.type)))
 
 
-def bind_operator(backend: Backend, node: Node) -> Kernel:
-    return operator_of(node).kernel(backend, with_tensors(node, lambda value: placeholder(value.type)))
+class _NodeByNode(NamedTuple):
+    backend: Backend
+
+    def bind(self, graph: Graph) -> Kernel:
+        return ExecutionPlan(graph, partial(bind_kernel, self.backend)).run
+
+    def run_noting_types(self, graph: Graph, inputs: Sequence[Any]) -> tuple[list[Any], dict[Value, TensorType]]:
+        interpreter = _NotingTypes(self.backend)
+        return interpreter.run(graph, inputs), interpreter.types
 
 
-def ranks_of(node: Node) -> list[int | None]:
-    """None for a number."""
-    return [None if value.is_number else len(value.type.shape) for value in node.outputs]
+class _NotingTypes(GraphInterpreter):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self.types: dict[Value, TensorType] = {}
+
+    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
+        with explained(node.op.partition(".")[0], node.layer, list(args.values())):
+            result = super().run_node(node, args)
+        self.types.update(zip(node.outputs, map(type_of, checked_outputs(result, ranks_of(node))), strict=True))
+        return result
 
 
 def checked_outputs(result: Any, ranks: list[int | None]) -> list[Any]:
-    """At other sizes `unbind` may give more tensors than in the graph, and `squeeze` another rank."""
+    """Raises unless they match the graph. At other sizes `unbind` may give more outputs, or `squeeze` another rank."""
     found = [leaf for leaf in leaves(result) if leaf is not None]
     if [getattr(leaf, "ndim", None) for leaf in found] != ranks:
         raise GuardFailed
@@ -86,7 +103,7 @@ def checked_outputs(result: Any, ranks: list[int | None]) -> list[Any]:
 
 
 def _only_tensors(kernel: Kernel, *inputs: Any) -> list[Any]:
-    """The numbers that a constant node gives are in the graph as literals."""
+    """Drops the numbers that a constant node returns, since the graph holds them as literals."""
     return tensors_in(kernel(*inputs))
 
 

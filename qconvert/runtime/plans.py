@@ -10,8 +10,9 @@ import torch
 from qconvert import passes
 from qconvert.ir import Graph
 from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.graphs import GuardFailed
 from qconvert.runtime.budget import Budget
-from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, GuardFailed, bind_kernel
+from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.sizes import SizeTracker
 from qconvert.runtime.tensors import layouts_of

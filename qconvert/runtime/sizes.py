@@ -18,9 +18,10 @@ from qconvert.ir.ops import REARRANGING, VIEWING
 from qconvert.passes import fix_sizes
 from qconvert.runtime.aten import changes_shape_in_place, has_data_dependent_shape, may_return_view
 from qconvert.runtime.backends import Backend
+from qconvert.runtime.backends.graphs import GuardFailed
 from qconvert.runtime.builder import GraphBuilder, varies
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import GraphInterpreter, GuardFailed
+from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator, define
 from qconvert.runtime.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.script.builtins import ARGUMENT_ERRORS, BUILTINS

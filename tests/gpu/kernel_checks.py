@@ -20,7 +20,7 @@ from qconvert.model import Convolution, Embedding, Geometry, Linear, QuantizedAr
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.backends.triton import tiles
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators import weighted

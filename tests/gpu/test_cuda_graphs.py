@@ -14,7 +14,7 @@ from qconvert.ir import Graph, Node, Storage, TensorType, Value
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import cuda_graphs
 from qconvert.runtime.backends.cuda_graphs import CALLS_FOR_A_GRAPH, GraphPool
-from qconvert.runtime.executor import GuardFailed
+from qconvert.runtime.backends.graphs import GuardFailed
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu` checks the real ones")
 NO_NODES = Graph([], [], [])

@@ -14,7 +14,7 @@ from native.harness import Draw
 from qconvert.engines import ENGINES
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends.triton import launch, tiles
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 from qconvert.runtime.dispatcher import Dispatcher
 
 PRODUCTS = {80: "IMMA", 90: "IGMMA"}

@@ -17,7 +17,7 @@ from qconvert.engines import ENGINES
 from qconvert.runtime import QTensor
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.backends.triton import formulas, launch
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 from qconvert.runtime.dispatcher import Dispatcher
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -22,7 +22,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import qconvert
 from qconvert.engines import ENGINES
 from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.fusion import Triton
 from qconvert.runtime.dispatcher import Dispatcher
 
 pytestmark = pytest.mark.filterwarnings("ignore")

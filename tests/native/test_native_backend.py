@@ -17,14 +17,15 @@ import qconvert
 from qconvert import passes
 from qconvert.engines import ENGINES, choose_engine
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
+from qconvert.native import elementwise, structs
 from qconvert.native import program as native_program
-from qconvert.native import structs
 from qconvert.runtime import backends
 from qconvert.runtime.backends import choose_backend
+from qconvert.runtime.backends.graphs import GuardFailed
 from qconvert.runtime.backends.native import subgraphs
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, GuardFailed, bind_kernel
+from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.plans import Plan
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
 from qconvert.runtime.tensors import data_of, layouts_of, tensors_in, type_of
@@ -164,7 +165,7 @@ def test_a_random_network(seed, monkeypatch):
             assert_identical(result, expected)
             assert plan.only_for is None and "subgraph" in [each.op for each in plan.execution.instructions]
             with monkeypatch.context() as patch:  # by now each subgraph has a program for these sizes
-                patch.setattr(subgraphs, "_NotingTypes", None)
+                patch.setattr(subgraphs.Subgraph, "_run_and_compile", None)
                 assert_identical(plan.execution.run([x]), expected)
     assert_identical(compiled(program, native, x, expects_these_sizes=True)[1].execution.run([x]), expected)
 
@@ -211,7 +212,7 @@ def test_dynamic_layers_share_a_quantized_input_unless_it_is_written(between, ca
 
     monkeypatch.setattr(native_program, "run", noting_opcodes)
     plan.execution.run([x])
-    assert opcodes.count(structs.Opcode.QUANTIZE) == quantizations
+    assert opcodes.count(elementwise.QUANTIZE.opcode(elementwise.Quantize())) == quantizations
 
 
 def test_a_write_through_a_view_reaches_its_base():

@@ -29,7 +29,9 @@ def block(draw, call, x):
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_the_block_is_one_call(isa, monkeypatch):
     monkeypatch.setenv("QCONVERT_ISA", isa.name)
-    monkeypatch.setattr(subgraphs, "_NotingTypes", None)  # no subgraph may fall back to running node by node
+    monkeypatch.setattr(
+        subgraphs.Subgraph, "_run_and_compile", None
+    )  # no subgraph may fall back to running node by node
     for seed in range(12):
         x = Draw(seed).floats((2, (3, 19, 70)[seed % 3], 5, 6))
         ops = check_program(lambda call, x, seed=seed: block(Draw(seed), call, x), x, ENGINE_NAMES[seed % 4])

@@ -129,7 +129,7 @@ def test_c_refuses_a_buffer_that_is_too_small(missing, count):
 def test_c_checks_each_instruction_against_its_operands_at_every_call():
     builder = Builder(ISAS[0])
     x = builder.input(*builder.layout((9,), (1,)), UINT8)
-    builder.emit(structs.Opcode.CLAMP, 1, structs.Clamp(structs.Span(9, 9)), Value.empty((9,), UINT8), x, work=0)
+    builder.emit(elementwise.CLAMP, 1, elementwise.Clamp(structs.Span(9, 9)), Value.empty((9,), UINT8), x, work=0)
     built = builder.build()
     assert [built.reshape([(length,), (1,)], 1) is not None for length in (8, 9, 10)] == [False, True, True]
 
@@ -156,7 +156,7 @@ def test_an_instruction_cannot_touch_more_than_its_operands():
     small, large = Value.empty((8,), UINT8), Value.empty((9,), UINT8)
     for operands in (small, large), (large, small), (large, large.narrow(0, 1, 8)):
         with pytest.raises(ValueError, match="touches 9 bytes"):
-            Builder(ISAS[0]).emit(structs.Opcode.CLAMP, 1, structs.Clamp(structs.Span(9, 9)), *operands, work=0)
+            Builder(ISAS[0]).emit(elementwise.CLAMP, 1, elementwise.Clamp(structs.Span(9, 9)), *operands, work=0)
 
 
 def test_qconvert_isa_caps_the_instruction_set(monkeypatch):

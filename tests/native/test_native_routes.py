@@ -11,7 +11,6 @@ from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, QuantizedArray
 from qconvert.native import weighted, winograd
 from qconvert.native.sizes import hint
-from qconvert.native.structs import Opcode
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def winograd_is_free(monkeypatch):
 def takes_winograd(layer, x, isa):
     builder = native.Builder(isa)
     weighted.static_to_float(builder, declare(builder, x), layer, "fbgemm")
-    (conv,) = (each.parameters for each in builder.instructions if each.opcode == Opcode.CONV)
+    (conv,) = (each.parameters for each in builder.instructions if each.kernel.name == "conv")
     return hint(conv.patch_chunk) > 0
 
 

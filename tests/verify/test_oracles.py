@@ -24,7 +24,8 @@ from verify_calls import (
 
 from qconvert.ir.ops import OPS, ops_where
 from qconvert.model import HalfLinear, Linear, QuantizedArray
-from qconvert.runtime import QTensor, operators
+from qconvert.runtime import QTensor
+from qconvert.runtime.backends.exact import ACTIVATIONS
 from qconvert.runtime.registry import OPERATORS
 from qconvert.verify import oracles
 
@@ -168,7 +169,7 @@ def test_the_oracle_does_not_saturate():
 def test_every_operator_has_a_kernel_and_an_oracle_if_it_computes():
     assert OPERATORS.keys() == OPS.keys()
     assert oracles.ORACLES.keys() == set(ops_where(lambda op: op.computes))
-    assert operators.activations.FUNCTIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
+    assert ACTIVATIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
 
 
 def test_the_oracles_import_neither_torch_nor_the_runtime_nor_an_engine():

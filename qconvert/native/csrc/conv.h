@@ -183,3 +183,5 @@ static void conv_kernel(Call *call, int64_t task) {
 
 static void depthwise_kernel(Call *call, int64_t task) { convolve(call, task, DEPTHWISE, BLOCK_VECTORS); }
 static void depthwise_3x3_kernel(Call *call, int64_t task) { convolve(call, task, DEPTHWISE_3X3, BLOCK_VECTORS); }
+
+#define CONV_KERNELS KERNEL(conv, Conv), KERNEL(depthwise, Conv), KERNEL(depthwise_3x3, Conv)

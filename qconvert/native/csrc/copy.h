@@ -1,5 +1,12 @@
 // Strided copies: changes of memory format, broadcasts, crops and concatenation.
 
+enum { COPY_AXES = 10 };
+
+// A strided copy of elements of any size. Strides count bytes. A task takes `chunk` indices of the last axis but one.
+typedef struct {
+    int64_t axes, size[COPY_AXES], input_strides[COPY_AXES], output_strides[COPY_AXES], element_bytes, chunk;
+} Copy;
+
 // Copies a matrix. Each pair of strides is for its rows and its columns.
 INLINE void copy_matrix(uint8_t *restrict output, const int64_t *output_strides, const uint8_t *restrict input,
                         const int64_t *input_strides, int64_t rows, int64_t columns, int64_t element_bytes) {
@@ -30,3 +37,5 @@ static void copy_kernel(Call *call, int64_t task) {
     else if (bytes == 4) copy_matrix(output, to, input, from, rows, columns, 4);
     else copy_matrix(output, to, input, from, rows, columns, bytes);
 }
+
+#define COPY_KERNELS KERNEL(copy, Copy)

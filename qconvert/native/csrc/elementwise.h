@@ -50,6 +50,11 @@ static void binary_kernel(Call *call, int64_t task) {
     combine_adjacent(op, output + range.begin, a + range.begin, b + range.begin, range.end - range.begin);
 }
 
+typedef struct {
+    Span span;
+    Saturation saturation;
+} Clamp;
+
 static void clamp_kernel(Call *call, int64_t task) {
     const Clamp op = *(const Clamp *)call->parameters;
     const Range range = task_range(&op.span, task);
@@ -65,6 +70,12 @@ static void look_up_kernel(Call *call, int64_t task) {
     uint8_t *output = call->output;
     for (int64_t i = range.begin; i < range.end; i++) output[i] = table[input[i]];
 }
+
+// Releases of torch add the zero point either in a fused multiply-add, or after rounding.
+typedef struct {
+    Span span;
+    int64_t adds_zero_point_after;
+} Quantize;
 
 INLINE Ints quantize(Floats values, Floats inverse_scale, Floats zero_point, bool adds_zero_point_after) {
     if (!adds_zero_point_after) return round_to_ints(fused_multiply_add(values, inverse_scale, zero_point));
@@ -126,6 +137,11 @@ static void min_max_kernel(Call *call, int64_t task) {
     output[2 * task + 1] = high[0] + zero[0];
 }
 
+typedef struct {
+    int64_t ranges;  // the number of (min, max) pairs in the input
+    int64_t steps;   // 255, or 127 with reduce_range
+} ChooseQParams;
+
 // The qparams of dynamic quantization. An input that is not finite gets the scale NaN, so all outputs are NaN.
 static void choose_qparams_kernel(Call *call, int64_t task) {
     (void)task;
@@ -145,3 +161,7 @@ static void choose_qparams_kernel(Call *call, int64_t task) {
     if (isinf(1.0f / (float)scale)) scale = 0.1;
     *output = (QParams){(float)fmax(scale, smallest_scale), (int32_t)fmin(rint(-low / scale), (double)op->steps)};
 }
+
+#define ELEMENTWISE_KERNELS \
+    KERNEL(binary, Binary), KERNEL(clamp, Clamp), KERNEL(look_up, Span), KERNEL(quantize, Quantize), \
+    KERNEL(dequantize, Span), KERNEL(min_max, Span), KERNEL(choose_qparams, ChooseQParams)

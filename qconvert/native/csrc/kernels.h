@@ -47,6 +47,8 @@ enum { BLOCK = BLOCK_VECTORS * LANES };
 
 #include "conv.h"
 
+static const Kernel all_kernels[] = {CONV_KERNELS, ELEMENTWISE_KERNELS, POOL_KERNELS, COPY_KERNELS};
+
 const Isa ISA = {
     .name = ISA_NAME,
     .lanes = LANES,
@@ -57,20 +59,7 @@ const Isa ISA = {
     .tile_vectors = TILE_VECTORS,
     .input_bytes = sizeof(Input),
     .input_offset = INPUT_OFFSET,
-    .kernels = {
-        [OP_CONV] = conv_kernel,
-        [OP_DEPTHWISE] = depthwise_kernel,
-        [OP_DEPTHWISE_3X3] = depthwise_3x3_kernel,
-        [OP_BINARY] = binary_kernel,
-        [OP_CLAMP] = clamp_kernel,
-        [OP_LOOK_UP] = look_up_kernel,
-        [OP_QUANTIZE] = quantize_kernel,
-        [OP_DEQUANTIZE] = dequantize_kernel,
-        [OP_MIN_MAX] = min_max_kernel,
-        [OP_CHOOSE_QPARAMS] = choose_qparams_kernel,
-        [OP_MAX_POOL] = max_pool_kernel,
-        [OP_AVG_POOL] = avg_pool_kernel,
-        [OP_COPY] = copy_kernel,
-    },
+    .kernels = all_kernels,
+    .kernel_count = sizeof(all_kernels) / sizeof(Kernel),
     .sum_bags = sum_bags,
 };

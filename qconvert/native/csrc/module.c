@@ -28,9 +28,19 @@ static PyObject *describe_isas(PyObject *module, PyObject *unused) {
 static PyObject *struct_sizes(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
 #define SIZE(type) #type, (int)sizeof(type)
-    return Py_BuildValue("{sisisisisisisisisisisisi}", SIZE(Binary), SIZE(Clamp), SIZE(ChooseQParams), SIZE(Conv),
-                         SIZE(Pool), SIZE(Copy), SIZE(Instruction), SIZE(Program), SIZE(SizeStep), SIZE(Template),
+    return Py_BuildValue("{sisisisisisi}", SIZE(Instruction), SIZE(Program), SIZE(SizeOperation), SIZE(Template),
                          SIZE(Table), SIZE(Torch));
+}
+
+static PyObject *opcode(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *name;
+    int parameter_bytes;
+    if (!PyArg_ParseTuple(args, "si", &name, &parameter_bytes)) return NULL;
+    for (int i = 0; i < isa_plain.kernel_count; i++)
+        if (!strcmp(isa_plain.kernels[i].name, name) && isa_plain.kernels[i].parameter_bytes == parameter_bytes)
+            return PyLong_FromLong(i);
+    return PyLong_FromLong(-1);
 }
 
 static bool require(bool condition, const char *message) {
@@ -231,6 +241,7 @@ static PyObject *recurrent(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"isas", describe_isas, METH_NOARGS, NULL},
     {"struct_sizes", struct_sizes, METH_NOARGS, NULL},
+    {"opcode", opcode, METH_VARARGS, NULL},
     {"reshape", reshape, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"sum_bags", sum_bags, METH_VARARGS, NULL},

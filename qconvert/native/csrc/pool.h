@@ -1,5 +1,25 @@
 // Max and average pooling of a channels-last input.
 
+enum { POOL_AXES = 3 };  // depth, height, width
+
+// The windows of a pooling along one axis. With a kernel of 0 they are adaptive, and divide the input evenly.
+typedef struct {
+    int64_t input_size, output_size, kernel, stride, padding, dilation;
+} PoolAxis;
+
+// How the sum of a window becomes its average.
+typedef enum { ZERO_POINT_AFTER, ZERO_POINT_BEFORE, ZERO_POINT_FUSED, SUM_TIMES_FACTOR, SUM_OVER_FACTOR } Averaging;
+
+typedef struct {
+    Span span;  // of output pixels
+    PoolAxis axes[POOL_AXES];
+    int64_t channels;
+    int64_t vector_channels;  // the channels below this take averaging[0], and the rest averaging[1]
+    int64_t divisor, counts_padding;  // with a divisor of 0, each window is divided by its own length
+    int32_t averaging[2], zero_point;
+    float scale;  // qnnpack multiplies by it and divides again. It is 1 for the other engines.
+} Pool;
+
 // The input indices that one output index covers along one axis: the first, their number, and that with the padding.
 typedef struct {
     int64_t first, count, padded_count;
@@ -114,3 +134,5 @@ static void avg_pool_kernel(Call *call, int64_t task) {
         }
     }
 }
+
+#define POOL_KERNELS KERNEL(max_pool, Pool), KERNEL(avg_pool, Pool)

@@ -1,4 +1,5 @@
-// The data that Python hands to C. structs.py mirrors these types, field for field.
+// The data that Python hands to C. structs.py mirrors these types, field for field. The parameters that only one
+// family of kernels reads are in that family's header.
 //
 // The kernels trust every size in them. For each call, sizes.c derives those from the shapes of the inputs, and checks
 // each against its buffer.
@@ -10,8 +11,6 @@
 #include <string.h>
 
 enum { CONV_AXES = 4 };  // batch, depth, height, width
-enum { POOL_AXES = 3 };  // depth, height, width
-enum { COPY_AXES = 10 };
 enum { CACHE_LINE = 64 };
 
 typedef struct {
@@ -19,7 +18,7 @@ typedef struct {
     int32_t zero_point;
 } QParams;
 
-// The last step to uint8: add `zero_point` to a rounded value, and clamp to low..high.
+// The last stage of a uint8 result: add `zero_point` to a rounded value, and clamp to low..high.
 typedef struct {
     int32_t zero_point, low, high;
 } Saturation;
@@ -40,22 +39,6 @@ typedef struct {
     float output_multiplier;
     Saturation saturation;
 } Binary;
-
-typedef struct {
-    Span span;
-    Saturation saturation;
-} Clamp;
-
-// Releases of torch add the zero point either in a fused multiply-add, or after rounding.
-typedef struct {
-    Span span;
-    int64_t adds_zero_point_after;
-} Quantize;
-
-typedef struct {
-    int64_t ranges;  // the number of (min, max) pairs in the input
-    int64_t steps;   // 255, or 127 with reduce_range
-} ChooseQParams;
 
 // How accumulators become outputs. epilogue.h has the formulas.
 typedef enum { REQUANTIZE_FBGEMM, REQUANTIZE_ONEDNN, REQUANTIZE_WIDE_BIAS, FLOAT_FUSED, FLOAT_UNFUSED } Formula;
@@ -98,46 +81,6 @@ typedef struct {
     int64_t tap_offsets[];
 } Conv;
 
-// The windows of a pooling along one axis. With a kernel of 0 they are adaptive, and divide the input evenly.
-typedef struct {
-    int64_t input_size, output_size, kernel, stride, padding, dilation;
-} PoolAxis;
-
-// How the sum of a window becomes its average. pool.h has the formulas.
-typedef enum { ZERO_POINT_AFTER, ZERO_POINT_BEFORE, ZERO_POINT_FUSED, SUM_TIMES_FACTOR, SUM_OVER_FACTOR } Averaging;
-
-typedef struct {
-    Span span;  // of output pixels
-    PoolAxis axes[POOL_AXES];
-    int64_t channels;
-    int64_t vector_channels;  // the channels below this take averaging[0], and the rest averaging[1]
-    int64_t divisor, counts_padding;  // with a divisor of 0, each window is divided by its own length
-    int32_t averaging[2], zero_point;
-    float scale;  // qnnpack multiplies by it and divides again. It is 1 for the other engines.
-} Pool;
-
-// A strided copy of elements of any size. Strides count bytes. A task takes `chunk` indices of the last axis but one.
-typedef struct {
-    int64_t axes, size[COPY_AXES], input_strides[COPY_AXES], output_strides[COPY_AXES], element_bytes, chunk;
-} Copy;
-
-typedef enum {
-    OP_CONV,
-    OP_DEPTHWISE,
-    OP_DEPTHWISE_3X3,
-    OP_BINARY,
-    OP_CLAMP,
-    OP_LOOK_UP,
-    OP_QUANTIZE,
-    OP_DEQUANTIZE,
-    OP_MIN_MAX,
-    OP_CHOOSE_QPARAMS,
-    OP_MAX_POOL,
-    OP_AVG_POOL,
-    OP_COPY,
-    OPCODES
-} Opcode;
-
 // What an operand's offset counts from. Constants have absolute addresses, and an absent operand is the constant 0.
 enum { BASE_CONSTANT, BASE_ARENA, BASE_FIRST_EXTERNAL };
 
@@ -147,7 +90,8 @@ typedef struct {
 
 // Its tasks are independent of each other, so they run in any order and on any thread.
 typedef struct {
-    int64_t opcode, tasks;
+    int64_t opcode;  // the index of its kernel in the instruction set's list
+    int64_t tasks;
     int64_t parameters;  // in bytes from the start of the program
     Operand output, input, other, qparams;
 } Instruction;
@@ -163,21 +107,21 @@ static inline const int64_t *external_bytes(const Program *program) {
     return (const int64_t *)(program->instructions + program->length);
 }
 
-// One step of the arithmetic on a program's sizes. Its result and its operands are indices of the program's words.
+// One operation of the arithmetic on a program's sizes. Its result and its operands are indices of the program's words.
 typedef enum { PLUS, MINUS, TIMES, FLOOR_DIVIDE, MAXIMUM, EQUAL, LESS, LARGEST_DIVISOR, REQUIRE } SizeOperator;
 
 typedef struct {
     int32_t operator, result, left, right;
-} SizeStep;
+} SizeOperation;
 
-// A Program whose sizes are still to be filled in, followed by the words that its steps work on.
+// A Program whose sizes are still to be filled in, followed by the words that its operations work on.
 //
 // The first input is the number of threads. The other inputs, and the results, come in groups, such as a shape.
 typedef struct {
     const int64_t *words;
-    const SizeStep *steps;
+    const SizeOperation *operations;
     const int64_t *group_lengths;  // of the inputs, and then of the results
-    int64_t word_count, step_count, first_input, input_groups, first_result, result_groups;
+    int64_t word_count, operation_count, first_input, input_groups, first_result, result_groups;
 } Template;
 
 // Sums of rows of an embedding table, whose values have 8, 4 or 2 bits. bags.h has the formula.
@@ -210,13 +154,21 @@ typedef struct {
     int64_t staged_chunk;       // whose input `scratch` holds, or -1
 } Call;
 
-typedef void (*Kernel)(Call *call, int64_t task);
+typedef struct {
+    const char *name;  // by which Python finds its opcode
+    void (*run)(Call *call, int64_t task);
+    int parameter_bytes;  // Python checks its own copy of the struct against this
+} Kernel;
+
+// The entry for the function NAME_kernel. Each family's header ends with a list of these.
+#define KERNEL(name, Parameters) {#name, name##_kernel, (int)sizeof(Parameters)}
 
 // The kernels for one instruction set, and the sizes that decide how weights are packed for them.
 typedef struct {
     const char *name;
     int lanes, depth, step_depth, depthwise_depth, tile_rows, tile_vectors, input_bytes, input_offset;
-    Kernel kernels[OPCODES];
+    const Kernel *kernels;
+    int kernel_count;
     void (*sum_bags)(int64_t begin, int64_t end, void *bags);
 } Isa;
 

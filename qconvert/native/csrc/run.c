@@ -82,7 +82,7 @@ static void run_whole_slices(int64_t thread, int64_t end, void *context) {
             const int64_t start = read_clock(run, thread);
             Call call = call_of(run, instruction, slice, thread, thread);
             for (int64_t task = 0; task < instruction->tasks; task++)
-                run->isa->kernels[instruction->opcode](&call, task);
+                run->isa->kernels[instruction->opcode].run(&call, task);
             add_time(run, thread, i, start);
         }
     }
@@ -124,7 +124,7 @@ static void run_shared_slices(int64_t thread, int64_t end, void *context) {
                 const int64_t begin = first + ceil_div(instruction->tasks * owner, threads);
                 const int64_t stop = first + ceil_div(instruction->tasks * (owner + 1), threads);
                 for (int64_t task; (task = claim(counter(run, owner), begin, stop)) >= 0; done++)
-                    run->isa->kernels[instruction->opcode](&call, task - first);
+                    run->isa->kernels[instruction->opcode].run(&call, task - first);
             }
             first += instruction->tasks;
             if (done) atomic_fetch_add(&finished->value, done);

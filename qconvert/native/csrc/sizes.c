@@ -13,11 +13,12 @@ static int64_t largest_divisor(int64_t number, int64_t limit) {
 }
 
 bool derive_sizes(const Template *template, int64_t *words) {
-    for (const SizeStep *step = template->steps; step < template->steps + template->step_count; step++) {
-        const int64_t a = words[step->left], b = words[step->right];
+    const SizeOperation *end = template->operations + template->operation_count;
+    for (const SizeOperation *op = template->operations; op < end; op++) {
+        const int64_t a = words[op->left], b = words[op->right];
         if (a < -LARGEST || a > LARGEST || b < -LARGEST || b > LARGEST) return false;
         int64_t result = 0;
-        switch ((SizeOperator)step->operator) {
+        switch ((SizeOperator)op->operator) {
             case PLUS: result = a + b; break;
             case MINUS: result = a - b; break;
             case TIMES:
@@ -36,7 +37,7 @@ bool derive_sizes(const Template *template, int64_t *words) {
                 if (a != b) return false;
                 break;
         }
-        words[step->result] = result;
+        words[op->result] = result;
     }
     return true;
 }

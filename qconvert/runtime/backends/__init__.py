@@ -25,7 +25,7 @@ def _has_onednn() -> bool:
 
 
 def _triton(engine: Engine, device: torch.device) -> Backend:
-    from qconvert.runtime.backends.triton.backend import Triton  # it imports Triton, which a CPU build of torch lacks
+    from qconvert.runtime.backends.triton.fusion import Triton  # it imports Triton, which a CPU build of torch lacks
 
     return Triton(engine, device)
 

@@ -1,30 +1,23 @@
-"""Average pooling and `mean`, rounded as torch 2.13 rounds them.
-
-Torch picks among several kernels by engine, memory format and channel count. Each rounds exact halves in its own
-way, and a quarter of all 2x2 averages are exact halves, so this module makes the same choice.
-"""
+"""Average pooling and `mean` in torch, by the rules of `engines/pooling.py`."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from qconvert.engines.base import Rounding
+from qconvert.engines.pooling import ON_QNNPACK, VECTOR_CHANNELS, PoolInput, adaptive_rule, avg_pool_rule, mean_rule
 from qconvert.runtime.backends.rounding import fma, inverse, quantize, single, to_integers
 from qconvert.runtime.tensors import QParams, QTensor, is_channels_last
 
 Pools = tuple[Callable[..., Tensor], ...]  # for one, two and three spatial axes
 AVERAGE_POOLS: Pools = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)
 ADAPTIVE_POOLS: Pools = (functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d)
-VECTOR_CHANNELS = 16  # the vector width of torch's channels-last kernel with AVX-512
 MOST_GLOBAL_PIXELS = 1 << 16  # float32 holds the sum of so many bytes exactly
-Formula = Literal[
-    "qnnpack", "zero point after", "zero point before", "zero point fused", "sum times factor", "sum over count"
-]
 
 
 class Windows(NamedTuple):
@@ -41,45 +34,13 @@ class Windows(NamedTuple):
         return self._replace(kernel=[1, *self.kernel], stride=[1, *self.stride], padding=[0, *self.padding])
 
 
-class Rule(NamedTuple):
-    """How torch's loop over whole vectors of channels rounds, and how its scalar loop for the other channels does."""
-
-    vector_loop: Formula
-    scalar_loop: Formula
-
-
-ON_QNNPACK = Rule("qnnpack", "qnnpack")
-
-
-def avg_pool_rule(x: QTensor, windows: Windows, rounding: Rounding) -> Rule:
-    """For two or three spatial axes."""
-    rank = len(windows.kernel)
-    if _runs_on_qnnpack(x, rounding) and rank == 2 and not windows.ceil_mode:
-        return ON_QNNPACK
-    is_vectorized = x.ndim == rank + 2 and (rank == 3 or is_channels_last(x.data))
-    return Rule("zero point after" if is_vectorized else "zero point before", "zero point before")
-
-
-def adaptive_rule(x: QTensor, size: Sequence[int], rounding: Rounding) -> Rule:
-    """For two or three spatial axes."""
-    axes = zip(x.shape[-len(size) :], size, strict=True)
-    if _runs_on_qnnpack(x, rounding) and len(size) == 2 and all(count and not length % count for length, count in axes):
-        return ON_QNNPACK
-    if x.ndim == len(size) + 2 and is_channels_last(x.data):
-        return Rule("zero point fused", "zero point before")
-    return Rule("sum times factor", "sum times factor")
-
-
-def mean_rule(x: QTensor, dims: list[int], rounding: Rounding) -> Rule | None:
-    """None if torch sums floats. Otherwise `dims` are the last axes."""
-    if _runs_on_qnnpack(x, rounding) and x.ndim == 4 and dims == [2, 3]:
-        return ON_QNNPACK
-    is_innermost = sorted(dim % max(x.ndim, 1) for dim in dims) == list(range(x.ndim - len(dims), x.ndim))
-    return Rule("sum over count", "sum over count") if is_innermost and x.data.is_contiguous() else None
+def pool_input(x: QTensor, rounding: Rounding) -> PoolInput:
+    is_on_qnnpack = rounding == "qnnpack" and x.data.dtype == torch.uint8
+    return PoolInput(x.shape, is_on_qnnpack, is_channels_last(x.data), x.data.is_contiguous())
 
 
 def with_height_of_one(x: QTensor) -> QTensor:
-    """Torch pools a sequence as such an image."""
+    """Torch pools a sequence as an image of height 1."""
     return x.with_data(x.data.unsqueeze(-2))
 
 
@@ -91,7 +52,8 @@ def avg_pool(x: QTensor, windows: Windows, rounding: Rounding) -> Tensor:
     def pool(values: Tensor, divisor: int | None) -> Tensor:
         return AVERAGE_POOLS[rank - 1](values, *windows._replace(divisor=divisor))
 
-    values, rule = x.data.double().sub_(qparams.zero_point), avg_pool_rule(x, windows, rounding)
+    rule = avg_pool_rule(pool_input(x, rounding), rank, windows.ceil_mode)
+    values = x.data.double().sub_(qparams.zero_point)
     ones = values.new_ones(1, *x.shape[-rank:])
     sums, divisors = pool(values, 1).float(), (pool(ones, 1) / pool(ones, windows.divisor)).round().float()[0]
     if rule == ON_QNNPACK:
@@ -109,7 +71,7 @@ def adaptive_avg_pool(x: QTensor, size: Sequence[int], rounding: Rounding) -> Te
         return adaptive_avg_pool(with_height_of_one(x), [1, *size], rounding).squeeze(-2)
     if list(size) == [1, 1, 1]:
         return mean(x, [-1, -2, -3], True, rounding)
-    lengths, rule = x.shape[-rank:], adaptive_rule(x, size, rounding)
+    lengths, rule = x.shape[-rank:], adaptive_rule(pool_input(x, rounding), size)
     if list(size) == [1, 1] and rule != ON_QNNPACK and _is_small_and_vectorized(x.data):
         return _global_average(x)
     extents = [
@@ -132,7 +94,7 @@ def adaptive_avg_pool(x: QTensor, size: Sequence[int], rounding: Rounding) -> Te
 
 
 def mean(x: QTensor, dims: list[int], keepdim: bool, rounding: Rounding) -> Tensor:
-    data, qparams, rule = x.data, x.qparams, mean_rule(x, dims, rounding)
+    data, qparams, rule = x.data, x.qparams, mean_rule(pool_input(x, rounding), dims)
     if rule is None:
         values = x.dequantize()
         return quantize((values if is_channels_last(values) else values.contiguous()).mean(dims, keepdim), qparams)
@@ -161,10 +123,6 @@ def _window_lengths(length: int, count: int, device: torch.device) -> Tensor:
     """The length of each of the `count` windows into which adaptive pooling divides an axis."""
     lengths = [-(-(index + 1) * length // count) - index * length // count for index in range(count)]
     return torch.tensor(lengths, dtype=torch.float32, device=device)
-
-
-def _runs_on_qnnpack(x: QTensor, rounding: Rounding) -> bool:
-    return rounding == "qnnpack" and x.data.dtype == torch.uint8
 
 
 def _as_scalar_loop(sums: Tensor, divisors: Tensor, qparams: QParams) -> Tensor:

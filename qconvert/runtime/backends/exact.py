@@ -1,7 +1,7 @@
 """The `exact` backend: int32 accumulation, then the engine's own rounding. Other backends override parts of it."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +16,7 @@ from qconvert.ir import Graph, Node
 from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
 from qconvert.runtime.backends import averages, rounding
 from qconvert.runtime.backends.embedding_tables import Bags, Table, sum_as_fbgemm, sum_in_any_order, table_of
+from qconvert.runtime.backends.graphs import NodeByNode
 from qconvert.runtime.backends.int_gemm import Accumulator
 from qconvert.runtime.backends.torchao_dynamic import dynamic_kernel
 from qconvert.runtime.tensors import QParams, QTensor, from_array
@@ -25,6 +26,18 @@ PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
 Kernel = Callable[..., Any]
 Weighted = Convolution | Linear | SparseLinear
 MAX_POOLS: tuple[Callable[..., Tensor], ...] = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "elu": torch.ops.aten.elu.default,
+    "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
+    "hardsigmoid": functional.hardsigmoid,
+    "hardswish": functional.hardswish,
+    "leaky_relu": functional.leaky_relu,
+    "mul": torch.mul,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "threshold": torch.threshold,
+}
 
 
 class Backend:
@@ -32,7 +45,8 @@ class Backend:
 
     name = "exact"
     precision = torch.float64  # wide enough that summation order does not change a quantized result
-    fuses_operators = False  # whether a run of them is faster as one plan
+    fuses_operators = False  # whether a run of operators is faster as one plan
+    aten_functions: Mapping[str, Kernel] = {}  # what a plan calls in place of these ATen overloads
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         self.engine, self.device = engine, device
@@ -60,7 +74,7 @@ class Backend:
         """The backend's own passes, which follow the common ones."""
         return graph
 
-    def bind(self, node: Node) -> Kernel | None:
+    def bind(self, node: Node, fallback: NodeByNode) -> Kernel | None:
         """The kernel of a node that `optimize` made, or None for any other node."""
         return None
 
@@ -91,7 +105,7 @@ class Backend:
         return None
 
     def sum_bags(self, table: Table, bags: Bags) -> Tensor:
-        """The order of fbgemm takes a step for each index of the longest bag, and so has to read the offsets."""
+        """Summing in fbgemm's order loops over the indices of the longest bag, and so has to read the offsets."""
         is_exact = self.precision == torch.float64 and self.device.type == "cpu" and not is_recording()
         return (sum_as_fbgemm if is_exact else sum_in_any_order)(table, bags)
 

@@ -1,6 +1,5 @@
 """Activation functions on quantized tensors."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.runtime.backends import Backend, Kernel
+from qconvert.runtime.backends.exact import ACTIVATIONS
 from qconvert.runtime.backends.rounding import clamp_bounds, quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
@@ -16,29 +16,17 @@ from qconvert.runtime.operators.movement import in_place, int_repr, make_quantiz
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define, define_by_float_op
 from qconvert.runtime.tensors import QTensor
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "elu": torch.ops.aten.elu.default,
-    "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
-    "hardsigmoid": functional.hardsigmoid,
-    "hardswish": functional.hardswish,
-    "leaky_relu": functional.leaky_relu,
-    "mul": torch.mul,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "threshold": torch.threshold,
-}
 # Torch's fixed output scale and zero point for functions whose range is 0..1 (sigmoid) and -1..1 (tanh).
 UNIT_QPARAMS = {torch.uint8: (2**-8, 0), torch.int8: (2**-8, -128), torch.int32: (2**-32, 0)}
 SIGNED_UNIT_QPARAMS = {torch.uint8: (2**-7, 128), torch.int8: (2**-7, 0), torch.int32: (2**-31, 0)}
 PRELU_TOLERANCE = 0.05
 
 
-@define(returns_kernel=True, float_op=lambda x, function, parameters: FUNCTIONS[function](x, *parameters))
+@define(returns_kernel=True, float_op=lambda x, function, parameters: ACTIVATIONS[function](x, *parameters))
 def activation(
     backend: Backend, x: QTensor, scale: float, zero_point: int, function: str, parameters: tuple[Any, ...] = ()
 ) -> Kernel:
-    return backend.elementwise(FUNCTIONS[function], parameters, x.qparams, x.with_qparams(scale, zero_point))
+    return backend.elementwise(ACTIVATIONS[function], parameters, x.qparams, x.with_qparams(scale, zero_point))
 
 
 @define(returns_kernel=True, float_op=torch.clamp)

@@ -3,6 +3,6 @@
 backend.py runs one operator at a time. lowering.py and subgraphs.py compile a run of a graph's nodes into one call.
 """
 
-from qconvert.runtime.backends.native.backend import Native
+from qconvert.runtime.backends.native.subgraphs import Native
 
 __all__ = ["Native"]

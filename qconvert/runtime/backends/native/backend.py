@@ -13,7 +13,7 @@ from torch import Tensor
 from qconvert import native
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
-from qconvert.ir import Graph, Node, TensorType
+from qconvert.ir import TensorType
 from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, TorchaoLinear
 from qconvert.native import elementwise, movement, pooling, weighted
 from qconvert.native.values import aligned, channels_last, memory_order, supported
@@ -35,24 +35,15 @@ Build = Callable[..., native.Value]
 Order = Callable[..., Sequence[int]]
 
 
-class Native(Backend):
+class NativeOperators(Backend):
+    """`subgraphs.Native` adds the compiling of graphs."""
+
     name = "native"
-    fuses_operators = True
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
         self.isa = native.choose_isa()
         self._tables: WeakKeyDictionary[Table, native.bags.Table | None] = WeakKeyDictionary()
-
-    def optimize(self, graph: Graph) -> Graph:
-        from qconvert.runtime.backends.native import subgraphs  # it needs the operators, which need the backends
-
-        return subgraphs.gather(self, graph)
-
-    def bind(self, node: Node) -> Kernel | None:
-        from qconvert.runtime.backends.native import subgraphs
-
-        return subgraphs.bind(self, node)
 
     def prepare(self, layer: Layer) -> None:
         if isinstance(layer, Embedding):  # a row then spans fewer cache lines, and NumPy asks for huge pages

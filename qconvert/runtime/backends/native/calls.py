@@ -41,7 +41,7 @@ def guard_layout(shape: Shape, strides: Shape) -> None:
 
 
 def declare_output(builder: native.Builder, value: native.Value, example: TensorType) -> native.Value:
-    """It gets its axes in the order in which they are in the example."""
+    """The output gets the same order of axes in memory as the example."""
     order = memory_order(example.shape, example.strides)
     strides = dense_strides(example.shape, order)
     axes = zip(example.shape, strides, example.strides, strict=True)
@@ -70,11 +70,13 @@ class NativeCall:
 
     def __init__(self) -> None:
         self.programs: tuple[Compiled, ...] = ()
-        self._latest: tuple[Any, Any] = None, None  # most calls have the sizes of the one before
+        # The latest call's program with its sizes, which most calls can use again. It holds the `Compiled` too, and so
+        # keeps alive the memory to which that program points, even after the program has been dropped from `programs`.
+        self._latest: tuple[Any, Any] = None, None
         self._budget, self.refused = Budget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
 
     def add_program(self, inputs: tuple[TensorType, ...], compile: Callable[[], Compiled]) -> None:
-        """For inputs that none takes. Does nothing if there is no kernel for them, or if it would not pay."""
+        """Compiles a program for inputs that none takes, unless there is no kernel for them or it would not pay."""
         if any(0 in each.shape for each in inputs) or inputs in self.refused or not self._budget.allows(inputs):
             return
         try:
@@ -133,7 +135,7 @@ def is_plain(data: Any) -> bool:
 
 
 def memory_of(data: Tensor) -> program.Memory:
-    """From its first element to the end of its storage."""
+    """The memory from the tensor's first element to the end of its storage."""
     skipped: Any = data.storage_offset()
     return data.data_ptr(), data.untyped_storage().nbytes() - (skipped and skipped * data.element_size())
 

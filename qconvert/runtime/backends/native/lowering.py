@@ -5,28 +5,26 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate, product
 from operator import mul
-from typing import Any
 
 import numpy as np
 import torch
 
 from qconvert import native
 from qconvert.engines.base import Dense, Rounding
+from qconvert.engines.pooling import ON_QNNPACK, PoolInput, mean_rule
 from qconvert.ir import Node, TensorType, Value
 from qconvert.ir.ops import layers_in
 from qconvert.model import HalfLinear
-from qconvert.model.arrays import Array
 from qconvert.native import elementwise, movement, pooling, weighted
 from qconvert.native.elementwise import Bounds
 from qconvert.native.sizes import guard
 from qconvert.native.values import Shape, ceil_div, memory_order, supported
-from qconvert.runtime.backends.exact import Backend
+from qconvert.runtime.backends.exact import ACTIVATIONS, Backend
 from qconvert.runtime.backends.fused import Clamped, FloatResidual, Fused, qparams_of
-from qconvert.runtime.backends.native.backend import Native
+from qconvert.runtime.backends.graphs import ranks_of
+from qconvert.runtime.backends.native.backend import NativeOperators
 from qconvert.runtime.backends.native.calls import DTYPES
 from qconvert.runtime.backends.rounding import clamp_bounds
-from qconvert.runtime.executor import ranks_of
-from qconvert.runtime.registry import OPERATORS
 from qconvert.runtime.tensors import QTensor, is_channels_last, placeholder
 
 
@@ -35,7 +33,7 @@ class Lowering:
 
     def __init__(
         self,
-        backend: Native,
+        backend: NativeOperators,
         builder: native.Builder,
         types: dict[Value, TensorType],
         values: dict[Value, native.Value],
@@ -55,7 +53,7 @@ class Lowering:
         return results
 
     def whole_shape(self, x: native.Value) -> Shape:
-        """With the whole batch, and not one slice of it."""
+        """The shape with the whole batch, of which the program may see only one slice."""
         return (x.shape[0] * self.builder.slices, *x.shape[1:]) if x.shape else ()
 
     def is_last(self, x: Value) -> bool:
@@ -69,22 +67,17 @@ class Lowering:
     def input(self, node: Node) -> native.Value:
         return self.values[node.inputs[0]]
 
-    def table(self, node: Node, x: Value, shape: tuple[int, ...] = (256,), **changed_args: Any) -> Array:
-        """What `exact` makes of each of the 256 values that `x` can hold."""
-        every_byte = QTensor(torch.arange(256, dtype=torch.uint8, device="cpu").view(shape), *self.values[x].quantized)
-        args = {
-            name: [every_byte] if name == "tensors" else every_byte if arg is x else arg
-            for name, arg in node.args.items()
-        }
-        return OPERATORS[node.op].run(self.exact, (), args | changed_args).data.flatten().numpy()
+    def every_byte(self, x: Value, shape: tuple[int, ...] = (256,)) -> QTensor:
+        """The 256 values that `x` can hold. What `exact` makes of them is the table for a look-up."""
+        return QTensor(torch.arange(256, dtype=torch.uint8, device="cpu").view(shape), *self.values[x].quantized)
 
 
 def _qparams(node: Node) -> native.QParams:
     return native.QParams(*qparams_of(node.outputs[0])[:2])
 
 
-def _target(step: Clamped) -> tuple[native.QParams, Bounds]:
-    return _qparams(step.node), step.bounds
+def _target(clamped: Clamped) -> tuple[native.QParams, Bounds]:
+    return _qparams(clamped.node), clamped.bounds
 
 
 def _layer(lowering: Lowering, node: Node) -> tuple[native.Builder, native.Value, Dense, Rounding]:
@@ -143,7 +136,9 @@ def _clamp(lowering: Lowering, node: Node) -> native.Value:
 
 
 def _activation(lowering: Lowering, node: Node) -> native.Value:
-    table = lowering.table(node, node.inputs[0])
+    source, function = lowering.every_byte(node.inputs[0]), ACTIVATIONS[node.args["function"]]
+    kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.outputs[0]))
+    table = kernel(source).data.numpy()
     return elementwise.look_up(lowering.builder, lowering.input(node), table, _qparams(node))
 
 
@@ -153,7 +148,9 @@ def _cat(lowering: Lowering, node: Node) -> native.Value:
     is_along_channels, result = node.args["dim"] == 1 and all(are_last), lowering.types[node.outputs[0]]
     parts = []
     for x in node.inputs:
-        table = lowering.table(node, x, (1, 256, 1, 1) if is_along_channels else (1, 256), dim=1)
+        source = lowering.every_byte(x, (1, 256, 1, 1) if is_along_channels else (1, 256))
+        kernel = lowering.exact.cat([source], 1, qparams_of(node.outputs[0]), node.args["relu"])
+        table = kernel(source).data.flatten().numpy()
         part = replace(lowering.values[x], qparams=_qparams(node))
         is_identity = np.array_equal(table, np.arange(256))
         parts.append(part if is_identity else elementwise.look_up(lowering.builder, part, table, _qparams(node)))
@@ -176,11 +173,9 @@ def _average(pool: Callable[..., native.Value]) -> "Rule":
 def _mean(lowering: Lowering, node: Node) -> native.Value:
     """Torch sums integers in two cases. Any other mean is a float sum, whose result depends on its order."""
     x, dims = node.inputs[0], node.args["dims"]
-    axes = len(x.type.shape)
-    as_qnnpack = lowering.rounding == "qnnpack" and axes == 4 and dims == [2, 3]
-    is_innermost = 0 < len(dims) < axes and sorted(dim % axes for dim in dims) == list(range(axes - len(dims), axes))
-    supported(as_qnnpack or (is_innermost and lowering.is_contiguous(x)), "it is a float sum")
-    result = pooling.innermost_mean(lowering.builder, lowering.input(node), len(dims), as_qnnpack)
+    rule = mean_rule(PoolInput(x.type.shape, lowering.rounding == "qnnpack", False, lowering.is_contiguous(x)), dims)
+    supported(rule and 0 < len(dims) < len(x.type.shape), "it is a float sum")
+    result = pooling.innermost_mean(lowering.builder, lowering.input(node), len(dims), rule == ON_QNNPACK)
     return result.view((*result.shape, *[1] * len(dims))) if node.args["keepdim"] else result
 
 

@@ -80,7 +80,7 @@ def time_steps(
 
 
 def _exactly(x: Tensor | None) -> Memory:
-    """Of a contiguous tensor."""
+    """The memory of a contiguous tensor, without the rest of its storage."""
     if x is None:
         return bags.ABSENT
     address, available = memory_of(x)

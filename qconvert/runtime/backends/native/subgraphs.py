@@ -16,7 +16,8 @@ from qconvert.ir.ops import op_def
 from qconvert.native.sizes import guard, maximum
 from qconvert.native.values import extent, supported
 from qconvert.runtime.backends.exact import Kernel
-from qconvert.runtime.backends.native.backend import Native
+from qconvert.runtime.backends.graphs import GuardFailed, NodeByNode
+from qconvert.runtime.backends.native.backend import NativeOperators
 from qconvert.runtime.backends.native.calls import (
     Compiled,
     NativeCall,
@@ -33,19 +34,9 @@ from qconvert.runtime.backends.native.lowering import (
     permutation,
     split_axis,
 )
-from qconvert.runtime.executor import (
-    GraphInterpreter,
-    GuardFailed,
-    bind_operator,
-    checked_outputs,
-    operator_of,
-    ranks_of,
-    with_tensors,
-)
-from qconvert.runtime.failures import explained
-from qconvert.runtime.tensors import placeholder, type_of
+from qconvert.runtime.tensors import type_of
 
-VIEWS = RESHAPES.keys() | PERMUTES | SPLITS  # unless they have to copy
+VIEWS = RESHAPES.keys() | PERMUTES | SPLITS  # each gives a view, unless the strides force a copy
 SLICE_BYTES = 1 << 19  # of the largest tensor of a slice, so that it stays in a core's own cache
 MOST_SLICED_WEIGHTS = 1 << 25  # each slice reads all weights, which is cheap only from the shared cache
 PAIRED_WEIGHTS = 8  # with weights so many times a sample's largest tensor, it pays to read them for two at once
@@ -65,25 +56,25 @@ PYTHON_BINDINGS = {
 Types = dict[Value, TensorType]
 
 
-def gather(backend: Native, graph: Graph) -> Graph:
-    can_compile = partial(_has_kernel, backend)
-    fuse = partial(passes.fuse_float_residuals, can_compile=can_compile)
-    partition = partial(passes.partition, can_compile=can_compile, is_view=_is_view)
-    return passes.run_passes(graph, [fuse, passes.gather_dynamic_layers, partition])
+class Native(NativeOperators):
+    fuses_operators = True
+    aten_functions = PYTHON_BINDINGS
 
+    def optimize(self, graph: Graph) -> Graph:
+        can_compile = partial(_has_kernel, self)
+        fuse = partial(passes.fuse_float_residuals, can_compile=can_compile)
+        partition = partial(passes.partition, can_compile=can_compile, is_view=_is_view)
+        return passes.run_passes(graph, [fuse, passes.gather_dynamic_layers, partition])
 
-def bind(backend: Native, node: Node) -> Kernel | None:
-    if node.op in PYTHON_BINDINGS:
-        operator = replace(operator_of(node), function=PYTHON_BINDINGS[node.op])
-        return operator.kernel(backend, with_tensors(node, lambda value: placeholder(value.type)))
-    if node.op != "subgraph":
-        return None
-    first, *others = (graph := node.args["graph"]).nodes
-    if not others and first.op == "linear_dynamic":  # its own kernel is the same program, and is built already
-        x, layer, reduce_range = first.args.values()
-        call, checked = backend.dynamic_call(layer, len(x.type.shape), reduce_range), bind_operator(backend, first)
-        return lambda x: results[0] if (results := call(x)) else checked(x)
-    return Subgraph(backend, graph)
+    def bind(self, node: Node, fallback: NodeByNode) -> Kernel | None:
+        if node.op != "subgraph":
+            return None
+        first, *others = (graph := node.args["graph"]).nodes
+        if not others and first.op == "linear_dynamic":  # its own kernel is the same program, and is built already
+            x, layer, reduce_range = first.args.values()
+            call, checked = self.dynamic_call(layer, len(x.type.shape), reduce_range), fallback.bind(graph)
+            return lambda x: (call(x) or checked([x]))[0]
+        return Subgraph(self, graph, fallback)
 
 
 class Subgraph:
@@ -91,8 +82,9 @@ class Subgraph:
     them the nodes run one by one, and a program is built from what they gave.
     """
 
-    def __init__(self, backend: Native, graph: Graph) -> None:
-        self._backend, self._fused = backend, passes.run_passes(graph, [passes.fuse_epilogues])
+    def __init__(self, backend: NativeOperators, graph: Graph, fallback: NodeByNode) -> None:
+        self._backend, self._fallback = backend, fallback
+        self._fused = passes.run_passes(graph, [passes.fuse_epilogues])
         parts = (node.args["graph"].nodes if node.op == "float_residual" else [node] for node in graph.nodes)
         self._graph = Graph(graph.inputs, [node for nodes in parts for node in nodes], graph.outputs)
         self.call = NativeCall()
@@ -109,10 +101,10 @@ class Subgraph:
         return seconds
 
     def _run_and_compile(self, tensors: Sequence[Any]) -> list[Any]:
-        interpreter, given = _NotingTypes(self._backend), tuple(map(type_of, tensors))
-        results = interpreter.run(self._graph, tensors)
+        given = tuple(map(type_of, tensors))
+        results, types = self._fallback.run_noting_types(self._graph, tensors)
         if self.call.takes(*tensors):
-            self._add_program(interpreter.types | dict(zip(self._graph.inputs, given, strict=True)))
+            self._add_program(types | dict(zip(self._graph.inputs, given, strict=True)))
             if self.call.programs and given in self.call.refused:
                 raise GuardFailed  # a node has no kernel at these sizes, and the plan made for them will leave it out
         return results
@@ -153,24 +145,12 @@ class Subgraph:
         return replace(Compiled.of(builder, [types[x] for x in graph.inputs], outputs), nodes=nodes)
 
 
-class _NotingTypes(GraphInterpreter):
-    def __init__(self, backend: Native) -> None:
-        super().__init__(backend)
-        self.types: Types = {}
-
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        with explained(node.op.partition(".")[0], node.layer, list(args.values())):
-            result = super().run_node(node, args)
-        self.types.update(zip(node.outputs, map(type_of, checked_outputs(result, ranks_of(node))), strict=True))
-        return result
-
-
 def _is_view(node: Node) -> bool:
     return node.op in VIEWS and node.outputs[0].storage is node.inputs[0].storage
 
 
-def _has_kernel(backend: Native, node: Node) -> bool:
-    """Found by lowering the node alone."""
+def _has_kernel(backend: NativeOperators, node: Node) -> bool:
+    """Tries to lower the node on its own."""
     if node.op not in RULES or any(value.is_number for value in node.inputs):
         return False
     nodes = node.args["graph"].nodes if "graph" in node.args else [node]
@@ -181,7 +161,7 @@ def _has_kernel(backend: Native, node: Node) -> bool:
         results = Lowering(backend, builder, types, values).lower(node)
     except native.NoKernel:
         return False
-    return results[0].shape == node.outputs[0].type.shape  # unless its input was reshaped in place
+    return results[0].shape == node.outputs[0].type.shape  # they differ if its input was later reshaped in place
 
 
 def _weight_count(graph: Graph) -> int:

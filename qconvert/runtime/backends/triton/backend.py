@@ -1,7 +1,7 @@
 """The backend's methods. What has no kernel, as qint32, an empty tensor or a bad argument, is left to `exact`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
+from qconvert.engines.pooling import MOST_SUMMED, adaptive_rule, avg_pool_rule, mean_rule
 from qconvert.errors import Unsupported, summary
-from qconvert.ir import Graph, Node
+from qconvert.ir import Graph
 from qconvert.model import HalfLinear
 from qconvert.runtime.backends import averages, rounding
 from qconvert.runtime.backends.averages import Windows
@@ -20,19 +21,18 @@ from qconvert.runtime.backends.exact import Backend, Kernel, Weighted
 from qconvert.runtime.backends.fused import relu_bounds
 from qconvert.runtime.backends.triton import bags, dynamic, elementwise, formulas, pooling, strides
 from qconvert.runtime.backends.triton.layers import PADDING_BYTES, Input, PackedLayer
+from qconvert.runtime.backends.triton.windows import Axis
 from qconvert.runtime.tensors import PLAIN_TYPES, QParams, QTensor, data_of
 from qconvert.torch_compat import is_recording, suggests_channels_last
-
-if TYPE_CHECKING:
-    from qconvert.runtime.backends.triton.windows import Axis
 
 BYTES = (torch.uint8, torch.int8)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Triton(Backend):
+class TritonOperators(Backend):
+    """`fusion.Triton` adds the fusing of graphs."""
+
     name = "triton"
-    fuses_operators = True
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
@@ -43,16 +43,6 @@ class Triton(Backend):
             except Exception as error:
                 raise Unsupported(f"Triton cannot start ({summary(error)})", "Use the backend exact.") from error
             self._graphs = GraphPool(device)
-
-    def optimize(self, graph: Graph) -> Graph:
-        from qconvert.runtime.backends.triton import fusion  # it needs the operators, which need the backends
-
-        return fusion.fuse(graph)
-
-    def bind(self, node: Node) -> Kernel | None:
-        from qconvert.runtime.backends.triton import fusion
-
-        return fusion.bind(self, node)
 
     def replaying(self, graph: Graph, run: Run) -> Run:
         return self._graphs.replaying(graph, run) if self._graphs else run
@@ -194,7 +184,7 @@ class Triton(Backend):
         axes = pooling.sliding_axes(x.shape[-rank:], *windows[:3], [1] * rank, windows.ceil_mode)
         if not (axes and self._pools(x, axes) and (windows.divisor is None or windows.divisor > 0)):
             return super().avg_pool(x, windows)
-        rule = averages.avg_pool_rule(x, windows, self.engine.rounding())
+        rule = avg_pool_rule(averages.pool_input(x, self.engine.rounding()), rank, windows.ceil_mode)
         result = pooling.average(_batch(x, rank), axes, x.qparams, rule, windows)
         return _like_torch(x, result, may_be_channels_last=rank == 2)
 
@@ -206,21 +196,21 @@ class Triton(Backend):
         axes = pooling.adaptive_axes(x.shape[-rank:], size) if min(size) > 0 and x.ndim > rank else None
         if not (axes and self._pools(x, axes)):
             return super().adaptive_avg_pool(x, size)
-        rule = averages.adaptive_rule(x, size, self.engine.rounding())
+        rule = adaptive_rule(averages.pool_input(x, self.engine.rounding()), size)
         result = pooling.average(_batch(x, rank), axes, x.qparams, rule, None)
         return _like_torch(x, result, may_be_channels_last=rank == 2 and max(size) > 1 and x.shape[1] > 1)
 
     def mean(self, x: QTensor, dims: list[int], keepdim: bool) -> QTensor:
-        rule, kept = averages.mean_rule(x, dims, self.engine.rounding()), x.shape[: x.ndim - len(dims)]
+        rule, kept = mean_rule(averages.pool_input(x, self.engine.rounding()), dims), x.shape[: x.ndim - len(dims)]
         is_valid = rule and dims and all(-x.ndim <= dim < x.ndim for dim in dims) and self.takes(x)
-        if not (rule and is_valid and x.data.numel() // kept.numel() <= pooling.MOST_SUMMED):
+        if not (rule and is_valid and x.data.numel() // kept.numel() <= MOST_SUMMED):
             return super().mean(x, dims, keepdim)
         rows = x.data.reshape(kept.numel(), 1, -1) if x.data.is_contiguous() else x.data
         axes = pooling.adaptive_axes(rows.shape[2:], [1] * (rows.ndim - 2))
         means = pooling.average(rows, axes, x.qparams, rule, None).flatten()
         return x.with_data(means.view((*kept, *[1] * len(dims) * keepdim)))
 
-    def _pools(self, x: QTensor, axes: "list[Axis]") -> bool:
+    def _pools(self, x: QTensor, axes: list[Axis]) -> bool:
         return x.ndim - len(axes) in (1, 2) and pooling.fits(axes) and self.takes(x)
 
 

@@ -14,18 +14,26 @@ from qconvert.passes.subgraphs import subgraph_node
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.exact import Kernel
 from qconvert.runtime.backends.fused import FloatResidual, Fused, qparams_of
+from qconvert.runtime.backends.graphs import NodeByNode
 from qconvert.runtime.backends.triton import elementwise, formulas, strides
-from qconvert.runtime.backends.triton.backend import Triton
+from qconvert.runtime.backends.triton.backend import TritonOperators
 from qconvert.runtime.backends.triton.formulas import Binary, Operand, Target
-from qconvert.runtime.executor import ExecutionPlan, bind_kernel
 from qconvert.runtime.tensors import QTensor, as_unsigned
 
 FUSED_OPS = ("fused", "float_residual")
 
 
-def fuse(graph: Graph) -> Graph:
-    fuse_float_residuals = partial(passes.fuse_float_residuals, can_compile=_is_quint8)
-    return passes.run_passes(graph, [fuse_float_residuals, passes.fuse_epilogues, _keep_layers, _hold_as_int8])
+class Triton(TritonOperators):
+    fuses_operators = True
+
+    def optimize(self, graph: Graph) -> Graph:
+        fuse_float_residuals = partial(passes.fuse_float_residuals, can_compile=_is_quint8)
+        return passes.run_passes(graph, [fuse_float_residuals, passes.fuse_epilogues, _keep_layers, _hold_as_int8])
+
+    def bind(self, node: Node, fallback: NodeByNode) -> Kernel | None:
+        if node.op not in FUSED_OPS:
+            return None
+        return _FusedKernel(self, node, (_layer_kernel if _is_layer(node) else _add_kernel)(self, node), fallback)
 
 
 def _is_quint8(node: Node) -> bool:
@@ -57,32 +65,26 @@ def _hold_as_int8(graph: Graph) -> Graph:
     return replace(graph, nodes=[marked(node) if _is_layer(node) else node for node in graph.nodes])
 
 
-def bind(backend: Triton, node: Node) -> Kernel | None:
-    if node.op not in FUSED_OPS:
-        return None
-    return _FusedKernel(backend, node, (_layer_kernel if _is_layer(node) else _add_kernel)(backend, node))
-
-
 Attempt = Callable[[dict[Value, torch.Tensor]], QTensor | None]
 
 
 class _FusedKernel:
     """Where the one kernel does not apply, as to an add that broadcasts, the nodes run one by one."""
 
-    def __init__(self, backend: Triton, node: Node, attempt: Attempt) -> None:
-        self._backend, self._graph, self._attempt = backend, node.args["graph"], attempt
+    def __init__(self, backend: TritonOperators, node: Node, attempt: Attempt, fallback: NodeByNode) -> None:
+        self._backend, self._graph, self._attempt, self._fallback = backend, node.args["graph"], attempt, fallback
 
     def __call__(self, *tensors: QTensor) -> Any:
         given = {value: x.data for value, x in zip(self._graph.inputs, tensors, strict=True)}
         result = self._attempt(given) if self._backend.takes(*tensors) else None
-        return result or self._one_by_one.run(list(map(as_unsigned, tensors)))[0]
+        return result or self._one_by_one(list(map(as_unsigned, tensors)))[0]
 
     @cached_property
-    def _one_by_one(self) -> ExecutionPlan:
-        return ExecutionPlan(self._graph, partial(bind_kernel, self._backend))
+    def _one_by_one(self) -> Kernel:
+        return self._fallback.bind(self._graph)
 
 
-def _add_kernel(backend: Triton, node: Node) -> Attempt:
+def _add_kernel(backend: TritonOperators, node: Node) -> Attempt:
     add, rule = Fused.of(node).first, backend.engine.rounding()
     a, b = add.node.inputs
 
@@ -93,7 +95,7 @@ def _add_kernel(backend: Triton, node: Node) -> Attempt:
     return attempt
 
 
-def _layer_kernel(backend: Triton, node: Node) -> Attempt:
+def _layer_kernel(backend: TritonOperators, node: Node) -> Attempt:
     first, *followers = node.args["graph"].nodes
     x, target = first.inputs[0], qparams_of(node.outputs[0])
     (packed, layer), source = backend.packed(first.args["layer"], len(x.type.shape) - 2), qparams_of(x)

@@ -9,17 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qconvert.runtime.backends import averages, rounding
-from qconvert.runtime.backends.averages import Rule, Windows
+from qconvert.engines import pooling as torch_pooling
+from qconvert.engines.pooling import MOST_SUMMED, AveragingRule, window_count
+from qconvert.runtime.backends import rounding
+from qconvert.runtime.backends.averages import Windows
 from qconvert.runtime.backends.triton import formulas, strides, tiles
 from qconvert.runtime.backends.triton.formulas import Target
 from qconvert.runtime.backends.triton.launch import device_function, encoded, index_type, kernel, launch
 from qconvert.runtime.backends.triton.windows import Axis, decoded_axes, located
 from qconvert.runtime.tensors import QParams
 
-MOST_SUMMED = 1 << 23  # bytes whose sum fits int32
 MOST_LARGE_WINDOWS = 4  # in an image
-VECTOR_CHANNELS = tl.constexpr(averages.VECTOR_CHANNELS)
+VECTOR_CHANNELS = tl.constexpr(torch_pooling.VECTOR_CHANNELS)
 
 
 class Average(NamedTuple):
@@ -32,14 +33,10 @@ class Average(NamedTuple):
 def sliding_axes(size: Sequence[int], *window: Any) -> list[Axis] | None:
     """`window` is the kernel size, stride, padding, dilation and ceil_mode. None if torch refuses them."""
     *sizes, ceil_mode = window
-    axes = []
-    for length, kernel_size, stride, padding, dilation in zip(size, *sizes, strict=True):
-        room = length + 2 * padding - dilation * (kernel_size - 1) - 1
-        if min(kernel_size, stride, dilation) < 1 or not 0 <= 2 * padding <= kernel_size:
-            return None
-        count = (room + (stride - 1) * ceil_mode) // stride + 1
-        count -= ceil_mode and (count - 1) * stride >= length + padding  # the last window must start before the padding
-        axes.append(Axis(length, count, kernel_size, stride, padding, dilation))
+    axes = [
+        Axis(length, window_count(length, *numbers, ceil_mode), *numbers)  # type: ignore[call-arg]
+        for length, *numbers in zip(size, *sizes, strict=True)
+    ]
     return axes if all(axis.output_size > 0 for axis in axes) else None
 
 
@@ -57,14 +54,16 @@ def max_pool(x: Tensor, axes: list[Axis]) -> Tensor:
     return _pool(x, axes, None, None, is_adaptive=False)
 
 
-def average(x: Tensor, axes: list[Axis], qparams: QParams, rule: Rule, windows: Windows | None) -> Tensor:
+def average(x: Tensor, axes: list[Axis], qparams: QParams, rule: AveragingRule, windows: Windows | None) -> Tensor:
     """Without `windows` it is adaptive."""
     how = (windows.divisor or 0, windows.count_include_pad) if windows else (0, False)
     constants = Average(Target.of(qparams), rounding.single(qparams.scale), *map(float, how))
     return _pool(x, axes, constants, rule, is_adaptive=windows is None)
 
 
-def _pool(x: Tensor, axes: list[Axis], constants: Average | None, rule: Rule | None, is_adaptive: bool) -> Tensor:
+def _pool(
+    x: Tensor, axes: list[Axis], constants: Average | None, rule: AveragingRule | None, is_adaptive: bool
+) -> Tensor:
     batch, channels = x.shape[:2]
     result = strides.empty([batch, channels, *(axis.output_size for axis in axes)], True, x)
     pixels, unit = result.numel() // channels, math.gcd(channels, tiles.VECTOR_BYTES)
@@ -166,7 +165,7 @@ def pool(
 def _averaged(
     sums: tl.tensor, starts: tl.tuple, ends: tl.tuple, axes: tl.tuple, average: Average, FORMULA: tl.constexpr
 ) -> tl.tensor:
-    """Each of the formulas of `averages`."""
+    """Each of the formulas of `engines/pooling.py`."""
     count, padded_count, one = 1, 1, tl.full(starts[0].shape, 1.0, tl.float32)
     inverse_lengths = one
     for index in tl.static_range(len(axes)):
