@@ -2,6 +2,10 @@
 
 import io
 import pickle
+import sys
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
 
 import fuzz
 import numpy as np
@@ -9,7 +13,7 @@ import pytest
 from cases import CASES, CONVNET, ROOT
 from scripts import run
 
-from qconvert.errors import BadFile, BadInput
+from qconvert.errors import BadFile, BadInput, QconvertError
 from qconvert.formats import read
 from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
@@ -17,7 +21,6 @@ from qconvert.formats.records import Global, Record, unpickle
 from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model.arrays import Array
 from qconvert.model.checks import fits
-from qconvert.script import interpreter
 from qconvert.script.values import Instance
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -25,27 +28,6 @@ STATE, SCRIPT, FROZEN, MODULE = (CONVNET / f"{name}.pt" for name in ("state_dict
 STREAM = CASES / "torch-1.4/convnet/state_dict.pt"
 ARTIFACT = ROOT / "fixtures/artifacts/v1/torch-2.13--convnet--scripted.pt--x86.safetensors"
 INTERNAL_ERROR = 70
-
-# A function of each stage of reading, and a valid file that reaches it.
-STAGES = {
-    "formats.containers.is_ignored_member": STATE,
-    "formats.containers.storage_fields": STREAM,
-    "formats.records.check_keys": STATE,
-    "formats.records._pop": STREAM,
-    "formats.decoder._checked_layout": STATE,
-    "formats.states.pack_convolution": FROZEN,
-    "formats.state_dict._LayerBuilder.take": STATE,
-    "formats.pickled_module._from_tuple": MODULE,
-    "formats.archive._restore_one_dimension": SCRIPT,
-    "formats.archive.StateHost.operate": SCRIPT,
-    "formats.artifact.checksum": ARTIFACT,
-    "formats.manifest._geometry": ARTIFACT,
-    "engines.base.LayerSpec.ungrouped": ARTIFACT,
-    "model.layers._checked_bias": SCRIPT,
-    "script.source.Source._parse": SCRIPT,
-    "script.annotations.parts": SCRIPT,
-    "script.interpreter.Interpreter._store": SCRIPT,
-}
 
 
 def raising(kind):
@@ -55,20 +37,59 @@ def raising(kind):
     return bug
 
 
-@pytest.mark.parametrize("kind", [AttributeError, KeyError, TypeError, ValueError])
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_bug_in_a_reader_is_not_blamed_on_the_file(cli, monkeypatch, stage, kind):
-    monkeypatch.setattr(f"qconvert.{stage}", raising(kind))
-    with pytest.raises(kind, match="planted"):
-        read(STAGES[stage])
-    message = cli("inspect", STAGES[stage], status=INTERNAL_ERROR).err.splitlines()[-1]
+@contextmanager
+def on_each_call(action):
+    """Gives `action` the code of each of qconvert's functions as it starts. What it raises, that function raises."""
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("qconvert."):
+            action(frame.f_code)
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def functions_called_by(work):
+    """The first of each source file, which is where one stage of the work begins."""
+    work()  # fills the caches, so that each later run calls the same functions
+    found = {}
+    with on_each_call(lambda code: found.setdefault(code.co_filename, code)):
+        work()
+    return [code for name, code in found.items() if name.endswith(".py")]
+
+
+def bug_in(function, kind):
+    return on_each_call(lambda code: code is function and raising(kind)())
+
+
+def functions_that_hide_a_bug(work):
+    functions, hiding = functions_called_by(work), set()
+    assert len(functions) > 4
+    for function, kind in product(functions, [AttributeError, KeyError, TypeError, ValueError]):
+        if kind is ValueError and Path(function.co_filename).parent.name == "model":
+            continue  # its checks of arrays run in the same `try` as NumPy's, which raise ValueError
+        with suppress(kind), bug_in(function, kind):
+            try:
+                work()
+            except QconvertError:
+                hiding.add((function.co_qualname, kind.__name__))
+    return hiding
+
+
+@pytest.mark.parametrize("path", [STATE, STREAM, SCRIPT, FROZEN, MODULE, ARTIFACT], ids=lambda path: path.name)
+def test_a_bug_in_a_reader_is_not_blamed_on_the_file(cli, path):
+    assert functions_that_hide_a_bug(lambda: read(path)) == set()
+    functions = functions_called_by(lambda: read(path))
+    with bug_in(functions[len(functions) // 2], KeyError):
+        message = cli("inspect", path, status=INTERNAL_ERROR).err.splitlines()[-1]
     assert "fault in qconvert" in message and "damaged" not in message
 
 
-def test_a_bug_in_the_interpreter_is_not_blamed_on_the_input(monkeypatch):
-    monkeypatch.setattr(interpreter, "operator_name", raising(KeyError))
-    with pytest.raises(KeyError, match="planted"):
-        run("return torch.add(1, 2)")
+def test_a_bug_in_the_interpreter_is_not_blamed_on_the_input():
+    assert functions_that_hide_a_bug(lambda: run("return torch.add(1, 2)")) == set()
 
 
 def test_the_fuzzer_does_not_take_a_disguised_bug_for_a_refusal():

@@ -25,7 +25,7 @@ ANY_ERROR = Tolerance(math.inf, math.inf)  # the file is only timed, and the tab
 
 @dataclass
 class ExportedModel:
-    """It exports when the first runtime asks, and the others share the file."""
+    """Exports the model when the first runtime asks for it. The other runtimes share that file."""
 
     open: Callable[[], CompiledModel]  # a new copy, whose state the other contenders do not change
     method: str

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from qconvert.errors import Unsupported
 from qconvert.ir import Node
 from qconvert.ir.ops import op_def
-from qconvert.model import Convolution, Geometry, HalfLinear
+from qconvert.model import Convolution, HalfLinear
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.backends.cuda_graphs import GraphPool, Run
+from qconvert.runtime.backends.exact import float_layer
 from qconvert.runtime.executor import ExecutionPlan, bind_kernel, operator_of, with_tensors
 from qconvert.runtime.tensors import from_array, placeholder
 
@@ -60,11 +60,7 @@ def _layer_kernel(layer: Any, rank: int, device: torch.device) -> Kernel:
     layer = layer.with_rank(rank) if isinstance(layer, Convolution) else layer
     weight = _laid_out(from_array(layer.weight if isinstance(layer, HalfLinear) else layer.weight.dequantize(), device))
     bias = None if layer.bias is None else from_array(layer.bias, device).half()
-    if not isinstance(layer, Convolution):
-        return lambda x: functional.linear(x, weight, bias)
-    sizes = layer.geometry or Geometry.plain(rank)
-    rest = (sizes.stride, sizes.padding, sizes.dilation, sizes.transposed, sizes.output_padding, sizes.groups)
-    return lambda x: torch.convolution(x, weight, bias, *rest)
+    return float_layer(layer, weight, bias)
 
 
 KERNELS: dict[str, Kernel] = {

@@ -13,7 +13,7 @@ Shapes = Sequence[tuple[tuple[int | range, ...], str]]  # with each input's dtyp
 
 
 def changing_axes(shapes: Shapes) -> list[tuple[int, int]]:
-    """Each as the number of an input, and its axis."""
+    """The axes whose size is a range, each as the index of its input and the axis."""
     sizes = ((index, axis, size) for index, (shape, _) in enumerate(shapes) for axis, size in enumerate(shape))
     return [(index, axis) for index, axis, size in sizes if isinstance(size, range)]
 

@@ -71,7 +71,7 @@ def race(
 def _warmed_up(
     makers: Mapping[str, Callable[[], Contender]], requests: list[Request], timings: dict[str, Timing]
 ) -> dict[str, tuple[Contender, Once]]:
-    """Those that can run the model, each with its last call. `timings` gets their errors, and why others cannot."""
+    """The contenders that can run the model, each with its last call. `timings` gets the errors of all."""
     ready, first = {}, None
     for name, make in makers.items():
         try:

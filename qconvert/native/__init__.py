@@ -1,6 +1,6 @@
 """Int8 kernels in C, and a builder of programs that run many of them in one call. Nothing here needs torch.
 
-Each operator is a function that adds instructions to a `Builder` and returns the `Value` of its result:
+Each operator is a function that adds instructions to a `Builder` and returns the `TensorView` of its result:
 
     builder = Builder(choose_isa())
     x = elementwise.quantize(builder, builder.input(*builder.layout(shape, strides), FLOAT32), qparams)
@@ -19,18 +19,18 @@ from qconvert.native import bags
 from qconvert.native.builder import Builder
 from qconvert.native.library import Isa, available_isas, choose_isa
 from qconvert.native.peak import peak_rate
-from qconvert.native.program import Program
-from qconvert.native.values import FLOAT32, UINT8, NoKernel, QParams, Value
+from qconvert.native.program import NativeProgram
+from qconvert.native.values import FLOAT32, UINT8, ByteQParams, NoKernel, TensorView
 
 __all__ = [
     "FLOAT32",
     "UINT8",
     "Builder",
+    "ByteQParams",
     "Isa",
+    "NativeProgram",
     "NoKernel",
-    "Program",
-    "QParams",
-    "Value",
+    "TensorView",
     "available_isas",
     "bags",
     "choose_isa",

@@ -10,7 +10,7 @@ from qconvert.native.program import Memory
 ABSENT = (0, 0)
 
 
-class Rows(NamedTuple):
+class ByteRows(NamedTuple):
     """A matrix of bytes, whose rows lie `stride` bytes apart."""
 
     memory: Memory
@@ -19,8 +19,8 @@ class Rows(NamedTuple):
     stride: int
 
 
-class Table:
-    def __init__(self, values: Rows, qparams: Rows, bits: int) -> None:
+class TableInMemory:
+    def __init__(self, values: ByteRows, qparams: ByteRows, bits: int) -> None:
         """A row of `qparams` is a scale and an offset: float32 with 8 bits, and otherwise float16."""
         fits = bits in (8, 4, 2) and qparams.rows == values.rows and qparams.length == (8 if bits == 8 else 4)
         for (_, nbytes), count, length, stride in values, qparams:

@@ -17,7 +17,7 @@ PIECE_BYTES = 1 << 17  # so that NumPy's temporaries stay in the cache
 
 
 def largest_sum(weight: Array) -> int:
-    """In absolute value, over all output channels."""
+    """The largest absolute sum that any output channel can reach."""
     return 255 * max(int(side.sum(axis=1, dtype=np.int64).max()) for sides in _by_sign(weight, 1) for side in sides)
 
 
@@ -25,9 +25,9 @@ def overflows(weight: Array, isa: Isa) -> Array:
     """The flags of csrc/program.h. A panel is two vectors of channels. The kernel reads the flags of the first,
     so those of the second are joined to them.
 
-    A step has eight weights of each channel. Its pairs are neighbors, and its fours are 0, 1, 4, 5 and 2, 3, 6, 7.
+    A turn has eight weights of each channel. Its pairs are neighbors, and its fours are 0, 1, 4, 5 and 2, 3, 6, 7.
     """
-    assert (isa.tile_vectors, isa.step_depth) == (2, 8)
+    assert (isa.tile_vectors, isa.turn_depth) == (2, 8)
     flags = np.concatenate([_flags(pos, isa) | _flags(neg, isa) for pos, neg in _by_sign(weight, isa.lanes)])
     by_group = flags.reshape(len(weight), -1, flags.shape[1])
     by_group[:, :-1:2] |= by_group[:, 1::2]
@@ -39,9 +39,9 @@ def _flags(side: Array, isa: Isa) -> Array:
     halves = pairs.view(np.uint32)  # each holds two sums, which are too small to carry into each other
     fours = (halves[:, 0::2] + halves[:, 1::2]).view(np.uint16)
 
-    def exceeds(sums: Array, largest_input: int, per_step: int) -> Array:
+    def exceeds(sums: Array, largest_input: int, per_turn: int) -> Array:
         by_vector = sums.reshape(-1, isa.lanes, sums.shape[1]).max(axis=1)
-        return (by_vector > INT16_MAX // largest_input).view(f"u{per_step}").astype(bool).view(np.uint8)
+        return (by_vector > INT16_MAX // largest_input).view(f"u{per_turn}").astype(bool).view(np.uint8)
 
     return exceeds(pairs, 255, 4) * np.uint8(PAIRS_OVERFLOW) | exceeds(fours, 127, 2) * np.uint8(FOURS_OVERFLOW)
 

@@ -10,15 +10,15 @@ import numpy as np
 from qconvert.model.arrays import Array
 from qconvert.native import structs
 from qconvert.native.library import CKernel, Isa
-from qconvert.native.program import Program
+from qconvert.native.program import NativeProgram
 from qconvert.native.sizes import Arithmetic, guard, hint, largest_divisor, maximum, where
 from qconvert.native.values import (
     ALIGNMENT,
     MOST_BYTES,
     Buffer,
-    QParams,
+    ByteQParams,
     Shape,
-    Value,
+    TensorView,
     dense_strides,
     extent,
     round_up,
@@ -33,7 +33,7 @@ class KernelCall(NamedTuple):
     kernel: CKernel
     tasks: int
     parameters: Any
-    operands: tuple[Value | None, ...]
+    operands: tuple[TensorView | None, ...]
 
 
 class Builder:
@@ -66,19 +66,19 @@ class Builder:
         return batch // self.slices
 
     def input(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: QParams | None = None
-    ) -> Value:
+        self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: ByteQParams | None = None
+    ) -> TensorView:
         """Declare the program's next external buffer, which it only reads."""
         buffer = Buffer(extent(shape, strides) * dtype.itemsize)
         self.externals[buffer] = None
-        return Value(buffer, tuple(shape), tuple(strides), dtype, qparams)
+        return TensorView(buffer, tuple(shape), tuple(strides), dtype, qparams)
 
-    def can_output(self, value: Value) -> bool:
+    def can_output(self, value: TensorView) -> bool:
         """Whether the value fills an arena buffer, so that the program can compute it in the caller's memory."""
         is_in_arena = value.buffer.constant is None and value.buffer not in self.externals
         return is_in_arena and value.is_dense(value.order) and value.size * value.dtype.itemsize == value.buffer.nbytes
 
-    def output(self, value: Value, order: Shape) -> None:
+    def output(self, value: TensorView, order: Shape) -> None:
         """Make the value's buffer the program's next external one."""
         if not (self.can_output(value) and value.is_dense(order)):
             raise ValueError("an output must fill a buffer of its own")
@@ -108,10 +108,10 @@ class Builder:
         kernel: CKernel,
         tasks: int,
         parameters: Any,
-        output: Value,
-        input: Value,
-        other: Value | None = None,
-        qparams: Value | None = None,
+        output: TensorView,
+        input: TensorView,
+        other: TensorView | None = None,
+        qparams: TensorView | None = None,
         *,
         work: int,
     ) -> None:
@@ -124,12 +124,12 @@ class Builder:
         self.instructions.append(KernelCall(kernel, tasks, parameters, operands))
         self.work += work
 
-    def build(self) -> Program:
+    def build(self) -> NativeProgram:
         offsets, arena_bytes = self._plan_arena()
         places = {buffer: (structs.BASE_ARENA, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (structs.BASE_FIRST_EXTERNAL + index, 0) for index, buffer in enumerate(self.externals)}
 
-        def operand(value: Value | None) -> Any:
+        def operand(value: TensorView | None) -> Any:
             if value is None:
                 return structs.Operand(structs.BASE_CONSTANT, 0)
             constant = value.buffer.constant
@@ -150,7 +150,7 @@ class Builder:
             for kernel, tasks, parameters, operands in self.instructions
         ]
         constants = [value.buffer.constant for each in self.instructions for value in each.operands if value]
-        program = Program(
+        program = NativeProgram(
             self.arithmetic,
             header,
             instructions,

@@ -15,7 +15,7 @@ from qconvert.native.builder import Builder
 from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.movement import dense
 from qconvert.native.structs import Arithmetic, struct
-from qconvert.native.values import FLOAT32, UINT8, QParams, Shape, Value, ceil_div, checked, supported
+from qconvert.native.values import FLOAT32, UINT8, ByteQParams, Shape, TensorView, ceil_div, checked, supported
 
 TASK_ELEMENTS = 8192
 ONE = np.float32(1)
@@ -42,51 +42,55 @@ def saturation(zero_point: int, bounds: Bounds) -> Any:
     return structs.Saturation(zero_point, *bounds)
 
 
-def constant_qparams(qparams: QParams) -> Value:
+def constant_qparams(qparams: ByteQParams) -> TensorView:
     """The QParams struct of csrc/program.h, as an operand."""
-    return Value.constant(np.array([tuple(checked(qparams))], "f4,i4"))
+    return TensorView.constant(np.array([tuple(checked(qparams))], "f4,i4"))
 
 
-def quantize(builder: Builder, x: Value, qparams: QParams, zero_point: ZeroPoint = "fused") -> Value:
+def quantize(builder: Builder, x: TensorView, qparams: ByteQParams, zero_point: ZeroPoint = "fused") -> TensorView:
     x = _dense_floats(builder, x)
     parameters = Quantize(_span(x), int(zero_point == "after"))
     return _map(builder, QUANTIZE, parameters, x, UINT8, qparams, None, constant_qparams(qparams))
 
 
-def quantize_dynamic(builder: Builder, x: Value, reduce_range: bool, zero_point: ZeroPoint) -> tuple[Value, Value]:
+def quantize_dynamic(
+    builder: Builder, x: TensorView, reduce_range: bool, zero_point: ZeroPoint
+) -> tuple[TensorView, TensorView]:
     """The integers, and the operand that holds the qparams which span the input."""
     x = _dense_floats(builder, x)
     tasks = ceil_div(x.size, TASK_ELEMENTS)
-    ranges, qparams = Value.empty((tasks, 2), FLOAT32), Value.empty((1,), np.dtype("f4,i4"))
+    ranges, qparams = TensorView.empty((tasks, 2), FLOAT32), TensorView.empty((1,), np.dtype("f4,i4"))
     builder.emit(MIN_MAX, tasks, _span(x), ranges, x, work=x.size // 8)
     builder.emit(CHOOSE_QPARAMS, 1, ChooseQParams(tasks, 127 if reduce_range else 255), qparams, ranges, work=0)
     parameters = Quantize(_span(x), int(zero_point == "after"))
     return _map(builder, QUANTIZE, parameters, x, UINT8, None, None, qparams), qparams
 
 
-def dequantize(builder: Builder, x: Value) -> Value:
+def dequantize(builder: Builder, x: TensorView) -> TensorView:
     qparams = constant_qparams(x.quantized)
     return _map(builder, DEQUANTIZE, _span(x), dense(builder, x), FLOAT32, None, None, qparams)
 
 
-def clamp(builder: Builder, x: Value, bounds: Bounds) -> Value:
+def clamp(builder: Builder, x: TensorView, bounds: Bounds) -> TensorView:
     qparams, parameters = x.quantized, Clamp(_span(x), saturation(0, bounds))
     return _map(builder, CLAMP, parameters, dense(builder, x), UINT8, qparams)
 
 
-def look_up(builder: Builder, x: Value, table: Array, qparams: QParams) -> Value:
+def look_up(builder: Builder, x: TensorView, table: Array, qparams: ByteQParams) -> TensorView:
     """`table` has the result for each of the 256 inputs."""
     supported(x.dtype == table.dtype == UINT8, "a tensor is not uint8")
-    return _map(builder, LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, Value.constant(table))
+    return _map(builder, LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, TensorView.constant(table))
 
 
-def add(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds, rounding: Rounding) -> Value:
+def add(
+    builder: Builder, a: TensorView, b: TensorView, qparams: ByteQParams, bounds: Bounds, rounding: Rounding
+) -> TensorView:
     if rounding == "qnnpack" and not (len(a.shape) == len(b.shape) and a.shape == b.shape):
         rounding = "fbgemm"  # torch broadcasts without qnnpack
     return _binary(builder, add_parameters(a.quantized, b.quantized, qparams, bounds, rounding), a, b, qparams)
 
 
-def add_parameters(a: QParams, b: QParams, result: QParams, bounds: Bounds, rounding: Rounding) -> Any:
+def add_parameters(a: ByteQParams, b: ByteQParams, result: ByteQParams, bounds: Bounds, rounding: Rounding) -> Any:
     op = structs.Binary(saturation=saturation(checked(result).zero_point, bounds))
     with np.errstate(all="ignore"):
         ratios = [float(np.float32(x.scale) / np.float32(result.scale)) for x in (a, b)]
@@ -102,7 +106,7 @@ def add_parameters(a: QParams, b: QParams, result: QParams, bounds: Bounds, roun
     return op
 
 
-def mul(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds) -> Value:
+def mul(builder: Builder, a: TensorView, b: TensorView, qparams: ByteQParams, bounds: Bounds) -> TensorView:
     left, right = a.quantized, b.quantized
     with np.errstate(all="ignore"):
         multiplier = np.float32(left.scale) * np.float32(right.scale) * (ONE / np.float32(checked(qparams).scale))
@@ -116,7 +120,7 @@ def mul(builder: Builder, a: Value, b: Value, qparams: QParams, bounds: Bounds) 
     return _binary(builder, op, a, b, qparams)
 
 
-def _binary(builder: Builder, op: Any, a: Value, b: Value, qparams: QParams) -> Value:
+def _binary(builder: Builder, op: Any, a: TensorView, b: TensorView, qparams: ByteQParams) -> TensorView:
     shape = _broadcast(a.shape, b.shape)
     order = next((x.order for x in (a, b) if x.shape == shape), range(len(shape)))
     a, b = (dense(builder, x.expand(shape), order) for x in (a, b))
@@ -130,12 +134,12 @@ def _broadcast(first: Shape, second: Shape) -> Shape:
     return tuple(a if a == b or b == 1 else b for a, b in pairs)
 
 
-def _dense_floats(builder: Builder, x: Value) -> Value:
+def _dense_floats(builder: Builder, x: TensorView) -> TensorView:
     supported(x.dtype == FLOAT32, "a tensor is not float32")
     return dense(builder, x)
 
 
-def _span(x: Value) -> Any:
+def _span(x: TensorView) -> Any:
     return structs.Span(x.size, TASK_ELEMENTS)
 
 
@@ -143,12 +147,12 @@ def _map(
     builder: Builder,
     kernel: CKernel,
     parameters: Any,
-    x: Value,
+    x: TensorView,
     dtype: np.dtype[Any],
-    qparams: QParams | None,
-    *operands: Value | None,
-) -> Value:
+    qparams: ByteQParams | None,
+    *operands: TensorView | None,
+) -> TensorView:
     """Emit an instruction over the dense tensor `x`. The result has `dtype` and `qparams`."""
-    result = Value.empty(x.shape, dtype, qparams, x.order)
+    result = TensorView.empty(x.shape, dtype, qparams, x.order)
     builder.emit(kernel, ceil_div(x.size, TASK_ELEMENTS), parameters, result, x, *operands, work=x.size // 4)
     return result

@@ -13,14 +13,14 @@ from qconvert.native import structs
 from qconvert.native.builder import Builder
 from qconvert.native.elementwise import ONE, Bounds, saturation
 from qconvert.native.structs import Finish, Formula
-from qconvert.native.values import QParams, checked, supported
+from qconvert.native.values import ByteQParams, checked, supported
 from qconvert.native.weights import PackedWeights
 
 LARGEST_PRODUCT = 255 * 255
 IN_TILE = {Formula.REQUANTIZE_FBGEMM: Finish.IN_TILE_FBGEMM, Formula.REQUANTIZE_ONEDNN: Finish.IN_TILE_ONEDNN}
 
 
-class Constants(NamedTuple):
+class EpilogueConstants(NamedTuple):
     formula: Formula
     scale: Array
     bias: Array
@@ -31,37 +31,37 @@ class Constants(NamedTuple):
 
 
 def _any_sum_bound(layer: Dense) -> int:
-    """From the layer's shape alone, whatever its weights and zero points."""
+    """A bound on the layer's sums that follows from its shape alone, whatever its weights and zero points."""
     return LARGEST_PRODUCT * (prod(layer.weight.shape) // layer.out_channels)
 
 
-def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
+def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> EpilogueConstants:
     scale = weight_scale * input_scale
     if layer.weight.axis is None:
-        return Constants(Formula.REQUANTIZE_FBGEMM, scale / output_scale, bias, bias_multiplier=ONE / scale[0])
-    return Constants(Formula.REQUANTIZE_FBGEMM, scale / output_scale, bias / scale)
+        return EpilogueConstants(Formula.REQUANTIZE_FBGEMM, scale / output_scale, bias, bias_multiplier=ONE / scale[0])
+    return EpilogueConstants(Formula.REQUANTIZE_FBGEMM, scale / output_scale, bias / scale)
 
 
-def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
+def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> EpilogueConstants:
     scale = weight_scale * input_scale
     multiplier, bias = scale * (ONE / output_scale), np.rint(bias * (ONE / scale))
     if (
         float(np.abs(bias).max()) + _any_sum_bound(layer) < 2**31
     ):  # then it is fbgemm's formula, with the bias in the sum
-        return Constants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
-    return Constants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)
+        return EpilogueConstants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
+    return EpilogueConstants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)
 
 
-def _onednn(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> Constants:
+def _onednn(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> EpilogueConstants:
     # Torch hands oneDNN the inverses of scales, and oneDNN inverts them back.
     scale = ONE / (ONE / weight_scale) if isinstance(layer, Linear) else weight_scale
     input_scale, output_multiplier = ONE / (ONE / input_scale), ONE / output_scale
-    return Constants(
+    return EpilogueConstants(
         Formula.REQUANTIZE_ONEDNN, scale, bias, input_scale=input_scale, output_multiplier=output_multiplier
     )
 
 
-REQUANTIZATIONS: dict[Rounding, Callable[[Dense, Array, Array, Any, Any], Constants]] = {
+REQUANTIZATIONS: dict[Rounding, Callable[[Dense, Array, Array, Any, Any], EpilogueConstants]] = {
     "fbgemm": _fbgemm,
     "qnnpack": _qnnpack,
     "onednn": _onednn,
@@ -73,8 +73,8 @@ def to_uint8(
     layer: Dense,
     weights: PackedWeights,
     rounding: Rounding,
-    x: QParams,
-    result: QParams,
+    x: ByteQParams,
+    result: ByteQParams,
     bounds: Bounds,
 ) -> Any:
     scales = np.float32(x.scale), np.float32(checked(result).scale)
@@ -90,8 +90,8 @@ def to_uint8(
     return epilogue
 
 
-def _largest_result(layer: Dense, constants: Constants) -> float:
-    """In absolute value, for any inputs. It takes the kernel's steps in float32, and overflows if one can."""
+def _largest_result(layer: Dense, constants: EpilogueConstants) -> float:
+    """The largest absolute result for any inputs. It follows the kernel in float32, so it overflows if that can."""
     integer_bias = 0 if constants.integer_bias is None else int(np.abs(constants.integer_bias).max())
     accumulator = np.float32(min(_any_sum_bound(layer) + integer_bias, 2**31))
     scale, bias = np.abs(constants.scale), np.abs(constants.bias)
@@ -103,7 +103,7 @@ def _largest_result(layer: Dense, constants: Constants) -> float:
 
 def to_float(builder: Builder, layer: Dense, weights: PackedWeights, rounding: Rounding) -> Any:
     formula = Formula.FLOAT_FUSED if rounding == "fbgemm" else Formula.FLOAT_UNFUSED
-    return _struct(builder, weights, Constants(formula, weights.scale, weights.bias))
+    return _struct(builder, weights, EpilogueConstants(formula, weights.scale, weights.bias))
 
 
 def to_sum(
@@ -111,9 +111,9 @@ def to_sum(
     layer: Dense,
     weights: PackedWeights,
     rounding: Rounding,
-    x: QParams,
-    other: QParams,
-    result: QParams,
+    x: ByteQParams,
+    other: ByteQParams,
+    result: ByteQParams,
     bounds: Bounds,
 ) -> Any:
     with np.errstate(all="ignore"):
@@ -127,7 +127,7 @@ def to_sum(
     return epilogue
 
 
-def _struct(builder: Builder, weights: PackedWeights, constants: Constants) -> Any:
+def _struct(builder: Builder, weights: PackedWeights, constants: EpilogueConstants) -> Any:
     def table(values: Array | None, dtype: type) -> int:
         padded = np.zeros(len(weights.scale), dtype) if values is None else values
         return builder.table(padded, dtype, weights.groups * weights.padded_outputs + builder.isa.block)

@@ -31,7 +31,7 @@ class Isa(NamedTuple):
     name: str
     lanes: int
     depth: int
-    step_depth: int
+    turn_depth: int
     depthwise_depth: int
     tile_rows: int
     tile_vectors: int
@@ -45,8 +45,8 @@ class Isa(NamedTuple):
 
     @property
     def has_routes(self) -> bool:
-        """Whether each step of its inner product chooses among routes, and needs to know which could overflow."""
-        return self.step_depth != self.depth
+        """Whether each turn of its inner product chooses among routes, and needs to know which could overflow."""
+        return self.turn_depth != self.depth
 
     @property
     def reads_uint8(self) -> bool:

@@ -20,7 +20,7 @@ WORD = ctypes.sizeof(ctypes.c_int64)
 _idle_workspaces: list[tuple[Memory, Array | None]] = []
 
 
-class Program:
+class NativeProgram:
     def __init__(
         self,
         arithmetic: Arithmetic,

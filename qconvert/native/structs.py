@@ -87,7 +87,7 @@ Conv = struct(
     "Conv",
     (c_int64 * CONV_AXES, "input_size padding padded_size"),
     (c_int64, "in_channels"),
-    (c_int64 * CONV_AXES, "output_size window_step"),
+    (c_int64 * CONV_AXES, "output_size window_pitch"),
     (c_int64, "pixels chunk window_pixels is_staged groups group_inputs group_outputs padded_outputs taps tap_length"),
     (c_int64, "patch_chunk"),
     (c_void_p, "weights overflows weight_sums"),

@@ -27,14 +27,14 @@ def supported(condition: object, limit: str) -> None:
         raise NoKernel(limit)
 
 
-class QParams(NamedTuple):
+class ByteQParams(NamedTuple):
     scale: float
     zero_point: int
 
 
 @dataclass(eq=False)
 class Buffer:
-    """It lives in the arena, unless it is a constant or the builder lists it as an input or output."""
+    """A buffer lives in the arena, unless it is a constant or the builder lists it as an input or output."""
 
     nbytes: int
     constant: Array | None = None
@@ -44,32 +44,32 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Value:
-    """As in torch, `strides` and `offset` count elements. A Value always lies within its buffer."""
+class TensorView:
+    """As in torch, `strides` and `offset` count elements. A TensorView always lies within its buffer."""
 
     buffer: Buffer
     shape: Shape
     strides: Shape
     dtype: np.dtype[Any]
-    qparams: QParams | None = None
+    qparams: ByteQParams | None = None
     offset: int = 0
 
     def __post_init__(self) -> None:
         supported(all(size > 0 for size in self.shape) and self.size <= MOST_BYTES, "a tensor is empty or too large")
         end = (self.offset + extent(self.shape, self.strides)) * self.dtype.itemsize
-        if any(step < 0 for step in (self.offset, *self.strides)) or end > self.buffer.nbytes:
+        if any(pitch < 0 for pitch in (self.offset, *self.strides)) or end > self.buffer.nbytes:
             raise ValueError(f"a view of shape {self.shape} and strides {self.strides} lies outside its buffer")
 
     @classmethod
     def empty(
-        cls, shape: Sequence[int], dtype: np.dtype[Any], qparams: QParams | None = None, order: Shape | None = None
+        cls, shape: Sequence[int], dtype: np.dtype[Any], qparams: ByteQParams | None = None, order: Shape | None = None
     ) -> Self:
         """A dense tensor in a new buffer. `order` lists its axes from the outermost in memory to the innermost."""
         strides = dense_strides(shape, range(len(shape)) if order is None else order)
         return cls(Buffer(math.prod(shape) * dtype.itemsize), tuple(shape), strides, dtype, qparams)
 
     @classmethod
-    def constant(cls, array: Array, qparams: QParams | None = None) -> Self:
+    def constant(cls, array: Array, qparams: ByteQParams | None = None) -> Self:
         strides = dense_strides(array.shape, range(array.ndim))
         return cls(Buffer(array.nbytes, aligned(array)), array.shape, strides, array.dtype, qparams)
 
@@ -82,7 +82,7 @@ class Value:
         return memory_order(self.shape, self.strides)
 
     @property
-    def quantized(self) -> QParams:
+    def quantized(self) -> ByteQParams:
         """The qparams of a tensor that a kernel reads as quantized."""
         if self.dtype != UINT8 or self.qparams is None:
             raise NoKernel("a tensor is not quantized to uint8")
@@ -117,7 +117,7 @@ class Value:
         return replace(self, shape=tuple(shape), strides=dense_strides(shape, range(len(shape))))
 
 
-def checked(qparams: QParams) -> QParams:
+def checked(qparams: ByteQParams) -> ByteQParams:
     scale, zero_point = qparams
     supported(1e-37 < scale < 1e37 and 0 <= zero_point <= 255, "qparams are out of range")
     return qparams
@@ -129,9 +129,9 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def dense_strides(shape: Sequence[int], order: Iterable[int]) -> Shape:
-    strides, step = [0] * len(shape), 1
+    strides, pitch = [0] * len(shape), 1
     for axis in reversed(list(order)):
-        strides[axis], step = step, step * shape[axis]
+        strides[axis], pitch = pitch, pitch * shape[axis]
     return tuple(strides)
 
 

@@ -40,7 +40,7 @@ class PackedWeights:
 
     @property
     def is_depthwise(self) -> bool:
-        """If so, it counts as one group with an input channel for each output channel."""
+        """A depthwise layer is packed as one group with an input channel for each output channel."""
         return self.c_kernel != "conv"
 
 
@@ -112,7 +112,7 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
     parts = _int8_parts(weight)
     weight, taps = np.concatenate(parts, axis=2), np.concatenate([taps] * len(parts))
     c_kernel, overflows, largest_sum = "depthwise" if is_depthwise else "conv", None, None
-    if is_depthwise and kernel == [3, 3] and len(parts) == 1:  # by column, each padded to whole steps
+    if is_depthwise and kernel == [3, 3] and len(parts) == 1:  # by column, each padded to whole turns
         c_kernel, height = "depthwise_3x3", round_up(3, isa.depthwise_depth)
         weight = _padded(weight.reshape(-1, 3, 3).swapaxes(1, 2), (groups * outputs, 3, height))
         taps = _padded(taps.reshape(3, 3, 2).swapaxes(0, 1), (3, height, 2)).reshape(-1, 2)
@@ -122,7 +122,7 @@ def _pack(layer: Dense, isa: Isa) -> PackedWeights:
         taps = _padded(taps, (round_up(len(taps), isa.depthwise_depth), len(kernel)))
         weights = _depthwise_blocks(_padded(weight.reshape(outputs, -1), (padded_outputs, len(taps))), isa)
     else:
-        padded_outputs, tap_length = round_up(outputs, isa.lanes), round_up(weight.shape[-1], isa.step_depth)
+        padded_outputs, tap_length = round_up(outputs, isa.lanes), round_up(weight.shape[-1], isa.turn_depth)
         weight = np.ascontiguousarray(_padded(weight, (groups, padded_outputs, len(taps), tap_length)))
         weights = _panels(weight, isa)
         overflows = bounds.overflows(weight, isa) if isa.has_routes else None
@@ -176,14 +176,14 @@ def _by_phase(weight: Array, geometry: Geometry) -> Array:
 
 
 def _panels(weight: Array, isa: Isa) -> Array:
-    """From (groups, out, taps, tap length) to (groups, panels, steps, channels in the panel, depth)."""
+    """Rearranges (groups, out, taps, tap length) to (groups, panels, turns, channels in the panel, depth)."""
     groups, outputs = weight.shape[:2]
-    steps = weight.reshape(groups, outputs, -1).view(f"V{isa.depth}")
+    turns = weight.reshape(groups, outputs, -1).view(f"V{isa.depth}")
     width, memory = isa.tile_vectors * isa.lanes, aligned_empty(weight.size).view(np.int8)
-    result = memory.view(steps.dtype).reshape(steps.shape)
+    result = memory.view(turns.dtype).reshape(turns.shape)
     for start in range(0, outputs, width):
         result[:, start : start + width] = (
-            steps[:, start : start + width].swapaxes(1, 2).reshape(groups, -1, steps.shape[2])
+            turns[:, start : start + width].swapaxes(1, 2).reshape(groups, -1, turns.shape[2])
         )
     return memory
 
@@ -192,17 +192,17 @@ def _unpacked(weights: PackedWeights, isa: Isa, shape: Shape) -> Array:
     """The inverse of `_pack`, for a layer that `keep_only_packed` takes."""
     groups, outputs, width = weights.groups, weights.padded_outputs, isa.tile_vectors * isa.lanes
     panels = weights.weights.view(f"V{isa.depth}").reshape(groups, outputs, -1)
-    steps = np.empty_like(panels)
+    turns = np.empty_like(panels)
     for start in range(0, outputs, width):
         panel = panels[:, start : start + width]
-        steps[:, start : start + width] = panel.reshape(groups, -1, panel.shape[1]).swapaxes(1, 2)
-    taps = steps.view(np.int8).reshape(groups, outputs, len(weights.taps), weights.tap_length)
+        turns[:, start : start + width] = panel.reshape(groups, -1, panel.shape[1]).swapaxes(1, 2)
+    taps = turns.view(np.int8).reshape(groups, outputs, len(weights.taps), weights.tap_length)
     taps = taps[:, : weights.group_outputs, :, : prod(shape[1:]) // len(weights.taps)]
     return np.ascontiguousarray(np.moveaxis(taps.reshape(shape[0], *shape[2:], shape[1]), -1, 1))
 
 
 def _depthwise_blocks(weight: Array, isa: Isa) -> Array:
-    """From (channels, taps) to (blocks, steps, channels in the block, depth)."""
+    """Rearranges (channels, taps) to (blocks, turns, channels in the block, depth)."""
     depth = isa.depthwise_depth
     return aligned(weight.reshape(-1, isa.block, weight.shape[1] // depth, depth).swapaxes(1, 2))
 

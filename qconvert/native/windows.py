@@ -10,14 +10,14 @@ from qconvert.native import structs, winograd
 from qconvert.native.builder import Builder
 from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.sizes import any_of, maximum, minimum, where
-from qconvert.native.values import MOST_BYTES, Shape, Value, ceil_div, dense_strides, extent, round_up, supported
+from qconvert.native.values import MOST_BYTES, Shape, TensorView, ceil_div, dense_strides, extent, round_up, supported
 from qconvert.native.weights import PackedWeights
 
 CHUNK_PIXELS = 240  # enough to make the cost of a task, and of fetching its weights, small
 CHUNK_OVERLAP = 4  # a chunk's own input is at least this many times what it shares with the next chunk
 
 
-class Windows(NamedTuple):
+class ConvWindows(NamedTuple):
     """Each field has a number for each spatial axis. `padding` comes before the input."""
 
     output_size: Shape
@@ -29,12 +29,12 @@ class Windows(NamedTuple):
 def emit_conv(
     builder: Builder,
     weights: PackedWeights,
-    windows: Windows,
+    windows: ConvWindows,
     epilogue: Any,
-    output: Value,
-    x: Value,
-    residual: Value | None,
-    qparams: Value,
+    output: TensorView,
+    x: TensorView,
+    residual: TensorView | None,
+    qparams: TensorView,
 ) -> None:
     """The tensors are contiguous, and have the shape (batch, *size, channels)."""
     isa, channels = builder.isa, int(x.shape[-1])
@@ -55,13 +55,13 @@ def emit_conv(
         stride = on_all_axes(1, (), 1)
     supported(prod(padded_size) * channels <= MOST_BYTES, "the padded input is too large")
 
-    # Steps between windows and between taps, in pixels. Along an axis with only one, the step is never taken.
+    # The distances between windows and between taps, in pixels. They are 0 along an axis that has only one.
     pitch = dense_strides(padded_size, range(structs.CONV_AXES))
-    window_step = [p * s * (count > 1) for p, s, count in zip(pitch, stride, output_size, strict=True)]
-    tap_step = [p * d * (k > 1) for p, d, k in zip(pitch, dilation, kernel, strict=True)]
-    element_steps = [step * channels for step in tap_step[structs.CONV_AXES - len(weights.kernel) :]]
-    tap_offsets = [sum(map(mul, tap, element_steps)) for tap in weights.taps.tolist()]
-    window_pixels, pixels = extent(kernel, tap_step), prod(output_size)
+    window_pitch = [p * s * (count > 1) for p, s, count in zip(pitch, stride, output_size, strict=True)]
+    tap_pitch = [p * d * (k > 1) for p, d, k in zip(pitch, dilation, kernel, strict=True)]
+    element_pitches = [each * channels for each in tap_pitch[structs.CONV_AXES - len(weights.kernel) :]]
+    tap_offsets = [sum(map(mul, tap, element_pitches)) for tap in weights.taps.tolist()]
+    window_pixels, pixels = extent(kernel, tap_pitch), prod(output_size)
 
     blocks = weights.groups * ceil_div(weights.group_outputs, isa.block)
     overlap = window_pixels * pixels // prod(padded_size)
@@ -70,10 +70,10 @@ def emit_conv(
     # Vectors read past a window's last value, and multiply what they find there by zero weights.
     read_length = weights.padded_outputs if weights.is_depthwise else weights.tap_length
     reach = (window_pixels - 1) * channels + (weights.groups - 1) * weights.group_inputs + read_length
-    last_window = (extent(output_size, window_step) - 1) * channels
+    last_window = (extent(output_size, window_pitch) - 1) * channels
     is_padded = prod(padded_size) != prod(input_size)
     is_staged = any_of([not isa.reads_uint8, is_padded, last_window + reach > x.size])
-    longest = minimum(_longest_walk(chunk - 1, output_size, window_step) * channels, last_window)
+    longest = minimum(_longest_walk(chunk - 1, output_size, window_pitch) * channels, last_window)
     builder.need_scratch(is_staged * (longest + maximum(reach, window_pixels * channels)) * isa.input_bytes)
 
     patches = winograd.split(builder, weights, windows.stride, windows.dilation, (x.shape[0], *windows.output_size))
@@ -87,7 +87,7 @@ def emit_conv(
         padded_size=padded_size,
         in_channels=channels,
         output_size=output_size,
-        window_step=tuple(step * channels for step in window_step),
+        window_pitch=tuple(each * channels for each in window_pitch),
         pixels=pixels,
         chunk=chunk,
         window_pixels=window_pixels,
@@ -105,21 +105,21 @@ def emit_conv(
         epilogue=epilogue,
     )
     if weights.overflows is not None:
-        steps = padded_channels // isa.lanes * depth // isa.step_depth
-        conv.overflows = builder.table(weights.overflows, np.uint8, steps)
+        turns = padded_channels // isa.lanes * depth // isa.turn_depth
+        conv.overflows = builder.table(weights.overflows, np.uint8, turns)
     work = (pixels + 4) * padded_channels * (depth + 32) // (2 * isa.lanes * isa.depth)
     builder.emit(CKernel(weights.c_kernel, _footprint), chunks * blocks, conv, output, x, residual, qparams, work=work)
 
 
-def _longest_walk(count: int, size: Shape, steps: list[int]) -> int:
+def _longest_walk(count: int, size: Shape, pitches: list[int]) -> int:
     """A bound on the distance from any window to the one `count` pixels later.
 
-    Each pixel takes the step of the last axis. Where a row or a plane ends, the walk also jumps over the rest of it.
+    Each pixel takes the pitch of the last axis. Where a row or a plane ends, the walk also jumps over the rest of it.
     """
-    distance, pixels = count * steps[-1], 1
+    distance, pixels = count * pitches[-1], 1
     for axis in reversed(range(1, len(size))):
         pixels *= size[axis]
-        distance += ceil_div(count, pixels) * maximum(steps[axis - 1] - size[axis] * steps[axis], 0)
+        distance += ceil_div(count, pixels) * maximum(pitches[axis - 1] - size[axis] * pitches[axis], 0)
     return distance
 
 

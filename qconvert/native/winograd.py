@@ -18,7 +18,7 @@ PRODUCT_COSTS = {"plain": 140, "avx2": 140, "avxvnni": 240, "avx512vnni": 240, "
 WEIGHT_COST, PATCH_COST = 4, 10
 
 
-class Split(NamedTuple):
+class PatchSplit(NamedTuple):
     """All are 0 for the direct kernel."""
 
     chunk: int = 0  # in patches
@@ -26,11 +26,11 @@ class Split(NamedTuple):
     scratch_bytes: int = 0
 
 
-def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Shape, output_size: Shape) -> Split:
+def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Shape, output_size: Shape) -> PatchSplit:
     """`output_size` has the batch before the spatial axes. Since the choice depends on it, each call makes it."""
     isa, inputs, outputs = builder.isa, weights.group_inputs, weights.group_outputs
     if not (stride == dilation == (1, 1) and _takes(builder, weights)):
-        return Split()
+        return PatchSplit()
     batch, height, width = output_size
     patches = batch * ceil_div(height, PATCH) * ceil_div(width, PATCH)
     most_patches = max(min(CHUNK_PATCHES, CHUNK_CHANNELS // inputs), 1)
@@ -44,11 +44,11 @@ def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Sha
     direct_products = batch * height * width * (9 * inputs * outputs)
     is_faster = products * (POSITIONS * PRODUCT_COSTS[isa.name]) < direct_products * 100
     patch_bytes = (POSITIONS + 1) * isa.block * 4 + POSITIONS * round_up(inputs, SLAB) * 2
-    return Split(is_faster * chunk, is_faster * chunks, is_faster * ((chunk + 1) * patch_bytes + inputs))
+    return PatchSplit(is_faster * chunk, is_faster * chunks, is_faster * ((chunk + 1) * patch_bytes + inputs))
 
 
 def _takes(builder: Builder, weights: PackedWeights) -> bool:
-    """The kernel reads one weight for each tap, and whole steps and vectors of them."""
+    """The kernel reads one weight for each tap, and whole turns and vectors of them."""
     inputs, outputs = weights.group_inputs, weights.group_outputs
     return (
         weights.largest_sum is not None

@@ -4,7 +4,7 @@ from qconvert.ir import Graph, Node, Value
 
 
 def subgraph_node(op: str, nodes: list[Node], outputs: list[Value]) -> Node:
-    """Its arguments are the `inputs` that the nodes read from outside, and the `graph` of the nodes."""
+    """The node's arguments are the `inputs` that the nodes read from outside, and the `graph` of the nodes."""
     defined = {value for node in nodes for value in node.outputs}
     inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value not in defined))
     return Node(

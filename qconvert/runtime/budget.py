@@ -6,7 +6,7 @@ from collections.abc import Hashable
 REFUSALS_FOR_ONE_MORE = 64  # so that a kind of call which appears late is not slow for ever
 
 
-class Budget:
+class CompileBudget:
     """Compiling pays only if the result is used again. After `free` times, it is mostly for cases that come back."""
 
     def __init__(self, free: int) -> None:

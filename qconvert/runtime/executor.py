@@ -107,7 +107,7 @@ def _only_tensors(kernel: Kernel, *inputs: Any) -> list[Any]:
     return tensors_in(kernel(*inputs))
 
 
-class Instruction(NamedTuple):
+class BoundNode(NamedTuple):
     kernel: Kernel
     inputs: list[int]  # the slots that hold its tensors and numbers
     outputs: list[int]
@@ -137,7 +137,7 @@ class ExecutionPlan:
             kernel = partial(_only_tensors, bind(node)) if node.is_constant else bind(node)
             op = node.args["name"] if node.op == "adapter" else node.op
             self.instructions.append(
-                Instruction(kernel, inputs, outputs, ranks_of(node), released, overwritten, op, node.layer)
+                BoundNode(kernel, inputs, outputs, ranks_of(node), released, overwritten, op, node.layer)
             )
 
     def run(self, inputs: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ _IN_HOOK_OF: ContextVar[tuple[nn.Module, ...]] = ContextVar("qconvert.runtime.ho
 
 @dataclass(eq=False)
 class Hook:
-    """It is registered on the source's own module, and gives `function` the one that the caller knows."""
+    """A hook on the source's own module, which passes `function` the module that the caller knows."""
 
     function: Callable[..., Any]
     module: nn.Module
@@ -36,6 +36,6 @@ def has_hooks(inner: nn.Module) -> bool:
 
 
 def inlined_by_fx(layer: str | None = None) -> Unsupported:
-    """For the bare `nn.Module` that an FX graph has in place of each module that it traced through."""
+    """The error for a hook on a module that an FX graph has traced through, and replaced by an empty one."""
     cause = f"{CANNOT_FIRE}: FX graph mode inlined its forward, and calls only the layers within it"
     return Unsupported(cause, "Hook one of those layers.", layer=layer)

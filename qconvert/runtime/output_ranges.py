@@ -90,7 +90,7 @@ def _large_channels(sizes: Values, errors: Values, axis: int) -> Mask:
 
 
 def _ranges(expected: Values, where: Mask) -> Values:
-    """That of the part for each of its values, or less in a channel that is seen to vary little."""
+    """The range for each value of a part: the part's own, or a smaller one in a channel that varies little."""
     values = expected[where]
     # A few values may lie close together by accident, and a quantized range always holds zero.
     whole = float(np.ptp(np.append(values, 0) if _has_at_most(FEW_VALUES, values) else values)) or 1.0
@@ -112,7 +112,7 @@ def _ranges(expected: Values, where: Mask) -> Values:
 
 
 def _has_at_most(count: int, values: Values) -> bool:
-    """Of distinct values. The first thousand usually tell, without sorting millions."""
+    """Whether there are at most `count` distinct values. The first thousand usually tell, without sorting all."""
     return all(np.unique(each).size <= count for each in (values[:1000], values))
 
 

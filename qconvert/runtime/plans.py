@@ -11,7 +11,7 @@ from qconvert import passes
 from qconvert.ir import Graph
 from qconvert.runtime.backends import Backend
 from qconvert.runtime.backends.graphs import GuardFailed
-from qconvert.runtime.budget import Budget
+from qconvert.runtime.budget import CompileBudget
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.sizes import SizeTracker
@@ -24,10 +24,10 @@ MOST_PLANS_THAT_READ_VALUES = 4
 
 
 def optimized(graph: Graph, backend: Backend) -> Graph:
-    """After the passes that all backends share."""
+    """Runs the passes that all backends share."""
     fold_constants = partial(passes.fold_constants, evaluate=GraphInterpreter(backend).evaluate)
-    steps = passes.eliminate_dead_code, fold_constants, passes.functionalize, passes.eliminate_dead_code
-    return passes.run_passes(graph, steps)
+    common = passes.eliminate_dead_code, fold_constants, passes.functionalize, passes.eliminate_dead_code
+    return passes.run_passes(graph, common)
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ class Plans:
         self._by_key: dict[Hashable, tuple[Any, ...]] = {}
         self._not_captured: set[Hashable] = set()
         self._repeated: tuple[Hashable, int] = None, 0  # the latest key and layouts, and how often in a row
-        self._budget, self._lock = Budget(2 * PLANS_PER_KEY), ForkSafeLock()
+        self._budget, self._lock = CompileBudget(2 * PLANS_PER_KEY), ForkSafeLock()
 
     def __getitem__(self, key: Hashable) -> tuple[Any, ...]:
         return self._by_key.get(key, ())
@@ -96,7 +96,7 @@ class Plans:
         return self._repeated[1] == REPEATS_FOR_A_PLAN_OF_ITS_OWN
 
     def _put_first(self, key: Hashable, plan: Plan) -> None:
-        """Of its kind. Plans for one shape come before the others, since they are faster, and quickly ruled out."""
+        """Makes it the first of its kind. Plans for one shape come first: they are faster, and quickly ruled out."""
         with self._lock:
             plans = list(dict.fromkeys([plan, *self._by_key.pop(key, ())]))
             fixed, general = ([each for each in plans if (each.only_for is None) == kind] for kind in (False, True))
@@ -111,7 +111,7 @@ class Plans:
         return key not in self._not_captured and self._budget.allows((key, layouts_of(inputs)))
 
     def add(self, key: Hashable, plan: Plan | None) -> None:
-        """None stands for a call that has no graph. No other with its key is then captured."""
+        """A `plan` of None says that the call has no graph. No other call with its key is then captured."""
         with self._lock:
             plans = self._by_key.setdefault(key, ())
             if plan and plan.reads_values and sum(each.reads_values for each in plans) >= MOST_PLANS_THAT_READ_VALUES:

@@ -22,6 +22,7 @@ from qconvert.runtime.backends.graphs import GuardFailed
 from qconvert.runtime.builder import GraphBuilder, varies
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator, define
 from qconvert.runtime.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.script.builtins import ARGUMENT_ERRORS, BUILTINS
@@ -29,13 +30,13 @@ from qconvert.script.tracked import SCALARS, Tracked, has_tracked, hint
 from qconvert.script.values import leaves, map_leaves
 from qconvert.torch_compat import with_function_modes, without_function_modes
 
-# What a tensor may be asked, since it is the same at every call of a plan.
+# The code may ask a tensor for these, since the answer is the same at every call of a plan.
 FIXED_TRAITS = set(
     "device dim dtype element_size is_complex is_floating_point is_nested is_quantized is_signed layout ndim "
     "untyped_storage".split()
 )
 LAYOUT_TRAITS = {"__len__", "is_contiguous", "numel", "shape", "size", "storage_offset", "stride"}
-# The rank of their result depends on sizes or numbers. So may the length of any operator's list of results.
+# The rank of these operators' results depends on sizes or numbers. So may the length of any list of results.
 SHAPING_ITS_RESULTS = {
     f"aten::{name}" for name in "corrcoef cov flatten.using_ints squeeze squeeze.dim squeeze.dims".split()
 }
@@ -49,11 +50,6 @@ SIZE_QUERIES = {
 # Adapters that pass their numbers on to operators, and never look at them.
 PASSING_NUMBERS_ON = {f"aten::{name}" for name in (*REARRANGING, *VIEWING, "empty", "new_empty")}
 PASSING_NUMBERS_ON |= {"prim::NumToTensor"}
-NUMBER_CASTS = {f"aten::{name}": f"aten::{name}" for name in ("Bool", "Float", "Int", "ScalarImplicit")} | {
-    "aten::FloatImplicit": "aten::Float",
-    "aten::IntImplicit": "aten::Int",
-    "aten::item": "aten::ScalarImplicit",
-}
 
 
 @define()
@@ -208,7 +204,7 @@ class SizeTracker(GraphBuilder):
         return result
 
     def _guard_returned_inputs(self, node: Node, args: dict[str, Any], result: Any) -> None:
-        """Such an input and its result are one Python object now, so a later use of either takes the result."""
+        """Guards that a node goes on returning its very input, since later uses of that input now take the result."""
         inputs = zip(tensors_in(args), node.tensor_inputs, strict=True)
         for (tensor, value), (returned, output) in product(inputs, zip(tensors_in(result), node.outputs, strict=True)):
             if tensor is returned:
@@ -257,7 +253,7 @@ class SizeTracker(GraphBuilder):
     # Torch's operators, by name
 
     def ask_for_sizes(self, name: str, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """The answer is in plain numbers only for a constant tensor."""
+        """Returns tracked numbers, or plain ones if the tensor is constant."""
         with without_function_modes():
             result = run(name, *map_leaves(hint, args), **map_leaves(hint, kwargs))
         given = [leaf for leaf in leaves(map_leaves(self._argument, (args, kwargs))) if isinstance(leaf, Value)]
@@ -309,7 +305,7 @@ def _may_return_view(node: Node, result: Any) -> bool:
 
 
 def _always_returns_itself(node: Node) -> bool:
-    """Of a node that has returned its input: whether a dtype or a rank decided that, and no size or stride."""
+    """Whether only a dtype or a rank, and no size or stride, decides that this operator returns its input."""
     return node.op in ("aten::type_as", "aten::flatten.using_ints")
 
 
@@ -334,7 +330,7 @@ class TrackingDispatcher(Dispatcher):
 
 
 class _UsesOfTensors(TorchFunctionMode):
-    """It sees every use of a tensor outside an operator."""
+    """Reports every use of a tensor outside an operator."""
 
     def __init__(self, on_use: Callable[[str], None]) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ def is_within(name: str, module: str) -> bool:
 
 
 def layers_within(model: Model, module: str) -> dict[str, Layer]:
-    """For a model that is not run. Raises if the name is wrong, or the submodule holds no layer."""
+    """Finds a submodule's layers without running it. Raises if the name is wrong, or there are none."""
     layers = model.layers
     found = {name: layer for name, layer in layers.items() if is_within(name, module)}
     if module and not found:
@@ -29,7 +29,7 @@ def layers_within(model: Model, module: str) -> dict[str, Layer]:
 
 
 def outermost(names: Iterable[str], module: str) -> str:
-    """Those of the names that are nearest below the module, as text. Empty if there is none."""
+    """Lists the names that are nearest below the module. The text is empty if there are none."""
     inside = {name: None for name in names if name != module and is_within(name, module)}
     nearest = [name for name in inside if not any(parent in inside for parent in parents(name))]
     return ", ".join(nearest[:MOST_NAMES_SHOWN] + ["..."] * (len(nearest) > MOST_NAMES_SHOWN))

@@ -88,8 +88,8 @@ class QTensor:
         if self.axis is None:
             wide = self.data.dtype == torch.int32
             return self.data.to(torch.float64 if wide else torch.float32).sub_(self.zero_point).float().mul_(self.scale)
-        along_axis = [-1 if axis == self.axis else 1 for axis in range(self.data.ndim)]
-        return (self.data.float() - self.zero_point.view(along_axis)) * self.scale.float().view(along_axis)
+        shape = along_axis(self.axis, self.ndim)
+        return (self.data.float() - self.zero_point.view(shape)) * self.scale.float().view(shape)
 
     def int_repr(self) -> Tensor:
         return self.data.clone()
@@ -103,6 +103,11 @@ class QTensor:
 
 AnyTensor = Tensor | QTensor
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def along_axis(axis: int, ndim: int) -> list[int]:
+    """The shape in which a vector with one value for each channel broadcasts along this axis."""
+    return [-1 if index == axis else 1 for index in range(ndim)]
 
 
 def is_tensor(value: Any) -> bool:
@@ -123,7 +128,7 @@ def as_unsigned(x: QTensor) -> QTensor:
 
 
 def without_repeats(x: Tensor) -> Tensor:
-    """Torch copies into no expanded tensor."""
+    """Drops the repeats of an expanded tensor, since torch refuses to copy into one."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
 
 

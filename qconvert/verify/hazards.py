@@ -10,7 +10,7 @@ from qconvert.engines import ENGINES, Engine
 from qconvert.engines.base import bias_in_accumulator_steps
 from qconvert.ir.ops import op_def
 from qconvert.model import Layer
-from qconvert.verify.oracles.answer import Answer, Quantized
+from qconvert.verify.oracles.answer import Answer, Integers
 from qconvert.verify.oracles.pooling import Sizes
 from qconvert.verify.oracles.weighted import Weighted
 from qconvert.verify.report import Hazard, percent
@@ -97,7 +97,7 @@ def bias_overflow(name: str, layer: Weighted, input_scale: float, which_scale: s
         yield _hazard("bias overflow", name, detail, float(overflows.mean()))
 
 
-def _unequal_cat(name: str, tensors: list[Quantized], answer: Answer) -> Hazard:
+def _unequal_cat(name: str, tensors: list[Integers], answer: Answer) -> Hazard:
     scales, share = [x.qparams.scale for x in tensors], _clipped(answer, counts_negatives=True)
     detail = (
         f"torch.cat is given unlike scales ({min(scales):.3g} to {max(scales):.3g}) or zero points, "

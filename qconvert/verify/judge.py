@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qconvert.model.arrays import Array, QuantizedArray
-from qconvert.verify.oracles.answer import Answer, Quantized
+from qconvert.verify.oracles.answer import Answer, Integers
 from qconvert.verify.report import percent
 
 # For a float or int32 result, one step is this share of the largest value.
@@ -24,7 +24,7 @@ class Measure:
     fault: str | None = None
 
 
-def measure(results: Sequence[Quantized | QuantizedArray | Array], answer: Answer, max_steps: int) -> Measure:
+def measure(results: Sequence[Integers | QuantizedArray | Array], answer: Answer, max_steps: int) -> Measure:
     """The figures of the first output that fails, or else of the one with the largest error."""
     answers = [answer, *answer.states]
     if len(results) != len(answers):
@@ -36,10 +36,10 @@ def measure(results: Sequence[Quantized | QuantizedArray | Array], answer: Answe
     return max(found, key=lambda each: each.worst_error or 0)
 
 
-def _of_output(result: Quantized | QuantizedArray | Array, answer: Answer, max_steps: int) -> Measure:
+def _of_output(result: Integers | QuantizedArray | Array, answer: Answer, max_steps: int) -> Measure:
     result = result.dequantize() if isinstance(result, QuantizedArray) else result
     result = np.array([result]) if isinstance(result, int | float) else result
-    values, qparams = (result.values, result.qparams) if isinstance(result, Quantized) else (result, None)
+    values, qparams = (result.values, result.qparams) if isinstance(result, Integers) else (result, None)
     if values.shape != answer.real.shape:
         return Measure(fault=f"its result has the shape {values.shape}, and {answer.oracle} gives {answer.real.shape}")
     if qparams != answer.qparams:
@@ -51,14 +51,14 @@ def _of_output(result: Quantized | QuantizedArray | Array, answer: Answer, max_s
         share = float(np.mean(values != answer.real))
         fault = f"{percent(share)} of its indices differ from those of {answer.oracle}"
         return Measure(None, share, fault) if share else Measure(0.0, 0.0)
-    if not isinstance(result, Quantized):
+    if not isinstance(result, Integers):
         return _on_floats(result, answer.real, answer, max_steps)
     if result.is_bytes:
         return _on_bytes(result, answer, max_steps)
     return _on_floats(values, answer.rounded(), answer, max_steps, margin=1.0)
 
 
-def _on_bytes(result: Quantized, answer: Answer, max_steps: int) -> Measure:
+def _on_bytes(result: Integers, answer: Answer, max_steps: int) -> Measure:
     errors = np.abs(result.values.astype(np.int16) - answer.rounded())
     found = _measured(errors, answer, max_steps)
     if found.worst_error and not found.fault:

@@ -17,7 +17,7 @@ from qconvert.script.values import leaves, map_leaves
 from qconvert.verify import calibration, hazards, mapping
 from qconvert.verify.judge import measure
 from qconvert.verify.oracles import ORACLES
-from qconvert.verify.oracles.answer import Context, Quantized
+from qconvert.verify.oracles.answer import Context, Integers
 from qconvert.verify.oracles.ort import NoAnswer
 from qconvert.verify.report import Check, Hazard, Report
 
@@ -142,7 +142,7 @@ def label(node: ExecutedNode) -> str:
 def for_oracle(value: Any) -> Any:
     match value:
         case QTensor(axis=None):
-            return Quantized.of(to_numpy(value.data), value.scale, value.zero_point)
+            return Integers.of(to_numpy(value.data), value.scale, value.zero_point)
         case QTensor() | torch.Tensor():
             return to_numpy(value)
         case torch.dtype():

@@ -13,7 +13,7 @@ from qconvert.engines import Engine
 from qconvert.model import Convolution
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles.answer import Answer
-from qconvert.verify.oracles.weighted import Product, Weighted
+from qconvert.verify.oracles.weighted import LayerProduct, Weighted
 
 LOWEST, HIGHEST = -(2**15), 2**15 - 1
 SAFE_INPUT, SAFE_WEIGHT = 127, 64
@@ -43,7 +43,7 @@ def saturation(engine: Engine, layer: Weighted, answer: Answer) -> Saturation | 
     pairs_within_taps = engine.int16_pairs == "within a tap"
     if is_depthwise and pairs_within_taps:
         return None
-    product = Product.of(layer, x)
+    product = LayerProduct.of(layer, x)
     real = np.moveaxis(answer.real, 1, -1) if product.attributes else answer.real
     positions = _sample(real.size // real.shape[-1], MOST_PRODUCTS // weight.size)
     rows, weights = _operands(product, positions)
@@ -65,7 +65,7 @@ def _sample(count: int, most: int) -> Array:
     return np.random.default_rng(0).permutation(count)[: max(most, 8)]
 
 
-def _operands(product: Product, positions: Array) -> tuple[Array, Array]:
+def _operands(product: LayerProduct, positions: Array) -> tuple[Array, Array]:
     """The input at each of these output positions, and the weights, as (groups, count, kernel positions, inputs)."""
     x, (channels, inputs, *kernel), geometry = product.x.values, product.weight.shape, product.attributes
     groups, taps = geometry.get("group", 1), math.prod(kernel)
@@ -75,7 +75,7 @@ def _operands(product: Product, positions: Array) -> tuple[Array, Array]:
         padded = np.pad(x, pads, constant_values=product.x.qparams.zero_point)
         windows = sliding_window_view(padded, reach, tuple(range(2, x.ndim)))
         spacings = (*geometry.get("strides", (1,) * len(kernel)), *geometry["dilations"])
-        windows = np.moveaxis(windows[:, :, *(slice(None, None, step) for step in spacings)], 1, x.ndim - 1)
+        windows = np.moveaxis(windows[:, :, *(slice(None, None, spacing) for spacing in spacings)], 1, x.ndim - 1)
         rows = windows[np.unravel_index(positions, windows.shape[: x.ndim - 1])]
     else:
         rows = x.reshape(-1, inputs)[positions]

@@ -36,7 +36,7 @@ class Draw:
     def qparams(self, scale=0.03):
         """Powers of two put many results on ties."""
         scale *= self.random.uniform(0.5, 2)
-        return native.QParams(self.pick(scale, 2.0 ** round(np.log2(scale))), self.pick(0, 57, 128, 255))
+        return native.ByteQParams(self.pick(scale, 2.0 ** round(np.log2(scale))), self.pick(0, 57, 128, 255))
 
     def layout(self, array):
         """A tensor of the same values: contiguous, with its axes in any order, or with gaps."""
@@ -96,7 +96,7 @@ def view(memory, shape, strides, dtype):
 
 
 def declare(builder, x):
-    data, qparams = (x.data, native.QParams(x.scale, x.zero_point)) if isinstance(x, QTensor) else (x, None)
+    data, qparams = (x.data, native.ByteQParams(x.scale, x.zero_point)) if isinstance(x, QTensor) else (x, None)
     return builder.input(*builder.layout(data.shape, data.stride()), data.numpy().dtype, qparams)
 
 

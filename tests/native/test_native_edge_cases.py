@@ -84,7 +84,7 @@ def test_a_huge_workspace_is_freed(monkeypatch):
 def test_the_work_to_plan_an_arena_grows_as_the_program_does():
     def lines_run(count):
         builder, lines = native.Builder(ISAS[0]), []
-        x = builder.input((4,), (1,), native.UINT8, native.QParams(0.1, 0))
+        x = builder.input((4,), (1,), native.UINT8, native.ByteQParams(0.1, 0))
         parts = [elementwise.clamp(builder, x, (0, 9)) for _ in range(count)]  # all are needed at the end
         movement.output(builder, movement.cat(builder, parts, 0, (0,)))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import Draw, QTensor, all_axes, assert_same_bits, batch_and_pixels, exact
 
-from qconvert.native import QParams, elementwise, movement, pooling
+from qconvert.native import ByteQParams, elementwise, movement, pooling
 from qconvert.runtime import tensors
 from qconvert.runtime.backends import rounding
 
@@ -35,7 +35,7 @@ def test_quantize(seed):
         x.copy_(((x / qparams.scale).round() + 0.5) * qparams.scale)
     zero_point = "after" if seed % 4 > 1 else "fused"
     assert_same_bits(
-        lambda x: QTensor(rounding.quantize(x, tensors.QParams(*qparams), zero_point), *qparams),
+        lambda x: QTensor(rounding.quantize(x, tensors.ByteQParams(*qparams), zero_point), *qparams),
         lambda builder, x: elementwise.quantize(builder, x, qparams, zero_point),
         x,
         draw=draw,
@@ -45,7 +45,7 @@ def test_quantize(seed):
 
 @pytest.mark.parametrize("zero_point", ["fused", "after"])
 def test_quantize_saturates_infinities_and_gives_0_for_nan(zero_point):
-    x, qparams = torch.tensor([math.inf, 3e38, 1e10, -1e10, -math.inf, math.nan]), QParams(0.1, 9)
+    x, qparams = torch.tensor([math.inf, 3e38, 1e10, -1e10, -math.inf, math.nan]), ByteQParams(0.1, 9)
     expected = QTensor(torch.tensor([255, 255, 255, 0, 0, 0], dtype=torch.uint8), *qparams)
     assert_same_bits(lambda x: expected, lambda builder, x: elementwise.quantize(builder, x, qparams, zero_point), x)
 
@@ -58,7 +58,7 @@ def test_dequantize_clamp_and_look_up(seed):
     cases = {
         elementwise.dequantize: partial(exact, "x86", "aten::dequantize"),
         partial(elementwise.clamp, bounds=bounds): lambda x: x.with_data(x.data.clamp(*bounds)),
-        partial(elementwise.look_up, table=table, qparams=QParams(0.5, 3)): lambda x: QTensor(
+        partial(elementwise.look_up, table=table, qparams=ByteQParams(0.5, 3)): lambda x: QTensor(
             torch.from_numpy(table)[x.data.int()], 0.5, 3
         ),
     }

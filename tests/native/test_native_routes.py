@@ -163,8 +163,8 @@ def test_one_program_chooses_its_kernel_by_the_size_of_each_call(monkeypatch):
             np.testing.assert_array_equal(run(*built, [x], threads=3), expected.data.numpy())
 
 
-# The eight weights of a step, on both sides of each bound: 128 for a pair, and 258 for four.
-STEPS = [
+# The eight weights of a turn, on both sides of each bound: 128 for a pair, and 258 for four.
+TURNS = [
     *([a, b, 0, 0, 0, 0, 0, 0] for a, b in [(64, 64), (64, 65), (127, 127), (127, -127)]),
     *([0, 0, 0, 0, 0, 0, a, b] for a, b in [(127, 1), (127, 2)]),
     *([64, 64, 0, 0, 65, last, 0, 0] for last in (65, 66)),
@@ -175,13 +175,13 @@ STEPS = [
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("step", STEPS, ids=str)
-def test_sums_of_16_bits_never_overflow(step, sign):
-    """The step stands once in each group, in another vector of channels, and each row is worst for one route."""
+@pytest.mark.parametrize("turn", TURNS, ids=str)
+def test_sums_of_16_bits_never_overflow(turn, sign):
+    """The turn stands once in each group, in another vector of channels, and each row is worst for one route."""
     values = np.zeros((5, 40, 24), int)
     for group in range(5):
-        values[group, 9 * group, 8 * (group % 3) :][:8] = (sign * np.array(step)).clip(max=127)
-    worst = np.tile(np.array(step) > 0, 15)
+        values[group, 9 * group, 8 * (group % 3) :][:8] = (sign * np.array(turn)).clip(max=127)
+    worst = np.tile(np.array(turn) > 0, 15)
     # Rows that are multiplied together share a route. So some have their like beside them, and some only zeros.
     alone = np.pad(np.diag([255] * 4), [(0, 0), (0, 8)])
     largest = [*[127] * 8, *[128] * 8, *[129] * 4, *[255] * 4, *alone.ravel(), 127, 127, 255]

@@ -22,7 +22,7 @@ from harness import (
 
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, Linear, QuantizedArray
-from qconvert.native import NoKernel, QParams, weighted
+from qconvert.native import ByteQParams, NoKernel, weighted
 from qconvert.native.weights import PackedArray, keep_only_packed
 
 # Groups, and the input and output channels of each. They lie on both sides of every vector and block size.
@@ -139,7 +139,7 @@ def test_results_next_to_a_tie_round_as_their_engine_does(engine, per_channel):
     draw, channels = Draw(0), 4096
     scale = np.float32(draw.random.uniform(0.002, 0.004, channels if per_channel else ()))
     values = draw.random.integers(-128, 128, (channels, 32), np.int8)
-    x, qparams = draw.quantized((1, 32), QParams(0.0317, 57)), QParams(0.0731, 121)
+    x, qparams = draw.quantized((1, 32), ByteQParams(0.0317, 57)), ByteQParams(0.0731, 121)
     products = ((x.data.numpy().astype(int) - 57) @ values.T)[0] * scale.astype(float) * x.scale
     bias = np.float32((draw.random.integers(-100, 100, channels) + 0.5) * qparams.scale - products)
     layer = Linear(QuantizedArray(values, scale, np.zeros(scale.shape, int), 0 if per_channel else None), bias)
@@ -153,7 +153,7 @@ def test_biases_and_results_far_beyond_int32_saturate(engine, weight_scale, outp
     draw = Draw(0)
     weight = QuantizedArray(draw.random.integers(-128, 128, (70, 9), np.int8), np.float32(weight_scale), 0)
     layer, x = Linear(weight, np.float32(draw.random.uniform(-1, 1, 70))), draw.quantized((7, 9))
-    qparams, rounding = QParams(output_scale, 128), ENGINES[engine].rounding(layer)
+    qparams, rounding = ByteQParams(output_scale, 128), ENGINES[engine].rounding(layer)
     expected = exact(engine, "quantized::linear", x, layer, *qparams)
     assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
 
@@ -166,7 +166,7 @@ def test_one_channel_beyond_int32_leaves_the_others_as_they_were(engine, weight_
     scales, biases = np.full(70, 0.003, np.float32), np.float32(draw.random.uniform(-1, 1, 70))
     scales[33], biases[33] = weight_scale, bias
     weight = QuantizedArray(draw.random.integers(-128, 128, (70, 9), np.int8), scales, np.zeros(70, int), 0)
-    layer, x, qparams = Linear(weight, biases), draw.quantized((31, 9), QParams(0.03, 57)), QParams(0.04, 100)
+    layer, x, qparams = Linear(weight, biases), draw.quantized((31, 9), ByteQParams(0.03, 57)), ByteQParams(0.04, 100)
     expected, rounding = exact(engine, "quantized::linear", x, layer, *qparams), ENGINES[engine].rounding(layer)
     assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static(builder, x, layer, rounding, qparams), x)
 
@@ -174,7 +174,7 @@ def test_one_channel_beyond_int32_leaves_the_others_as_they_were(engine, weight_
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_the_largest_products_do_not_saturate(weight):
     layer = Linear(QuantizedArray(np.full((3, 1024), weight, np.int8), 1.0, 0), None)
-    x = Draw(0).quantized((2, 1024), QParams(1.0, 0))
+    x = Draw(0).quantized((2, 1024), ByteQParams(1.0, 0))
     x.data.fill_(255)
     expected = torch.full((2, 3), 1024.0 * 255 * weight)
     assert_same_bits(lambda *_: expected, lambda builder, x: weighted.static_to_float(builder, x, layer, "fbgemm"), x)
@@ -216,7 +216,7 @@ def test_a_dynamic_layer_gives_only_nan_for_an_input_that_is_not_finite(value, p
 )
 def test_a_shape_that_does_not_fit_or_is_vast_has_no_kernel(shape, geometry):
     layer = Convolution(QuantizedArray(np.ones((2, 2, 3, 3), np.int8), 1.0, 0), None, geometry)
-    x, qparams = Draw(0).quantized(shape), QParams(1.0, 0)
+    x, qparams = Draw(0).quantized(shape), ByteQParams(1.0, 0)
     with pytest.raises(NoKernel):
         compiled(lambda builder, x: weighted.static(builder, x, layer, "fbgemm", qparams), [x], ISAS[-1])
 
@@ -224,7 +224,7 @@ def test_a_shape_that_does_not_fit_or_is_vast_has_no_kernel(shape, geometry):
 @pytest.mark.parametrize("shape", [(1, 3, 8, 8), (1, 2, 8), (1, 2, 2, 8), (0, 2, 8, 8), (2**40, 2, 2**30, 2**30)])
 def test_a_program_refuses_a_later_shape_that_does_not_fit_or_is_vast(shape):
     layer = Convolution(QuantizedArray(np.ones((2, 2, 3, 3), np.int8), 1.0, 0), None, Geometry.plain(2))
-    x, qparams = QTensor(torch.zeros(2, 2, 8, 8, dtype=torch.uint8), 1.0, 0), QParams(1.0, 0)
+    x, qparams = QTensor(torch.zeros(2, 2, 8, 8, dtype=torch.uint8), 1.0, 0), ByteQParams(1.0, 0)
     built, _ = compiled(lambda builder, x: weighted.static(builder, x, layer, "fbgemm", qparams), [x], ISAS[-1])
     assert built.reshape([(3, 2, 9, 7), (126, 63, 7, 1)], 1)[1] == [(3, 2, 7, 5), (70, 1, 10, 2)]
     assert (

@@ -161,7 +161,7 @@ def test_a_linear_layer_that_cannot_be_checked_fails():
 
 def test_the_oracle_does_not_saturate():
     layer = Linear(QuantizedArray(np.full((2, 64), 127, np.int8), 1.0, 0), None)
-    x = oracles.answer.Quantized.of(np.full((1, 64), 255, np.uint8), 1.0, 0)
+    x = oracles.answer.Integers.of(np.full((1, 64), 255, np.uint8), 1.0, 0)
     answer = oracles.ORACLES["linear"](oracles.answer.Context("x86", None), x, layer, 64 * 255.0, 0)
     assert answer.real.tolist() == [[64 * 255 * 127] * 2] and answer.integers.tolist() == [[127, 127]]
 

@@ -34,20 +34,20 @@ NOTED = {
 LITERALS = frozenset({bool, int, float, type(None), Convolution, Linear})
 
 
-class Step(NamedTuple):
+class NotedCall(NamedTuple):
     name: str
     layer: str
-    operands: tuple[int, ...]  # the step that gives each tensor, or for the run's nth input, -1 - n
+    operands: tuple[int, ...]  # for each tensor, the position of the call that gives it, or -1 - n for input n
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
 
 
 class Run:
-    """Noted operators. Each result is an object with the attributes `run`, `step` and `computed`."""
+    """Noted operators. Each result is an object with the attributes `run`, `position` and `computed`."""
 
     def __init__(self, backend: Backend, plans: Plans) -> None:
         self.backend, self.plans = backend, plans
-        self.steps: list[Step] = []
+        self.calls: list[NotedCall] = []
         self.is_closed = False
         self.lock = threading.RLock()  # the code may hand a tensor to another thread
         self._inputs: dict[QTensor, int] = {}
@@ -55,11 +55,11 @@ class Run:
         _runs[id(self)] = self
 
     def operand(self, x: Any) -> int:
-        return x.step if x.run is self else -1 - self._inputs.setdefault(x.value, len(self._inputs))
+        return x.position if x.run is self else -1 - self._inputs.setdefault(x.value, len(self._inputs))
 
-    def add(self, step: Step, result: Any) -> None:
-        result.run, result.step = self, len(self.steps)
-        self.steps.append(step)
+    def add(self, call: NotedCall, result: Any) -> None:
+        result.run, result.position = self, len(self.calls)
+        self.calls.append(call)
         self._results.append(weakref.ref(result))
 
     def compute(self) -> None:
@@ -69,19 +69,19 @@ class Run:
             if not self._results:  # it is empty, or has been computed
                 return
             results = (reference() for reference in self._results)
-            held = [x for step, x in enumerate(results) if x is not None and x.run is self and x.step == step]
+            held = [x for index, x in enumerate(results) if x is not None and x.run is self and x.position == index]
             # An unused result is computed too, so that its layer's error is raised as in torch.
-            unused = set(range(len(self.steps))).difference(*(step.operands for step in self.steps))
-            wanted = tuple(sorted(unused.union(x.step for x in held)))
+            unused = set(range(len(self.calls))).difference(*(call.operands for call in self.calls))
+            wanted = tuple(sorted(unused.union(x.position for x in held)))
             try:
                 values = dict(zip(wanted, self._values(wanted), strict=True))
             except QconvertError:
-                for x in held:  # those before the step that fails have a value all the same
-                    x.computed = self._interpret(Dispatcher(self.backend), list(self._inputs), (x.step,))[0]
+                for x in held:  # those before the call that fails have a value all the same
+                    x.computed = self._interpret(Dispatcher(self.backend), list(self._inputs), (x.position,))[0]
                     x.run = None
                 raise
             for x in held:
-                x.computed, x.run = values[x.step], None
+                x.computed, x.run = values[x.position], None
             self._results, self._inputs = [], {}
 
     def reads(self, storage: int) -> bool:
@@ -89,7 +89,7 @@ class Run:
 
     def _values(self, wanted: tuple[int, ...]) -> list[Any]:
         inputs = list(self._inputs)
-        key: Hashable = tuple(self.steps), wanted, *((x.ndim, x.qparams) for x in inputs)
+        key: Hashable = tuple(self.calls), wanted, *((x.ndim, x.qparams) for x in inputs)
         if found := self.plans.run(key, self.plans[key], inputs):
             return found[1]
         if not self.plans.is_worth_capturing(key, inputs):
@@ -104,8 +104,8 @@ class Run:
 
     def _interpret(self, ops: Dispatcher, inputs: list[Any], wanted: tuple[int, ...]) -> list[Any]:
         values = {-1 - index: x for index, x in enumerate(inputs)}
-        last_use = {operand: index for index, step in enumerate(self.steps) for operand in step.operands}
-        for index, (name, layer, operands, others, named) in enumerate(self.steps[: wanted[-1] + 1]):
+        last_use = {operand: index for index, call in enumerate(self.calls) for operand in call.operands}
+        for index, (name, layer, operands, others, named) in enumerate(self.calls[: wanted[-1] + 1]):
             tensors, ops.layer = [values[operand] for operand in operands], layer
             args, kwargs = [*([tensors] if "::cat" in name else tensors), *others], dict(named)
             with explained(name, layer, args, kwargs):
@@ -120,7 +120,7 @@ _runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 
 
 def compute_readers_of(tensor: Any) -> None:
-    """Before a write in place. The run may be another thread's, or left over from a call that has raised."""
+    """Call this before a write in place. A run may be another thread's, or left over from a call that raised."""
     for reference in _runs.valuerefs():
         if (run := reference()) is not None and run.reads(storage_of(tensor)):
             with suppress(QconvertError):  # it is raised again for whoever needs the result
@@ -128,7 +128,7 @@ def compute_readers_of(tensor: Any) -> None:
 
 
 def as_literals(args: Any) -> tuple[Any, ...] | None:
-    """As part of a key, or None if one is something else, such as a tensor."""
+    """The arguments in hashable form, or None if one of them is no literal, such as a tensor."""
     if LITERALS.issuperset(map(type, args)):
         return tuple(args)
     items = [tuple(arg) if isinstance(arg, list | tuple) else arg for arg in args]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import Unsupported
-from qconvert.frontends.eager.noted import AS_INPUT, NOTED, Run, Step, as_literals
+from qconvert.frontends.eager.noted import AS_INPUT, NOTED, NotedCall, Run, as_literals
 from qconvert.frontends.eager.scope import CURRENT, Scope
 from qconvert.ir.ops import REARRANGING
 from qconvert.runtime.dispatcher import Dispatcher
@@ -26,7 +26,7 @@ class QTensorSubclass(Tensor):
 
     computed: QTensor
     run: Run | None = None  # until it is computed, the noted operators of which it is a result
-    step: int
+    position: int  # of its operator in that run
     scope: Scope  # used if the tensor outlives its call, as when a hook stores it
     integers: torch.dtype
     known_zero_point: int | None = None  # while it is not computed
@@ -48,7 +48,7 @@ class QTensorSubclass(Tensor):
         return self.computed
 
     def per_tensor_zero_point(self) -> int | None:
-        """None if it has one for each channel. It is computed only if the noted operator does not tell."""
+        """None if it is quantized per channel. The tensor is computed only if the noted operator does not tell."""
         if self.run is not None and self.known_zero_point is not None:
             return self.known_zero_point
         return self.value.zero_point if self.value.axis is None else None
@@ -137,25 +137,25 @@ def _noted(scope: Scope, operator: Any, args: Any, kwargs: dict[str, Any]) -> QT
             return None
     if run is None or run.is_closed:
         run = scope.noted = Run(scope.ops.backend, scope.plans)  # type: ignore[arg-type]
-    if name != operator and first.run is not run:  # only a tensor that is not computed surely has no views
+    if name != operator and first.run is not run:  # a computed tensor may have views, which must see the write
         return None
     with run.lock:
         if run.is_closed:
             return None
         keywords = tuple(zip(kwargs, named, strict=True)) if kwargs else ()
-        step = Step(name, scope.layer, tuple(map(run.operand, tensors)), others, keywords)
+        call = NotedCall(name, scope.layer, tuple(map(run.operand, tensors)), others, keywords)
         zero_point = others[place] if 0 <= place < len(others) else None
         if place == AS_INPUT:
             zero_point = first.known_zero_point if first.run else first.per_tensor_zero_point()
         result = first if name != operator else QTensorSubclass(None, scope)
         result.integers, result.known_zero_point = first.integers, zero_point
-        run.add(step, result)
+        run.add(call, result)
     return result
 
 
 @contextmanager
 def _noting_errors(scope: Scope) -> Iterator[None]:
-    """Within, qconvert's own code runs, so the user's is not to blame for an error."""
+    """Wraps qconvert's own code, so that the user's code is not blamed for an error in it."""
     was_in_runtime, scope.is_in_runtime = scope.is_in_runtime, True
     try:
         yield

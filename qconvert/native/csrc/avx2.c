@@ -1,4 +1,4 @@
-// AVX2. Its uint8 x int8 instruction adds each two neighboring products in 16 bits, and saturates. So each step of a
+// AVX2. Its uint8 x int8 instruction adds each two neighboring products in 16 bits, and saturates. So each turn of a
 // dense product takes one of three routes, and only one that its very inputs and weights prove exact.
 #include "isa.h"
 
@@ -8,7 +8,7 @@ BEGIN_TARGET("avx2,fma")
 #define ISA isa_avx2
 #define ISA_NAME "avx2"
 #define TILE_ROWS 4
-#define STEP_DEPTH 8
+#define TURN_DEPTH 8
 #define DEPTHWISE_DEPTH 2
 
 #include "avx256.h"
@@ -44,7 +44,7 @@ INLINE Ints dot_by_fours(Ints sums, Inputs inputs, Weights weights, Inputs more_
 // Compilers would move the loads that the routes share ahead of the choice, where they have no registers for them.
 #define BEGIN_ROUTE __asm__ volatile("" ::: "memory")
 
-INLINE void step_by_fours(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
+INLINE void turn_by_fours(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
                           const int8_t *weights) {
     Weights panel[2 * TILE_VECTORS];
     EACH_VECTOR(v, 2 * vectors) panel[v] = load_256(weights + v * LANES * DEPTH);
@@ -83,17 +83,17 @@ INLINE void half_widened(int rows, int vectors, Ints sums[][BLOCK_VECTORS], cons
 
 // Inputs below 128 are the rule with `reduce_range`, and two of their products always fit 16 bits.
 #define HAS_ROUTES
-INLINE void multiply_step(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
+INLINE void multiply_turn(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
                           const int8_t *weights, Routes *routes) {
     uint64_t bits = 0, eight;
     EACH_ROW(row, rows) memcpy(&eight, windows[row] + at, sizeof eight), bits |= eight;
-    // Large inputs are taken to go on for four steps, since a wrong guess of the branch costs more than a slow route.
+    // Large inputs are taken to go on for four turns, since a wrong guess of the branch costs more than a slow route.
     routes->recent_large = (2 * routes->recent_large + ((bits & 0x8080808080808080) != 0)) & 15;
     const bool is_small = !routes->recent_large;
-    const int overflows = routes->overflows[routes->step++];
+    const int overflows = routes->overflows[routes->turn++];
     if (__builtin_expect(is_small && !(overflows & FOURS_OVERFLOW), true)) {
         BEGIN_ROUTE;
-        step_by_fours(rows, vectors, sums, windows, at, weights);
+        turn_by_fours(rows, vectors, sums, windows, at, weights);
     } else if (is_small || !(overflows & PAIRS_OVERFLOW)) {
         BEGIN_ROUTE;
         half_by_pairs(rows, vectors, sums, windows, at, weights);

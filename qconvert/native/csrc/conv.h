@@ -1,8 +1,8 @@
 // Convolutions and linear layers.
 
 #ifndef HAS_ROUTES
-// Adds the products of the next STEP_DEPTH inputs of each window, from `at` on.
-INLINE void multiply_step(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
+// Adds the products of the next TURN_DEPTH inputs of each window, from `at` on.
+INLINE void multiply_turn(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
                           const int8_t *weights, Routes *routes) {
     (void)routes;
     Weights panel[TILE_VECTORS];
@@ -26,11 +26,11 @@ INLINE void multiply_tile(Finish finish, int rows, int vectors, const Conv *conv
     }
     const uint64_t depth = conv->taps * conv->tap_length, start = (strip->padded_channel + first * LANES) * depth;
     const int8_t *weights = conv->weights + start;
-    routes->step = start / (LANES * STEP_DEPTH);
+    routes->turn = start / (LANES * TURN_DEPTH);
     // A full tile has little time to spare. It fetches every other cache line, since CPUs fetch them in pairs.
-    const int step_bytes = vectors * LANES * STEP_DEPTH;
-    const int64_t fetches = ceil_div(step_bytes, rows == TILE_ROWS ? 2 * CACHE_LINE : CACHE_LINE);
-    const uintptr_t pace = strip->pace * step_bytes / fetches / CACHE_LINE;
+    const int turn_bytes = vectors * LANES * TURN_DEPTH;
+    const int64_t fetches = ceil_div(turn_bytes, rows == TILE_ROWS ? 2 * CACHE_LINE : CACHE_LINE);
+    const uintptr_t pace = strip->pace * turn_bytes / fetches / CACHE_LINE;
     uintptr_t ahead = strip->ahead;
     int64_t tap = 0;
     do {
@@ -38,9 +38,9 @@ INLINE void multiply_tile(Finish finish, int rows, int vectors, const Conv *conv
         const int64_t end = at + conv->tap_length;
         do {
             UNROLL for (int i = 0; i < fetches; i++, ahead += pace) PREFETCH(ahead);
-            multiply_step(rows, vectors, sums, starts, at, weights, routes);
-            weights += vectors * LANES * STEP_DEPTH;
-        } while ((at += STEP_DEPTH) < end);
+            multiply_turn(rows, vectors, sums, starts, at, weights, routes);
+            weights += vectors * LANES * TURN_DEPTH;
+        } while ((at += TURN_DEPTH) < end);
     } while (++tap < conv->taps);
     strip->ahead = ahead;
     finish_tile(finish, rows, vectors, sums, destination_of(strip, first), first_row);
@@ -79,27 +79,27 @@ INLINE void multiply_depthwise(Finish finish, int vectors, const Conv *conv, con
 }
 
 // A column of a 3x3 window: its three taps, interleaved for as many calls of `dot` as they need.
-enum { COLUMN_STEPS = (3 + DEPTHWISE_DEPTH - 1) / DEPTHWISE_DEPTH, COLUMN_VECTORS = COLUMN_STEPS * BLOCK_VECTORS };
+enum { COLUMN_TURNS = (3 + DEPTHWISE_DEPTH - 1) / DEPTHWISE_DEPTH, COLUMN_VECTORS = COLUMN_TURNS * BLOCK_VECTORS };
 
 // A column of the input is the last of one window, the middle of the next, and the first of a third. sums[i] is then
 // that of the window which has its columns up to `i`.
 INLINE void add_column(int vectors, Ints sums[3][BLOCK_VECTORS], const Strip *strip, Weights weights[3][COLUMN_VECTORS],
                        const Input *top, int64_t down) {
-    const Input *taps[COLUMN_STEPS * DEPTHWISE_DEPTH];
-    UNROLL for (int i = 0; i < COLUMN_STEPS * DEPTHWISE_DEPTH; i++) taps[i] = top + min(i, 2) * down;
+    const Input *taps[COLUMN_TURNS * DEPTHWISE_DEPTH];
+    UNROLL for (int i = 0; i < COLUMN_TURNS * DEPTHWISE_DEPTH; i++) taps[i] = top + min(i, 2) * down;
     EACH_VECTOR(v, vectors) sums[2][v] = sums[1][v], sums[1][v] = sums[0][v], sums[0][v] = strip->initial[v];
-    UNROLL for (int step = 0; step < COLUMN_STEPS; step++) {
+    UNROLL for (int turn = 0; turn < COLUMN_TURNS; turn++) {
         Inputs inputs[BLOCK_VECTORS];
-        interleave_taps(inputs, taps + step * DEPTHWISE_DEPTH);
+        interleave_taps(inputs, taps + turn * DEPTHWISE_DEPTH);
         EACH_VECTOR(v, vectors) UNROLL for (int i = 0; i < 3; i++)
-            sums[i][v] = dot(sums[i][v], inputs[v], weights[i][step * BLOCK_VECTORS + v]);
+            sums[i][v] = dot(sums[i][v], inputs[v], weights[i][turn * BLOCK_VECTORS + v]);
     }
 }
 
 // The same for a 3x3 kernel, whose taps are listed by column. A window reuses the columns of its left neighbor.
 INLINE void multiply_depthwise_3x3(Finish finish, int vectors, const Conv *conv, const Input *const *windows,
                                    Strip *strip, int first) {
-    const int64_t down = conv->tap_offsets[1], right = conv->tap_offsets[COLUMN_STEPS * DEPTHWISE_DEPTH];
+    const int64_t down = conv->tap_offsets[1], right = conv->tap_offsets[COLUMN_TURNS * DEPTHWISE_DEPTH];
     const int64_t rows = strip->rows, channel = strip->padded_channel;
     Weights weights[3][COLUMN_VECTORS];
     UNROLL for (int column = 0; column < 3; column++) EACH_VECTOR(v, COLUMN_VECTORS) weights[column][v] =
@@ -109,7 +109,7 @@ INLINE void multiply_depthwise_3x3(Finish finish, int vectors, const Conv *conv,
         Ints sums[3][BLOCK_VECTORS] = {0};
         const Input *window = windows[row] + channel;
         add_column(vectors, sums, strip, weights, window, down);
-        if (conv->window_step[CONV_AXES - 1] == right) {
+        if (conv->window_pitch[CONV_AXES - 1] == right) {
             add_column(vectors, sums, strip, weights, window + right, down);
             do {
                 add_column(vectors, sums, strip, weights, window + 2 * right, down);
@@ -168,7 +168,7 @@ static void convolve(Call *call, int64_t task, Multiply *const table[][FINISHES]
     for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += STRIP_ROWS) {
         const Input *windows[STRIP_ROWS];
         strip.rows = min(pixels.end - pixel, STRIP_ROWS);
-        strip.output_offset = pixel * strip.step + group * conv->group_outputs + channel;
+        strip.output_offset = pixel * strip.pitch + group * conv->group_outputs + channel;
         list_windows(conv, &cursor, input, windows, strip.rows);
         for (int first = 0; first < vectors; first += most_vectors)
             table[min(vectors - first, most_vectors)][conv->epilogue.finish](conv, windows, &strip, first);

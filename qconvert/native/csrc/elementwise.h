@@ -14,11 +14,11 @@ INLINE Ints combine(const Binary *op, Arithmetic arithmetic, Ints a, Ints b) {
     return (((sum + (sum >> 31)) >> (op->shift - 1)) + 1) >> 1;
 }
 
-// Combines `rows` runs of at most BLOCK elements, which lie `step` apart. `output` may be `a`.
+// Combines `rows` runs of at most BLOCK elements, which lie `pitch` apart. `output` may be `a`.
 INLINE void combine_rows_as(const Binary *parameters, Arithmetic arithmetic, uint8_t *output, const uint8_t *a,
-                            const uint8_t *b, int64_t rows, int64_t step, int64_t count) {
+                            const uint8_t *b, int64_t rows, int64_t pitch, int64_t count) {
     const Binary op = *parameters;  // a copy can stay in registers, since no store can change it
-    for (int64_t at = 0; at < rows * step; at += step) {
+    for (int64_t at = 0; at < rows * pitch; at += pitch) {
         Ints left[BLOCK_VECTORS], right[BLOCK_VECTORS];
         load_block(left, a + at, count);
         load_block(right, b + at, count);
@@ -28,11 +28,11 @@ INLINE void combine_rows_as(const Binary *parameters, Arithmetic arithmetic, uin
 }
 
 OUT_OF_LINE void combine_rows(const Binary *op, uint8_t *output, const uint8_t *a, const uint8_t *b, int64_t rows,
-                              int64_t step, int64_t count) {
+                              int64_t pitch, int64_t count) {
     switch (op->arithmetic) {
-        case ADD_FBGEMM: combine_rows_as(op, ADD_FBGEMM, output, a, b, rows, step, count); break;
-        case ADD_QNNPACK: combine_rows_as(op, ADD_QNNPACK, output, a, b, rows, step, count); break;
-        case MUL: combine_rows_as(op, MUL, output, a, b, rows, step, count); break;
+        case ADD_FBGEMM: combine_rows_as(op, ADD_FBGEMM, output, a, b, rows, pitch, count); break;
+        case ADD_QNNPACK: combine_rows_as(op, ADD_QNNPACK, output, a, b, rows, pitch, count); break;
+        case MUL: combine_rows_as(op, MUL, output, a, b, rows, pitch, count); break;
     }
 }
 

@@ -1,4 +1,4 @@
-// From int32 accumulators to a layer's output, rounded step by step as each engine rounds.
+// From int32 accumulators to a layer's output, with each operation rounded as each engine rounds.
 
 // A task works in strips, which stay in the first-level cache. Sums that a tile does not finish wait there.
 enum { STRIP_ROWS = 24 };
@@ -13,7 +13,7 @@ typedef struct {
     int64_t rows, channels;
     int64_t padded_channel;  // where its channels begin in the weights and the per-channel arrays
     int64_t output_offset;   // of its first element
-    int64_t step;            // from one pixel of the output to the next
+    int64_t pitch;            // from one pixel of the output to the next
     uint8_t *output;         // the whole tensor
     uintptr_t ahead, pace;   // the weights to fetch next, and how far that moves for each cache line that is read
 } Strip;
@@ -25,7 +25,7 @@ INLINE void begin_block(Strip *strip, const Call *call, int64_t group, int64_t c
     strip->low = splat_bytes(op->saturation.low), strip->high = splat_bytes(op->saturation.high);
     strip->channels = min(conv->group_outputs - channel, BLOCK);
     strip->padded_channel = group * conv->padded_outputs + channel;
-    strip->output = call->output, strip->step = conv->groups * conv->group_outputs;
+    strip->output = call->output, strip->pitch = conv->groups * conv->group_outputs;
     EACH_VECTOR(v, BLOCK_VECTORS) {
         const int64_t at = strip->padded_channel + v * LANES;
         strip->scale[v] = load_floats(op->scale + at, LANES), strip->bias[v] = load_floats(op->bias + at, LANES);
@@ -65,13 +65,13 @@ typedef struct {
     Strip *strip;
     Epilogue op;
     uint8_t *output;
-    int64_t step, channels;
+    int64_t pitch, channels;
     int first;
 } Destination;
 
 INLINE Destination destination_of(Strip *strip, int first) {
     uint8_t *output = strip->output + strip->output_offset + first * LANES;
-    return (Destination){strip, *strip->op, output, strip->step, strip->channels - first * LANES, first};
+    return (Destination){strip, *strip->op, output, strip->pitch, strip->channels - first * LANES, first};
 }
 
 INLINE void finish_tile(Finish finish, int rows, int vectors, Ints sums[][BLOCK_VECTORS], Destination to,
@@ -91,7 +91,7 @@ INLINE void finish_tile(Finish finish, int rows, int vectors, Ints sums[][BLOCK_
         }
         const Bytes bytes = saturate_as(&to.op, formula, block, to.strip);
         EACH_ROW(row, block_rows) {
-            uint8_t *output = to.output + (first_row + group * block_rows + row) * to.step;
+            uint8_t *output = to.output + (first_row + group * block_rows + row) * to.pitch;
             store_part(output, row ? upper_half(bytes) : bytes, vectors * LANES, to.channels);
         }
     }
@@ -103,13 +103,13 @@ static void requantize_strip(const Strip *strip, uint8_t *output) {
         Ints block[BLOCK_VECTORS] = {0};
         for (int v = 0; v * LANES < strip->channels; v++)
             block[v] = round_to_ints(rescale(op, op->formula, strip->sums[row][v], strip->scale[v], strip->bias[v]));
-        store_bytes(output + row * strip->step, saturate_as(op, op->formula, block, strip), strip->channels);
+        store_bytes(output + row * strip->pitch, saturate_as(op, op->formula, block, strip), strip->channels);
     }
 }
 
 static void dequantize_strip(const Strip *strip, float input_scale, float *output) {
     const bool is_fused = strip->op->formula == FLOAT_FUSED;
-    const int64_t rows = strip->rows, channels = strip->channels, step = strip->step;
+    const int64_t rows = strip->rows, channels = strip->channels, pitch = strip->pitch;
     Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
     EACH_VECTOR(v, BLOCK_VECTORS) scale[v] = strip->scale[v] * input_scale, bias[v] = strip->bias[v];
     for (int64_t row = 0; row < rows; row++) {
@@ -117,7 +117,7 @@ static void dequantize_strip(const Strip *strip, float input_scale, float *outpu
             if (v * LANES >= channels) continue;  // these sums were never written
             const Floats sums = to_floats(strip->sums[row][v]);
             const Floats values = is_fused ? fused_multiply_add(sums, scale[v], bias[v]) : sums * scale[v] + bias[v];
-            store_floats(output + row * step + v * LANES, values, channels - v * LANES);
+            store_floats(output + row * pitch + v * LANES, values, channels - v * LANES);
         }
     }
 }
@@ -125,13 +125,13 @@ static void dequantize_strip(const Strip *strip, float input_scale, float *outpu
 // The roundings are those of dequantize_strip, dequantize_kernel, a float add and quantize_kernel.
 static void add_float_residual(const Strip *strip, float input_scale, uint8_t *output, const uint8_t *residual) {
     const Epilogue op = *strip->op;  // a copy can stay in registers, since no store can change it
-    const int64_t rows = strip->rows, channels = strip->channels, step = strip->step;
+    const int64_t rows = strip->rows, channels = strip->channels, pitch = strip->pitch;
     const Floats inverse = splat(op.output_multiplier), zero_point = splat((float)op.saturation.zero_point);
     Floats scale[BLOCK_VECTORS], bias[BLOCK_VECTORS];
     EACH_VECTOR(v, BLOCK_VECTORS) scale[v] = strip->scale[v] * input_scale, bias[v] = strip->bias[v];
     for (int64_t row = 0; row < rows; row++) {
         Ints block[BLOCK_VECTORS];
-        load_block(block, residual + row * step, channels);
+        load_block(block, residual + row * pitch, channels);
         EACH_VECTOR(v, BLOCK_VECTORS) {
             if (v * LANES >= channels) continue;  // these sums were never written
             const Floats sums = to_floats(strip->sums[row][v]);
@@ -140,14 +140,14 @@ static void add_float_residual(const Strip *strip, float input_scale, uint8_t *o
             const Floats other = to_floats(block[v] - op.residual_zero_point) * op.residual_scale;
             block[v] = quantize(values + other, inverse, zero_point, op.adds_zero_point_after);
         }
-        store_bytes(output + row * step, clamp_bytes(narrow(block, 0), op.saturation), channels);
+        store_bytes(output + row * pitch, clamp_bytes(narrow(block, 0), op.saturation), channels);
     }
 }
 
 // Does what finish_tile has left.
 OUT_OF_LINE void finish_strip(const Call *call, const Strip *strip) {
     const Epilogue *op = strip->op;
-    const int64_t step = strip->step;
+    const int64_t pitch = strip->pitch;
     const bool is_float = op->formula == FLOAT_FUSED || op->formula == FLOAT_UNFUSED;
     if (is_float && !call->other) {
         dequantize_strip(strip, call->qparams->scale, (float *)call->output + strip->output_offset);
@@ -162,6 +162,6 @@ OUT_OF_LINE void finish_strip(const Call *call, const Strip *strip) {
     if (!call->other) return;
     // The residual is added to the requantized output, so fusing the add changes no bit.
     const uint8_t *residual = (const uint8_t *)call->other + strip->output_offset;
-    if (strip->channels == step) combine_adjacent(&op->add, output, output, residual, strip->rows * step);
-    else combine_rows(&op->add, output, output, residual, strip->rows, step, strip->channels);
+    if (strip->channels == pitch) combine_adjacent(&op->add, output, output, residual, strip->rows * pitch);
+    else combine_rows(&op->add, output, output, residual, strip->rows, pitch, strip->channels);
 }

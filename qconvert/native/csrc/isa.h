@@ -53,11 +53,11 @@
 
 enum { BLOCK_VECTORS = 4 };  // so many vectors of int32 narrow to one of bytes
 
-// What a dense product knows when it chooses the route of a step.
+// What a dense product knows when it chooses the route of a turn.
 typedef struct {
     const uint8_t *overflows;
-    uint64_t step;          // its index in them
-    unsigned recent_large;  // a bit for each of the latest steps: whether an input was 128 or more
+    uint64_t turn;          // its index in them
+    unsigned recent_large;  // a bit for each of the latest turns: whether an input was 128 or more
 } Routes;
 
 // Rounding limits its argument to this first. It is beyond any uint8 result, and safe to convert to an integer.

@@ -24,12 +24,12 @@
 // TILE_ROWS by TILE_VECTORS accumulators fit the registers, and so do TILE_PATCHES by two.
 // ISA is the variable to define, and ISA_NAME its name.
 //
-// An instruction set with several routes to its inner product defines HAS_ROUTES, and its own multiply_step (see
-// conv.h) of STEP_DEPTH inputs. Its `dot`, load_weights and interleave_taps then serve only depthwise layers, and take
+// An instruction set with several routes to its inner product defines HAS_ROUTES, and its own multiply_turn (see
+// conv.h) of TURN_DEPTH inputs. Its `dot`, load_weights and interleave_taps then serve only depthwise layers, and take
 // DEPTHWISE_DEPTH in place of DEPTH.
 
 #ifndef HAS_ROUTES
-#define STEP_DEPTH DEPTH
+#define TURN_DEPTH DEPTH
 #define DEPTHWISE_DEPTH DEPTH
 #endif
 
@@ -53,7 +53,7 @@ const Isa ISA = {
     .name = ISA_NAME,
     .lanes = LANES,
     .depth = DEPTH,
-    .step_depth = STEP_DEPTH,
+    .turn_depth = TURN_DEPTH,
     .depthwise_depth = DEPTHWISE_DEPTH,
     .tile_rows = TILE_ROWS,
     .tile_vectors = TILE_VECTORS,

@@ -17,7 +17,7 @@ static PyObject *describe_isas(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(isa_count);
     for (int i = 0; list && i < isa_count; i++) {
         const Isa *isa = isas[i];
-        PyObject *item = Py_BuildValue("siiiiiiii", isa->name, isa->lanes, isa->depth, isa->step_depth,
+        PyObject *item = Py_BuildValue("siiiiiiii", isa->name, isa->lanes, isa->depth, isa->turn_depth,
                                        isa->depthwise_depth, isa->tile_rows, isa->tile_vectors, isa->input_bytes,
                                        isa->input_offset);
         if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
@@ -226,7 +226,7 @@ static PyObject *recurrent(PyObject *module, PyObject *args) {
     const bool cell_fits = !cell.address || cell.bytes >= hidden.bytes;
     const bool input_fits = from_input.bytes / (cell.address ? 4 : 3) >= output.bytes;
     if (!require(cell_fits && input_fits, "a buffer is too small")) return NULL;
-    op.batch_sizes = batch_sizes.address, op.steps = batch_sizes.bytes / (int64_t)sizeof(int64_t);
+    op.batch_sizes = batch_sizes.address, op.time_steps = batch_sizes.bytes / (int64_t)sizeof(int64_t);
     op.from_input = from_input.address, op.output = output.address, op.hidden = hidden.address, op.cell = cell.address;
     op.rows = output.bytes / (int64_t)sizeof(float) / hidden_size;
     op.batch = hidden.bytes / (int64_t)sizeof(float) / hidden_size;

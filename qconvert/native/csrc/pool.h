@@ -38,33 +38,34 @@ INLINE Window window_at(const PoolAxis *axis, int64_t index) {
     return (Window){count ? start + skipped * axis->dilation : 0, count, min(axis->kernel, room + axis->padding)};
 }
 
-// One output pixel's window: the address of its first pixel, and its length and step along each axis.
+// One output pixel's window: the address of its first pixel, and its length and pitch along each axis.
 typedef struct {
     const uint8_t *first;
-    int64_t count[POOL_AXES], step[POOL_AXES];
+    int64_t count[POOL_AXES], pitch[POOL_AXES];
     int64_t padded_pixels;
 } Box;
 
 #define EACH_PIXEL(box, pixel)                                                                              \
     for (int64_t d = 0; d < box.count[0]; d++)                                                              \
         for (int64_t h = 0; h < box.count[1]; h++)                                                          \
-            for (int64_t w = 0, pixel = d * box.step[0] + h * box.step[1]; w < box.count[2]; w++, pixel += box.step[2])
+            for (int64_t w = 0, pixel = d * box.pitch[0] + h * box.pitch[1]; w < box.count[2]; \
+                 w++, pixel += box.pitch[2])
 
 INLINE Box box_of(const Call *call, int64_t pixel) {
     const Pool *pool = call->parameters;
     Box box = {.first = call->input, .padded_pixels = 1};
-    int64_t step = pool->channels;
+    int64_t pitch = pool->channels;
     UNROLL for (int i = POOL_AXES - 1; i >= 0; i--) {
         const PoolAxis *axis = &pool->axes[i];
         const Window window = window_at(axis, pixel % axis->output_size);
-        box.first += window.first * step;
+        box.first += window.first * pitch;
         box.count[i] = window.count;
-        box.step[i] = window.count > 1 ? axis->dilation * step : 0;
+        box.pitch[i] = window.count > 1 ? axis->dilation * pitch : 0;
         box.padded_pixels *= window.padded_count;
-        step *= axis->input_size;
+        pitch *= axis->input_size;
         pixel /= axis->output_size;
     }
-    box.first += pixel * step;  // what is left of `pixel` is its image's index
+    box.first += pixel * pitch;  // what is left of `pixel` is its image's index
     return box;
 }
 

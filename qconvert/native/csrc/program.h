@@ -58,7 +58,7 @@ typedef struct {
     int32_t residual_zero_point, adds_zero_point_after;
 } Epilogue;
 
-// What the weights of one step of a panel could do to sums of 16 bits: of two products with any inputs, and of four
+// What the weights of one turn of a panel could do to sums of 16 bits: of two products with any inputs, and of four
 // products with inputs below 128.
 enum { PAIRS_OVERFLOW = 1, FOURS_OVERFLOW = 2 };
 
@@ -68,14 +68,14 @@ enum { PAIRS_OVERFLOW = 1, FOURS_OVERFLOW = 2 };
 // A task computes one block of output channels for one chunk of output pixels, or of Winograd's patches.
 typedef struct {
     int64_t input_size[CONV_AXES], padding[CONV_AXES], padded_size[CONV_AXES], in_channels;
-    int64_t output_size[CONV_AXES], window_step[CONV_AXES], pixels, chunk;
+    int64_t output_size[CONV_AXES], window_pitch[CONV_AXES], pixels, chunk;
     int64_t window_pixels;  // from the first pixel of a window to its last, in the padded input
     int64_t is_staged;      // whether each chunk's input is first padded and converted into scratch memory
     int64_t groups, group_inputs, group_outputs, padded_outputs;
     int64_t taps, tap_length;
     int64_t patch_chunk;  // unless it is 0, winograd.h computes the layer, in chunks of so many patches
     const int8_t *weights;
-    const uint8_t *overflows;  // for each vector of output channels and each step, if the inner product has routes
+    const uint8_t *overflows;  // for each vector of output channels and each turn, if the inner product has routes
     const int32_t *weight_sums;
     Epilogue epilogue;
     int64_t tap_offsets[];
@@ -166,7 +166,7 @@ typedef struct {
 // The kernels for one instruction set, and the sizes that decide how weights are packed for them.
 typedef struct {
     const char *name;
-    int lanes, depth, step_depth, depthwise_depth, tile_rows, tile_vectors, input_bytes, input_offset;
+    int lanes, depth, turn_depth, depthwise_depth, tile_rows, tile_vectors, input_bytes, input_offset;
     const Kernel *kernels;
     int kernel_count;
     void (*sum_bags)(int64_t begin, int64_t end, void *bags);

@@ -22,7 +22,7 @@ typedef struct {
     const float *from_input;  // (rows, gates * hidden_size)
     float *output;            // (rows, hidden_size)
     float *hidden, *cell;     // (batch, hidden_size), from the first state to the last. A GRU has no cell.
-    int64_t steps, rows, batch, hidden_size, threads, is_reversed;
+    int64_t time_steps, rows, batch, hidden_size, threads, is_reversed;
 } Recurrent;
 
 // Returns false if there is no memory, or if torch or the product refuses a call.

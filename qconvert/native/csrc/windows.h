@@ -10,7 +10,7 @@ INLINE Cursor cursor_at(const Conv *conv, int64_t pixel) {
     Cursor cursor = {{0}, 0};
     for (int axis = CONV_AXES - 1; pixel; axis--) {
         cursor.index[axis] = pixel % conv->output_size[axis];
-        cursor.offset += cursor.index[axis] * conv->window_step[axis];
+        cursor.offset += cursor.index[axis] * conv->window_pitch[axis];
         pixel /= conv->output_size[axis];
     }
     return cursor;
@@ -19,14 +19,14 @@ INLINE Cursor cursor_at(const Conv *conv, int64_t pixel) {
 // Lists the windows of the next `count` pixels.
 INLINE void list_windows(const Conv *conv, Cursor *cursor, const Input *input, const Input **windows, int64_t count) {
     enum { WIDTH = CONV_AXES - 1 };
-    const int64_t step = conv->window_step[WIDTH];
+    const int64_t pitch = conv->window_pitch[WIDTH];
     while (count) {
         const int64_t in_row = min(count, conv->output_size[WIDTH] - cursor->index[WIDTH]);
-        for (int64_t i = 0; i < in_row; i++, cursor->offset += step) *windows++ = input + cursor->offset;
+        for (int64_t i = 0; i < in_row; i++, cursor->offset += pitch) *windows++ = input + cursor->offset;
         count -= in_row;
         cursor->index[WIDTH] += in_row;
         for (int axis = WIDTH; axis > 0 && cursor->index[axis] == conv->output_size[axis]; axis--) {
-            cursor->offset += conv->window_step[axis - 1] - cursor->index[axis] * conv->window_step[axis];
+            cursor->offset += conv->window_pitch[axis - 1] - cursor->index[axis] * conv->window_pitch[axis];
             cursor->index[axis] = 0;
             cursor->index[axis - 1]++;
         }
@@ -35,12 +35,12 @@ INLINE void list_windows(const Conv *conv, Cursor *cursor, const Input *input, c
 
 // The input row that a row of the padded input holds, or -1 if it is all padding.
 INLINE int64_t source_row(const Conv *conv, int64_t padded_row) {
-    int64_t row = 0, step = 1;
+    int64_t row = 0, pitch = 1;
     for (int axis = CONV_AXES - 2; axis >= 0; axis--) {
         const int64_t index = padded_row % conv->padded_size[axis] - conv->padding[axis];
         if (index < 0 || index >= conv->input_size[axis]) return -1;
-        row += index * step;
-        step *= conv->input_size[axis];
+        row += index * pitch;
+        pitch *= conv->input_size[axis];
         padded_row /= conv->padded_size[axis];
     }
     return row;

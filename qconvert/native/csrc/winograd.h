@@ -14,7 +14,7 @@ enum { SLAB = 64, PATCH_VECTORS = 2, PATCH_WIDTH = PATCH_VECTORS * LANES };
 
 // Bytes are widened where they lie, so each array has the even channels first, and then the odd ones.
 typedef int16_t SlabInputs[2][SLAB / 2];
-// The spare step, and the spare position, keep neighbors in different sets of the cache.
+// The spare turn, and the spare position, keep neighbors in different sets of the cache.
 typedef int16_t SlabWeights[SLAB / DEPTH + 1][2][PATCH_WIDTH * DEPTH / 2];
 typedef UnsignedInts PatchSums[BLOCK_VECTORS][POSITIONS + 1];
 
@@ -126,7 +126,7 @@ INLINE void stage_channels(const Patches *patches, const uint8_t *pixels[SIDE][S
 OUT_OF_LINE void stage_patches(const Call *call, const Patches patches) {
     const Conv *conv = call->parameters;
     const int64_t height = conv->input_size[CONV_AXES - 2], width = conv->input_size[CONV_AXES - 1];
-    const int64_t channels = conv->in_channels, step = sizeof(Shorts);
+    const int64_t channels = conv->in_channels, chunk = sizeof(Shorts);
     memset(patches.padding, call->qparams->zero_point, (size_t)channels);
     for (int64_t patch = 0; patch < patches.range.end - patches.range.begin; patch++) {
         const Corner corner = corner_of(&patches, patches.range.begin + patch);
@@ -138,25 +138,25 @@ OUT_OF_LINE void stage_patches(const Call *call, const Patches patches) {
                 pixels[row][column] = is_inside ? image + (y * width + x) * channels : patches.padding;
             }
         int64_t channel = 0;
-        for (; channel + step <= channels; channel += step) stage_channels(&patches, pixels, patch, channel, step);
+        for (; channel + chunk <= channels; channel += chunk) stage_channels(&patches, pixels, patch, channel, chunk);
         if (channel < channels) stage_channels(&patches, pixels, patch, channel, channels - channel);
     }
 }
 
-// The packed weights of PATCH_WIDTH output channels for one slab. The next DEPTH input channels lie `step` further.
+// The packed weights of PATCH_WIDTH output channels for one slab. The next DEPTH input channels lie `pitch` further.
 typedef struct {
     const int8_t *first;
-    int64_t steps, step, tap_step;
+    int64_t turns, pitch, tap_pitch;
 } Slab;
 
 INLINE void stage_weights_as(int row, Slab slab, SlabWeights staged[SIDE]) {
-    for (int64_t step = 0; step < slab.steps; step++) {
+    for (int64_t turn = 0; turn < slab.turns; turn++) {
         for (int byte = 0; byte < PATCH_WIDTH * DEPTH; byte += sizeof(Shorts)) {
             Shorts x[2][3];
             UNROLL for (int column = 0; column < 3; column++) {
                 Shorts even[3], odd[3];
                 UNROLL for (int tap = 0; tap < 3; tap++) {
-                    const int8_t *address = slab.first + step * slab.step + (3 * tap + column) * slab.tap_step + byte;
+                    const int8_t *address = slab.first + turn * slab.pitch + (3 * tap + column) * slab.tap_pitch + byte;
                     const UnsignedShorts bytes = load_shorts(address, sizeof(Shorts));
                     even[tap] = (Shorts)(bytes << 8) >> 8, odd[tap] = (Shorts)bytes >> 8;
                 }
@@ -165,7 +165,7 @@ INLINE void stage_weights_as(int row, Slab slab, SlabWeights staged[SIDE]) {
             }
             UNROLL for (int column = 0; column < SIDE; column++)
                 UNROLL for (int parity = 0; parity < 2; parity++)
-                    store_shorts(staged[column][step][parity] + byte / 2,
+                    store_shorts(staged[column][turn][parity] + byte / 2,
                                  transform_weights(column, x[parity][0], x[parity][1], x[parity][2]));
         }
     }
@@ -189,19 +189,19 @@ typedef struct {
     bool is_first;
 } Target;
 
-// Multiplies `count` patches at one position. Meanwhile it fetches a cache line at each step, from `ahead` on.
-INLINE void multiply_patches(int count, SlabInputs *inputs, SlabWeights weights, int64_t steps, PatchSums *totals,
+// Multiplies `count` patches at one position. Meanwhile it fetches a cache line at each turn, from `ahead` on.
+INLINE void multiply_patches(int count, SlabInputs *inputs, SlabWeights weights, int64_t turns, PatchSums *totals,
                              Target at, uintptr_t ahead) {
     Ints sums[TILE_PATCHES][PATCH_VECTORS];
     UNROLL for (int patch = 0; patch < count; patch++) EACH_VECTOR(v, PATCH_VECTORS)
         sums[patch][v] = at.is_first ? (Ints){0} : (Ints)totals[patch][at.vector + v][at.position];
-    for (int64_t step = 0; step < steps; step++) {
-        PREFETCH(ahead + (uintptr_t)step * CACHE_LINE);
+    for (int64_t turn = 0; turn < turns; turn++) {
+        PREFETCH(ahead + (uintptr_t)turn * CACHE_LINE);
         UNROLL for (int parity = 0; parity < 2; parity++) {
             Wide panel[PATCH_VECTORS];
-            EACH_VECTOR(v, PATCH_VECTORS) panel[v] = load_wide(weights[step][parity] + v * LANES * DEPTH / 2);
+            EACH_VECTOR(v, PATCH_VECTORS) panel[v] = load_wide(weights[turn][parity] + v * LANES * DEPTH / 2);
             UNROLL for (int patch = 0; patch < count; patch++) {
-                const Wide values = broadcast_wide(inputs[patch][parity] + step * (DEPTH / 2));
+                const Wide values = broadcast_wide(inputs[patch][parity] + turn * (DEPTH / 2));
                 EACH_VECTOR(v, PATCH_VECTORS) sums[patch][v] = dot_wide(sums[patch][v], values, panel[v]);
             }
         }
@@ -223,17 +223,17 @@ OUT_OF_LINE void multiply_positions(const Conv *conv, const Patches *patches, in
     _Alignas(CACHE_LINE) SlabWeights staged[SIDE];
     for (int row = 0; row < SIDE; row++) {
         for (int64_t index = 0; index < patches->slabs; index++) {
-            const int64_t steps = min(conv->in_channels - index * SLAB, SLAB) / DEPTH;
-            stage_weights(row, &(Slab){weights + index * SLAB * width, steps, width * DEPTH, width * conv->in_channels},
+            const int64_t turns = min(conv->in_channels - index * SLAB, SLAB) / DEPTH;
+            stage_weights(row, &(Slab){weights + index * SLAB * width, turns, width * DEPTH, width * conv->in_channels},
                           staged);
-            for (int column = 0; column < SIDE; column++, ahead += (uintptr_t)steps * PATCH_WIDTH * DEPTH / 4) {
+            for (int column = 0; column < SIDE; column++, ahead += (uintptr_t)turns * PATCH_WIDTH * DEPTH / 4) {
                 const Target at = {vector, row * SIDE + column, index == 0};
                 SlabInputs *inputs = inputs_at(patches, row, index, column);
                 PatchSums *totals = patches->sums;
                 for (int64_t tile = 0; tile < tiles; tile++) {
                     const int64_t size = smaller + (tile < larger_tiles);
                     UNROLL for (int each = 1; each <= TILE_PATCHES; each++)
-                        if (size == each) multiply_patches(each, inputs, staged[column], steps, totals, at, ahead);
+                        if (size == each) multiply_patches(each, inputs, staged[column], turns, totals, at, ahead);
                     inputs += size, totals += size;
                 }
             }

@@ -1,4 +1,4 @@
-"""Non-maximum suppression and RoI Align, with every step rounded as torchvision's CPU kernels round it."""
+"""Non-maximum suppression and RoI Align, with every operation rounded as torchvision's CPU kernels round it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -16,7 +16,7 @@ CHUNK = 1 << 17  # the number of values that are interpolated at once, which sta
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Each choice depends on those before it, so this runs in NumPy on the host, where small steps cost least."""
+    """Each choice depends on those before it, so this runs in NumPy on the host, where small operations cost least."""
     order = scores.argsort(descending=True, stable=True)
     ranked = boxes[order].to(torch.float64 if boxes.dtype == torch.float64 else torch.float32)
     left, top, right, bottom = np.ascontiguousarray(ranked.numpy(force=True).T)
@@ -33,7 +33,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return order[torch.from_numpy(is_kept).to(order.device)]
 
 
-class Samples(NamedTuple):
+class SamplePoints(NamedTuple):
     """Along one axis, the two pixels around each sample and their weights, as (2, samples in a bin, boxes, bins)."""
 
     pixels: Tensor
@@ -82,7 +82,7 @@ def _by_grid(bins: Tensor, size: tuple[int, int], sampling_ratio: int) -> dict[t
     return groups
 
 
-def _samples(starts: Tensor, bin_sizes: Tensor, bins: int, grid: int, length: int) -> Samples:
+def _samples(starts: Tensor, bin_sizes: Tensor, bins: int, grid: int, length: int) -> SamplePoints:
     starts, bin_sizes = starts[:, None], bin_sizes[:, None]
     edges = starts + torch.arange(bins).to(starts) * bin_sizes
     places = edges + (torch.arange(grid).to(starts) + 0.5).view(-1, 1, 1) * bin_sizes / starts.new_full((1,), grid)
@@ -90,10 +90,10 @@ def _samples(starts: Tensor, bin_sizes: Tensor, bins: int, grid: int, length: in
     places = torch.where(is_inside, places, 0).clamp(0, length - 1)
     low, fraction = places.long(), places.frac()
     pixels = torch.stack([low, (low + 1).clamp(max=length - 1)])
-    return Samples(pixels, torch.stack([1 - fraction, fraction]) * is_inside)
+    return SamplePoints(pixels, torch.stack([1 - fraction, fraction]) * is_inside)
 
 
-def _weighted_sums(pixels: Tensor, rows: Samples, columns: Samples) -> tuple[Tensor, Tensor]:
+def _weighted_sums(pixels: Tensor, rows: SamplePoints, columns: SamplePoints) -> tuple[Tensor, Tensor]:
     """Each bin's sum of interpolated values and of their weights, as (boxes, rows, columns, channels or 1)."""
     _, row_count, *bins = rows.pixels.shape
     shape = (*bins, columns.pixels.shape[-1])

@@ -165,11 +165,7 @@ class Backend:
         # Torch's grouped convolution misreads a channels-last weight whose axis of size 1 has an unusual stride.
         weight = from_array(layer.weight.dequantize(), self.device).contiguous()
         bias = None if layer.bias is None else from_array(layer.bias, self.device)
-        if isinstance(layer, Linear):
-            return lambda x: functional.linear(x, weight, bias)
-        shape = layer.geometry or Geometry.plain(layer.rank)
-        window = (shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding)
-        return lambda x: torch.convolution(x, weight, bias, *window, shape.groups)
+        return float_layer(layer, weight, bias)
 
     # Other operators
 
@@ -249,3 +245,12 @@ class Backend:
 
     def mean(self, x: QTensor, dims: list[int], keepdim: bool) -> QTensor:
         return x.with_data(averages.mean(x, dims, keepdim, self.engine.rounding()))
+
+
+def float_layer(layer: Weighted | HalfLinear, weight: Tensor, bias: Tensor | None) -> Kernel:
+    """Torch's float convolution or linear layer, with the layer's geometry and these tensors."""
+    if not isinstance(layer, Convolution):
+        return lambda x: functional.linear(x, weight, bias)
+    shape = layer.geometry or Geometry.plain(layer.rank)
+    window = (shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding)
+    return lambda x: torch.convolution(x, weight, bias, *window, shape.groups)

@@ -1,7 +1,6 @@
 """The `fast` backend: oneDNN's int8 kernels on plain tensors. It needs no compiler, and is within a step of `exact`."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,15 +10,15 @@ from qconvert.engines.base import Dense
 from qconvert.engines.releases import ZeroPoint
 from qconvert.model import Convolution, Linear
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import onednn, rounding, tables
-from qconvert.runtime.backends.exact import Backend, Kernel
+from qconvert.runtime.backends import onednn, rounding
+from qconvert.runtime.backends.exact import Kernel
 from qconvert.runtime.backends.saturation import parts_needed, saturates
+from qconvert.runtime.backends.torch_kernels import TorchKernels
 from qconvert.runtime.tensors import QParams, QTensor
 
 
-class Fast(Backend):
+class Fast(TorchKernels):
     name = "fast"
-    precision = torch.float32
 
     def _static_plan(
         self, layer: Dense, source: QParams, target: QParams | None, relu: bool, shape: tuple[int, ...], threads: int
@@ -31,7 +30,7 @@ class Fast(Backend):
         bias = None if layer.bias is None else torch.tensor(layer.bias)
         if bias is not None and target and self.engine.has_int32_bias:
             bias = (bias * torch.from_numpy(1 / scale)).round() * torch.from_numpy(scale)
-        epilogue = onednn.Epilogue(torch.from_numpy(scale), bias, target, relu)
+        epilogue = onednn.PostOps(torch.from_numpy(scale), bias, target, relu)
         function = self._static_function(layer, source.zero_point, shape, epilogue)
         if target is None:
             return lambda x: function(x.data)
@@ -39,7 +38,7 @@ class Fast(Backend):
         return lambda x: QTensor(function(x.data), output_scale, zero_point)
 
     def _static_function(
-        self, layer: Dense, zero_point: int, shape: tuple[int, ...], epilogue: onednn.Epilogue
+        self, layer: Dense, zero_point: int, shape: tuple[int, ...], epilogue: onednn.PostOps
     ) -> onednn.Function:
         parts = _parts_for_any_input(layer)
         if isinstance(layer, Convolution):
@@ -47,7 +46,7 @@ class Fast(Backend):
         product = self._linear(layer, shape, epilogue, parts)
         return lambda x: product(x, 1.0, zero_point)
 
-    def _linear(self, layer: Linear, shape: tuple[int, ...], epilogue: onednn.Epilogue, parts: int) -> Kernel:
+    def _linear(self, layer: Linear, shape: tuple[int, ...], epilogue: onednn.PostOps, parts: int) -> Kernel:
         packed = self.plan(layer, onednn.packed_linear, parts, onednn.rounded_row_count(shape))
         return onednn.linear(packed, parts, shape, epilogue)
 
@@ -59,7 +58,7 @@ class Fast(Backend):
             return exactly
         bias = None if layer.bias is None else torch.tensor(layer.bias)
         parts = self.plan(layer, parts_needed, saturates() and not reduce_range)  # 7-bit inputs cannot saturate
-        epilogue = onednn.Epilogue(torch.from_numpy(per_output_channel(layer)[0]), bias)
+        epilogue = onednn.PostOps(torch.from_numpy(per_output_channel(layer)[0]), bias)
         product = self._linear(layer, shape, epilogue, parts)
         steps, rule = 127 if reduce_range else 255, self.engine.input_rounding(layer)
 
@@ -85,14 +84,6 @@ class Fast(Backend):
             return super().add(a, b, target, relu)
         add = self.shared_plan(_add_plan, count, a.qparams, b.qparams, target, relu, torch.get_num_threads())
         return lambda a, b: QTensor.of(target, add(a.data, b.data))
-
-    def look_up(self, table: Tensor, target: QParams) -> Kernel:
-        return tables.look_up(table, target)
-
-    def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
-        if (rank, x.data.ndim) != (2, 4) or x.qparams.dtype != torch.uint8 or not x.data.numel():
-            return super().max_pool(x, rank, *window)
-        return x.with_data(torch.ops.quantized.max_pool2d.default(x.data, *window))
 
 
 def _add_plan(count: int, left: QParams, right: QParams, target: QParams, relu: bool, threads: int) -> Kernel:

@@ -4,7 +4,6 @@ The kernels saturate as in stock torch. A layer that they reject, or are known t
 """
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ from qconvert.engines.base import Dense, bias_in_accumulator_steps
 from qconvert.engines.releases import DEFAULT_RELEASE
 from qconvert.errors import Unsupported
 from qconvert.model import Convolution, Geometry, Linear
-from qconvert.runtime.backends import tables
-from qconvert.runtime.backends.exact import Backend, Kernel
+from qconvert.runtime.backends.exact import Kernel
 from qconvert.runtime.backends.stock_engines import stock_engines, with_engine
+from qconvert.runtime.backends.torch_kernels import TorchKernels
 from qconvert.runtime.backends.torch_qtensor import TorchQTensor, to_torch
 from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.tensors import QParams, QTensor
@@ -27,9 +26,8 @@ from qconvert.torch_compat import direct, quantized_tensor, without_function_mod
 quantized = torch.ops.quantized
 
 
-class Legacy(Backend):
+class Legacy(TorchKernels):
     name = "legacy"
-    precision = torch.float32
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
@@ -70,15 +68,6 @@ class Legacy(Backend):
         return lambda a, b: TorchQTensor(
             with_engine(engine, operator, to_torch(a), to_torch(b), scale, zero_point), target
         )
-
-    def look_up(self, table: Tensor, target: QParams) -> Kernel:
-        return tables.look_up(table, target)
-
-    def max_pool(self, x: QTensor, rank: int, *window: Sequence[int] | bool) -> QTensor:
-        if (rank, x.data.ndim) != (2, 4) or x.qparams.dtype != torch.uint8 or not x.data.numel():
-            return super().max_pool(x, rank, *window)
-        # Given plain uint8, this operator ignores the engine, which avoids qnnpack's bug with dilation.
-        return x.with_data(quantized.max_pool2d.default(x.data, *window))
 
     def _can_run(self, layer: Dense, shape: tuple[int, ...]) -> bool:
         if self.stock.unsupported_reason(layer) or self.stock.known_bug(layer) or 0 in shape or len(shape) < 2:

@@ -18,7 +18,7 @@ Function = Callable[[Tensor], Tensor]
 SUM_WIDTH, SUM_CHANNELS = 128, 32
 
 
-class Epilogue(NamedTuple):
+class PostOps(NamedTuple):
     """How a layer's sums become its result. Without a `target`, that is float."""
 
     scale: Tensor
@@ -39,9 +39,7 @@ def _activation(relu: bool, target: QParams | None) -> str:
     return "relu" if relu and (target is None or target.zero_point) else "none"
 
 
-def convolution(
-    layer: Convolution, parts: int, zero_point: int, shape: tuple[int, ...], epilogue: Epilogue
-) -> Function:
+def convolution(layer: Convolution, parts: int, zero_point: int, shape: tuple[int, ...], epilogue: PostOps) -> Function:
     if epilogue.target and epilogue.relu and layer.rank == 3:  # oneDNN's 3-d convolution takes no ReLU
         plain, floor = (
             convolution(layer, parts, zero_point, shape, epilogue._replace(relu=False)),
@@ -82,7 +80,7 @@ def packed_linear(layer: Linear, parts: int, rows: int) -> Tensor:
     return onednn_ops.qlinear_prepack(weight, [rows, weight.shape[1]])
 
 
-def linear(packed: Tensor, parts: int, shape: tuple[int, ...], epilogue: Epilogue) -> Callable[..., Tensor]:
+def linear(packed: Tensor, parts: int, shape: tuple[int, ...], epilogue: PostOps) -> Callable[..., Tensor]:
     """A function of the input's integers, scale and zero point."""
     operator, arguments = direct(onednn_ops.qlinear_pointwise.default), (*epilogue.channels(), *epilogue.output())
 
@@ -103,7 +101,7 @@ def addition(count: int, left: QParams, right: QParams, target: QParams, relu: b
     shape, strides = (1, channels, count // channels // width, width), (count, 1, width * channels, channels)
     geometry, epilogue = (
         ([1, 1], [0, 0], [1, 1], channels),
-        Epilogue(torch.full((channels,), left.scale, dtype=torch.float32), None),
+        PostOps(torch.full((channels,), left.scale, dtype=torch.float32), None),
     )
     ones = torch.ones(channels, 1, 1, 1, dtype=torch.int8)
     packed = onednn_ops.qconv_prepack(ones, epilogue.scale, 1.0, left.zero_point, *geometry, shape)

@@ -1,6 +1,6 @@
 """Requantization for each engine, with every intermediate result rounded as that engine's kernels round it.
 
-Each step is a separate torch operation, and none divides by a scalar, so that all devices give the same bits.
+Each is a separate torch operation, and none divides by a scalar, so that all devices give the same bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -169,7 +169,7 @@ class FixedPoint(NamedTuple):
 
 
 def fixed_point(a: QParams, b: QParams, target: QParams, rounding: Rounding) -> FixedPoint | None:
-    """None where torch adds in floats. It also does so to broadcast."""
+    """Returns None if torch adds in floats. Torch also does that when it broadcasts, which the caller checks."""
     ratios = [float(np.float32(x.scale) / np.float32(target.scale)) for x in (a, b)]
     if not (rounding == "qnnpack" and target.dtype == torch.uint8 and 2**-14 <= max(ratios) < 2**8):
         return None
@@ -203,7 +203,7 @@ def is_along_last_channels(tensors: Sequence[QTensor], dim: int) -> bool:
 
 
 def for_cat(x: QTensor, target: QParams, relu: bool, along_last_channels: bool, zero_point: ZeroPoint) -> Tensor:
-    """One of `cat`'s inputs, with the qparams of its result."""
+    """Requantizes one input of `cat` to the qparams of the result."""
     if x.qparams == target and not relu:
         return x.data
     if along_last_channels:

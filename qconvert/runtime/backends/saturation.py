@@ -43,7 +43,7 @@ def split_weight(layer: Dense, parts: int) -> Tensor:
 
 
 def repeated(x: Tensor, parts: int) -> Tensor:
-    """Each byte of the last axis, `parts` times. Many times faster than `repeat_interleave`."""
+    """Repeats each byte of the last axis `parts` times. It is many times faster than `repeat_interleave`."""
     if parts == 1:
         return x
     dtype, factor = REPEATERS[parts]

@@ -21,7 +21,7 @@ class QuantizedRows(NamedTuple):
     zero_point: Tensor | None
 
 
-class Channels(NamedTuple):
+class TorchaoChannels(NamedTuple):
     """A layer's vectors, with an element for each output channel."""
 
     weight_scale: Tensor
@@ -29,11 +29,11 @@ class Channels(NamedTuple):
     bias: Tensor | None
 
 
-def channels_of(layer: Linear, device: torch.device) -> Channels:
+def channels_of(layer: Linear, device: torch.device) -> TorchaoChannels:
     scale, zero_point = per_output_channel(layer)
     sums = layer.weight.values.sum(1, dtype=np.int64) - zero_point * layer.in_channels
     bias = None if layer.bias is None else from_array(layer.bias, device)
-    return Channels(from_array(scale, device), from_array(sums.astype(np.float32), device), bias)
+    return TorchaoChannels(from_array(scale, device), from_array(sums.astype(np.float32), device), bias)
 
 
 def dynamic_kernel(layer: TorchaoLinear, static: Callable[..., Any], device: torch.device) -> Callable[..., Tensor]:
@@ -53,7 +53,7 @@ def dynamic_kernel(layer: TorchaoLinear, static: Callable[..., Any], device: tor
     return kernel
 
 
-def rescaled(sums: Tensor, rows: QuantizedRows, channels: Channels) -> Tensor:
+def rescaled(sums: Tensor, rows: QuantizedRows, channels: TorchaoChannels) -> Tensor:
     """The layer's result, from the product of the integers."""
     values = sums * rows.scale
     if rows.zero_point is not None:

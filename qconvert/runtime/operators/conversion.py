@@ -11,7 +11,7 @@ from qconvert.model.packing import PACKING
 from qconvert.runtime.backends import Backend, rounding
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, define
-from qconvert.runtime.tensors import QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
+from qconvert.runtime.tensors import QParams, QTensor, along_axis, integer_type, is_channels_last, to_numpy, to_runtime
 from qconvert.script.values import map_leaves
 
 PER_TENSOR_AFFINE, PER_CHANNEL_AFFINE, PER_CHANNEL_AFFINE_FLOAT_QPARAMS = 0, 1, 4  # torch.qscheme in TorchScript
@@ -28,9 +28,9 @@ def quantize(backend: Backend, x: Tensor, scale: float, zero_point: int, dtype: 
 def quantize_per_channel(
     backend: Backend, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, dtype: torch.dtype
 ) -> QTensor:
-    along_axis = [-1 if index == axis else 1 for index in range(x.ndim)]
-    steps = x * scale.float().reciprocal().view(along_axis)
-    shifted = (steps if zero_point.is_floating_point() else steps.round()) + zero_point.view(along_axis)
+    shape = along_axis(axis, x.ndim)
+    steps = x * scale.float().reciprocal().view(shape)
+    shifted = (steps if zero_point.is_floating_point() else steps.round()) + zero_point.view(shape)
     return QTensor(rounding.to_integers(shifted, QParams(1, 0, dtype)), scale.double(), zero_point.clone(), axis)
 
 

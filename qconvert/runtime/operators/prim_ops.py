@@ -43,6 +43,12 @@ CASTS = {
     "Float": torch.float32,
     "Double": torch.float64,
 }
+# The operators that read the number in a tensor, each with the builtin that then converts it.
+NUMBER_CASTS = {f"aten::{name}": f"aten::{name}" for name in ("Bool", "Float", "Int", "ScalarImplicit")} | {
+    "aten::FloatImplicit": "aten::Float",
+    "aten::IntImplicit": "aten::Int",
+    "aten::item": "aten::ScalarImplicit",
+}
 ALWAYS_FALSE = "is_cuda is_meta is_mkldnn is_mps is_nested is_sparse is_vulkan is_xla is_xpu requires_grad".split()
 
 
@@ -217,10 +223,7 @@ ADAPTERS |= {
     "aten::result_type": lambda ops, a, b: _dtype_code(torch.result_type(a, b)),
     "aten::promote_types": lambda ops, a, b: _dtype_code(torch.promote_types(plain_dtype(a), plain_dtype(b))),
     **{f"aten::_cast_{name}": partial(_cast_to, dtype) for name, dtype in CASTS.items()},
-    **{f"aten::{name}": partial(_as_number, f"aten::{name}") for name in ("Bool", "Float", "Int", "ScalarImplicit")},
-    "aten::FloatImplicit": partial(_as_number, "aten::Float"),
-    "aten::IntImplicit": partial(_as_number, "aten::Int"),
-    "aten::item": partial(_as_number, "aten::ScalarImplicit"),
+    **{name: partial(_as_number, builtin) for name, builtin in NUMBER_CASTS.items()},
     "method::tolist": tolist,
     "prim::NumToTensor": lambda ops, number: new_tensor(
         ops, number, torch.float64 if type(hint(number)) is float else None

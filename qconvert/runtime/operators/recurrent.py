@@ -59,14 +59,14 @@ def rnn_layer(
     """One layer in one direction. `from_input` is (time, batch, gates), or with `batch_sizes` a packed sequence."""
     if done := backend.time_steps(hidden_layer, reduce_range, from_input, state, batch_sizes, reverse):
         return done
-    steps = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
+    times = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
     outputs, products = [], {}  # a kernel for each batch size
-    for step in reversed(steps) if reverse else steps:
-        count, is_full = len(step), len(step) == len(state[0])
+    for now in reversed(times) if reverse else times:
+        count, is_full = len(now), len(now) == len(state[0])
         active = state if is_full else [part[:count] for part in state]
         if count not in products:
             products[count] = backend.dynamic(hidden_layer, active[0], reduce_range)
-        active = GATES[kind](step, products[count](active[0]), active)
+        active = GATES[kind](now, products[count](active[0]), active)
         state = active if is_full else [torch.cat([new, old[count:]]) for new, old in zip(active, state, strict=True)]
         outputs.append(active[0])
     join = torch.stack if batch_sizes is None else torch.cat

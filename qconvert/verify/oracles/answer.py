@@ -14,7 +14,7 @@ from qconvert.verify.oracles import ort
 TIE = 1e-3
 
 
-class QParams(NamedTuple):
+class OracleQParams(NamedTuple):
     scale: float
     zero_point: int
     dtype: type[np.integer[Any]] = np.uint8
@@ -26,18 +26,18 @@ class QParams(NamedTuple):
 
 
 @dataclass
-class Quantized:
+class Integers:
     """A quantized tensor. int8 is shifted by an `offset` of 128 to uint8, for which onnxruntime has more operators."""
 
     values: Array
-    qparams: QParams
+    qparams: OracleQParams
     offset: int = 0
 
     @classmethod
-    def of(cls, values: Array, scale: float, zero_point: int) -> "Quantized":
+    def of(cls, values: Array, scale: float, zero_point: int) -> "Integers":
         if values.dtype == np.int8:
-            return cls(unsigned(values), QParams(scale, zero_point + 128), 128)
-        return cls(values, QParams(scale, zero_point, values.dtype.type))
+            return cls(unsigned(values), OracleQParams(scale, zero_point + 128), 128)
+        return cls(values, OracleQParams(scale, zero_point, values.dtype.type))
 
     @property
     def inputs(self) -> tuple[Any, ...]:
@@ -47,8 +47,8 @@ class Quantized:
     def is_bytes(self) -> bool:
         return self.qparams.dtype is np.uint8
 
-    def with_qparams(self, scale: float, zero_point: int) -> QParams:
-        return QParams(scale, zero_point + self.offset, self.qparams.dtype)
+    def with_qparams(self, scale: float, zero_point: int) -> OracleQParams:
+        return OracleQParams(scale, zero_point + self.offset, self.qparams.dtype)
 
     def real(self) -> Array:
         if self.is_bytes:
@@ -63,11 +63,11 @@ class Answer:
 
     oracle: str
     real: Array
-    qparams: QParams | None = None  # None for a float result
+    qparams: OracleQParams | None = None  # None for a float result
     integers: Array | None = None  # the result of onnxruntime's quantized operator, if there is one
     margin: Any = 0.0  # how far a correct kernel may be from `real` before rounding
     relu: bool = False
-    operand: Quantized | None = None  # the quantized input of a convolution or linear layer
+    operand: Integers | None = None  # the quantized input of a convolution or linear layer
     time_steps: Sequence["Answer"] = ()  # a recurrent layer's hidden-state product at each time step
     states: Sequence["Answer"] = ()  # the outputs after the first, such as a recurrent layer's hidden and cell states
     name: str = "final state"  # of such an output
@@ -105,7 +105,7 @@ def oracle(*names: str) -> Callable[[Oracle], Oracle]:
     return register
 
 
-def in_float(operator: str, real: Array, qparams: QParams, relu: bool = False) -> Answer:
+def in_float(operator: str, real: Array, qparams: OracleQParams, relu: bool = False) -> Answer:
     return Answer(f"float {operator}", real, qparams, relu=relu)
 
 
@@ -114,7 +114,7 @@ def unsigned(values: Array) -> Array:
     return values.view(np.uint8) ^ np.uint8(128)
 
 
-def quantize(real: Array, qparams: QParams) -> Array:
+def quantize(real: Array, qparams: OracleQParams) -> Array:
     if qparams.dtype is np.uint8:
         return ort.run("QuantizeLinear", np.asarray(real, np.float32), *qparams.inputs)
     bounds = np.iinfo(qparams.dtype)
@@ -125,11 +125,11 @@ def is_tie(steps: Array) -> Array:
     return np.abs(steps - np.floor(steps) - 0.5) < TIE
 
 
-def dynamic_qparams(x: Array, reduce_range: bool) -> QParams:
+def dynamic_qparams(x: Array, reduce_range: bool) -> OracleQParams:
     """Computed by hand, since DynamicQuantizeLinear lacks torch's `reduce_range` and minimum scale."""
     low, high, top = float(x.min(initial=0)), float(x.max(initial=0)), 127 if reduce_range else 255
     if not np.isfinite(high - low):
         raise ort.NoAnswer("its input holds NaN or infinity")
     scale = (high - low) / top
     scale = scale if scale > 1 / float(np.finfo(np.float32).max) else 0.1
-    return QParams(max(scale, 6.1e-5), min(round(-low / scale), top))
+    return OracleQParams(max(scale, 6.1e-5), min(round(-low / scale), top))

@@ -8,14 +8,14 @@ import numpy as np
 
 from qconvert.model.arrays import Array, QuantizedArray
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, dynamic_qparams, in_float, is_tie, oracle
+from qconvert.verify.oracles.answer import Answer, Context, Integers, dynamic_qparams, in_float, is_tie, oracle
 
 
 @oracle()
 def quantize(context: Context, x: Array, scale: float, zero_point: int, dtype: np.dtype[Any]) -> Answer:
     if np.isnan(x).any():
         raise ort.NoAnswer("its input holds NaN, which quantizes to an arbitrary integer")
-    qparams = Quantized.of(np.empty(0, dtype), scale, int(zero_point)).qparams
+    qparams = Integers.of(np.empty(0, dtype), scale, int(zero_point)).qparams
     return Answer("QuantizeLinear", x.astype(np.float32), qparams)
 
 
@@ -41,8 +41,8 @@ def quantize_per_channel(
 
 
 @oracle()
-def dequantize(context: Context, x: Quantized | QuantizedArray) -> Answer:
-    if isinstance(x, Quantized):
+def dequantize(context: Context, x: Integers | QuantizedArray) -> Answer:
+    if isinstance(x, Integers):
         return Answer("DequantizeLinear", x.real())
     if x.has_float_zero_points or x.values.itemsize > 1:  # DequantizeLinear takes no such zero points
         scale, zero_point = (_along(x.axis, each, x.values) for each in (x.scale, x.zero_point))
@@ -77,7 +77,7 @@ FUNCTIONS: dict[str, tuple[str, Callable[..., Array]]] = {
 
 @oracle()
 def activation(
-    context: Context, x: Quantized, scale: float, zero_point: int, function: str, parameters: tuple[Any, ...]
+    context: Context, x: Integers, scale: float, zero_point: int, function: str, parameters: tuple[Any, ...]
 ) -> Answer:
     (operator, compute), qparams = FUNCTIONS[function], x.with_qparams(scale, zero_point)
     real = compute(x.real(), *parameters)
@@ -89,24 +89,24 @@ def activation(
 
 
 @oracle()
-def clamp(context: Context, x: Quantized, low: float | None = None, high: float | None = None) -> Answer:
+def clamp(context: Context, x: Integers, low: float | None = None, high: float | None = None) -> Answer:
     bounds = (None if bound is None else float(bound) for bound in (low, high))
     return in_float("Clip", ort.run("Clip", x.real(), *bounds), x.qparams)
 
 
 @oracle()
-def prelu(context: Context, x: Quantized, weight: Quantized, scale: float, zero_point: int) -> Answer:
+def prelu(context: Context, x: Integers, weight: Integers, scale: float, zero_point: int) -> Answer:
     slope = weight.real().reshape(-1, *[1] * (x.values.ndim - 2))
     return in_float("PRelu", ort.run("PRelu", x.real(), slope), x.with_qparams(scale, zero_point))
 
 
 @oracle()
-def softmax(context: Context, x: Quantized, dim: int, scale: float, zero_point: int) -> Answer:
+def softmax(context: Context, x: Integers, dim: int, scale: float, zero_point: int) -> Answer:
     return in_float("Softmax", ort.run("Softmax", x.real(), axis=dim), x.with_qparams(scale, zero_point))
 
 
 def binary(
-    operator: str, context: Context, a: Quantized, b: Quantized, scale: float, zero_point: int, relu: bool = False
+    operator: str, context: Context, a: Integers, b: Integers, scale: float, zero_point: int, relu: bool = False
 ) -> Answer:
     real, qparams = ort.run(operator, a.real(), b.real()), a.with_qparams(scale, zero_point)
     if not a.is_bytes:
@@ -122,7 +122,7 @@ oracle("matmul")(partial(binary, "MatMul"))
 
 @oracle("cat", "unequal_cat")
 def cat(
-    context: Context, tensors: list[Quantized], dim: int, scale: float, zero_point: int, relu: bool = False
+    context: Context, tensors: list[Integers], dim: int, scale: float, zero_point: int, relu: bool = False
 ) -> Answer:
     qparams = tensors[0].with_qparams(scale, zero_point)
     parts = [x for x in tensors if x.values.size]  # torch.cat accepts an empty tensor of any rank

@@ -4,12 +4,12 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
+from qconvert.verify.oracles.answer import Answer, Context, Integers, in_float, oracle
 
 
 @oracle()
-def nms(context: Context, boxes: Array | Quantized, scores: Array | Quantized, iou_threshold: float) -> Answer:
-    boxes, scores = (each.values if isinstance(each, Quantized) else each for each in (boxes, scores))
+def nms(context: Context, boxes: Array | Integers, scores: Array | Integers, iou_threshold: float) -> Answer:
+    boxes, scores = (each.values if isinstance(each, Integers) else each for each in (boxes, scores))
     if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:  # which NonMaxSuppression does not take
         return Answer("NumPy", _suppressed_one_by_one(boxes, scores, iou_threshold))
     # onnxruntime would swap the corners of an inverted box. For torchvision, such a box overlaps no other.
@@ -40,19 +40,19 @@ def _suppressed_one_by_one(boxes: Array, scores: Array, iou_threshold: float) ->
 @oracle()
 def roi_align(
     context: Context,
-    x: Array | Quantized,
-    rois: Array | Quantized,
+    x: Array | Integers,
+    rois: Array | Integers,
     spatial_scale: float,
     height: int,
     width: int,
     sampling_ratio: int,
     aligned: bool,
 ) -> Answer:
-    values, boxes = (each.real() if isinstance(each, Quantized) else each for each in (x, rois))
+    values, boxes = (each.real() if isinstance(each, Integers) else each for each in (x, rois))
     if not np.isfinite(boxes).all():
         raise ort.NoAnswer("its boxes hold NaN or infinity")
     values, boxes = (each.astype(np.result_type(each, np.float32)) for each in (values, boxes))  # not float16
-    images = np.zeros(len(boxes), np.int64) if isinstance(x, Quantized) else boxes[:, 0].astype(np.int64)
+    images = np.zeros(len(boxes), np.int64) if isinstance(x, Integers) else boxes[:, 0].astype(np.int64)
     corners = boxes[:, 1:]
     if aligned and sampling_ratio <= 0:  # an inverted box then has no samples, and onnxruntime fails unless it is empty
         corners = np.hstack([corners[:, :2], np.maximum(corners[:, :2], corners[:, 2:])])
@@ -67,4 +67,4 @@ def roi_align(
         sampling_ratio=max(sampling_ratio, 0),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
     )
-    return in_float("RoiAlign", real, x.qparams) if isinstance(x, Quantized) else Answer("RoiAlign", real)
+    return in_float("RoiAlign", real, x.qparams) if isinstance(x, Integers) else Answer("RoiAlign", real)

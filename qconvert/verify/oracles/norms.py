@@ -6,7 +6,7 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
+from qconvert.verify.oracles.answer import Answer, Context, Integers, in_float, oracle
 
 Affine = Array | None
 
@@ -24,7 +24,7 @@ def _normalized(rows: Array, eps: float) -> Array:
 @oracle()
 def batch_norm(
     context: Context,
-    x: Quantized,
+    x: Integers,
     weight: Affine,
     bias: Affine,
     mean: Array,
@@ -41,7 +41,7 @@ def batch_norm(
 @oracle()
 def layer_norm(
     context: Context,
-    x: Quantized,
+    x: Integers,
     shape: list[int],
     weight: Affine,
     bias: Affine,
@@ -56,7 +56,7 @@ def layer_norm(
 
 @oracle()
 def group_norm(
-    context: Context, x: Quantized, groups: int, weight: Affine, bias: Affine, eps: float, scale: float, zero_point: int
+    context: Context, x: Integers, groups: int, weight: Affine, bias: Affine, eps: float, scale: float, zero_point: int
 ) -> Answer:
     batch, channels, *size = x.values.shape
     gain, shift = (part.reshape(-1, *[1] * len(size)) for part in _affine(weight, bias, channels))

@@ -19,7 +19,7 @@ FATAL_ONLY = 4
 
 
 class NoAnswer(Exception):
-    """The step has no defined result on this input."""
+    """The node has no defined result on this input."""
 
 
 def run(operator: str, *inputs: Any, **attributes: Any) -> Array:

@@ -8,13 +8,13 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
-from qconvert.verify.oracles.answer import Answer, Context, Quantized, in_float, oracle
+from qconvert.verify.oracles.answer import Answer, Context, Integers, in_float, oracle
 
 Sizes = list[int]
 SAMPLING_MODES, SAMPLING_EDGES = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
 
 
-def _batched(x: Quantized, rank: int) -> tuple[Quantized, Any]:
+def _batched(x: Integers, rank: int) -> tuple[Integers, Any]:
     """`x` with a batch axis, and the index that removes the axis from a result if it was added."""
     return (replace(x, values=x.values[None]), 0) if x.values.ndim == rank + 1 else (x, ...)
 
@@ -22,8 +22,8 @@ def _batched(x: Quantized, rank: int) -> tuple[Quantized, Any]:
 def _overhang(size: tuple[int, ...], reach: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> Sizes:
     """How far the last window reaches past the padding. onnxruntime's own ceil_mode differs from torch's."""
     overhang = []
-    for length, extent, step, pad in zip(size, reach, stride, padding, strict=True):
-        last_start = math.ceil((length + 2 * pad - extent) / step) * step
+    for length, extent, hop, pad in zip(size, reach, stride, padding, strict=True):
+        last_start = math.ceil((length + 2 * pad - extent) / hop) * hop
         overhang.append(last_start + extent - length - 2 * pad if ceil_mode and last_start < length + pad else 0)
     return overhang
 
@@ -34,7 +34,7 @@ def _padded(values: Array, before: Sizes, after: Sizes, fill: float) -> Array:
 
 @oracle()
 def max_pool(
-    context: Context, x: Quantized, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    context: Context, x: Integers, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Answer:
     x, item = _batched(x, len(kernel))
     reach = [spacing * (size - 1) + 1 for spacing, size in zip(dilation, kernel, strict=True)]
@@ -48,7 +48,7 @@ def max_pool(
 @oracle()
 def avg_pool(
     context: Context,
-    x: Quantized,
+    x: Integers,
     kernel: Sizes,
     stride: Sizes,
     padding: Sizes,
@@ -74,7 +74,7 @@ def avg_pool(
 
 
 @oracle()
-def adaptive_avg_pool(context: Context, x: Quantized, size: Sizes) -> Answer:
+def adaptive_avg_pool(context: Context, x: Integers, size: Sizes) -> Answer:
     x, item = _batched(x, len(size))
     real = x.real()
     for axis, count in enumerate(size, 2):
@@ -94,12 +94,12 @@ def _mean(values: Array, dims: Sizes, keepdim: bool) -> Array:
 
 
 @oracle()
-def mean(context: Context, x: Quantized, dims: Sizes, keepdim: bool) -> Answer:
+def mean(context: Context, x: Integers, dims: Sizes, keepdim: bool) -> Answer:
     return in_float("ReduceMean", _mean(x.real(), dims, keepdim), x.qparams)
 
 
 @oracle()
-def std(context: Context, x: Quantized, dims: Sizes, correction: float, keepdim: bool) -> Answer:
+def std(context: Context, x: Integers, dims: Sizes, correction: float, keepdim: bool) -> Answer:
     real, count = x.real(), math.prod(x.values.shape[dim] for dim in dims)
     if count <= correction:
         raise ort.NoAnswer("the deviation of a single value is not defined")
@@ -108,7 +108,7 @@ def std(context: Context, x: Quantized, dims: Sizes, correction: float, keepdim:
 
 
 @oracle()
-def bilinear(context: Context, x: Quantized, size: Sizes, align_corners: bool, scales: list[float | None]) -> Answer:
+def bilinear(context: Context, x: Integers, size: Sizes, align_corners: bool, scales: list[float | None]) -> Answer:
     real, corners = x.real(), "align_corners" if align_corners else "half_pixel"
     for axis, (count, scale) in enumerate(zip(size, scales, strict=True), 2):
         length = real.shape[axis]
@@ -130,6 +130,6 @@ def bilinear(context: Context, x: Quantized, size: Sizes, align_corners: bool, s
 
 
 @oracle()
-def grid_sample(context: Context, x: Quantized, grid: Array, mode: int, padding: int, align_corners: bool) -> Answer:
+def grid_sample(context: Context, x: Integers, grid: Array, mode: int, padding: int, align_corners: bool) -> Answer:
     how = {"mode": SAMPLING_MODES[mode], "padding_mode": SAMPLING_EDGES[padding], "align_corners": int(align_corners)}
     return in_float("GridSample", ort.run("GridSample", x.real(), grid.astype(np.float32), **how), x.qparams)

@@ -12,8 +12,8 @@ from qconvert.verify.oracles import ort
 from qconvert.verify.oracles.answer import (
     Answer,
     Context,
-    QParams,
-    Quantized,
+    Integers,
+    OracleQParams,
     dynamic_qparams,
     is_tie,
     oracle,
@@ -26,10 +26,10 @@ FLOAT_NOISE = 1e-5  # of a float32 sum, as a share of its terms
 
 
 @dataclass
-class Product:
+class LayerProduct:
     """A layer as a plain convolution or a matrix product, with its input."""
 
-    x: Quantized
+    x: Integers
     weight: Array  # int8 (out, in / groups, *kernel)
     scale: Array  # of the int32 accumulator, for each output channel
     weight_scale: Array
@@ -38,7 +38,7 @@ class Product:
     attributes: dict[str, Any]  # of an ONNX convolution; empty for a linear layer
 
     @classmethod
-    def of(cls, layer: Weighted, x: Quantized) -> Self:
+    def of(cls, layer: Weighted, x: Integers) -> Self:
         quantized, attributes = layer.weight, {}
         weight = quantized.values
         if isinstance(layer, Convolution):
@@ -101,10 +101,8 @@ def _plain_weight(weight: Array, groups: int) -> Array:
 
 
 @oracle(*layers_in("static"))
-def static(
-    context: Context, x: Quantized, layer: Weighted, scale: float, zero_point: int, relu: bool = False
-) -> Answer:
-    product, qparams = Product.of(layer, x), x.with_qparams(scale, zero_point)
+def static(context: Context, x: Integers, layer: Weighted, scale: float, zero_point: int, relu: bool = False) -> Answer:
+    product, qparams = LayerProduct.of(layer, x), x.with_qparams(scale, zero_point)
     # Some kernels round the bias to a multiple of the accumulator's scale.
     margin = product.along_channels(product.scale) / 2
     answer = Answer(product.operator, product.real(), qparams, margin=margin, relu=relu, operand=x)
@@ -121,8 +119,8 @@ def static(
 
 
 @oracle(*layers_in("static_to_float"))
-def static_to_float(context: Context, x: Quantized, layer: Weighted) -> Answer:
-    product = Product.of(layer, x)
+def static_to_float(context: Context, x: Integers, layer: Weighted) -> Answer:
+    product = LayerProduct.of(layer, x)
     margin = FLOAT_NOISE * product.along_channels(np.abs(product.bias))
     return Answer(product.operator, product.real(), margin=margin, operand=x)
 
@@ -132,10 +130,10 @@ def dynamic(context: Context, x: Array, layer: Weighted | HalfLinear, reduce_ran
     if isinstance(layer, HalfLinear):
         return _in_floats("MatMul", x, layer.weight.astype(np.float32).T, 0.0 if layer.bias is None else layer.bias)
     qparams = dynamic_qparams(x, context.reduces(reduce_range))
-    answer = static_to_float(context, Quantized(quantize(x, qparams), qparams), layer)
+    answer = static_to_float(context, Integers(quantize(x, qparams), qparams), layer)
     if (ties := is_tie(x / np.float32(qparams.scale))).any():
         # An input that may round either way moves each output by its weight.
-        product = Product.of(layer, Quantized(ties.astype(np.uint8), qparams._replace(zero_point=0)))
+        product = LayerProduct.of(layer, Integers(ties.astype(np.uint8), qparams._replace(zero_point=0)))
         centre = product.zero_point.astype(np.int16).reshape(-1, *[1] * (product.weight.ndim - 1))
         sizes = np.abs(product.weight - centre).astype(np.uint8)
         moved = product.sums(product.x.values, 0, sizes, np.zeros_like(product.zero_point))
@@ -156,7 +154,7 @@ def torchao_dynamic(context: Context, x: Array, layer: TorchaoLinear) -> Answer:
     scale = np.maximum(span / np.float32(bounds[1] - bounds[0]), np.float32(quantizer.smallest_scale))
     zero_point = np.full(len(rows), 128) if quantizer.symmetric else np.clip(bounds[0] - np.rint(low / scale), *bounds)
     integers = ort.run("QuantizeLinear", rows, scale, zero_point.astype(np.uint8), axis=0).clip(*bounds)
-    product = Product.of(layer, Quantized(integers, QParams(1.0, 0)))
+    product = LayerProduct.of(layer, Integers(integers, OracleQParams(1.0, 0)))
     weight, centered = unsigned(product.weight), product.weight - product.zero_point[:, None]
     offsets = zero_point[:, None] * centered.sum(1)
     sums, steps = product.sums(integers, 0, weight, product.zero_point + 128) - offsets, scale[:, None] * product.scale
@@ -195,4 +193,4 @@ def _in_floats(operator: str, x: Array, weight: Array, bias: Any, **attributes: 
 def fake_quantize_dynamic(context: Context, result: Array, x: Array, reduce_range: bool) -> Answer:
     qparams = dynamic_qparams(x, context.reduces(reduce_range))
     margin = is_tie(result / np.float32(qparams.scale)) * qparams.scale
-    return Answer("QuantizeLinear", Quantized(quantize(result, qparams), qparams).real(), margin=margin)
+    return Answer("QuantizeLinear", Integers(quantize(result, qparams), qparams).real(), margin=margin)

@@ -30,7 +30,7 @@ from qconvert.runtime.backends.native.calls import (
 )
 from qconvert.runtime.tensors import QParams, QTensor, type_of
 
-Build = Callable[..., native.Value]
+Build = Callable[..., native.TensorView]
 # From the inputs' types, the memory order of `exact`'s result. It raises NoKernel where that is not certain.
 Order = Callable[..., Sequence[int]]
 
@@ -43,7 +43,7 @@ class NativeOperators(Backend):
     def __init__(self, engine: Engine, device: torch.device) -> None:
         super().__init__(engine, device)
         self.isa = native.choose_isa()
-        self._tables: WeakKeyDictionary[Table, native.bags.Table | None] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[Table, native.bags.TableInMemory | None] = WeakKeyDictionary()
 
     def prepare(self, layer: Layer) -> None:
         if isinstance(layer, Embedding):  # a row then spans fewer cache lines, and NumPy asks for huge pages
@@ -117,7 +117,7 @@ class NativeOperators(Backend):
         if qparams.dtype != torch.uint8:
             return exact
         build = partial(
-            elementwise.quantize, qparams=native.QParams(*qparams[:2]), zero_point=self.engine.input_rounding()
+            elementwise.quantize, qparams=native.ByteQParams(*qparams[:2]), zero_point=self.engine.input_rounding()
         )
         return self._kernel(build, _elementwise_order, lambda: exact)
 
@@ -135,7 +135,7 @@ class NativeOperators(Backend):
         return self._kernel(build, _elementwise_order, lambda: lambda a, b: Backend.add(self, a, b, target, relu)(a, b))
 
     def look_up(self, table: Tensor, target: QParams) -> Kernel:
-        build = partial(elementwise.look_up, table=table.numpy(), qparams=native.QParams(*target[:2]))
+        build = partial(elementwise.look_up, table=table.numpy(), qparams=native.ByteQParams(*target[:2]))
         return self._kernel(build, _elementwise_order, partial(super().look_up, table, target))
 
     def max_pool(self, x: QTensor, rank: int, *window: Any) -> QTensor:
@@ -143,7 +143,7 @@ class NativeOperators(Backend):
         return self.shared_plan(self._max_pool_plan, x.qparams, rank, *hashable)(x)
 
     def _max_pool_plan(self, source: Hashable, rank: int, *window: Any) -> Kernel:
-        def build(builder: native.Builder, x: native.Value) -> native.Value:
+        def build(builder: native.Builder, x: native.TensorView) -> native.TensorView:
             return pooling.max_pool(builder, x, *window)
 
         return self._kernel(build, _image_order, lambda: lambda x: Backend.max_pool(self, x, rank, *window))
@@ -153,12 +153,12 @@ class NativeOperators(Backend):
 
 
 class _Kernel:
-    """It builds a program when it meets inputs that none takes. The exact kernel is made only if it is needed."""
+    """Builds a program whenever it meets inputs that none takes. The exact kernel is made only if it is needed."""
 
     def __init__(
         self, isa: native.Isa, build: Build, order: Order, make_exact: Callable[[], Kernel], depends_on_layout: bool
     ) -> None:
-        """`depends_on_layout` says whether `order` does."""
+        """`depends_on_layout` says whether the result's `order` depends on the strides of the inputs."""
         self._isa, self._build, self._order, self._depends_on_layout = isa, build, order, depends_on_layout
         self._exact, self.call = lru_cache(1)(make_exact), NativeCall()
 
@@ -184,7 +184,7 @@ def _itself(layer: Dense) -> Dense:
 
 
 def _to(target: QParams, relu: bool) -> dict[str, Any]:
-    return {"qparams": native.QParams(*target[:2]), "bounds": (target.zero_point * relu, 255)}
+    return {"qparams": native.ByteQParams(*target[:2]), "bounds": (target.zero_point * relu, 255)}
 
 
 def _layer_order(layer: Dense, x: TensorType) -> Sequence[int]:

@@ -15,7 +15,7 @@ from qconvert.ir import Node, TensorType
 from qconvert.native import movement, program
 from qconvert.native.sizes import guard
 from qconvert.native.values import Shape, dense_strides, memory_order, supported
-from qconvert.runtime.budget import Budget
+from qconvert.runtime.budget import CompileBudget
 from qconvert.runtime.tensors import PLAIN_TYPES, QTensor, data_of
 from qconvert.torch_compat import is_recording
 
@@ -25,9 +25,9 @@ CPU = torch.device("cpu")
 MOST_PROGRAMS = 16
 
 
-def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.Value:
+def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.TensorView:
     supported(tensor.dtype in DTYPES and tensor.channel_axis is None and shape, "it has no kernel for this type")
-    qparams = None if tensor.scale is None else native.QParams(tensor.scale, tensor.zero_point or 0)
+    qparams = None if tensor.scale is None else native.ByteQParams(tensor.scale, tensor.zero_point or 0)
     return builder.input(shape, strides, DTYPES[tensor.dtype], qparams)
 
 
@@ -40,7 +40,7 @@ def guard_layout(shape: Shape, strides: Shape) -> None:
             guard(strides[outer] == other, strides[outer] < other)
 
 
-def declare_output(builder: native.Builder, value: native.Value, example: TensorType) -> native.Value:
+def declare_output(builder: native.Builder, value: native.TensorView, example: TensorType) -> native.TensorView:
     """The output gets the same order of axes in memory as the example."""
     order = memory_order(example.shape, example.strides)
     strides = dense_strides(example.shape, order)
@@ -54,13 +54,15 @@ def declare_output(builder: native.Builder, value: native.Value, example: Tensor
 
 @dataclass(frozen=True)
 class Compiled:
-    program: native.Program
+    program: native.NativeProgram
     dtypes: list[torch.dtype]  # of the inputs
-    outputs: list[tuple[torch.dtype, native.QParams | None]]
+    outputs: list[tuple[torch.dtype, native.ByteQParams | None]]
     nodes: Sequence[Node] = ()  # in a subgraph's program, the one that each instruction belongs to
 
     @classmethod
-    def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.Value]) -> "Compiled":
+    def of(
+        cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.TensorView]
+    ) -> "Compiled":
         dtypes = [TORCH_DTYPES[DTYPES[each.dtype]] for each in inputs]
         return cls(builder.build(), dtypes, [(TORCH_DTYPES[value.dtype], value.qparams) for value in outputs])
 
@@ -73,7 +75,7 @@ class NativeCall:
         # The latest call's program with its sizes, which most calls can use again. It holds the `Compiled` too, and so
         # keeps alive the memory to which that program points, even after the program has been dropped from `programs`.
         self._latest: tuple[Any, Any] = None, None
-        self._budget, self.refused = Budget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
+        self._budget, self.refused = CompileBudget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
 
     def add_program(self, inputs: tuple[TensorType, ...], compile: Callable[[], Compiled]) -> None:
         """Compiles a program for inputs that none takes, unless there is no kernel for them or it would not pay."""

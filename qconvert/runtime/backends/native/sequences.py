@@ -1,4 +1,4 @@
-"""The two kernels that are no programs, since their work depends on values: embedding bags, and recurrent layers."""
+"""The two kernels that are not programs, since their work depends on values: embedding bags, and recurrent layers."""
 
 import ctypes
 from collections.abc import Sequence
@@ -18,18 +18,18 @@ from qconvert.runtime.backends.native.calls import CPU, is_plain, memory_of
 from qconvert.torch_compat import is_recording
 
 
-def native_table(table: Table) -> bags.Table | None:
-    """It holds only addresses, so it must not outlive `table`."""
+def native_table(table: Table) -> bags.TableInMemory | None:
+    """The result holds only addresses, so it must not outlive `table`."""
     parts = table.values, table.qparams
     if not all(
         is_plain(x) and x.dtype == torch.uint8 and x.numel() and x.stride(0) and x.stride(1) == 1 for x in parts
     ):
         return None
-    values, qparams = (bags.Rows(memory_of(x), x.shape[0], x.shape[1], x.stride(0)) for x in parts)
-    return bags.Table(values, qparams, table.bits)
+    values, qparams = (bags.ByteRows(memory_of(x), x.shape[0], x.shape[1], x.stride(0)) for x in parts)
+    return bags.TableInMemory(values, qparams, table.bits)
 
 
-def sum_bags(isa: native.Isa, table: bags.Table, given: Bags) -> Tensor | None:
+def sum_bags(isa: native.Isa, table: bags.TableInMemory, given: Bags) -> Tensor | None:
     """None if the kernel does not take the arguments, whether they are valid or not."""
     indices, offsets, count, weights, is_pruned = given
     has_weights = weights is None or (is_plain(weights) and weights.dtype == torch.float32)
@@ -42,7 +42,7 @@ def sum_bags(isa: native.Isa, table: bags.Table, given: Bags) -> Tensor | None:
     return output if table.sum_bags(isa, *memories, is_pruned) else None
 
 
-def hidden_product(layer: Linear, isa: native.Isa, engine: Engine, reduce_range: bool) -> native.Program:
+def hidden_product(layer: Linear, isa: native.Isa, engine: Engine, reduce_range: bool) -> native.NativeProgram:
     builder = native.Builder(isa)
     x = builder.input(*builder.layout((2, layer.in_channels), (layer.in_channels, 1)), native.FLOAT32)
     result = weighted.dynamic(builder, x, layer, engine.rounding(layer), reduce_range, engine.input_rounding(layer))
@@ -51,7 +51,11 @@ def hidden_product(layer: Linear, isa: native.Isa, engine: Engine, reduce_range:
 
 
 def time_steps(
-    product: native.Program, from_input: Tensor, state: Sequence[Tensor], batch_sizes: list[int] | None, reverse: bool
+    product: native.NativeProgram,
+    from_input: Tensor,
+    state: Sequence[Tensor],
+    batch_sizes: list[int] | None,
+    reverse: bool,
 ) -> tuple[Tensor, list[Tensor]] | None:
     """An LSTM has two tensors of state, and a GRU one. None if the kernel does not take the arguments."""
     functions, tensors = torch_functions(), (from_input, *state)

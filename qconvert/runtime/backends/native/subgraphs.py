@@ -30,7 +30,7 @@ from qconvert.runtime.backends.native.lowering import (
     RESHAPES,
     RULES,
     SPLITS,
-    Lowering,
+    NativeLowering,
     permutation,
     split_axis,
 )
@@ -130,7 +130,7 @@ class Subgraph:
             supported(all(shape[0] == batch for shape, _ in layouts) and all(is_dense), "a sample is not a whole slice")
             layouts = [((samples, *shape[1:]), strides) for shape, strides in layouts]
         inputs = zip(graph.inputs, layouts, strict=True)
-        lowering = Lowering(
+        lowering = NativeLowering(
             self._backend, builder, types, {x: declare_input(builder, types[x], *at) for x, at in inputs}
         )
         nodes: list[Node] = []
@@ -158,7 +158,7 @@ def _has_kernel(backend: NativeOperators, node: Node) -> bool:
     types = {value: value.type for each in nodes for value in (*each.inputs, *each.outputs)}
     try:
         values = {x: declare_input(builder, x.type, x.type.shape, x.type.strides) for x in node.inputs}
-        results = Lowering(backend, builder, types, values).lower(node)
+        results = NativeLowering(backend, builder, types, values).lower(node)
     except native.NoKernel:
         return False
     return results[0].shape == node.outputs[0].type.shape  # they differ if its input was later reshaped in place

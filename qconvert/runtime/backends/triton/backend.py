@@ -20,7 +20,7 @@ from qconvert.runtime.backends.embedding_tables import Bags, Table
 from qconvert.runtime.backends.exact import Backend, Kernel, Weighted
 from qconvert.runtime.backends.fused import relu_bounds
 from qconvert.runtime.backends.triton import bags, dynamic, elementwise, formulas, pooling, strides
-from qconvert.runtime.backends.triton.layers import PADDING_BYTES, Input, PackedLayer
+from qconvert.runtime.backends.triton.layers import PADDING_BYTES, LayerInput, PackedLayer
 from qconvert.runtime.backends.triton.windows import Axis
 from qconvert.runtime.tensors import PLAIN_TYPES, QParams, QTensor, data_of
 from qconvert.torch_compat import is_recording, suggests_channels_last
@@ -60,10 +60,10 @@ class TritonOperators(Backend):
         dense = self._dense(layer, rank)
         return self.plan(dense, PackedLayer, self.device), dense
 
-    def static_input(self, packed: PackedLayer, x: Tensor, zero_point: int) -> Input:
+    def static_input(self, packed: PackedLayer, x: Tensor, zero_point: int) -> LayerInput:
         """`x` is quint8, held as uint8 or as int8."""
         padding = self.shared_plan(self._padding, zero_point, x.dtype) if packed.window else None
-        return Input(packed.with_channels_on_last_axis(x), padding, zero_point)
+        return LayerInput(packed.with_channels_on_last_axis(x), padding, zero_point)
 
     def _padding(self, zero_point: int, dtype: torch.dtype) -> Tensor:
         # Filled on the host, so that it is ready for every stream.
@@ -109,7 +109,7 @@ class TritonOperators(Backend):
             padding = (qparams[1] - 128).to(torch.int8).repeat(PADDING_BYTES) if packed.window else None
             integers = elementwise.quantize_dynamic(values, qparams, self.engine.input_rounding(layer))
             return packed.run(
-                Input(integers, padding, 0, qparams), finish, packed.empty_result(shape, x, torch.float32)
+                LayerInput(integers, padding, 0, qparams), finish, packed.empty_result(shape, x, torch.float32)
             )
 
         return kernel

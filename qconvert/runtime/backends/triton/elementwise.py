@@ -12,7 +12,7 @@ from torch import Tensor
 from qconvert.engines.releases import ZeroPoint
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.triton import formulas, strides
-from qconvert.runtime.backends.triton.formulas import Binary, BinaryFormula, Operand, Target, as_stored
+from qconvert.runtime.backends.triton.formulas import Binary, BinaryFormula, Operand, Quantizing, as_stored
 from qconvert.runtime.backends.triton.launch import decoded, device_function, encoded, index_type, kernel, launch
 from qconvert.runtime.backends.triton.tiles import ELEMENTS, VECTOR_BYTES
 from qconvert.runtime.tensors import QParams
@@ -20,12 +20,12 @@ from qconvert.torch_compat import suggests_channels_last
 
 
 def quantize(values: Tensor, qparams: QParams, zero_point: ZeroPoint) -> Tensor:
-    target = Target.of(qparams, zero_point=zero_point)
+    target = Quantizing.of(qparams, zero_point=zero_point)
     return _run("quantize", [values], target, strides.empty_for_elementwise([values], qparams.dtype))
 
 
 def quantize_dynamic(values: Tensor, qparams: Tensor, zero_point: ZeroPoint) -> Tensor:
-    """As int8 that holds `q - 128`. `qparams` are those of `dynamic.choose_qparams`."""
+    """Quantizes to int8 that holds `q - 128`. `qparams` are those of `dynamic.choose_qparams`."""
     constants = qparams, float(zero_point == "after")
     return _run("quantize dynamic", [values], constants, torch.empty_like(values, dtype=torch.int8))
 
@@ -119,7 +119,7 @@ def _block(
     elif FORMULA == "quantize":
         y = as_stored(formulas.quantize(x.to(tl.float32), constants), destination)
     elif FORMULA == "quantize dynamic":
-        target = Target(tl.load(constants[0] + 2), tl.load(constants[0] + 1), 0.0, 255.0, constants[1])
+        target = Quantizing(tl.load(constants[0] + 2), tl.load(constants[0] + 1), 0.0, 255.0, constants[1])
         y = as_stored(formulas.quantize(x, target) - 128.0, destination)
     else:
         other = tl.load(b + at, mask).to(tl.float32)

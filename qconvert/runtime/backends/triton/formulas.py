@@ -16,7 +16,7 @@ ROUNDER = tl.constexpr(rounding.ROUNDER)
 FMA_ROUNDS_TWICE = tl.constexpr(IS_INTERPRETED and not has_version("3.9"))
 
 
-class Target(NamedTuple):
+class Quantizing(NamedTuple):
     """A quantized result. All are floats, since Triton would specialize a kernel for some integers."""
 
     inverse_scale: float
@@ -26,7 +26,7 @@ class Target(NamedTuple):
     adds_zero_point_after: float  # 1 or 0, for `quantize`
 
     @classmethod
-    def of(cls, qparams: QParams, bounds: Bounds | None = None, zero_point: ZeroPoint = "fused") -> "Target":
+    def of(cls, qparams: QParams, bounds: Bounds | None = None, zero_point: ZeroPoint = "fused") -> "Quantizing":
         numbers = qparams.zero_point, *(bounds or qparams.bounds), zero_point == "after"
         return cls(rounding.inverse(qparams.scale), *map(float, numbers))
 
@@ -41,7 +41,7 @@ class Binary(NamedTuple):
 
     a: Operand
     b: Operand
-    target: Target
+    target: Quantizing
     bits: float = 0.0  # of a fixed-point sum's fraction
 
 
@@ -53,15 +53,15 @@ def addition(
 ) -> tuple[Binary, BinaryFormula]:
     if not broadcasts and (fixed := rounding.fixed_point(a, b, target, rule)):
         left, right = (Operand(float(by), float(x.zero_point)) for x, by in zip((a, b), fixed.multipliers, strict=True))
-        return Binary(left, right, Target.of(target, bounds), float(fixed.bits)), "fixed-point add"
+        return Binary(left, right, Quantizing.of(target, bounds), float(fixed.bits)), "fixed-point add"
     single = rounding.single
     left, right = (Operand(single(x.scale), single(-x.zero_point * single(x.scale))) for x in (a, b))
-    return Binary(left, right, Target.of(target, bounds)), "add"
+    return Binary(left, right, Quantizing.of(target, bounds)), "add"
 
 
 def multiplication(a: QParams, b: QParams, target: QParams, bounds: Bounds) -> tuple[Binary, BinaryFormula]:
     left = Operand(rounding.single(rounding.mul_multiplier(a, b, target)), float(a.zero_point))
-    return Binary(left, Operand(1.0, float(b.zero_point)), Target.of(target, bounds)), "mul"
+    return Binary(left, Operand(1.0, float(b.zero_point)), Quantizing.of(target, bounds)), "mul"
 
 
 @device_function
@@ -80,7 +80,7 @@ def fma(factor: tl.tensor, other: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def to_integers(steps: tl.tensor, shift: float, target: Target) -> tl.tensor:
+def to_integers(steps: tl.tensor, shift: float, target: Quantizing) -> tl.tensor:
     """Round half to even, add `shift`, and clamp."""
     clamped = tl.minimum(tl.maximum(steps, target.low - shift), target.high - shift)
     return (clamped + ROUNDER) - (ROUNDER - shift)
@@ -93,7 +93,7 @@ def as_stored(integers: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def quantize(values: tl.tensor, target: Target) -> tl.tensor:
+def quantize(values: tl.tensor, target: Quantizing) -> tl.tensor:
     shift = target.zero_point * target.adds_zero_point_after
     steps = fma(values, target.inverse_scale, target.zero_point - shift)
     return to_integers(tl.where(steps == steps, steps, -shift), shift, target)  # NaN becomes 0, as on a CPU

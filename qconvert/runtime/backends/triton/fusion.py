@@ -17,7 +17,7 @@ from qconvert.runtime.backends.fused import FloatResidual, Fused, qparams_of
 from qconvert.runtime.backends.graphs import NodeByNode
 from qconvert.runtime.backends.triton import elementwise, formulas, strides
 from qconvert.runtime.backends.triton.backend import TritonOperators
-from qconvert.runtime.backends.triton.formulas import Binary, Operand, Target
+from qconvert.runtime.backends.triton.formulas import Binary, Operand, Quantizing
 from qconvert.runtime.tensors import QTensor, as_unsigned
 
 FUSED_OPS = ("fused", "float_residual")
@@ -103,7 +103,7 @@ def _layer_kernel(backend: TritonOperators, node: Node) -> Attempt:
     if node.op == "float_residual":
         _, other, _, bounds = FloatResidual.of(node)
         residual = Operand(rounding.single(qparams_of(other).scale), float(qparams_of(other).zero_point))
-        constants = Binary(Operand(1.0, 0.0), residual, Target.of(target, bounds, backend.engine.input_rounding()))
+        constants = Binary(Operand(1.0, 0.0), residual, Quantizing.of(target, bounds, backend.engine.input_rounding()))
         finish = packed.to_float(source.scale, rule).with_residual(constants, "float add")
     else:
         own, add, other = Fused.of(node)

@@ -18,7 +18,7 @@ _interpreter = ForkSafeLock()  # it keeps the running kernel in global variables
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Its `int` parameters stay variables. Triton would compile it again for 1, and for multiples of 16."""
+    """Makes a kernel whose `int` parameters stay variables. Triton would compile again for 1, and multiples of 16."""
     sizes = [name for name, annotation in function.__annotations__.items() if annotation is int]
     for name in sizes:  # Triton takes `int` for 32 bits, and would cut off a larger number
         del function.__annotations__[name]
@@ -50,7 +50,7 @@ def _on(device: torch.device) -> torch.cuda.device:
 
 
 def index_type(*counts: int) -> Any:
-    """For offsets up to these counts. A GPU divides 64-bit integers slowly, so only huge tensors get them."""
+    """The type for offsets up to these counts. A GPU divides int64 slowly, so only huge tensors get it."""
     return tl.int32 if max(counts) <= MOST_FOR_INT32 else tl.int64
 
 

@@ -17,26 +17,26 @@ PADDING_COLUMNS = tl.constexpr(256)  # at least any tile's depth
 
 
 class Epilogue(NamedTuple):
-    """From sums to results. `rounding.Scaling` has the meaning of the middle four."""
+    """What turns a layer's sums into its results. `rounding.Scaling` explains the four fields that it shares."""
 
     weight_sums: Any  # of each output channel, less the weight's zero point
     multiplier: Any
     bias: Any
     bias_factor: float
     input_scale: float
-    target: Any = None  # a `Target`, if the layer's result is quantized
+    target: Any = None  # a `Quantizing`, if the layer's result is quantized
     with_residual: Any = None  # a `Binary`, whose `a` is the layer's result
 
 
 class Dimensions(NamedTuple):
-    """Those of a layer that its kernel is compiled for."""
+    """The sizes of a layer for which its kernel is compiled."""
 
     kernel: tuple[int, ...]
     spread: tuple[int, ...]  # a transposed convolution's stride
     taps: int  # the positions in its kernel
     input_unit: int  # a power of two that divides a group's input channels
     output_unit: int
-    channels_per_step: int  # if that is less than the tile's depth, a step takes several taps
+    channels_per_turn: int  # if that is less than the tile's depth, a turn takes several taps
 
 
 @kernel
@@ -79,16 +79,16 @@ def dense(
     axes = decoded_axes(axes)
     image, positions = located(tl.minimum(row, rows - 1), axes)
     weight += channel * depth_units * DEPTH + tl.arange(0, DEPTH)[:, None]
-    lane, steps_per_tap = tl.arange(0, DEPTH)[None, :], tl.cdiv(inputs, DEPTH)
+    lane, turns_per_tap = tl.arange(0, DEPTH)[None, :], tl.cdiv(inputs, DEPTH)
     sums, row_sums = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, 1), tl.int32)
-    for step in range(depth_units):
-        if LAYER.channels_per_step < DEPTH:
-            tap = (step * DEPTH + lane) // LAYER.channels_per_step
-            input_channel = lane % LAYER.channels_per_step
+    for turn in range(depth_units):
+        if LAYER.channels_per_turn < DEPTH:
+            tap = (turn * DEPTH + lane) // LAYER.channels_per_turn
+            input_channel = lane % LAYER.channels_per_turn
         elif LAYER.taps == 1:
-            tap, input_channel = 0, step * DEPTH + lane
+            tap, input_channel = 0, turn * DEPTH + lane
         else:
-            tap, input_channel = step // steps_per_tap, step % steps_per_tap * DEPTH + lane
+            tap, input_channel = turn // turns_per_tap, turn % turns_per_tap * DEPTH + lane
         pixel, is_inside = _input_pixel(image, positions, tap, axes, LAYER)
         source = x + (pixel * groups + group) * inputs + input_channel
         if len(axes) > 0:  # a load that fills in anything but zeros could not go straight to shared memory
@@ -96,7 +96,7 @@ def dense(
         left = tl.load(source, input_channel < inputs, 0)
         if x.dtype.element_ty == tl.uint8:
             left = (left ^ 128).to(tl.int8, bitcast=True)
-        sums = tl.dot(left, tl.load(weight + step * DEPTH, has_column, 0), sums, out_dtype=tl.int32)
+        sums = tl.dot(left, tl.load(weight + turn * DEPTH, has_column, 0), sums, out_dtype=tl.int32)
         if weight_zero_point is not None:
             row_sums += tl.sum(left.to(tl.int32), 1, keep_dims=True)
     if weight_zero_point is not None:

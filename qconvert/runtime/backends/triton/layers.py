@@ -18,7 +18,7 @@ from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.fused import Bounds
 from qconvert.runtime.backends.int_gemm import centred_weight
 from qconvert.runtime.backends.triton import layer_kernels, strides, tiles
-from qconvert.runtime.backends.triton.formulas import Binary, Target
+from qconvert.runtime.backends.triton.formulas import Binary, Quantizing
 from qconvert.runtime.backends.triton.launch import compile_ahead, encoded, index_type, launch
 from qconvert.runtime.backends.triton.layer_kernels import Dimensions, Epilogue
 from qconvert.runtime.backends.triton.tiles import VECTOR_BYTES, Tile
@@ -44,7 +44,7 @@ class Finish(NamedTuple):
         return Finish(self.epilogue._replace(with_residual=constants), self.formula, formula)
 
 
-class Input(NamedTuple):
+class LayerInput(NamedTuple):
     """A layer's input, as its kernel takes it."""
 
     integers: Tensor  # with the channels on the last axis
@@ -73,7 +73,7 @@ class PackedLayer:
             return
         zero_point = per_output_channel(layer)[1]
         self.weight_zero_point = from_array(zero_point.astype(np.int32), device) if zero_point.any() else None
-        # Each tap's channels are padded to whole steps, or to a whole fraction of one. The padding is the zero point,
+        # Each tap's channels are padded to whole turns, or to a whole fraction of one. The padding is the zero point,
         # so whatever the input holds there adds nothing.
         self.loaded_inputs = self.inputs if self.inputs % SMALLEST_LOAD == 0 else _padded(self.inputs, VECTOR_BYTES)
         self.padded_inputs = _padded(self.inputs, SMALLEST_DEPTH)
@@ -89,7 +89,7 @@ class PackedLayer:
         if rule == "qnnpack" and bias.abs().max() + LARGEST_PRODUCT * self.inputs * self.taps < 2**31:
             bias = bias.int()  # most GPUs add float64 very slowly
         factor = 1.0 if bias_factor is None else bias_factor[0].item()
-        epilogue = self._epilogue(multiplier, bias, factor, input_scale, Target.of(target, bounds))
+        epilogue = self._epilogue(multiplier, bias, factor, input_scale, Quantizing.of(target, bounds))
         return Finish(epilogue, "onednn" if rule == "onednn" else "bias added" if bias_factor is None else "bias fused")
 
     def to_float(self, input_scale: float, rule: Rounding) -> Finish:
@@ -122,7 +122,7 @@ class PackedLayer:
     def empty_result(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype) -> Tensor:
         return strides.empty(shape, self.window is not None, like, dtype)
 
-    def run(self, x: Input, finish: Finish, result: Tensor, residual: Tensor | None = None) -> Tensor:
+    def run(self, x: LayerInput, finish: Finish, result: Tensor, residual: Tensor | None = None) -> Tensor:
         """`result` and `residual` are laid out as `empty_result` is."""
         integers, size, axes, reach = self._as_loaded(x.integers), x.integers.shape[1:-1], [], []
         if window := self.window:
@@ -149,9 +149,9 @@ class PackedLayer:
             self._run_dense(arguments | {"padding": x.padding, "weight_zero_point": self.weight_zero_point})
         return result
 
-    def _dimensions(self, input_unit: int, output_unit: int, channels_per_step: int) -> Dimensions:
+    def _dimensions(self, input_unit: int, output_unit: int, channels_per_turn: int) -> Dimensions:
         kernel, spread = (self.window.kernel, self.window.spread) if self.window else ((), ())
-        return Dimensions(tuple(kernel), tuple(spread), self.taps, input_unit, output_unit, channels_per_step)
+        return Dimensions(tuple(kernel), tuple(spread), self.taps, input_unit, output_unit, channels_per_turn)
 
     def _run_depthwise(self, arguments: dict[str, Any]) -> None:
         unit, rows = math.gcd(self.out_channels, VECTOR_BYTES), tiles.ELEMENTS // tiles.CHANNELS

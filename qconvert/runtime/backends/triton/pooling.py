@@ -14,7 +14,7 @@ from qconvert.engines.pooling import MOST_SUMMED, AveragingRule, window_count
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.averages import Windows
 from qconvert.runtime.backends.triton import formulas, strides, tiles
-from qconvert.runtime.backends.triton.formulas import Target
+from qconvert.runtime.backends.triton.formulas import Quantizing
 from qconvert.runtime.backends.triton.launch import device_function, encoded, index_type, kernel, launch
 from qconvert.runtime.backends.triton.windows import Axis, decoded_axes, located
 from qconvert.runtime.tensors import QParams
@@ -24,7 +24,7 @@ VECTOR_CHANNELS = tl.constexpr(torch_pooling.VECTOR_CHANNELS)
 
 
 class Average(NamedTuple):
-    target: Target
+    target: Quantizing
     scale: float
     divisor: float  # if it is 0, each window is divided by its own length
     counts_padding: float
@@ -57,7 +57,7 @@ def max_pool(x: Tensor, axes: list[Axis]) -> Tensor:
 def average(x: Tensor, axes: list[Axis], qparams: QParams, rule: AveragingRule, windows: Windows | None) -> Tensor:
     """Without `windows` it is adaptive."""
     how = (windows.divisor or 0, windows.count_include_pad) if windows else (0, False)
-    constants = Average(Target.of(qparams), rounding.single(qparams.scale), *map(float, how))
+    constants = Average(Quantizing.of(qparams), rounding.single(qparams.scale), *map(float, how))
     return _pool(x, axes, constants, rule, is_adaptive=windows is None)
 
 

@@ -32,7 +32,7 @@ def _broadcast_strides(x: Tensor, shape: Sequence[int]) -> list[int]:
 
 
 def _order_of_result(shape: Sequence[int], all_strides: list[list[int]]) -> list[int]:
-    """Its axes, the outermost first. This is TensorIterator's insertion sort, in which earlier operands decide."""
+    """The result's axes, outermost first. As in TensorIterator's insertion sort, earlier operands decide."""
 
     def is_outside(axis: int, other: int) -> bool | None:
         for strides in all_strides:

@@ -11,7 +11,7 @@ FEWEST_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 class Tile(NamedTuple):
     rows: int  # pixels, or a linear layer's rows
     columns: int  # output channels
-    depth: int  # the most input channels that one step multiplies
+    depth: int  # the most input channels that one turn multiplies
     warps: int
     stages: int  # of loads that are under way at once
 
