@@ -1,6 +1,6 @@
 """Int8 kernels in C, and a builder of programs that run many of them in one call. Nothing here needs torch.
 
-Each operator is a function that adds instructions to a `Builder` and returns the `TensorView` of its result:
+Each operator is a function that adds instructions to a `Builder` and returns the `View` of its result:
 
     builder = Builder(choose_isa())
     x = elementwise.quantize(builder, builder.input(*builder.layout(shape, strides), FLOAT32), qparams)
@@ -20,7 +20,7 @@ from qconvert.native.builder import Builder
 from qconvert.native.library import Isa, available_isas, choose_isa
 from qconvert.native.peak import peak_rate
 from qconvert.native.program import NativeProgram
-from qconvert.native.values import FLOAT32, UINT8, ByteQParams, NoKernel, TensorView
+from qconvert.native.values import FLOAT32, UINT8, ByteQParams, NoKernel, View
 
 __all__ = [
     "FLOAT32",
@@ -30,7 +30,7 @@ __all__ = [
     "Isa",
     "NativeProgram",
     "NoKernel",
-    "TensorView",
+    "View",
     "available_isas",
     "bags",
     "choose_isa",

@@ -18,7 +18,7 @@ from qconvert.native.values import (
     Buffer,
     ByteQParams,
     Shape,
-    TensorView,
+    View,
     dense_strides,
     extent,
     round_up,
@@ -33,7 +33,7 @@ class KernelCall(NamedTuple):
     kernel: CKernel
     tasks: int
     parameters: Any
-    operands: tuple[TensorView | None, ...]
+    operands: tuple[View | None, ...]
 
 
 class Builder:
@@ -67,18 +67,18 @@ class Builder:
 
     def input(
         self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: ByteQParams | None = None
-    ) -> TensorView:
+    ) -> View:
         """Declare the program's next external buffer, which it only reads."""
         buffer = Buffer(extent(shape, strides) * dtype.itemsize)
         self.externals[buffer] = None
-        return TensorView(buffer, tuple(shape), tuple(strides), dtype, qparams)
+        return View(buffer, tuple(shape), tuple(strides), dtype, qparams)
 
-    def can_output(self, value: TensorView) -> bool:
+    def can_output(self, value: View) -> bool:
         """Whether the value fills an arena buffer, so that the program can compute it in the caller's memory."""
         is_in_arena = value.buffer.constant is None and value.buffer not in self.externals
         return is_in_arena and value.is_dense(value.order) and value.size * value.dtype.itemsize == value.buffer.nbytes
 
-    def output(self, value: TensorView, order: Shape) -> None:
+    def output(self, value: View, order: Shape) -> None:
         """Make the value's buffer the program's next external one."""
         if not (self.can_output(value) and value.is_dense(order)):
             raise ValueError("an output must fill a buffer of its own")
@@ -108,10 +108,10 @@ class Builder:
         kernel: CKernel,
         tasks: int,
         parameters: Any,
-        output: TensorView,
-        input: TensorView,
-        other: TensorView | None = None,
-        qparams: TensorView | None = None,
+        output: View,
+        input: View,
+        other: View | None = None,
+        qparams: View | None = None,
         *,
         work: int,
     ) -> None:
@@ -129,7 +129,7 @@ class Builder:
         places = {buffer: (structs.BASE_ARENA, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (structs.BASE_FIRST_EXTERNAL + index, 0) for index, buffer in enumerate(self.externals)}
 
-        def operand(value: TensorView | None) -> Any:
+        def operand(value: View | None) -> Any:
             if value is None:
                 return structs.Operand(structs.BASE_CONSTANT, 0)
             constant = value.buffer.constant

@@ -15,7 +15,7 @@ from qconvert.native.builder import Builder
 from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.movement import dense
 from qconvert.native.structs import Arithmetic, struct
-from qconvert.native.values import FLOAT32, UINT8, ByteQParams, Shape, TensorView, ceil_div, checked, supported
+from qconvert.native.values import FLOAT32, UINT8, ByteQParams, Shape, View, ceil_div, checked, supported
 
 TASK_ELEMENTS = 8192
 ONE = np.float32(1)
@@ -42,49 +42,45 @@ def saturation(zero_point: int, bounds: Bounds) -> Any:
     return structs.Saturation(zero_point, *bounds)
 
 
-def constant_qparams(qparams: ByteQParams) -> TensorView:
+def constant_qparams(qparams: ByteQParams) -> View:
     """The QParams struct of csrc/program.h, as an operand."""
-    return TensorView.constant(np.array([tuple(checked(qparams))], "f4,i4"))
+    return View.constant(np.array([tuple(checked(qparams))], "f4,i4"))
 
 
-def quantize(builder: Builder, x: TensorView, qparams: ByteQParams, zero_point: ZeroPoint = "fused") -> TensorView:
+def quantize(builder: Builder, x: View, qparams: ByteQParams, zero_point: ZeroPoint = "fused") -> View:
     x = _dense_floats(builder, x)
     parameters = Quantize(_span(x), int(zero_point == "after"))
     return _map(builder, QUANTIZE, parameters, x, UINT8, qparams, None, constant_qparams(qparams))
 
 
-def quantize_dynamic(
-    builder: Builder, x: TensorView, reduce_range: bool, zero_point: ZeroPoint
-) -> tuple[TensorView, TensorView]:
+def quantize_dynamic(builder: Builder, x: View, reduce_range: bool, zero_point: ZeroPoint) -> tuple[View, View]:
     """The integers, and the operand that holds the qparams which span the input."""
     x = _dense_floats(builder, x)
     tasks = ceil_div(x.size, TASK_ELEMENTS)
-    ranges, qparams = TensorView.empty((tasks, 2), FLOAT32), TensorView.empty((1,), np.dtype("f4,i4"))
+    ranges, qparams = View.empty((tasks, 2), FLOAT32), View.empty((1,), np.dtype("f4,i4"))
     builder.emit(MIN_MAX, tasks, _span(x), ranges, x, work=x.size // 8)
     builder.emit(CHOOSE_QPARAMS, 1, ChooseQParams(tasks, 127 if reduce_range else 255), qparams, ranges, work=0)
     parameters = Quantize(_span(x), int(zero_point == "after"))
     return _map(builder, QUANTIZE, parameters, x, UINT8, None, None, qparams), qparams
 
 
-def dequantize(builder: Builder, x: TensorView) -> TensorView:
+def dequantize(builder: Builder, x: View) -> View:
     qparams = constant_qparams(x.quantized)
     return _map(builder, DEQUANTIZE, _span(x), dense(builder, x), FLOAT32, None, None, qparams)
 
 
-def clamp(builder: Builder, x: TensorView, bounds: Bounds) -> TensorView:
+def clamp(builder: Builder, x: View, bounds: Bounds) -> View:
     qparams, parameters = x.quantized, Clamp(_span(x), saturation(0, bounds))
     return _map(builder, CLAMP, parameters, dense(builder, x), UINT8, qparams)
 
 
-def look_up(builder: Builder, x: TensorView, table: Array, qparams: ByteQParams) -> TensorView:
+def look_up(builder: Builder, x: View, table: Array, qparams: ByteQParams) -> View:
     """`table` has the result for each of the 256 inputs."""
     supported(x.dtype == table.dtype == UINT8, "a tensor is not uint8")
-    return _map(builder, LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, TensorView.constant(table))
+    return _map(builder, LOOK_UP, _span(x), dense(builder, x), UINT8, qparams, View.constant(table))
 
 
-def add(
-    builder: Builder, a: TensorView, b: TensorView, qparams: ByteQParams, bounds: Bounds, rounding: Rounding
-) -> TensorView:
+def add(builder: Builder, a: View, b: View, qparams: ByteQParams, bounds: Bounds, rounding: Rounding) -> View:
     if rounding == "qnnpack" and not (len(a.shape) == len(b.shape) and a.shape == b.shape):
         rounding = "fbgemm"  # torch broadcasts without qnnpack
     return _binary(builder, add_parameters(a.quantized, b.quantized, qparams, bounds, rounding), a, b, qparams)
@@ -106,7 +102,7 @@ def add_parameters(a: ByteQParams, b: ByteQParams, result: ByteQParams, bounds: 
     return op
 
 
-def mul(builder: Builder, a: TensorView, b: TensorView, qparams: ByteQParams, bounds: Bounds) -> TensorView:
+def mul(builder: Builder, a: View, b: View, qparams: ByteQParams, bounds: Bounds) -> View:
     left, right = a.quantized, b.quantized
     with np.errstate(all="ignore"):
         multiplier = np.float32(left.scale) * np.float32(right.scale) * (ONE / np.float32(checked(qparams).scale))
@@ -120,7 +116,7 @@ def mul(builder: Builder, a: TensorView, b: TensorView, qparams: ByteQParams, bo
     return _binary(builder, op, a, b, qparams)
 
 
-def _binary(builder: Builder, op: Any, a: TensorView, b: TensorView, qparams: ByteQParams) -> TensorView:
+def _binary(builder: Builder, op: Any, a: View, b: View, qparams: ByteQParams) -> View:
     shape = _broadcast(a.shape, b.shape)
     order = next((x.order for x in (a, b) if x.shape == shape), range(len(shape)))
     a, b = (dense(builder, x.expand(shape), order) for x in (a, b))
@@ -134,12 +130,12 @@ def _broadcast(first: Shape, second: Shape) -> Shape:
     return tuple(a if a == b or b == 1 else b for a, b in pairs)
 
 
-def _dense_floats(builder: Builder, x: TensorView) -> TensorView:
+def _dense_floats(builder: Builder, x: View) -> View:
     supported(x.dtype == FLOAT32, "a tensor is not float32")
     return dense(builder, x)
 
 
-def _span(x: TensorView) -> Any:
+def _span(x: View) -> Any:
     return structs.Span(x.size, TASK_ELEMENTS)
 
 
@@ -147,12 +143,12 @@ def _map(
     builder: Builder,
     kernel: CKernel,
     parameters: Any,
-    x: TensorView,
+    x: View,
     dtype: np.dtype[Any],
     qparams: ByteQParams | None,
-    *operands: TensorView | None,
-) -> TensorView:
+    *operands: View | None,
+) -> View:
     """Emit an instruction over the dense tensor `x`. The result has `dtype` and `qparams`."""
-    result = TensorView.empty(x.shape, dtype, qparams, x.order)
+    result = View.empty(x.shape, dtype, qparams, x.order)
     builder.emit(kernel, ceil_div(x.size, TASK_ELEMENTS), parameters, result, x, *operands, work=x.size // 4)
     return result

@@ -45,9 +45,7 @@ def _fbgemm(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, ou
 def _qnnpack(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, output_scale: Any) -> EpilogueConstants:
     scale = weight_scale * input_scale
     multiplier, bias = scale * (ONE / output_scale), np.rint(bias * (ONE / scale))
-    if (
-        float(np.abs(bias).max()) + _any_sum_bound(layer) < 2**31
-    ):  # then it is fbgemm's formula, with the bias in the sum
+    if float(np.abs(bias).max()) + _any_sum_bound(layer) < 2**31:  # then the bias can join the sum in int32
         return EpilogueConstants(Formula.REQUANTIZE_FBGEMM, multiplier, np.zeros_like(bias), bias.astype(np.int32))
     return EpilogueConstants(Formula.REQUANTIZE_WIDE_BIAS, multiplier, bias)
 

@@ -8,7 +8,7 @@ from typing import Any
 from qconvert.native.builder import Builder
 from qconvert.native.library import CKernel, Footprint
 from qconvert.native.structs import struct
-from qconvert.native.values import Shape, TensorView, ceil_div, extent, supported
+from qconvert.native.values import Shape, View, ceil_div, extent, supported
 
 TASK_BYTES = 16384
 COPY_AXES = 10
@@ -28,7 +28,7 @@ def _footprint(copy: Any, _: bool) -> Footprint:
 COPY = CKernel("copy", _footprint)
 
 
-def copy(builder: Builder, output: TensorView, x: TensorView) -> TensorView:
+def copy(builder: Builder, output: View, x: View) -> View:
     """Copy between two views of the same shape and dtype."""
     if (output.shape, output.dtype) != (x.shape, x.dtype):
         raise ValueError(f"{x.dtype} {x.shape} cannot be copied to {output.dtype} {output.shape}")
@@ -55,26 +55,26 @@ def copy(builder: Builder, output: TensorView, x: TensorView) -> TensorView:
     return output
 
 
-def dense(builder: Builder, x: TensorView, order: Iterable[int] | None = None) -> TensorView:
+def dense(builder: Builder, x: View, order: Iterable[int] | None = None) -> View:
     """`x` without gaps and with its axes in this order, or else in their own. It is copied only if need be."""
     order = x.order if order is None else tuple(order)
-    return x if x.is_dense(order) else copy(builder, TensorView.empty(x.shape, x.dtype, x.qparams, order), x)
+    return x if x.is_dense(order) else copy(builder, View.empty(x.shape, x.dtype, x.qparams, order), x)
 
 
-def reshape(builder: Builder, x: TensorView, shape: Sequence[int]) -> TensorView:
+def reshape(builder: Builder, x: View, shape: Sequence[int]) -> View:
     return dense(builder, x, range(len(x.shape))).view(shape)
 
 
-def output(builder: Builder, x: TensorView, order: Shape | None = None) -> TensorView:
+def output(builder: Builder, x: View, order: Shape | None = None) -> View:
     """Declare the next output: a dense tensor with its axes in this order, or else in their own."""
     order = x.order if order is None else order
     if not (builder.can_output(x) and x.is_dense(order)):
-        x = copy(builder, TensorView.empty(x.shape, x.dtype, x.qparams, order), x)
+        x = copy(builder, View.empty(x.shape, x.dtype, x.qparams, order), x)
     builder.output(x, order)
     return x
 
 
-def cat(builder: Builder, parts: Sequence[TensorView], axis: int, order: tuple[int, ...]) -> TensorView:
+def cat(builder: Builder, parts: Sequence[View], axis: int, order: tuple[int, ...]) -> View:
     """Concatenate tensors that have the same qparams. `order` is that of the result's axes in memory."""
     first = parts[0]
     supported(-len(first.shape) <= axis < len(first.shape), "the axis is out of range")
@@ -82,7 +82,7 @@ def cat(builder: Builder, parts: Sequence[TensorView], axis: int, order: tuple[i
     kinds = [(len(x.shape), x.shape[:axis], x.shape[axis + 1 :], x.dtype, x.qparams) for x in parts]
     supported(all(kind == kinds[0] for kind in kinds), "the tensors do not fit together")
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
-    result, start = TensorView.empty(shape, first.dtype, first.qparams, order), 0
+    result, start = View.empty(shape, first.dtype, first.qparams, order), 0
     for x in parts:
         copy(builder, result.narrow(axis, start, x.shape[axis]), x)
         start += x.shape[axis]

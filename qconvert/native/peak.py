@@ -8,7 +8,7 @@ from qconvert.model import Linear, QuantizedArray
 from qconvert.native import program, weighted
 from qconvert.native.builder import Builder
 from qconvert.native.library import choose_isa, torch_threads
-from qconvert.native.values import UINT8, ByteQParams, TensorView
+from qconvert.native.values import UINT8, ByteQParams, View
 
 # A product whose operands stay in the cache, and which is so deep that its epilogue takes no time worth counting.
 ROWS, DEPTH, COLUMNS = 192, 2040, 64
@@ -19,7 +19,7 @@ def peak_rate() -> float:
     """Multiply-adds a second of the chosen instruction set's inner product, on all of torch's threads."""
     builder, qparams, threads = Builder(choose_isa()), ByteQParams(1.0, 0), torch_threads()
     layer = Linear(QuantizedArray(np.ones((COLUMNS, DEPTH), np.int8), np.array(1.0), np.array(0)), None)
-    weighted.static(builder, TensorView.constant(np.ones((ROWS, DEPTH), UINT8), qparams), layer, "fbgemm", qparams)
+    weighted.static(builder, View.constant(np.ones((ROWS, DEPTH), UINT8), qparams), layer, "fbgemm", qparams)
     builder.slices = SLICES_PER_THREAD * threads
     built, seconds = builder.build(), []
     reshaped = built.reshape([], threads)

@@ -26,7 +26,7 @@ from qconvert.native.library import CKernel, Footprint
 from qconvert.native.movement import dense, reshape
 from qconvert.native.sizes import minimum
 from qconvert.native.structs import struct
-from qconvert.native.values import UINT8, TensorView, ceil_div, channels_last, supported
+from qconvert.native.values import UINT8, View, ceil_div, channels_last, supported
 
 MOST_WINDOWS = 1 << 24  # along one axis
 TASK_BYTES = 32768
@@ -57,19 +57,19 @@ MAX_POOL, AVG_POOL = CKernel("max_pool", _footprint), CKernel("avg_pool", _footp
 
 def max_pool(
     builder: Builder,
-    x: TensorView,
+    x: View,
     kernel: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
     ceil_mode: bool,
-) -> TensorView:
+) -> View:
     return _pool(builder, x, _sliding_axes(x, kernel, stride, padding, dilation, ceil_mode))
 
 
 def avg_pool(
     builder: Builder,
-    x: TensorView,
+    x: View,
     kernel: Sequence[int],
     stride: Sequence[int],
     padding: Sequence[int],
@@ -78,7 +78,7 @@ def avg_pool(
     divisor: int | None,
     rounding: Rounding,
     is_channels_last: bool,
-) -> TensorView:
+) -> View:
     supported(divisor is None or 0 < divisor <= MOST_SUMMED, "the divisor is out of range")
     axes = _sliding_axes(x, kernel, stride, padding, [1] * len(kernel), ceil_mode)
     rule = avg_pool_rule(PoolInput(x.shape, rounding == "qnnpack", is_channels_last), len(axes), ceil_mode)
@@ -86,15 +86,15 @@ def avg_pool(
 
 
 def adaptive_avg_pool(
-    builder: Builder, x: TensorView, size: Sequence[int], rounding: Rounding, is_channels_last: bool
-) -> TensorView:
+    builder: Builder, x: View, size: Sequence[int], rounding: Rounding, is_channels_last: bool
+) -> View:
     supported(len(x.shape) == len(size) + 2 and min(size) > 0 and max(size) <= MOST_WINDOWS, "the size is out of range")
     supported(list(size) != [1, 1, 1], "torch computes this as a mean")
     rule = adaptive_rule(PoolInput(x.shape, rounding == "qnnpack", is_channels_last), size)
     return _pool(builder, x, list(map(_adaptive_axis, x.shape[2:], size)), rule)
 
 
-def innermost_mean(builder: Builder, x: TensorView, axes: int, as_qnnpack: bool) -> TensorView:
+def innermost_mean(builder: Builder, x: View, axes: int, as_qnnpack: bool) -> View:
     """The mean over the last `axes` axes, which are dropped."""
     kept, count = x.shape[: len(x.shape) - axes], prod(x.shape[len(x.shape) - axes :])
     rule = ON_QNNPACK if as_qnnpack else INTEGER_MEAN
@@ -103,7 +103,7 @@ def innermost_mean(builder: Builder, x: TensorView, axes: int, as_qnnpack: bool)
     return reshape(builder, _pool(builder, x, [_adaptive_axis(length, 1) for length in x.shape[2:]], rule), kept)
 
 
-def _sliding_axes(x: TensorView, *window: Any) -> list[Any]:
+def _sliding_axes(x: View, *window: Any) -> list[Any]:
     *sizes, ceil_mode = window
     supported({len(part) for part in sizes} == {len(x.shape) - 2}, "the window does not fit the input")
     return [_sliding_axis(*numbers, ceil_mode) for numbers in zip(x.shape[2:], *sizes, strict=True)]  # type: ignore[call-arg]
@@ -127,13 +127,11 @@ def _longest_window(axis: Any) -> int:
     return minimum(axis.kernel or ceil_div(axis.input_size, axis.output_size) + 1, axis.input_size)
 
 
-def _pool(
-    builder: Builder, x: TensorView, axes: list[Any], rule: AveragingRule | None = None, **fields: int
-) -> TensorView:
+def _pool(builder: Builder, x: View, axes: list[Any], rule: AveragingRule | None = None, **fields: int) -> View:
     """Without a `rule` for averaging, it takes the maximum. `fields` are further ones of the Pool struct."""
     supported(0 < len(axes) <= POOL_AXES, "it pools too many axes")
     qparams, order, (batch, channels, *_) = x.quantized, channels_last(len(x.shape)), x.shape
-    result = TensorView.empty((batch, channels, *(axis.output_size for axis in axes)), UINT8, qparams, order)
+    result = View.empty((batch, channels, *(axis.output_size for axis in axes)), UINT8, qparams, order)
     window_pixels, pixels = prod(map(_longest_window, axes)), batch * prod(result.shape[2:])
     supported(window_pixels <= MOST_SUMMED, "the window is too large")
     chunk = ceil_div(TASK_BYTES, window_pixels * channels)

@@ -44,8 +44,8 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class TensorView:
-    """As in torch, `strides` and `offset` count elements. A TensorView always lies within its buffer."""
+class View:
+    """As in torch, `strides` and `offset` count elements. A View always lies within its buffer."""
 
     buffer: Buffer
     shape: Shape

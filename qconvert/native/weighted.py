@@ -13,7 +13,7 @@ from qconvert.native import elementwise, epilogues
 from qconvert.native.builder import Builder
 from qconvert.native.elementwise import FULL_RANGE, Bounds
 from qconvert.native.movement import dense, reshape
-from qconvert.native.values import FLOAT32, UINT8, ByteQParams, Shape, TensorView, ceil_div, channels_last, supported
+from qconvert.native.values import FLOAT32, UINT8, ByteQParams, Shape, View, ceil_div, channels_last, supported
 from qconvert.native.weights import PackedWeights, geometry_of, packed
 from qconvert.native.windows import ConvWindows, emit_conv
 
@@ -21,7 +21,7 @@ from qconvert.native.windows import ConvWindows, emit_conv
 class Residual(NamedTuple):
     """An add that follows a layer: its other input, and its own qparams, bounds and rounding."""
 
-    other: TensorView
+    other: View
     qparams: ByteQParams
     bounds: Bounds
     rounding: Rounding
@@ -29,13 +29,13 @@ class Residual(NamedTuple):
 
 def static(
     builder: Builder,
-    x: TensorView,
+    x: View,
     layer: Dense,
     rounding: Rounding,
     qparams: ByteQParams,
     bounds: Bounds = FULL_RANGE,
     residual: Residual | None = None,
-) -> TensorView:
+) -> View:
     """The layer's result is requantized to `qparams` and clamped to `bounds` before any residual is added."""
     if residual and (geometry_of(layer).transposed or residual.other.shape != _output_shape(x, layer)):
         return elementwise.add(builder, static(builder, x, layer, rounding, qparams, bounds), *residual)
@@ -49,20 +49,20 @@ def static(
     return replace(result, qparams=qparams)
 
 
-def static_to_float(builder: Builder, x: TensorView, layer: Dense, rounding: Rounding) -> TensorView:
+def static_to_float(builder: Builder, x: View, layer: Dense, rounding: Rounding) -> View:
     return to_float(builder, x, elementwise.constant_qparams(x.quantized), layer, rounding)
 
 
 def with_float_residual(
     builder: Builder,
-    x: TensorView,
+    x: View,
     layer: Dense,
     rounding: Rounding,
-    other: TensorView,
+    other: View,
     qparams: ByteQParams,
     bounds: Bounds,
     zero_point: ZeroPoint = "fused",
-) -> TensorView:
+) -> View:
     """`other` is dequantized and added to the layer's float result, and only the sum is quantized."""
     supported(not geometry_of(layer).transposed and other.shape == _output_shape(x, layer), "the shapes differ")
     weights = packed(layer, builder.isa)
@@ -73,17 +73,12 @@ def with_float_residual(
 
 
 def dynamic(
-    builder: Builder,
-    x: TensorView,
-    layer: Dense,
-    rounding: Rounding,
-    reduce_range: bool,
-    zero_point: ZeroPoint = "fused",
-) -> TensorView:
+    builder: Builder, x: View, layer: Dense, rounding: Rounding, reduce_range: bool, zero_point: ZeroPoint = "fused"
+) -> View:
     return to_float(builder, *elementwise.quantize_dynamic(builder, x, reduce_range, zero_point), layer, rounding)
 
 
-def to_float(builder: Builder, x: TensorView, qparams: TensorView, layer: Dense, rounding: Rounding) -> TensorView:
+def to_float(builder: Builder, x: View, qparams: View, layer: Dense, rounding: Rounding) -> View:
     """`qparams` is the operand that holds those of `x`."""
     weights = packed(layer, builder.isa)
     return _apply(builder, x, qparams, layer, weights, epilogues.to_float(builder, layer, weights, rounding), FLOAT32)
@@ -97,11 +92,11 @@ def has_height_of_one(layer: object) -> bool:
     return (geometry.stride[0], geometry.padding[0], geometry.output_padding[0]) == (1, 0, 0)
 
 
-def _as_images(x: TensorView) -> TensorView:
+def _as_images(x: View) -> View:
     return replace(x, shape=(*x.shape[:2], 1, x.shape[2]), strides=(*x.strides[:2], 0, x.strides[2]))
 
 
-def _output_shape(x: TensorView, layer: Dense) -> Shape:
+def _output_shape(x: View, layer: Dense) -> Shape:
     if len(x.shape) == 3 and has_height_of_one(layer):
         batch, channels, _, length = _output_shape(_as_images(x), layer)
         return batch, channels, length
@@ -121,14 +116,14 @@ def _output_shape(x: TensorView, layer: Dense) -> Shape:
 
 def _apply(
     builder: Builder,
-    x: TensorView,
-    qparams: TensorView,
+    x: View,
+    qparams: View,
     layer: Dense,
     weights: PackedWeights,
     epilogue: Any,
     dtype: np.dtype[Any],
-    residual: TensorView | None = None,
-) -> TensorView:
+    residual: View | None = None,
+) -> View:
     if len(x.shape) == 3 and has_height_of_one(layer):
         images = _apply(
             builder, _as_images(x), qparams, layer, weights, epilogue, dtype, residual and _as_images(residual)
@@ -148,26 +143,26 @@ def _apply(
     if geometry.transposed:
         return _transposed(builder, x, qparams, layer, weights, epilogue, dtype, shape)
     windows = ConvWindows(size, geometry.stride, geometry.dilation, geometry.padding)
-    result, residual = TensorView.empty(shape, dtype, None, order), residual and dense(builder, residual, order)
+    result, residual = View.empty(shape, dtype, None, order), residual and dense(builder, residual, order)
     emit_conv(builder, weights, windows, epilogue, result, x, residual, qparams)
     return result
 
 
 def _transposed(
     builder: Builder,
-    x: TensorView,
-    qparams: TensorView,
+    x: View,
+    qparams: View,
     layer: Dense,
     weights: PackedWeights,
     epilogue: Any,
     dtype: np.dtype[Any],
     shape: Shape,
-) -> TensorView:
+) -> View:
     """Compute every phase of the stride as channels of its own, move the phases into place, and crop the padding."""
     geometry, (batch, channels, *size) = geometry_of(layer), shape
     rank, groups, strides = len(size), geometry.groups, geometry.stride
     counts = tuple(ceil_div(p + n, s) for p, n, s in zip(geometry.padding, size, strides, strict=True))
-    phases = TensorView.empty((batch, *counts, groups, *strides, channels // groups), dtype)
+    phases = View.empty((batch, *counts, groups, *strides, channels // groups), dtype)
     windows = ConvWindows(counts, (1,) * rank, (1,) * rank, tuple(length - 1 for length in weights.kernel))
     emit_conv(builder, weights, windows, epilogue, phases, x, None, qparams)
     spatial_axes = (axis for index in range(1, rank + 1) for axis in (index, index + rank + 1))

@@ -10,7 +10,7 @@ from qconvert.native import structs, winograd
 from qconvert.native.builder import Builder
 from qconvert.native.library import QPARAMS_BYTES, CKernel, Footprint
 from qconvert.native.sizes import any_of, maximum, minimum, where
-from qconvert.native.values import MOST_BYTES, Shape, TensorView, ceil_div, dense_strides, extent, round_up, supported
+from qconvert.native.values import MOST_BYTES, Shape, View, ceil_div, dense_strides, extent, round_up, supported
 from qconvert.native.weights import PackedWeights
 
 CHUNK_PIXELS = 240  # enough to make the cost of a task, and of fetching its weights, small
@@ -31,10 +31,10 @@ def emit_conv(
     weights: PackedWeights,
     windows: ConvWindows,
     epilogue: Any,
-    output: TensorView,
-    x: TensorView,
-    residual: TensorView | None,
-    qparams: TensorView,
+    output: View,
+    x: View,
+    residual: View | None,
+    qparams: View,
 ) -> None:
     """The tensors are contiguous, and have the shape (batch, *size, channels)."""
     isa, channels = builder.isa, int(x.shape[-1])

@@ -35,7 +35,7 @@ def test_quantize(seed):
         x.copy_(((x / qparams.scale).round() + 0.5) * qparams.scale)
     zero_point = "after" if seed % 4 > 1 else "fused"
     assert_same_bits(
-        lambda x: QTensor(rounding.quantize(x, tensors.ByteQParams(*qparams), zero_point), *qparams),
+        lambda x: QTensor(rounding.quantize(x, tensors.QParams(*qparams), zero_point), *qparams),
         lambda builder, x: elementwise.quantize(builder, x, qparams, zero_point),
         x,
         draw=draw,

@@ -18,7 +18,7 @@ from qconvert.native import (
     UINT8,
     Builder,
     ByteQParams,
-    TensorView,
+    View,
     elementwise,
     library,
     movement,
@@ -113,7 +113,7 @@ def test_programs_share_a_layers_packed_weights():
     weights = packed(LAYER, ISAS[-1]).weights
     for size in 5, 9:
         builder = Builder(ISAS[-1])
-        weighted.static(builder, TensorView.empty((1, 24, size, size), UINT8, QPARAMS), LAYER, "fbgemm", QPARAMS)
+        weighted.static(builder, View.empty((1, 24, size, size), UINT8, QPARAMS), LAYER, "fbgemm", QPARAMS)
         assert builder.instructions[-1].parameters.weights == weights.ctypes.data
 
 
@@ -129,7 +129,7 @@ def test_c_refuses_a_buffer_that_is_too_small(missing, count):
 def test_c_checks_each_instruction_against_its_operands_at_every_call():
     builder = Builder(ISAS[0])
     x = builder.input(*builder.layout((9,), (1,)), UINT8)
-    builder.emit(elementwise.CLAMP, 1, elementwise.Clamp(structs.Span(9, 9)), TensorView.empty((9,), UINT8), x, work=0)
+    builder.emit(elementwise.CLAMP, 1, elementwise.Clamp(structs.Span(9, 9)), View.empty((9,), UINT8), x, work=0)
     built = builder.build()
     assert [built.reshape([(length,), (1,)], 1) is not None for length in (8, 9, 10)] == [False, True, True]
 
@@ -149,11 +149,11 @@ def test_c_refuses_another_number_of_buffers():
 @pytest.mark.parametrize("change", [{"offset": 1}, {"offset": -1}, {"strides": (4, 1)}, {"strides": (3, -1)}])
 def test_a_view_cannot_leave_its_buffer(change):
     with pytest.raises(ValueError, match="outside its buffer"):
-        replace(TensorView.empty((2, 3), UINT8), **change)
+        replace(View.empty((2, 3), UINT8), **change)
 
 
 def test_an_instruction_cannot_touch_more_than_its_operands():
-    small, large = TensorView.empty((8,), UINT8), TensorView.empty((9,), UINT8)
+    small, large = View.empty((8,), UINT8), View.empty((9,), UINT8)
     for operands in (small, large), (large, small), (large, large.narrow(0, 1, 8)):
         with pytest.raises(ValueError, match="touches 9 bytes"):
             Builder(ISAS[0]).emit(elementwise.CLAMP, 1, elementwise.Clamp(structs.Span(9, 9)), *operands, work=0)

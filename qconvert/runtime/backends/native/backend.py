@@ -30,7 +30,7 @@ from qconvert.runtime.backends.native.calls import (
 )
 from qconvert.runtime.tensors import QParams, QTensor, type_of
 
-Build = Callable[..., native.TensorView]
+Build = Callable[..., native.View]
 # From the inputs' types, the memory order of `exact`'s result. It raises NoKernel where that is not certain.
 Order = Callable[..., Sequence[int]]
 
@@ -143,7 +143,7 @@ class NativeOperators(Backend):
         return self.shared_plan(self._max_pool_plan, x.qparams, rank, *hashable)(x)
 
     def _max_pool_plan(self, source: Hashable, rank: int, *window: Any) -> Kernel:
-        def build(builder: native.Builder, x: native.TensorView) -> native.TensorView:
+        def build(builder: native.Builder, x: native.View) -> native.View:
             return pooling.max_pool(builder, x, *window)
 
         return self._kernel(build, _image_order, lambda: lambda x: Backend.max_pool(self, x, rank, *window))

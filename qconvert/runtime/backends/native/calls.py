@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 MOST_PROGRAMS = 16
 
 
-def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.TensorView:
+def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.View:
     supported(tensor.dtype in DTYPES and tensor.channel_axis is None and shape, "it has no kernel for this type")
     qparams = None if tensor.scale is None else native.ByteQParams(tensor.scale, tensor.zero_point or 0)
     return builder.input(shape, strides, DTYPES[tensor.dtype], qparams)
@@ -40,7 +40,7 @@ def guard_layout(shape: Shape, strides: Shape) -> None:
             guard(strides[outer] == other, strides[outer] < other)
 
 
-def declare_output(builder: native.Builder, value: native.TensorView, example: TensorType) -> native.TensorView:
+def declare_output(builder: native.Builder, value: native.View, example: TensorType) -> native.View:
     """The output gets the same order of axes in memory as the example."""
     order = memory_order(example.shape, example.strides)
     strides = dense_strides(example.shape, order)
@@ -60,9 +60,7 @@ class Compiled:
     nodes: Sequence[Node] = ()  # in a subgraph's program, the one that each instruction belongs to
 
     @classmethod
-    def of(
-        cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.TensorView]
-    ) -> "Compiled":
+    def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.View]) -> "Compiled":
         dtypes = [TORCH_DTYPES[DTYPES[each.dtype]] for each in inputs]
         return cls(builder.build(), dtypes, [(TORCH_DTYPES[value.dtype], value.qparams) for value in outputs])
 

@@ -36,15 +36,15 @@ class NativeLowering:
         backend: NativeOperators,
         builder: native.Builder,
         types: dict[Value, TensorType],
-        values: dict[Value, native.TensorView],
+        values: dict[Value, native.View],
     ) -> None:
         """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
         self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
         # The integers and qparams of each input of dynamic layers, for each way in which they quantize it.
-        self.dynamic_inputs: dict[tuple[Value, Hashable], tuple[native.TensorView, native.TensorView]] = {}
+        self.dynamic_inputs: dict[tuple[Value, Hashable], tuple[native.View, native.View]] = {}
 
-    def lower(self, node: Node) -> list[native.TensorView]:
+    def lower(self, node: Node) -> list[native.View]:
         supported(all(value.type.dtype in DTYPES for value in node.outputs), "it has no kernel for this type")
         results = RULES[node.op](self, node)
         results = results if isinstance(results, list) else [results]
@@ -52,7 +52,7 @@ class NativeLowering:
         self.values.update(zip(node.outputs, results, strict=True))
         return results
 
-    def whole_shape(self, x: native.TensorView) -> Shape:
+    def whole_shape(self, x: native.View) -> Shape:
         """The shape with the whole batch, of which the program may see only one slice."""
         return (x.shape[0] * self.builder.slices, *x.shape[1:]) if x.shape else ()
 
@@ -64,7 +64,7 @@ class NativeLowering:
     def is_contiguous(self, x: Value) -> bool:
         return placeholder(self.types[x]).data.is_contiguous()
 
-    def input(self, node: Node) -> native.TensorView:
+    def input(self, node: Node) -> native.View:
         return self.values[node.inputs[0]]
 
     def every_byte(self, x: Value, shape: tuple[int, ...] = (256,)) -> QTensor:
@@ -80,7 +80,7 @@ def _target(clamped: Clamped) -> tuple[native.ByteQParams, Bounds]:
     return _qparams(clamped.node), clamped.bounds
 
 
-def _layer(lowering: NativeLowering, node: Node) -> tuple[native.Builder, native.TensorView, Dense, Rounding]:
+def _layer(lowering: NativeLowering, node: Node) -> tuple[native.Builder, native.View, Dense, Rounding]:
     """The arguments with which each function of `weighted` begins."""
     supported(not isinstance(node.args["layer"], HalfLinear), "its weights are floats")
     x = lowering.input(node)
@@ -88,11 +88,11 @@ def _layer(lowering: NativeLowering, node: Node) -> tuple[native.Builder, native
     return lowering.builder, x, layer, lowering.backend.engine.rounding(layer)
 
 
-def _static(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _static(lowering: NativeLowering, node: Node) -> native.View:
     return weighted.static(*_layer(lowering, node), *_target(Clamped.of(node)))
 
 
-def _dynamic(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _dynamic(lowering: NativeLowering, node: Node) -> native.View:
     builder, x, layer, rounding = _layer(lowering, node)
     how = lowering.backend.reduces(node.args["reduce_range"]), lowering.backend.engine.input_rounding(layer)
     key = node.inputs[0], how
@@ -101,17 +101,17 @@ def _dynamic(lowering: NativeLowering, node: Node) -> native.TensorView:
     return weighted.to_float(builder, *lowering.dynamic_inputs[key], layer, rounding)
 
 
-def _add(lowering: NativeLowering, add: Clamped) -> native.TensorView:
+def _add(lowering: NativeLowering, add: Clamped) -> native.View:
     a, b = (lowering.values[value] for value in add.node.inputs)
     return elementwise.add(lowering.builder, a, b, *_target(add), lowering.rounding)
 
 
-def _mul(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _mul(lowering: NativeLowering, node: Node) -> native.View:
     a, b = (lowering.values[value] for value in node.inputs)
     return elementwise.mul(lowering.builder, a, b, *_target(Clamped.of(node)))
 
 
-def _fused(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _fused(lowering: NativeLowering, node: Node) -> native.View:
     first, add, other = Fused.of(node)
     if first.node.op == "add":
         return _add(lowering, first)
@@ -119,30 +119,30 @@ def _fused(lowering: NativeLowering, node: Node) -> native.TensorView:
     return weighted.static(*_layer(lowering, first.node), *_target(first), residual)
 
 
-def _float_residual(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _float_residual(lowering: NativeLowering, node: Node) -> native.View:
     layer, other, _, bounds = FloatResidual.of(node)
     result = _qparams(node), bounds, lowering.backend.engine.input_rounding()
     return weighted.with_float_residual(*_layer(lowering, layer), lowering.values[other], *result)
 
 
-def _quantize(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _quantize(lowering: NativeLowering, node: Node) -> native.View:
     zero_point = lowering.backend.engine.input_rounding()
     return elementwise.quantize(lowering.builder, lowering.input(node), _qparams(node), zero_point)
 
 
-def _clamp(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _clamp(lowering: NativeLowering, node: Node) -> native.View:
     bounds = clamp_bounds(qparams_of(node.outputs[0]), node.args["low"], node.args["high"])
     return elementwise.clamp(lowering.builder, lowering.input(node), bounds)
 
 
-def _activation(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _activation(lowering: NativeLowering, node: Node) -> native.View:
     source, function = lowering.every_byte(node.inputs[0]), ACTIVATIONS[node.args["function"]]
     kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.outputs[0]))
     table = kernel(source).data.numpy()
     return elementwise.look_up(lowering.builder, lowering.input(node), table, _qparams(node))
 
 
-def _cat(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _cat(lowering: NativeLowering, node: Node) -> native.View:
     # Torch requantizes in another way along the channels of channels-last images, so the tables are made likewise.
     are_last = (len(x.type.shape) == 4 and lowering.is_last(x) for x in node.inputs)
     is_along_channels, result = node.args["dim"] == 1 and all(are_last), lowering.types[node.outputs[0]]
@@ -157,20 +157,20 @@ def _cat(lowering: NativeLowering, node: Node) -> native.TensorView:
     return movement.cat(lowering.builder, parts, node.args["dim"], memory_order(result.shape, result.strides))
 
 
-def _max_pool(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _max_pool(lowering: NativeLowering, node: Node) -> native.View:
     _, *window = node.args.values()
     return pooling.max_pool(lowering.builder, lowering.input(node), *window)
 
 
-def _average(pool: Callable[..., native.TensorView]) -> "Rule":
-    def rule(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _average(pool: Callable[..., native.View]) -> "Rule":
+    def rule(lowering: NativeLowering, node: Node) -> native.View:
         x, *window = node.args.values()
         return pool(lowering.builder, lowering.input(node), *window, lowering.rounding, lowering.is_last(x))
 
     return rule
 
 
-def _mean(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _mean(lowering: NativeLowering, node: Node) -> native.View:
     """Torch sums integers in two cases. Any other mean is a float sum, whose result depends on its order."""
     x, dims = node.inputs[0], node.args["dims"]
     rule = mean_rule(PoolInput(x.type.shape, lowering.rounding == "qnnpack", False, lowering.is_contiguous(x)), dims)
@@ -179,7 +179,7 @@ def _mean(lowering: NativeLowering, node: Node) -> native.TensorView:
     return result.view((*result.shape, *[1] * len(dims))) if node.args["keepdim"] else result
 
 
-def _reshape(lowering: NativeLowering, node: Node) -> native.TensorView:
+def _reshape(lowering: NativeLowering, node: Node) -> native.View:
     x, result = lowering.input(node), node.outputs[0].type
     supported(result.shape and x.shape and DTYPES[result.dtype] == x.dtype, "it changes the type")
     x, source = replace(x, qparams=None if result.scale is None else _qparams(node)), lowering.whole_shape(x)
@@ -222,7 +222,7 @@ def _unsqueezed(shape: Shape, dim: int) -> Shape:
     return (*shape[:axis], 1, *shape[axis:])
 
 
-def _split(lowering: NativeLowering, node: Node) -> list[native.TensorView]:
+def _split(lowering: NativeLowering, node: Node) -> list[native.View]:
     x, axis, count = lowering.input(node), split_axis(node), len(node.outputs)
     total, lengths = x.shape[axis], node.args.get("split_sizes")
     if lengths is None:
@@ -247,7 +247,7 @@ def permutation(node: Node) -> list[int]:
     return axes
 
 
-Rule = Callable[[NativeLowering, Node], native.TensorView | list[native.TensorView]]
+Rule = Callable[[NativeLowering, Node], native.View | list[native.View]]
 # These keep the elements in their order. Each gives the result's shape, from the input's and the other arguments.
 RESHAPES: dict[str, Callable[..., Shape]] = {
     **dict.fromkeys(("int_repr", "make_quantized", "cast", "aten::contiguous"), lambda shape, **_: shape),
