@@ -9,17 +9,16 @@ import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.native import structs
-from qconvert.native.footprints import FOOTPRINTS
-from qconvert.native.library import Isa
-from qconvert.native.program import Program
+from qconvert.native.library import CKernel, Isa
+from qconvert.native.program import NativeProgram
 from qconvert.native.sizes import Arithmetic, guard, hint, largest_divisor, maximum, where
 from qconvert.native.values import (
     ALIGNMENT,
     MOST_BYTES,
     Buffer,
-    QParams,
+    ByteQParams,
     Shape,
-    Value,
+    View,
     dense_strides,
     extent,
     round_up,
@@ -30,11 +29,11 @@ from qconvert.native.values import (
 LEAST_PARALLEL_WORK = 20_000
 
 
-class Instruction(NamedTuple):
-    opcode: structs.Opcode
+class KernelCall(NamedTuple):
+    kernel: CKernel
     tasks: int
     parameters: Any
-    operands: tuple[Value | None, ...]
+    operands: tuple[View | None, ...]
 
 
 class Builder:
@@ -44,7 +43,7 @@ class Builder:
         self.isa, self.arithmetic = isa, Arithmetic()
         self.threads: int = self.arithmetic.input(threads)
         self.slices = 1
-        self.instructions: list[Instruction] = []
+        self.instructions: list[KernelCall] = []
         self.externals: dict[Buffer, None] = {}  # an ordered set
         self.tables: list[Array] = []
         self.scratch_bytes = self.work = 0
@@ -67,19 +66,19 @@ class Builder:
         return batch // self.slices
 
     def input(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: QParams | None = None
-    ) -> Value:
+        self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], qparams: ByteQParams | None = None
+    ) -> View:
         """Declare the program's next external buffer, which it only reads."""
         buffer = Buffer(extent(shape, strides) * dtype.itemsize)
         self.externals[buffer] = None
-        return Value(buffer, tuple(shape), tuple(strides), dtype, qparams)
+        return View(buffer, tuple(shape), tuple(strides), dtype, qparams)
 
-    def can_output(self, value: Value) -> bool:
+    def can_output(self, value: View) -> bool:
         """Whether the value fills an arena buffer, so that the program can compute it in the caller's memory."""
         is_in_arena = value.buffer.constant is None and value.buffer not in self.externals
         return is_in_arena and value.is_dense(value.order) and value.size * value.dtype.itemsize == value.buffer.nbytes
 
-    def output(self, value: Value, order: Shape) -> None:
+    def output(self, value: View, order: Shape) -> None:
         """Make the value's buffer the program's next external one."""
         if not (self.can_output(value) and value.is_dense(order)):
             raise ValueError("an output must fill a buffer of its own")
@@ -106,30 +105,31 @@ class Builder:
 
     def emit(
         self,
-        opcode: structs.Opcode,
+        kernel: CKernel,
         tasks: int,
         parameters: Any,
-        output: Value,
-        input: Value,
-        other: Value | None = None,
-        qparams: Value | None = None,
+        output: View,
+        input: View,
+        other: View | None = None,
+        qparams: View | None = None,
         *,
         work: int,
     ) -> None:
+        """Adds an instruction. Each check of an operand's size is a guard, so C repeats it at each call."""
         operands = (output, input, other, qparams)
-        for value, needed in zip(operands, FOOTPRINTS[opcode](parameters, other is not None), strict=True):
+        for value, needed in zip(operands, kernel.footprint(parameters, other is not None), strict=True):
             available = 0 if value is None else value.buffer.nbytes - value.offset * value.dtype.itemsize
             if needed > available or (hint(available) and not hint(needed)):
-                raise ValueError(f"{opcode.name} touches {hint(needed)} bytes of an operand that has {hint(available)}")
-        self.instructions.append(Instruction(opcode, tasks, parameters, operands))
+                raise ValueError(f"{kernel.name} touches {hint(needed)} bytes of an operand that has {hint(available)}")
+        self.instructions.append(KernelCall(kernel, tasks, parameters, operands))
         self.work += work
 
-    def build(self) -> Program:
+    def build(self) -> NativeProgram:
         offsets, arena_bytes = self._plan_arena()
         places = {buffer: (structs.BASE_ARENA, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (structs.BASE_FIRST_EXTERNAL + index, 0) for index, buffer in enumerate(self.externals)}
 
-        def operand(value: Value | None) -> Any:
+        def operand(value: View | None) -> Any:
             if value is None:
                 return structs.Operand(structs.BASE_CONSTANT, 0)
             constant = value.buffer.constant
@@ -146,11 +146,11 @@ class Builder:
             threads=where(self.work * self.slices >= LEAST_PARALLEL_WORK, self.threads, 1),
         )
         instructions = [
-            (structs.Instruction(opcode, tasks, 0, *map(operand, operands)), parameters)
-            for opcode, tasks, parameters, operands in self.instructions
+            (structs.Instruction(kernel.opcode(parameters), tasks, 0, *map(operand, operands)), parameters)
+            for kernel, tasks, parameters, operands in self.instructions
         ]
         constants = [value.buffer.constant for each in self.instructions for value in each.operands if value]
-        program = Program(
+        program = NativeProgram(
             self.arithmetic,
             header,
             instructions,

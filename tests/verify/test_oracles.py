@@ -24,7 +24,8 @@ from verify_calls import (
 
 from qconvert.ir.ops import OPS, ops_where
 from qconvert.model import HalfLinear, Linear, QuantizedArray
-from qconvert.runtime import QTensor, operators
+from qconvert.runtime import QTensor
+from qconvert.runtime.backends.exact import ACTIVATIONS
 from qconvert.runtime.registry import OPERATORS
 from qconvert.verify import oracles
 
@@ -160,7 +161,7 @@ def test_a_linear_layer_that_cannot_be_checked_fails():
 
 def test_the_oracle_does_not_saturate():
     layer = Linear(QuantizedArray(np.full((2, 64), 127, np.int8), 1.0, 0), None)
-    x = oracles.answer.Quantized.of(np.full((1, 64), 255, np.uint8), 1.0, 0)
+    x = oracles.answer.Integers.of(np.full((1, 64), 255, np.uint8), 1.0, 0)
     answer = oracles.ORACLES["linear"](oracles.answer.Context("x86", None), x, layer, 64 * 255.0, 0)
     assert answer.real.tolist() == [[64 * 255 * 127] * 2] and answer.integers.tolist() == [[127, 127]]
 
@@ -168,7 +169,7 @@ def test_the_oracle_does_not_saturate():
 def test_every_operator_has_a_kernel_and_an_oracle_if_it_computes():
     assert OPERATORS.keys() == OPS.keys()
     assert oracles.ORACLES.keys() == set(ops_where(lambda op: op.computes))
-    assert operators.activations.FUNCTIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
+    assert ACTIVATIONS.keys() == oracles.arithmetic.FUNCTIONS.keys()
 
 
 def test_the_oracles_import_neither_torch_nor_the_runtime_nor_an_engine():

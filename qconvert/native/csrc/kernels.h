@@ -24,12 +24,12 @@
 // TILE_ROWS by TILE_VECTORS accumulators fit the registers, and so do TILE_PATCHES by two.
 // ISA is the variable to define, and ISA_NAME its name.
 //
-// An instruction set with several routes to its inner product defines HAS_ROUTES, and its own multiply_step (see
-// conv.h) of STEP_DEPTH inputs. Its `dot`, load_weights and interleave_taps then serve only depthwise layers, and take
+// An instruction set with several routes to its inner product defines HAS_ROUTES, and its own multiply_turn (see
+// conv.h) of TURN_DEPTH inputs. Its `dot`, load_weights and interleave_taps then serve only depthwise layers, and take
 // DEPTHWISE_DEPTH in place of DEPTH.
 
 #ifndef HAS_ROUTES
-#define STEP_DEPTH DEPTH
+#define TURN_DEPTH DEPTH
 #define DEPTHWISE_DEPTH DEPTH
 #endif
 
@@ -47,30 +47,19 @@ enum { BLOCK = BLOCK_VECTORS * LANES };
 
 #include "conv.h"
 
+static const Kernel all_kernels[] = {CONV_KERNELS, ELEMENTWISE_KERNELS, POOL_KERNELS, COPY_KERNELS};
+
 const Isa ISA = {
     .name = ISA_NAME,
     .lanes = LANES,
     .depth = DEPTH,
-    .step_depth = STEP_DEPTH,
+    .turn_depth = TURN_DEPTH,
     .depthwise_depth = DEPTHWISE_DEPTH,
     .tile_rows = TILE_ROWS,
     .tile_vectors = TILE_VECTORS,
     .input_bytes = sizeof(Input),
     .input_offset = INPUT_OFFSET,
-    .kernels = {
-        [OP_CONV] = conv_kernel,
-        [OP_DEPTHWISE] = depthwise_kernel,
-        [OP_DEPTHWISE_3X3] = depthwise_3x3_kernel,
-        [OP_BINARY] = binary_kernel,
-        [OP_CLAMP] = clamp_kernel,
-        [OP_LOOK_UP] = look_up_kernel,
-        [OP_QUANTIZE] = quantize_kernel,
-        [OP_DEQUANTIZE] = dequantize_kernel,
-        [OP_MIN_MAX] = min_max_kernel,
-        [OP_CHOOSE_QPARAMS] = choose_qparams_kernel,
-        [OP_MAX_POOL] = max_pool_kernel,
-        [OP_AVG_POOL] = avg_pool_kernel,
-        [OP_COPY] = copy_kernel,
-    },
+    .kernels = all_kernels,
+    .kernel_count = sizeof(all_kernels) / sizeof(Kernel),
     .sum_bags = sum_bags,
 };

@@ -17,7 +17,7 @@ static PyObject *describe_isas(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(isa_count);
     for (int i = 0; list && i < isa_count; i++) {
         const Isa *isa = isas[i];
-        PyObject *item = Py_BuildValue("siiiiiiii", isa->name, isa->lanes, isa->depth, isa->step_depth,
+        PyObject *item = Py_BuildValue("siiiiiiii", isa->name, isa->lanes, isa->depth, isa->turn_depth,
                                        isa->depthwise_depth, isa->tile_rows, isa->tile_vectors, isa->input_bytes,
                                        isa->input_offset);
         if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
@@ -28,9 +28,19 @@ static PyObject *describe_isas(PyObject *module, PyObject *unused) {
 static PyObject *struct_sizes(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
 #define SIZE(type) #type, (int)sizeof(type)
-    return Py_BuildValue("{sisisisisisisisisisisisi}", SIZE(Binary), SIZE(Clamp), SIZE(ChooseQParams), SIZE(Conv),
-                         SIZE(Pool), SIZE(Copy), SIZE(Instruction), SIZE(Program), SIZE(SizeStep), SIZE(Template),
+    return Py_BuildValue("{sisisisisisi}", SIZE(Instruction), SIZE(Program), SIZE(SizeOperation), SIZE(Template),
                          SIZE(Table), SIZE(Torch));
+}
+
+static PyObject *opcode(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *name;
+    int parameter_bytes;
+    if (!PyArg_ParseTuple(args, "si", &name, &parameter_bytes)) return NULL;
+    for (int i = 0; i < isa_plain.kernel_count; i++)
+        if (!strcmp(isa_plain.kernels[i].name, name) && isa_plain.kernels[i].parameter_bytes == parameter_bytes)
+            return PyLong_FromLong(i);
+    return PyLong_FromLong(-1);
 }
 
 static bool require(bool condition, const char *message) {
@@ -216,7 +226,7 @@ static PyObject *recurrent(PyObject *module, PyObject *args) {
     const bool cell_fits = !cell.address || cell.bytes >= hidden.bytes;
     const bool input_fits = from_input.bytes / (cell.address ? 4 : 3) >= output.bytes;
     if (!require(cell_fits && input_fits, "a buffer is too small")) return NULL;
-    op.batch_sizes = batch_sizes.address, op.steps = batch_sizes.bytes / (int64_t)sizeof(int64_t);
+    op.batch_sizes = batch_sizes.address, op.time_steps = batch_sizes.bytes / (int64_t)sizeof(int64_t);
     op.from_input = from_input.address, op.output = output.address, op.hidden = hidden.address, op.cell = cell.address;
     op.rows = output.bytes / (int64_t)sizeof(float) / hidden_size;
     op.batch = hidden.bytes / (int64_t)sizeof(float) / hidden_size;
@@ -231,6 +241,7 @@ static PyObject *recurrent(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"isas", describe_isas, METH_NOARGS, NULL},
     {"struct_sizes", struct_sizes, METH_NOARGS, NULL},
+    {"opcode", opcode, METH_VARARGS, NULL},
     {"reshape", reshape, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"sum_bags", sum_bags, METH_VARARGS, NULL},

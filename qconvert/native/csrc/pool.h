@@ -1,5 +1,25 @@
 // Max and average pooling of a channels-last input.
 
+enum { POOL_AXES = 3 };  // depth, height, width
+
+// The windows of a pooling along one axis. With a kernel of 0 they are adaptive, and divide the input evenly.
+typedef struct {
+    int64_t input_size, output_size, kernel, stride, padding, dilation;
+} PoolAxis;
+
+// How the sum of a window becomes its average.
+typedef enum { ZERO_POINT_AFTER, ZERO_POINT_BEFORE, ZERO_POINT_FUSED, SUM_TIMES_FACTOR, SUM_OVER_FACTOR } Averaging;
+
+typedef struct {
+    Span span;  // of output pixels
+    PoolAxis axes[POOL_AXES];
+    int64_t channels;
+    int64_t vector_channels;  // the channels below this take averaging[0], and the rest averaging[1]
+    int64_t divisor, counts_padding;  // with a divisor of 0, each window is divided by its own length
+    int32_t averaging[2], zero_point;
+    float scale;  // qnnpack multiplies by it and divides again. It is 1 for the other engines.
+} Pool;
+
 // The input indices that one output index covers along one axis: the first, their number, and that with the padding.
 typedef struct {
     int64_t first, count, padded_count;
@@ -18,33 +38,34 @@ INLINE Window window_at(const PoolAxis *axis, int64_t index) {
     return (Window){count ? start + skipped * axis->dilation : 0, count, min(axis->kernel, room + axis->padding)};
 }
 
-// One output pixel's window: the address of its first pixel, and its length and step along each axis.
+// One output pixel's window: the address of its first pixel, and its length and pitch along each axis.
 typedef struct {
     const uint8_t *first;
-    int64_t count[POOL_AXES], step[POOL_AXES];
+    int64_t count[POOL_AXES], pitch[POOL_AXES];
     int64_t padded_pixels;
 } Box;
 
 #define EACH_PIXEL(box, pixel)                                                                              \
     for (int64_t d = 0; d < box.count[0]; d++)                                                              \
         for (int64_t h = 0; h < box.count[1]; h++)                                                          \
-            for (int64_t w = 0, pixel = d * box.step[0] + h * box.step[1]; w < box.count[2]; w++, pixel += box.step[2])
+            for (int64_t w = 0, pixel = d * box.pitch[0] + h * box.pitch[1]; w < box.count[2]; \
+                 w++, pixel += box.pitch[2])
 
 INLINE Box box_of(const Call *call, int64_t pixel) {
     const Pool *pool = call->parameters;
     Box box = {.first = call->input, .padded_pixels = 1};
-    int64_t step = pool->channels;
+    int64_t pitch = pool->channels;
     UNROLL for (int i = POOL_AXES - 1; i >= 0; i--) {
         const PoolAxis *axis = &pool->axes[i];
         const Window window = window_at(axis, pixel % axis->output_size);
-        box.first += window.first * step;
+        box.first += window.first * pitch;
         box.count[i] = window.count;
-        box.step[i] = window.count > 1 ? axis->dilation * step : 0;
+        box.pitch[i] = window.count > 1 ? axis->dilation * pitch : 0;
         box.padded_pixels *= window.padded_count;
-        step *= axis->input_size;
+        pitch *= axis->input_size;
         pixel /= axis->output_size;
     }
-    box.first += pixel * step;  // what is left of `pixel` is its image's index
+    box.first += pixel * pitch;  // what is left of `pixel` is its image's index
     return box;
 }
 
@@ -114,3 +135,5 @@ static void avg_pool_kernel(Call *call, int64_t task) {
         }
     }
 }
+
+#define POOL_KERNELS KERNEL(max_pool, Pool), KERNEL(avg_pool, Pool)

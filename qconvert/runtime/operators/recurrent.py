@@ -75,14 +75,14 @@ def each_time_step(
     batch_sizes: list[int] | None,
 ) -> tuple[Tensor, State]:
     """`product_for` gives the hidden layer's kernel for hidden states of one shape."""
-    steps = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
+    times = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
     outputs, products = [], {}  # a kernel for each batch size
-    for step in reversed(steps) if reverse else steps:
-        count, is_full = len(step), len(step) == len(state[0])
+    for now in reversed(times) if reverse else times:
+        count, is_full = len(now), len(now) == len(state[0])
         active = state if is_full else [part[:count] for part in state]
         if count not in products:
             products[count] = product_for(active[0])
-        active = GATES[kind](step, products[count](active[0]), active)
+        active = GATES[kind](now, products[count](active[0]), active)
         state = active if is_full else [torch.cat([new, old[count:]]) for new, old in zip(active, state, strict=True)]
         outputs.append(active[0])
     join = torch.stack if batch_sizes is None else torch.cat

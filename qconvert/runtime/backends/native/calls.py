@@ -15,7 +15,7 @@ from qconvert.ir import Node, TensorType
 from qconvert.native import movement, program
 from qconvert.native.sizes import guard
 from qconvert.native.values import Shape, dense_strides, memory_order, supported
-from qconvert.runtime.budget import Budget
+from qconvert.runtime.budget import CompileBudget
 from qconvert.runtime.tensors import PLAIN_TYPES, QTensor, data_of
 from qconvert.torch_compat import is_recording
 
@@ -25,9 +25,9 @@ CPU = torch.device("cpu")
 MOST_PROGRAMS = 16
 
 
-def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.Value:
+def declare_input(builder: native.Builder, tensor: TensorType, shape: Shape, strides: Shape) -> native.View:
     supported(tensor.dtype in DTYPES and tensor.channel_axis is None and shape, "it has no kernel for this type")
-    qparams = None if tensor.scale is None else native.QParams(tensor.scale, tensor.zero_point or 0)
+    qparams = None if tensor.scale is None else native.ByteQParams(tensor.scale, tensor.zero_point or 0)
     return builder.input(shape, strides, DTYPES[tensor.dtype], qparams)
 
 
@@ -40,8 +40,8 @@ def guard_layout(shape: Shape, strides: Shape) -> None:
             guard(strides[outer] == other, strides[outer] < other)
 
 
-def declare_output(builder: native.Builder, value: native.Value, example: TensorType) -> native.Value:
-    """It gets its axes in the order in which they are in the example."""
+def declare_output(builder: native.Builder, value: native.View, example: TensorType) -> native.View:
+    """The output gets the same order of axes in memory as the example."""
     order = memory_order(example.shape, example.strides)
     strides = dense_strides(example.shape, order)
     axes = zip(example.shape, strides, example.strides, strict=True)
@@ -54,13 +54,13 @@ def declare_output(builder: native.Builder, value: native.Value, example: Tensor
 
 @dataclass(frozen=True)
 class Compiled:
-    program: native.Program
+    program: native.NativeProgram
     dtypes: list[torch.dtype]  # of the inputs
-    outputs: list[tuple[torch.dtype, native.QParams | None]]
+    outputs: list[tuple[torch.dtype, native.ByteQParams | None]]
     nodes: Sequence[Node] = ()  # in a subgraph's program, the one that each instruction belongs to
 
     @classmethod
-    def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.Value]) -> "Compiled":
+    def of(cls, builder: native.Builder, inputs: Sequence[TensorType], outputs: Sequence[native.View]) -> "Compiled":
         dtypes = [TORCH_DTYPES[DTYPES[each.dtype]] for each in inputs]
         return cls(builder.build(), dtypes, [(TORCH_DTYPES[value.dtype], value.qparams) for value in outputs])
 
@@ -70,11 +70,13 @@ class NativeCall:
 
     def __init__(self) -> None:
         self.programs: tuple[Compiled, ...] = ()
-        self._latest: tuple[Any, Any] = None, None  # most calls have the sizes of the one before
-        self._budget, self.refused = Budget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
+        # The latest call's program with its sizes, which most calls can use again. It holds the `Compiled` too, and so
+        # keeps alive the memory to which that program points, even after the program has been dropped from `programs`.
+        self._latest: tuple[Any, Any] = None, None
+        self._budget, self.refused = CompileBudget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
 
     def add_program(self, inputs: tuple[TensorType, ...], compile: Callable[[], Compiled]) -> None:
-        """For inputs that none takes. Does nothing if there is no kernel for them, or if it would not pay."""
+        """Compiles a program for inputs that none takes, unless there is no kernel for them or it would not pay."""
         if any(0 in each.shape for each in inputs) or inputs in self.refused or not self._budget.allows(inputs):
             return
         try:
@@ -133,7 +135,7 @@ def is_plain(data: Any) -> bool:
 
 
 def memory_of(data: Tensor) -> program.Memory:
-    """From its first element to the end of its storage."""
+    """The memory from the tensor's first element to the end of its storage."""
     skipped: Any = data.storage_offset()
     return data.data_ptr(), data.untyped_storage().nbytes() - (skipped and skipped * data.element_size())
 
