@@ -1,7 +1,6 @@
 """Captures a model, runs a target's passes, and writes the file. It is moved into place only once it is checked."""
 
 import contextlib
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
@@ -19,7 +18,6 @@ from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other
 from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.input_checks import SizeCheck
 from qconvert.export.passes.layers import settle_layers
-from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.dynamic import free_axes
@@ -27,7 +25,7 @@ from qconvert.export.state.search import with_state
 from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.targets.base import Request, Target
-from qconvert.export.tracing import Trace, trace
+from qconvert.export.tracing import trace
 from qconvert.formats.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
 from qconvert.messages import quietly
@@ -192,15 +190,6 @@ class _Job:
         self.latest = captured, axes
         return captured
 
-    def _traced(
-        self, captured: CapturedModel, example: Example, axes: set[Axis], size_checks: Sequence[SizeCheck] = ()
-    ) -> Trace:
-        graph = settle_layers(captured.graph, example.model.backend)
-        for each in self.target.passes:
-            graph = each(graph)
-        names = self._output_names(captured)
-        return trace(graph, example, names, captured.sizes, axes, self.target.decompositions, size_checks)
-
     def _attempt(
         self,
         example: Example,
@@ -214,13 +203,16 @@ class _Job:
         captured = self._captured(traced_example, axes, shared)
         if captured.changes.resized:
             raise _ResizedState(captured.changes.resized)
-        traced = self._traced(captured, traced_example, axes, size_checks)
+        graph, names = settle_layers(captured.graph, example.model.backend), self._output_names(captured)
+        for each in target.passes:
+            graph = each(graph)
+        traced = trace(graph, traced_example, names, captured.sizes, axes, target.decompositions, size_checks)
         sizes = traced.sizes
         # If torch fixed a batch axis, the trace is still usable, unless that axis was enlarged from 1 for tracing.
         changed = {(name, i) for name, i in axes if traced_example.inputs[name].shape[i] != inputs[name].shape[i]}
         if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
-            names = axis_names(sorted(fixed & required or fixed))
-            raise NotDynamic(fixed, f"{names} cannot vary: {FIXED_BY_MODEL}")
+            blamed = axis_names(sorted(fixed & required or fixed))
+            raise NotDynamic(fixed, f"{blamed} cannot vary: {FIXED_BY_MODEL}")
         written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.weights))
         check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance)
         verdict = check.on_example()
@@ -229,17 +221,8 @@ class _Job:
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
             remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
             raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
-        with contextlib.ExitStack() as folders:
-
-            def write_aside(other: CapturedModel) -> tuple[Trace, ExportedFile]:
-                folder = folders.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                its_trace, arrays = self._traced(other, other.example, axes), flat_arrays(other.example.inputs)
-                return its_trace, target.write(
-                    Request(its_trace, Path(folder, self.path.name), arrays, self.weights)
-                ).file
-
-            recapture = partial(capture, axes=axes, shared=shared, may_branch=target.has_branches)
-            needed_checks = try_other_sizes(check, traced_example, captured, traced, recapture, write_aside)
+        recapture = partial(capture, axes=axes, shared=shared, may_branch=target.has_branches)
+        needed_checks = try_other_sizes(check, traced_example, captured, sizes, recapture)
         if needed_checks and not size_checks:
             return self._attempt(example, expected, required, optional, needed_checks)
         self.warnings = [each for each in (written.warning, *self._remarks(captured, constant)) if each]
@@ -267,10 +250,11 @@ class _Job:
         return names
 
     def _remarks(self, captured: CapturedModel, constant: dict[int, bool]) -> Iterator[str]:
+        names = self._output_names(captured)
         for place, can_move in constant.items():
             others = "It agrees on scaled inputs that move it" if can_move else "No scaled input moves it either"
             yield (
-                f"{self._output_names(captured)[place]} is constant on the example, so comparing it there shows nothing. "
+                f"{names[place]} is constant on the example, so comparing it there shows nothing. "
                 f"{others}. A real input makes the better check."
             )
         if captured.left_out:

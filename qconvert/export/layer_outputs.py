@@ -16,7 +16,6 @@ from qconvert.ir import Graph, Node, Value
 from qconvert.ir.ops import op_def
 from qconvert.runtime.tensors import QTensor
 
-LAYER_OUTPUT = "layer_output"  # the key under which a node's metadata holds the name
 MARK = traced_operator("layer_output(Tensor x, str name) -> Tensor", lambda x, name: torch.empty_like(x))
 torch.library.register_kernel(MARK, "cpu", lambda x, name: x.clone())  # torch.export computes constants as it traces
 

@@ -30,6 +30,11 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def along_axis(axis: int | None, ndim: int) -> list[int]:
+    """The shape in which a vector with one value for each channel broadcasts along this axis."""
+    return [-1 if index == axis else 1 for index in range(ndim)]
+
+
 def check_scale(scale: Array | float) -> None:
     # Kernels divide by the scale in float32, so it must be a normal float32 number.
     limits = np.finfo(np.float32)
@@ -93,6 +98,6 @@ class QuantizedArray:
         return (self.values[..., None] >> shifts & (1 << self.bits) - 1).reshape(self.shape)
 
     def dequantize(self) -> Array:
-        along_axis = [-1 if axis == self.axis else 1 for axis in range(self.values.ndim)]
-        scale, zero_point = (part.astype(np.float32).reshape(along_axis) for part in (self.scale, self.zero_point))
+        shape = along_axis(self.axis, self.values.ndim)
+        scale, zero_point = (part.astype(np.float32).reshape(shape) for part in (self.scale, self.zero_point))
         return np.asarray((self.integers().astype(np.float32) - zero_point) * scale)

@@ -13,7 +13,7 @@ from qconvert import limits
 from qconvert.errors import BadInput, Unsupported
 from qconvert.ir import NUMBER, TensorType
 from qconvert.model import QuantizedArray
-from qconvert.model.arrays import Array, named_dtype
+from qconvert.model.arrays import Array, along_axis, named_dtype
 from qconvert.script.values import DTYPE_NAMES, EnumMember, leaves
 from qconvert.torch_compat import storage_id, tree_flatten, tree_unflatten
 
@@ -103,11 +103,6 @@ class QTensor:
 
 AnyTensor = Tensor | QTensor
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def along_axis(axis: int, ndim: int) -> list[int]:
-    """The shape in which a vector with one value for each channel broadcasts along this axis."""
-    return [-1 if index == axis else 1 for index in range(ndim)]
 
 
 def is_tensor(value: Any) -> bool:

@@ -9,13 +9,11 @@ from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.checks.size_branches import compute_the_same, thresholds_in
 from qconvert.export.failures import root_cause
 from qconvert.export.input_checks import SizeCheck
-from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.signature import Axis, Example
-from qconvert.export.sizes.dynamic import Trial
-from qconvert.export.tracing import Trace
+from qconvert.export.sizes.dynamic import DynamicSizes, Trial
 from qconvert.model.arrays import Array
 
-MOST_TRACES = 8  # one for each path through a model that branches on sizes
+MOST_PATHS = 8  # through a model's branches on sizes
 
 
 class NotDynamic(Unsupported):
@@ -28,17 +26,15 @@ def try_other_sizes(
     check: SelfCheck,
     example: Example,
     captured: CapturedModel,
-    traced: Trace,
+    sizes: DynamicSizes,
     recapture: Callable[[Example], CapturedModel],
-    rewrite: Callable[[CapturedModel], tuple[Trace, ExportedFile]],
 ) -> list[SizeCheck]:
-    """Compare file and model at each trial size. A size that takes a new branch is exported too, and gives more trials.
+    """Compares file and model at each trial size. A size that takes a new branch is captured, and gives more trials.
 
     With branches on values, a trial runs one side only, and says nothing of a branch on sizes in another.
     Returns the checks that the file needs, to refuse the sizes that the model refuses.
     """
-    sizes, has_branches, thresholds = traced.sizes, captured.returning_paths > 1, thresholds_in(traced)
-    paths, tried, refused = [(sizes, check.file)], list[Trial](), list[Trial]()
+    paths, tried, refused = [(sizes, captured.graph)], list[Trial](), list[Trial]()
     for trial in (trial for path, _ in paths for trial in path.trials()):  # the loop appends to `paths`
         if any(trial.shapes == each.shapes for each in tried):
             continue
@@ -57,7 +53,7 @@ def try_other_sizes(
         except BadInput:
             refused.append(trial)
             continue
-        if has_branches and not sizes.covers(trial):
+        if captured.returning_paths > 1 and not sizes.covers(trial):
             raise NotDynamic(
                 trial.axes, f"{dynamic}, it branches on sizes as well as on values, which cannot be checked"
             )
@@ -67,14 +63,14 @@ def try_other_sizes(
             raise NotDynamic(trial.axes, f"{dynamic}, the size of its state would change for {shapes}")
         if sizes.covers(trial):
             continue
-        if (file := next((file for path, file in paths if path.covers(trial)), None)) is None:
-            if len(paths) == MOST_TRACES:
+        if (graph := next((graph for path, graph in paths if path.covers(trial)), None)) is None:
+            if len(paths) == MOST_PATHS:
                 raise NotDynamic(trial.axes, f"{dynamic}, it has too many branches on sizes to check")
-            retraced, file = rewrite(recaptured := recapture(other))
-            if recaptured.paths != captured.paths or thresholds_in(retraced) != thresholds:
+            side = recapture(other)
+            if side.paths != captured.paths or thresholds_in(side.graph) != thresholds_in(captured.graph):
                 raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}")
-            paths.append((retraced.sizes, file))
-        if not compute_the_same(check.file, file, inputs):
+            paths.append((side.sizes, graph := side.graph))
+        if not compute_the_same(captured.graph, graph, example.model.backend, inputs):
             raise NotDynamic(trial.axes, f"{dynamic}, it takes another branch for {shapes}, with other results")
     return sizes.size_checks(refused, [each for each in tried if each not in refused])
 

@@ -18,7 +18,7 @@ from qconvert.export.passes import embeddings, recurrent
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, Value
 from qconvert.model import Convolution, Geometry, HalfLinear, Linear, TorchaoLinear
-from qconvert.model.arrays import Array
+from qconvert.model.arrays import Array, along_axis
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.backends.torchao_dynamic import quantize_rows
 from qconvert.runtime.tensors import QParams, QTensor, from_array, qparams_of
@@ -67,10 +67,10 @@ def dequantize_weight(weights: Weights, axis: int) -> Tensor:
     weight, scale, zero_point, _ = weights
     if scale is None:
         return weight
-    along_axis = [-1] + [1] * (weight.ndim - axis - 1)
+    shape = along_axis(axis, weight.ndim)
     if zero_point is not None:
-        weight = weight.float() - zero_point.view(along_axis)
-    return weight * (scale.view(along_axis) if scale.ndim else scale)
+        weight = weight.float() - zero_point.view(shape)
+    return weight * (scale.view(shape) if scale.ndim else scale)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Geometry) -> Tensor:

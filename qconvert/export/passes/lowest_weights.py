@@ -28,7 +28,7 @@ class Split:
 
 
 def with_split_weights(emit: Rewriter, x: Value, layer: Dense) -> Value:
-    """Adds the static layer that is being replaced, with the split form of `layer` and the wider input that it takes."""
+    """Adds the node that is being replaced, with the split form of `layer` and the wider input that it takes."""
     split: Split = emit.cached(split_lowest_weights, layer)
 
     def joined(first: Value, second: Value, axis: int) -> Value:

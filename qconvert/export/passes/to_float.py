@@ -20,6 +20,7 @@ from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, Value
 from qconvert.ir.ops import op_def
 from qconvert.model import HalfLinear
+from qconvert.model.arrays import along_axis
 from qconvert.runtime.backends.embedding_tables import Table
 from qconvert.runtime.backends.rounding import quantize_scalar
 from qconvert.runtime.tensors import QParams, QTensor, qparams_of
@@ -89,8 +90,8 @@ def _clamp(emit: Rewriter, x: Value, low: float | None, high: float | None) -> V
 
 
 def _clamp_per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
-    along_axis = [-1 if index == axis else 1 for index in range(x.ndim)]
-    low, high = (((end - zero_point.float()) * scale.float()).view(along_axis) for end in QParams(1, 0, dtype).bounds)
+    shape = along_axis(axis, x.ndim)
+    low, high = (((end - zero_point.float()) * scale.float()).view(shape) for end in QParams(1, 0, dtype).bounds)
     return x.float().maximum(low).minimum(high)
 
 

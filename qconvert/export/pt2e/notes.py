@@ -8,10 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from qconvert.export.pt2e.pairs import LAYERS, name_of
+from qconvert.messages import counted, listed
 
 # Between a dequantize and a quantize, the delegate computes these on the integers.
 INT8_OPERATORS = "add cat clone hardtanh max_pool2d mean mul permute relu reshape slice".split()
-MOST_NAMES = 8
 
 
 def notes_on(manager: Any, program: ExportedProgram, labels: dict[str, tuple[str, str]]) -> list[str]:
@@ -28,15 +28,12 @@ def notes_on(manager: Any, program: ExportedProgram, labels: dict[str, tuple[str
             f"aten::{name_of(node)}" for node in program.graph.nodes if _takes_quantized(node) and not _is_int8(node)
         ],
     }
-    count = len(plan.delegates)
-    notes = [f"{title}: {listed(names)}" for title, names in lists.items() if names]
-    return [f"{count} XNNPACK delegate{'s' * (count != 1)}{'' if notes else ', with nothing outside'}", *notes]
+    notes = [f"{title}: {_tallied(names)}" for title, names in lists.items() if names]
+    return [counted(len(plan.delegates), "XNNPACK delegate") + ("" if notes else ", with nothing outside"), *notes]
 
 
-def listed(names: Iterable[str]) -> str:
-    counts = Counter(names).most_common()
-    shown = [name if count == 1 else f"{name} ({count})" for name, count in counts[:MOST_NAMES]]
-    return ", ".join(shown) + (f" and {len(counts) - MOST_NAMES} more" if len(counts) > MOST_NAMES else "")
+def _tallied(names: Iterable[str]) -> str:
+    return listed(name if count == 1 else f"{name} ({count})" for name, count in Counter(names).most_common())
 
 
 def _takes_quantized(node: Node) -> bool:

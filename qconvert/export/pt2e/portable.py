@@ -13,6 +13,7 @@ from qconvert.export.passes.decompositions import from_result
 from qconvert.export.pt2e import wide_types
 from qconvert.ir.ops import NEAREST
 from qconvert.model import Geometry
+from qconvert.model.arrays import along_axis
 from qconvert.script.values import leaves
 from qconvert.torch_compat import quantized_decomposed
 
@@ -196,8 +197,8 @@ def _dequantize(x: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -> T
 
 
 def _dequantize_per_channel(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *_: Any, **__: Any) -> Tensor:
-    along_axis = [-1] + [1] * (x.ndim - axis - 1)
-    return _dequantize(x, scale.view(along_axis), zero_point.view(along_axis))
+    shape = along_axis(axis, x.ndim)
+    return _dequantize(x, scale.view(shape), zero_point.view(shape))
 
 
 def _choose_qparams(x: Tensor, low: int, high: int, smallest_scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

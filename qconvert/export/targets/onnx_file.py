@@ -17,7 +17,7 @@ from onnxscript import opset20 as op
 from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
 from qconvert.export import input_checks
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
-from qconvert.export.layer_outputs import LAYER_OUTPUT, MARK
+from qconvert.export.layer_outputs import MARK
 from qconvert.export.passes.decompositions import FOR_ONNX
 from qconvert.export.passes.layers import fit_biases
 from qconvert.export.passes.to_qdq import to_qdq
@@ -33,6 +33,7 @@ from qconvert.export.targets.onnx_saturation import (
     saturating_nodes,
 )
 from qconvert.export.tracing import Trace
+from qconvert.formats.pt2_archive import LAYER_OUTPUT
 
 LARGEST_WEIGHTS = 2**31 - 2**26  # a protobuf is limited to 2 GiB, including the graph
 COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)

@@ -17,7 +17,7 @@ from qconvert.export.passes.rewrite import Rewriter
 from qconvert.ir import Graph, Value
 from qconvert.model import HalfLinear, Linear, TorchaoLinear
 from qconvert.runtime.backends import Kernel
-from qconvert.runtime.backends.torchao_dynamic import Channels, channels_of, quantize_rows, rescaled
+from qconvert.runtime.backends.torchao_dynamic import TorchaoChannels, channels_of, quantize_rows, rescaled
 from qconvert.runtime.tensors import QParams, QTensor
 
 OPSET = 20
@@ -96,7 +96,7 @@ def _matrix(emit: Rewriter, layer: Linear | HalfLinear) -> Any:
 
 
 def _torchao_dynamic(emit: Rewriter, x: Value, layer: TorchaoLinear) -> Value:
-    def linear(x: Tensor, weights: Weights, channels: Channels) -> Tensor:
+    def linear(x: Tensor, weights: Weights, channels: TorchaoChannels) -> Tensor:
         """MatMulInteger takes one scale and zero point, so those of the rows are applied around it."""
         assert layer.quantizer is not None
         rows = quantize_rows(x, layer.quantizer)

@@ -15,12 +15,13 @@ from torch.export import ExportedProgram
 from qconvert.errors import BadInput, CheckFailed, Unsupported, summary
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug
 from qconvert.export.input_checks import to_assertions
-from qconvert.export.layer_outputs import LAYER_OUTPUT, remove_marks
+from qconvert.export.layer_outputs import remove_marks
 from qconvert.export.passes.lower import lower
 from qconvert.export.passes.rewrite import Rewriter, rewritten
 from qconvert.export.passes.to_qdq import THROUGH_FLOAT, to_qdq
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.targets.base import Request, Target, Written
+from qconvert.formats.pt2_archive import LAYER_OUTPUT
 from qconvert.ir import Graph, Value
 from qconvert.model.arrays import Array
 from qconvert.runtime.backends import rounding
@@ -33,7 +34,7 @@ SOURCE_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_f
 
 
 def average_integers(graph: Graph) -> Graph:
-    """Applies each operator that keeps its input's qparams to the integers. Dequantizing would change how ties round."""
+    """Applies an operator that keeps its input's qparams to the integers. Dequantizing changes how ties round."""
 
     def on_integers(function: Callable[..., Tensor], x: QTensor, *others: Any) -> QTensor:
         values = x.data.to(torch.float64 if x.data.dtype == torch.int32 else torch.float32) - x.zero_point

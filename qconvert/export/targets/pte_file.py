@@ -9,16 +9,16 @@ from torch.export import ExportedProgram
 
 from qconvert.errors import BadFile, BadInput, Unsupported, summary
 from qconvert.export.failures import reraise_own_bug, root_cause
-from qconvert.export.pt2e.notes import listed, notes_on
+from qconvert.export.pt2e.notes import notes_on
 from qconvert.export.pt2e.portable import WHILE_TRACING
 from qconvert.export.pt2e.xnnpack import PASSES
 from qconvert.export.runtimes.executorch_runtime import PteFile, quietly, runtime
 from qconvert.export.targets.base import Request, Target, Written
+from qconvert.formats.files import PRODUCER
+from qconvert.messages import listed
 from qconvert.model.arrays import Array
 
 OTHER_FORMAT = "Export as ONNX or .pt2, or export a part without it with --module."
-# A .pte has no field for its producer. The runtime reads only what the header points to, and so never these last bytes.
-PRODUCER = b"qconvert"
 FALLBACKS = {
     "everything": None,
     "layers": "XNNPACK rejected the whole model ({}), so only convolutions and linear layers are delegated.",
@@ -91,7 +91,7 @@ def _save(program: ExportedProgram, scope: str, path: Path) -> Any:
         raise (Unsupported if is_fixable else _NoKernel)(f"ExecuTorch has no kernel for {listed(names)}", OTHER_FORMAT)
     with path.open("wb") as file:
         manager.write_to_file(file)
-        file.write(PRODUCER)
+        file.write(PRODUCER)  # a .pte has no field for it. The runtime reads only what the header points to.
     return manager
 
 

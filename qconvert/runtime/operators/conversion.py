@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
+from qconvert.model.arrays import along_axis
 from qconvert.model.packing import PACKING
 from qconvert.runtime.backends import Backend, rounding
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, define
-from qconvert.runtime.tensors import QParams, QTensor, along_axis, integer_type, is_channels_last, to_numpy, to_runtime
+from qconvert.runtime.tensors import QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
 from qconvert.script.values import map_leaves
 
 PER_TENSOR_AFFINE, PER_CHANNEL_AFFINE, PER_CHANNEL_AFFINE_FLOAT_QPARAMS = 0, 1, 4  # torch.qscheme in TorchScript

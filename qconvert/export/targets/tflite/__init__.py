@@ -18,12 +18,12 @@ from qconvert.export.targets.tflite.graph import BYTES, FLOAT, INT32, Element, G
 from qconvert.export.targets.tflite.lowering import FLOAT_PASSES, INT8_PASSES
 from qconvert.export.targets.tflite.rules import element_of
 from qconvert.export.tracing import Trace
+from qconvert.messages import listed
 from qconvert.runtime.tensors import storage_of
 
 PORT_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, *BYTES, torch.bool)
 MOVING = """BROADCAST_TO CONCATENATION DEQUANTIZE DYNAMIC_UPDATE_SLICE GATHER PAD PADV2 RESHAPE SLICE STRIDED_SLICE TILE
 TRANSPOSE WHILE""".split()
-MOST_NAMES = 8
 
 
 def write(request: Request, keeps_integers: bool) -> Written:
@@ -43,7 +43,7 @@ def write(request: Request, keeps_integers: bool) -> Written:
         file = LiteRtFile(request.path)
     except BadFile as error:
         raise Unsupported(f"it was converted, but {error.cause}", TRY_ANOTHER_FORMAT) from error
-    notes = [f"{note}: {_listed(layers)}" for note, layers in graph.notes.items()]
+    notes = [f"{note}: {listed(layers)}" for note, layers in graph.notes.items()]
     return Written(file, notes=[*notes, *(_float_operators(graph) if keeps_integers else [])])
 
 
@@ -102,11 +102,6 @@ def _float_operators(graph: Graph) -> Iterator[str]:
     )
     if counts:
         yield "float operators: " + ", ".join(f"{count} {code}" for code, count in counts.most_common())
-
-
-def _listed(layers: list[str]) -> str:
-    names = list(dict.fromkeys(layers))
-    return ", ".join(names[:MOST_NAMES]) + (f" and {len(names) - MOST_NAMES} more" if names[MOST_NAMES:] else "")
 
 
 TARGET = Target(

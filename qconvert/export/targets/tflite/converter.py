@@ -117,7 +117,7 @@ class Converter:
         """The quantize node's result, if this node stands between dequantizing and quantizing and LiteRT can do it."""
         rule = int8.RULES.get(name_of(node.target))
         users = [each for each in node.users if not is_metadata_assertion(each.target)]
-        if not (rule and self.graph.keeps_integers and len(users) == 1 and users[0].target is QUANTIZE):
+        if not (rule and len(users) == 1 and users[0].target is QUANTIZE):
             return None
         operands = [each for each in node.all_input_nodes if each.target is DEQUANTIZE]
         others = [each for each in node.all_input_nodes if each not in operands]
@@ -158,25 +158,20 @@ class Converter:
     def _quantize(self, node: Node, x: Any, scale: float, zero_point: int, dtype: torch.dtype, layer: str) -> Value:
         if (x := self._as_values(x)).element != FLOAT:  # an int8 operator has already done it
             return x
-        if layer and self.graph.keeps_integers and node.all_input_nodes[0].op != "placeholder":
+        if layer and node.all_input_nodes[0].op != "placeholder":
             cause = self._causes.get(node.all_input_nodes[0], int8.NO_OPERATOR)
             self.graph.notes[f"in float, since {cause}"].append(layer)
         return quantized(self.graph, x, _target(scale, zero_point, dtype))
 
     def _dequantize(self, node: Node, x: Any, scale: float, zero_point: int) -> Any:
-        if isinstance(x, torch.Tensor) and not (self.graph.keeps_integers and x.numel()):
+        if isinstance(x, torch.Tensor) and not x.numel():
             return (x.float() - zero_point) * scale
         return dequantized(self.graph, self._integers(x, scale, zero_point))
 
-    def _weight(self, node: Node, values: torch.Tensor, scale: Any, zero_point: Any, axis: int) -> Weight:
+    def _weight(self, node: Node, values: torch.Tensor, scale: Any, zero_point: Any) -> Weight:
         name, zero_point = self.names.get(storage_of(values), ""), torch.zeros(1) if zero_point is None else zero_point
-        if self.graph.keeps_integers:
-            qparams = () if scale is None else (scale.numpy(), zero_point.long().numpy())
-            return Weight(constant(values, Element(values.dtype), name), *qparams)
-        along_axis = [-1, *[1] * (values.ndim - axis - 1)]
-        if scale is not None:
-            values = (values.float() - zero_point.view(along_axis)) * scale.view(along_axis)
-        return Weight(constant(values, FLOAT, name))
+        qparams = () if scale is None else (scale.numpy(), zero_point.long().numpy())
+        return Weight(constant(values, Element(values.dtype), name), *qparams)
 
     def _mark(self, node: Node, x: Any, name: str) -> Any:
         if isinstance(x, Value):

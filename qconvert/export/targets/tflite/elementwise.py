@@ -41,9 +41,6 @@ def dequantized(graph: Graph, x: Value) -> Value:
 
 
 def quantized(graph: Graph, x: Value, target: Element) -> Value:
-    if not graph.keeps_integers:
-        bounds = torch.iinfo(target.dtype)
-        x = clamp(graph, x, *((end - target.zero_point) * target.scale for end in (bounds.min, bounds.max)))
     return graph.like(x, "QUANTIZE", element=target)
 
 

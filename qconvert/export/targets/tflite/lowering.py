@@ -17,9 +17,11 @@ from qconvert.export.passes.layers import QUANTIZED_INPUT, fit_biases
 from qconvert.export.passes.lower import Primitives, Weights
 from qconvert.export.passes.lowest_weights import with_split_weights
 from qconvert.export.passes.rewrite import Rewriter, Rule, rewritten
+from qconvert.export.passes.to_float import FLOAT_TABLES, FLOAT_WEIGHTS, to_float
 from qconvert.export.passes.to_qdq import to_qdq
 from qconvert.ir import Graph, Value
 from qconvert.model import HalfLinear, Linear
+from qconvert.model.arrays import along_axis
 from qconvert.runtime.backends import rounding
 from qconvert.runtime.tensors import QParams, QTensor, qparams_of
 
@@ -31,9 +33,7 @@ QUANTIZE = traced_operator(
     lambda x, scale, zero_point, dtype, layer: x.new_empty(x.shape, dtype=dtype),
 )
 DEQUANTIZE = traced_operator("litert_dequantize(Tensor x, float scale, int zero_point) -> Tensor", floats_like)
-WEIGHT = traced_operator(
-    "litert_weight(Tensor values, Tensor? scale, Tensor? zero_point, int axis) -> Tensor", floats_like
-)
+WEIGHT = traced_operator("litert_weight(Tensor values, Tensor? scale, Tensor? zero_point) -> Tensor", floats_like)
 # `x` holds uint8 integers less their zero point, as floats.
 HYBRID_PRODUCT = traced_operator(
     "hybrid_product(Tensor x, Tensor zero_point, Tensor weight) -> Tensor",
@@ -70,16 +70,12 @@ def _dequantize(x: QTensor) -> Tensor:
     return DEQUANTIZE(x.data, x.scale, x.zero_point)
 
 
-def _float_linear(x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
-    return functional.linear(x, WEIGHT(*weights[:3], 0), weights.bias)
-
-
 def _hybrid_linear(x: Tensor, weights: Weights, reduce_range: bool) -> Tensor:
     if weights.weight_scale is None:
-        return _float_linear(x, weights, reduce_range)
+        return functional.linear(x, WEIGHT(*weights[:3]), weights.bias)
     scale, zero_point = lower.dynamic_qparams(x, reduce_range)
     integers = lower.centered_integers(x, scale, zero_point)
-    sums = HYBRID_PRODUCT(integers, zero_point, WEIGHT(weights.weight, weights.weight_scale, None, 0))
+    sums = HYBRID_PRODUCT(integers, zero_point, WEIGHT(weights.weight, weights.weight_scale, None))
     if weights.weight_zero_point is not None:
         sums = sums - integers.sum(-1, keepdim=True) * (weights.weight_zero_point * weights.weight_scale)
     return sums * scale if weights.bias is None else sums * scale + weights.bias
@@ -107,8 +103,8 @@ def symmetric_weights(graph: Graph) -> Graph:
 def _centered(layer: Dense) -> Dense:
     """The layer with a zero point of 0, which LiteRT's int8 kernels need, if its weight then still fits int8."""
     weight = layer.weight
-    along_axis = [-1 if axis == weight.axis else 1 for axis in range(weight.values.ndim)]
-    values = weight.values - weight.zero_point.astype(np.int16).reshape(along_axis)
+    shape = along_axis(weight.axis, weight.values.ndim)
+    values = weight.values - weight.zero_point.astype(np.int16).reshape(shape)
     if not weight.zero_point.any() or values.min() < -128 or values.max() > 127:
         return layer
     centered = replace(weight, values=values.astype(np.int8), zero_point=np.zeros_like(weight.zero_point))
@@ -116,18 +112,19 @@ def _centered(layer: Dense) -> Dense:
 
 
 # A linear layer's weight stays (out, in), which is LiteRT's order.
-IN_FLOAT = Primitives(
+IN_INT8 = Primitives(
     dequantize=_dequantize,
-    dequantize_weight=lambda weights, axis: WEIGHT(*weights[:3], axis),
-    matrix=lambda emit, layer: emit.constants(lower.stored_weights, layer),
-    dynamic_linear=_float_linear,
+    dequantize_weight=lambda weights, axis: WEIGHT(*weights[:3]),
+    matrix=lambda emit, layer: emit.constants(_raised_weights, layer),
+    dynamic_linear=_hybrid_linear,
 )
-IN_INT8 = IN_FLOAT._replace(
-    matrix=lambda emit, layer: emit.constants(_raised_weights, layer), dynamic_linear=_hybrid_linear
+IN_FLOAT = FLOAT_WEIGHTS._replace(
+    matrix=lambda emit, layer: emit.constants(FLOAT_WEIGHTS.weights, layer),
+    dynamic_linear=lambda x, weights, reduce_range: functional.linear(x, weights.weight, weights.bias),
 )
 RULES: dict[str, Rule] = {
     "quantize_linear": _quantize_linear,
     "sum_bags": lambda emit, *args: emit.call(_sum_bags, *args),
 }
 INT8_PASSES = fit_biases, symmetric_weights, to_qdq, partial(lower.lower, primitives=IN_INT8, rules=RULES)
-FLOAT_PASSES = to_qdq, partial(lower.lower, primitives=IN_FLOAT, rules=RULES)
+FLOAT_PASSES = to_qdq, to_float, partial(lower.lower, primitives=IN_FLOAT, rules=RULES | FLOAT_TABLES)

@@ -55,13 +55,11 @@ def fuse_activations(graph: Graph) -> None:
 
 
 def remove_quantization(graph: Graph) -> None:
-    """Replaces each quantized tensor with the floats that it stands for. They have been clamped to its range."""
+    """The model's own 8-bit tensors, such as an image, are quantized ones with a scale of 1. They become floats."""
     for operator in graph.operators:
         for tensor in (*operator.inputs, *operator.outputs):
             if tensor and tensor.element.dtype in BYTES and not tensor.is_plain:
-                if tensor.data is not None:
-                    tensor.data = (tensor.data.float() - tensor.element.zero_point) * tensor.element.scale
-                tensor.element = FLOAT
+                tensor.element, tensor.data = FLOAT, None if tensor.data is None else tensor.data.float()
     sources: dict[Tensor | None, Tensor | None] = {}
     for operator in graph.operators:
         operator.inputs = [sources.get(tensor, tensor) for tensor in operator.inputs]
