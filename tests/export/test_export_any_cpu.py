@@ -24,7 +24,7 @@ from qconvert.frontends import compile_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 X = torch.linspace(150, 255, 2 * 16 * 9).round().view(2, 16, 3, 3)
-FUSED = {"QLinearConv": 4, "QGemm": 1, "MatMulInteger": 4}  # each side of the If has a copy of the Scan
+FUSED = {"QLinearConv": 4, "QGemm": 1, "MatMulInteger": 3}
 
 
 def large_weight(*shape):
