@@ -64,5 +64,3 @@ LOOP_TURNS = Limit("loop_turns", 100_000, "iterations of TorchScript loops in on
 STEPS = Limit("steps", 2_000_000, "interpreter steps in one call")
 LISTED_CALLS = Limit("listed_calls", 50_000, "operators in a graph whose quantization is folded")
 ITEMS = Limit("items", 50_000_000, "items of lists and strings handled in one call")
-
-LIMITS = [limit for limit in list(globals().values()) if isinstance(limit, Limit)]

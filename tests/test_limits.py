@@ -6,8 +6,9 @@ import zipfile
 import pytest
 from cases import CONVNET, ROOT, members, write_zip
 
-from qconvert.limits import LIMITS
+from qconvert import limits
 
+LIMITS = [each for each in vars(limits).values() if isinstance(each, limits.Limit)]
 STATE, SCRIPT = CONVNET / "state_dict.pt", CONVNET / "scripted.pt"
 SETSTATE = "scripted/code/__torch__/torch/ao/nn/quantized/modules/conv.py"
 

@@ -8,7 +8,7 @@ import numpy as np
 from qconvert import limits
 from qconvert.errors import BadFile, BadInput
 from qconvert.formats import wrong_format
-from qconvert.formats.containers import ZipContainer, extra_files
+from qconvert.formats.containers import ZipContainer
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.records import Record
 from qconvert.formats.state_host import StateHost
@@ -84,7 +84,7 @@ def read_archive(container: ZipContainer) -> tuple[Model, Decoder]:
     for source in decoder.retyped:
         source.reprint()
     _restore_one_dimension(program, decoder.constants)
-    extras = extra_files(container)
+    extras = container.extra_files()
     model = Model(root, Origin(container.kind, "TorchScript"), program, decoder.constants, extra_files=extras)
 
     values, operators = dict(model.walk()), program.operators

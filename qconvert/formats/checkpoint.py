@@ -2,15 +2,14 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
-from qconvert.errors import QconvertError, QconvertWarning, Unsupported, printable
+from qconvert.errors import QconvertWarning, Unsupported, printable
 from qconvert.formats import torchao, wrong_format
 from qconvert.formats.containers import Container
 from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
-from qconvert.formats.other_entries import Checkpoint, described, label
+from qconvert.formats.other_entries import Checkpoint, kept_entries, label
 from qconvert.formats.pickled_graph import with_own_program
 from qconvert.formats.pickled_module import (
     PICKLED_MODULE,
@@ -24,11 +23,10 @@ from qconvert.formats.pickled_module import (
 from qconvert.formats.prepared import converted
 from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping, named_children
 from qconvert.formats.state_dict import common_prefix, named_entries, read_state_dict, saved_metadata
+from qconvert.messages import listed
 from qconvert.model import Model, Origin
-from qconvert.model.tree import OtherEntries, join, unused_name
+from qconvert.model.tree import join, unused_name
 from qconvert.script.values import Instance, leaves
-
-MOST_NAMED = 5
 
 
 def read_checkpoint(container: Container, key: str | None, whole: bool = False) -> Model:
@@ -61,17 +59,10 @@ def read_checkpoint(container: Container, key: str | None, whole: bool = False) 
         checkpoint.among_weights |= {} if is_module else _with_dtypes(saved, checkpoint.among_weights)
         model.others = kept_entries(checkpoint, key)
     elif checkpoint.among_weights:
-        _warn_of_ignored(checkpoint.among_weights)
+        names = listed(map(label, checkpoint.among_weights), 5)
+        message = f"these entries among its weights are no weights, and are ignored: {names}"
+        warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     return model
-
-
-def kept_entries(checkpoint: Checkpoint, key: str) -> OtherEntries | None:
-    try:
-        return described(checkpoint)
-    except QconvertError as error:
-        error.cause = f"its other entries cannot be kept: {error.cause}"
-        error.remedy += f" Or take the model alone with --key {key!r}, and keep this file."
-        raise
 
 
 def _with_dtypes(saved: Any, foreign: dict[Any, Any]) -> dict[str, Any]:
@@ -81,15 +72,9 @@ def _with_dtypes(saved: Any, foreign: dict[Any, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if Global in map(type, leaves(value))}
 
 
-def _warn_of_ignored(entries: dict[Any, Any]) -> None:
-    names = list(map(label, entries))
-    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-    message = f"these entries among its weights are no weights, and are ignored: {', '.join(names[:MOST_NAMED])}{more}"
-    warnings.warn(printable(message), QconvertWarning, stacklevel=1)
-
-
-def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:
-    """Every state dict and whole module among a checkpoint's records, with the dotted key that leads to it."""
+def models_by_key(saved: Any) -> dict[str, Any]:
+    """Finds every state dict and whole module among a checkpoint's records, by the dotted key that --key takes."""
+    models: dict[str, Any] = {}
     pending, seen = deque([("", saved, 0)]), set()
     max_depth = limits.NESTING.value
     while pending:
@@ -101,9 +86,10 @@ def saved_models(saved: Any) -> Iterator[tuple[str, Any]]:
             raise limits.NESTING.error()
         is_module = module_state(value) is not None
         if is_module or any(map(is_saved_weight, named_entries(value).values())):
-            yield key, value
+            models[unused_name(key, models)] = value
         if not is_module and not is_saved_weight(value):
             pending += [(join(key, str(name)), child, depth + 1) for name, child in named_children(value)]
+    return models
 
 
 def is_quantized(saved: Any) -> bool:
@@ -131,14 +117,6 @@ def is_fake_quantized(saved: Any) -> bool:
     return not is_graph and any(map(wrong_format.FAKE_QUANTIZE_KEY.search, names))
 
 
-def models_by_key(saved: Any) -> dict[str, Any]:
-    """`saved_models`, under the keys that --key takes."""
-    models: dict[str, Any] = {}
-    for key, model in saved_models(saved):
-        models[unused_name(key, models)] = model
-    return models
-
-
 def quantized_models(saved: Any) -> dict[str, Any]:
     """The quantized and fake-quantized models in a checkpoint, by key. Raises Unsupported if there is none."""
     models = models_by_key(saved)
@@ -163,7 +141,7 @@ def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
             if is_quantized(part) or is_fake_quantized(part):
                 return key, part
     cause = "it holds several quantized models" if key is None else f"it has no quantized model under the key {key!r}"
-    raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, list(models)[:20]))}.")
+    raise Unsupported(cause, f"Choose one with --key: {listed(map(repr, models), 20)}.")
 
 
 def parameters(model: Any) -> list[Any]:

@@ -19,7 +19,8 @@ from qconvert.errors import BadFile, Unsupported, summary
 from qconvert.formats import wrong_format
 from qconvert.formats.files import head
 from qconvert.formats.records import Global, Vocabulary, unpickle
-from qconvert.model.arrays import named_dtype
+from qconvert.messages import listed
+from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import fits
 
 STREAM_MAGIC = 0x1950A86A20F9469CFC6C
@@ -29,6 +30,7 @@ ALLOWED_COMPRESSION_RATIO = 32
 # zipfile raises these for a damaged file.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, OverflowError, RuntimeError, ValueError)
 
+VERSION_MEMBERS = ("version", ".data/version")
 # The members that torch itself writes.
 TORCHS_MEMBER = re.compile(
     r"(data|constants|bytecode|traced_inputs)(\.pkl|/.*)|(code|extra|\.data)/.*|\w*debug\w*\.pkl"
@@ -86,10 +88,10 @@ class Storage:
             raise BadFile(f"the storage {self.key} is too short: it has {size} bytes and needs {needed}")
 
     @cached_property
-    def data(self) -> np.ndarray[Any, Any]:
+    def data(self) -> Array:
         return self.read()
 
-    def read(self) -> np.ndarray[Any, Any]:
+    def read(self) -> Array:
         """Return the elements, little-endian. Unlike `data`, this does not cache them."""
         if "data" in vars(self):
             return self.data
@@ -112,50 +114,75 @@ class Container(ABC):
         """Return the saved object as `Record`s, with a `Storage` in each tensor's record."""
 
 
-class ZipContainer(Container):
-    """A zip checkpoint or TorchScript archive. Member names are relative to the top folder, whatever its name."""
+class ZipMembers(ABC):
+    """A zip file that torch wrote. The keys of `members` are relative to its top folder, whatever that is called."""
 
     def __init__(self, file: io.BufferedReader) -> None:
-        self._zip = open_zip(file)
-        names = [name for name in self._zip.namelist() if not is_ignored_member(name)]
-        tops = [name.removesuffix("data.pkl") for name in names if f"/{name}".endswith("/data.pkl")]
-        top = min(tops, key=len, default=None)
-        wrong_format.reject_foreign_zip([name for name in names if top is None or "/extra/" not in name])
-        if top is None:
-            raise BadFile(f"it is a zip file of {', '.join(names[:5]) or 'nothing'}, not a model", wrong_format.EXTRACT)
-        self.members = {name[len(top) :]: self._zip.getinfo(name) for name in names if name.startswith(top)}
+        self.zip = open_zip(file)
+        self.names = [name for name in self.zip.namelist() if not is_ignored_member(name)]
+        self.top = top = self._top_folder()
+        self.members = {name[len(top) :]: self.zip.getinfo(name) for name in self.names if name.startswith(top)}
+
+    @abstractmethod
+    def _top_folder(self) -> str: ...
+
+    def read(self, name: str, limit: limits.Limit | None = None) -> bytes:
+        require(name in self.members, f"its member {name} is missing")
+        if limit:
+            limit.check(self.members[name].file_size)
+        return read_member(self.zip, self.members[name])
+
+    @cached_property
+    def is_big_endian(self) -> bool:
+        return "byteorder" in self.members and self.read("byteorder") == b"big"
+
+    def extra_files(self) -> dict[str, bytes]:
+        """Returns the files that the caller of `torch.jit.save` or `torch.export.save` stored beside the model."""
+        names = (name for name in sorted(self.members) if name.startswith("extra/"))
+        return {name.removeprefix("extra/"): self.read(name) for name in names}
+
+    def zip_fault(self) -> str | None:
+        """Returns why torch's zip reader refuses the file, as it may after the file was extracted and zipped again."""
+        if self.top.count("/") != 1 or not all(name.startswith(self.top) for name in self.zip.namelist()):
+            return "torch opens a zip file only if all of it lies in one top folder"
+        return None if self.members.keys() & VERSION_MEMBERS else "it lacks the version record that torch requires"
+
+
+class ZipContainer(ZipMembers, Container):
+    """A zip checkpoint or a TorchScript archive."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        super().__init__(file)
         self.is_archive = "constants.pkl" in self.members or any(name.startswith("code/") for name in self.members)
         self.is_before_2_1 = "byteorder" not in self.members
         archive_kind = "mobile archive" if "bytecode.pkl" in self.members else "TorchScript archive"
         self.kind = archive_kind if self.is_archive else "zip checkpoint"
 
-    def read(self, name: str, limit: limits.Limit | None = None) -> bytes:
-        if name not in self.members:
-            raise BadFile(f"its member {name} is missing")
-        if limit:
-            limit.check(self.members[name].file_size)
-        return read_member(self._zip, self.members[name])
+    def _top_folder(self) -> str:
+        tops = [name.removesuffix("data.pkl") for name in self.names if f"/{name}".endswith("/data.pkl")]
+        wrong_format.reject_foreign_zip([name for name in self.names if not tops or "/extra/" not in name])
+        if not tops:
+            cause = f"it is a zip file of {listed(self.names, 5) or 'nothing'}, not a model"
+            raise BadFile(cause, wrong_format.EXTRACT)
+        return min(tops, key=len)
 
     def added_files(self) -> dict[str, bytes]:
         """Returns the members that someone added to the zip file later, within the model's folder or outside it."""
         torchs = {member.filename for name, member in self.members.items() if TORCHS_MEMBER.fullmatch(name)}
-        added = [name for name in sorted(self._zip.namelist()) if name not in torchs and not is_ignored_member(name)]
-        return {name: read_member(self._zip, self._zip.getinfo(name)) for name in added}
+        return {name: read_member(self.zip, self.zip.getinfo(name)) for name in sorted(set(self.names) - torchs)}
 
     def unpickle(self, name: str = "data") -> Any:
-        big_endian = "byteorder" in self.members and self.read("byteorder") == b"big"
         storages: dict[tuple[str, str], Storage] = {}
-
-        def storage(identity: Any) -> Storage:
-            kind, key, location, count = storage_fields(identity)
-            member = f"{name}/{key}"
-            made = Storage(kind, member, location, count, lambda: self.read(member) if count else b"", big_endian)
-            # Share one Storage per member, so it is read once. Only an empty member may serve several dtypes.
-            return storages.setdefault((key, kind.name if count == 0 else ""), made)
-
         stream = io.BytesIO(self.read(f"{name}.pkl", limits.PICKLE_BYTES))
         self.vocabulary, self.storages = Vocabulary(), storages.values()
-        return unpickle(stream, storage, self.vocabulary)
+        return unpickle(stream, partial(self._storage, name, storages), self.vocabulary)
+
+    def _storage(self, folder: str, storages: dict[tuple[str, str], Storage], identity: Any) -> Storage:
+        kind, key, location, count = storage_fields(identity)
+        member = f"{folder}/{key}"
+        made = Storage(kind, member, location, count, lambda: self.read(member) if count else b"", self.is_big_endian)
+        # Share one Storage per member, so it is read once. Only an empty member may serve several dtypes.
+        return storages.setdefault((key, kind.name if count == 0 else ""), made)
 
 
 class StreamContainer(Container):
@@ -163,6 +190,7 @@ class StreamContainer(Container):
 
     kind = "pickle stream"
     unread_bytes = 0  # after the saved object, as from a second torch.save to the same file
+    has_user_source = False  # whether torch saved the source code of a module class that is not its own
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._size = file, file.seek(0, io.SEEK_END)
@@ -187,6 +215,7 @@ class StreamContainer(Container):
         def storage(identity: Any) -> Any:
             match identity:
                 case ("module", module_class, *_):  # the rest is the class's source code, which is not needed
+                    self.has_user_source |= not str(module_class).startswith("torch.")
                     return module_class
             kind, key, location, count = storage_fields(identity)
             return storages.setdefault(key, Storage(kind, key, location, count, partial(load, key)))
@@ -220,20 +249,21 @@ def open_container(file: io.BufferedReader) -> Container:
     raise wrong_format.foreign_file(start)
 
 
-def extra_files(container: Any) -> dict[str, bytes]:
-    """Returns the files that the caller of `torch.jit.save` or `torch.export.save` stored beside the model."""
-    names = (name for name in sorted(container.members) if name.startswith("extra/"))
-    return {name.removeprefix("extra/"): container.read(name) for name in names}
+def parse_zip(file: io.BufferedReader) -> zipfile.ZipFile:
+    """Opens a zip file without applying the limits of `open_zip`."""
+    with zip_errors("the zip file is truncated or damaged"):
+        return zipfile.ZipFile(file)
 
 
 def open_zip(file: io.BufferedReader) -> zipfile.ZipFile:
-    with zip_errors("the zip file is truncated or damaged"):
-        opened = zipfile.ZipFile(file)
-    members = opened.infolist()
-    limits.ZIP_MEMBERS.check(len(members))
-    size = file.seek(0, io.SEEK_END)
-    limits.INFLATED_BYTES.check(sum(member.file_size for member in members) - ALLOWED_COMPRESSION_RATIO * size)
+    opened = parse_zip(file)
+    limits.ZIP_MEMBERS.check(len(opened.infolist()))
+    check_inflated(sum(member.file_size for member in opened.infolist()), file.seek(0, io.SEEK_END))
     return opened
+
+
+def check_inflated(inflated_bytes: int, file_bytes: int) -> None:
+    limits.INFLATED_BYTES.check(inflated_bytes - ALLOWED_COMPRESSION_RATIO * file_bytes)
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

@@ -15,15 +15,7 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.formats import tensor_files
-from qconvert.formats.containers import (
-    ALLOWED_COMPRESSION_RATIO,
-    ZipContainer,
-    member_errors,
-    open_member,
-    open_zip,
-    read_member,
-    zip_errors,
-)
+from qconvert.formats.containers import ZipContainer, check_inflated, member_errors, open_member, parse_zip, read_member
 from qconvert.formats.files import head, is_safetensors, reading
 from qconvert.formats.tensor_files import array_in, npy_header
 from qconvert.model.arrays import Array, require
@@ -49,7 +41,7 @@ class StreamedArray:
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        _check_inflated((stop - start) * row_bytes, self._file_bytes)
+        check_inflated((stop - start) * row_bytes, self._file_bytes)
         with member_errors(self._member):
             self._stream.seek(self._start + start * row_bytes)
             content = self._stream.read((stop - start) * row_bytes)
@@ -100,13 +92,12 @@ class DataFile:
             return self._safetensors()
         if not start.startswith(b"PK"):
             return tensor_files.read_values(self.path)
-        # `open_zip` comes later: its limit counts streamed arrays too, and one-hot labels shrink a thousandfold.
-        with zip_errors("the zip file is truncated or damaged"):
-            archive = zipfile.ZipFile(file)
+        # The limit of `open_zip` would count streamed arrays too, and one-hot labels shrink a thousandfold.
+        archive = parse_zip(file)
         limits.ZIP_MEMBERS.check(len(archive.infolist()))
         if all(name.endswith(".npy") for name in archive.namelist()):
             return {member.filename[:-4]: self._npy_member(archive, member) for member in archive.infolist()}
-        return tensor_files.saved_values(_MappedCheckpoint(file, self, open_zip(file)))
+        return tensor_files.saved_values(_MappedCheckpoint(file, self))
 
     def _npy_member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array | StreamedArray:
         stream = open_member(archive, member)
@@ -114,7 +105,7 @@ class DataFile:
         if member.compress_type != zipfile.ZIP_STORED and shape and not fortran_order:
             return StreamedArray(stream, member, shape, dtype, self._file_bytes)
         self._held_bytes += member.file_size
-        _check_inflated(self._held_bytes, self._file_bytes)
+        check_inflated(self._held_bytes, self._file_bytes)
         with stream:
             return array_in(self.member(archive, member), stream.tell(), shape, fortran_order, dtype)
 
@@ -132,16 +123,12 @@ class DataFile:
         return tensor_files.in_natural_order(found)
 
 
-def _check_inflated(held_bytes: int, file_bytes: int) -> None:
-    limits.INFLATED_BYTES.check(held_bytes - ALLOWED_COMPRESSION_RATIO * file_bytes)
-
-
 class _MappedCheckpoint(ZipContainer):
-    def __init__(self, file: BufferedReader, data_file: DataFile, archive: zipfile.ZipFile) -> None:
+    def __init__(self, file: BufferedReader, data_file: DataFile) -> None:
         super().__init__(file)
-        self._data_file, self._archive = data_file, archive
+        self._data_file = data_file
 
     def read(self, name: str, limit: limits.Limit | None = None) -> Any:
         if name.startswith("data/") and name in self.members:
-            return self._data_file.member(self._archive, self.members[name])
+            return self._data_file.member(self.zip, self.members[name])
         return super().read(name, limit)

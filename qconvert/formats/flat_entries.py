@@ -37,10 +37,10 @@ class FlatEntries:
 def flat_entries(saved: Any, *, with_attributes: bool = True) -> FlatEntries:
     """A module gives its state dict, and `with_attributes` also its other attributes."""
     flattener = _Flattener(with_attributes)
-    pending = [("", saved, 0)]
+    pending, max_depth = [("", saved, 0)], limits.NESTING.value
     while pending:
         path, value, depth = pending.pop()
-        if depth > flattener.max_depth:
+        if depth > max_depth:
             raise limits.NESTING.error()
         children = flattener.visit(path, value)
         pending += [(join(path, name), child, depth + 1) for name, child in reversed(children)]
@@ -57,7 +57,6 @@ def flat_other_entries(model: Model) -> FlatEntries:
 class _Flattener:
     def __init__(self, with_attributes: bool) -> None:
         self.with_attributes, self.flat, self.decoder = with_attributes, FlatEntries(), Decoder()
-        self.max_depth = limits.NESTING.value
         self._seen: dict[int, Any] = {}  # keeps each value alive, so its id is not reused
         self._text, self._bytes = limits.Budget(limits.PICKLE_BYTES), limits.Budget(limits.VIEW_BYTES)
         self._arrays: dict[int, Any] = {}
@@ -102,11 +101,9 @@ class _Flattener:
         return array
 
     def _add_array(self, path: str, array: Any) -> None:
-        if array.dtype.kind == "U" and array.size:
+        if array.dtype.kind == "U":
             self._text.spend(array.nbytes)
-            self._add_value(path, array.tolist())
-        elif array.dtype.kind == "U":
-            self._add_value(path, [])
+            self._add_value(path, array.tolist() if array.size else [])
         elif isinstance(array, np.generic) and array.dtype.kind != "c":
             self._add_value(path, array.item())
         else:

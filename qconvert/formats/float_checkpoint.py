@@ -1,7 +1,6 @@
 """Reads the tensors of a checkpoint that need not hold a quantized model, without running code from it."""
 
 import re
-from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from qconvert.errors import Unsupported
 from qconvert.formats import artifact
 from qconvert.formats.checkpoint import is_quantized, models_by_key
 from qconvert.formats.containers import Container, open_container
-from qconvert.formats.decoder import Decoder, ForeignObject
+from qconvert.formats.decoder import Decoder
 from qconvert.formats.files import is_safetensors, reading
 from qconvert.formats.flat_entries import FlatEntries, flat_entries, flat_other_entries
 from qconvert.formats.other_entries import restored
@@ -18,7 +17,7 @@ from qconvert.formats.package import Package, is_package
 from qconvert.formats.pickled_module import flatten_module, module_state
 from qconvert.formats.pt2_container import is_pt2
 from qconvert.formats.records import ORDERED_DICT
-from qconvert.formats.state_dict import named_entries
+from qconvert.formats.state_dict import decoded_entries, named_entries
 from qconvert.formats.tensor_files import read_values
 from qconvert.messages import listed
 from qconvert.model import Model
@@ -51,7 +50,10 @@ def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
         models, decoder = models_by_key(open_container(file).unpickle()), Decoder()
         if any(map(is_quantized, models.values())):
             raise Unsupported("it is quantized", remedy)
-        return {key: _state_dict(saved, decoder) for key, saved in models.items()}
+        return {
+            key: decoded_entries(saved, decoder) if module_state(saved) is None else flatten_module(saved, decoder)[0]
+            for key, saved in models.items()
+        }
 
 
 def is_torchscript(path: Path) -> bool:
@@ -66,16 +68,6 @@ def _checkpoint(file: BufferedReader) -> Container | None:
     if is_package(file):
         return None if (package := Package(file)).scripted_models() else package
     return None if (container := open_container(file)).is_archive else container
-
-
-def _state_dict(saved: Any, decoder: Decoder) -> dict[str, Any]:
-    if module_state(saved) is not None:
-        return flatten_module(saved, decoder)[0]
-    entries = {}
-    for name, value in named_entries(saved).items():
-        with suppress(ForeignObject):  # a checkpoint may hold objects of any class beside its tensors
-            entries[name] = decoder.decode(value, name)
-    return entries
 
 
 def _from_records(saved: Any, key: str | None) -> FlatEntries:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qconvert import limits
-from qconvert.errors import BadFile
+from qconvert.errors import BadFile, QconvertError
 from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.encoder import Encoder
@@ -25,6 +25,7 @@ PREFIX = "checkpoint/"  # the names of these tensors in an artifact start with t
 # An array of up to this many bytes, such as an optimizer's step, is written in the JSON, like a number.
 INLINE_BYTES = 64
 LONGEST_INLINE_TEXT = 1024
+PARTS = ("saved", "among_weights", "attributes")  # the fields of a `Checkpoint` that an artifact stores
 RECORD_PARTS = {"args": tuple, "kwargs": dict, "items": list, "entries": dict, "state": Any}
 
 
@@ -38,14 +39,18 @@ class Checkpoint:
     attributes: dict[str, Any] = field(default_factory=dict)  # a pickled module's that no state dict has, by path
 
 
-def described(checkpoint: Checkpoint) -> OtherEntries | None:
-    """All but the model itself. None if there is nothing else."""
+def kept_entries(checkpoint: Checkpoint, key: str) -> OtherEntries | None:
+    """Returns everything but the model under `key`, or None if the file holds nothing else."""
     if checkpoint.saved is checkpoint.model and not checkpoint.among_weights and not checkpoint.attributes:
         return None
     writer = _EntryWriter(checkpoint.model)
-    parts = {name: writer.value(getattr(checkpoint, name), "") for name in ("saved", "among_weights", "attributes")}
-    others = OtherEntries(parts, writer.tensors)
-    restored(others, ORDERED_DICT())  # raises for a damaged pickle that could not be given back
+    try:
+        others = OtherEntries({name: writer.value(getattr(checkpoint, name), "") for name in PARTS}, writer.tensors)
+        restored(others, ORDERED_DICT())  # raises for a damaged pickle that could not be given back
+    except QconvertError as error:
+        error.cause = f"its other entries cannot be kept: {error.cause}"
+        error.remedy += f" Or take the model alone with --key {key!r}, and keep this file."
+        raise
     return others
 
 
@@ -54,9 +59,7 @@ def restored(others: OtherEntries | None, model: Record) -> Checkpoint:
     if others is None:
         return Checkpoint(model, model)
     reader = _EntryReader(others.tensors, model)
-    saved, among_weights, attributes = (
-        reader.value(entry(others.described, name)) for name in ("saved", "among_weights", "attributes")
-    )
+    saved, among_weights, attributes = (reader.value(entry(others.described, name)) for name in PARTS)
     checked((among_weights, attributes), tuple[dict[Any, Any], dict[str, Any]], "the checkpoint")
     return Checkpoint(saved, model, among_weights, attributes)
 

@@ -2,14 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
 from qconvert.errors import BadFile, Unsupported
-from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, storage_fields
+from qconvert.formats.containers import Storage, ZipContainer, ZipMembers, open_zip
 from qconvert.formats.files import head
 from qconvert.formats.records import Global, Record, Vocabulary, named_children, unpickle
+from qconvert.messages import listed
+from qconvert.model.arrays import require
+from qconvert.model.checks import fits
 from qconvert.model.tree import Model, join, unused_name
 
 MARKER = ".data/extern_modules"
@@ -29,16 +31,16 @@ class Package(ZipContainer):
     chosen: Record
 
     def __init__(self, file: io.BufferedReader) -> None:
-        self._zip = open_zip(file)
-        names = [name for name in self._zip.namelist() if not is_ignored_member(name)]
-        top = min((name.removesuffix(MARKER) for name in names if name.endswith(MARKER)), key=len, default="")
-        self.members = {name[len(top) :]: self._zip.getinfo(name) for name in names if name.startswith(top)}
+        ZipMembers.__init__(self, file)
         self._storages: dict[tuple[str, str], Storage] = {}
         self._reduced: dict[Any, Record] = {}
         self.vocabulary = Vocabulary()
         pickles = [name for name in self.members if not name.startswith(".data/") and self._is_pickle(name)]
         limits.PICKLE_BYTES.check(sum(self.members[name].file_size for name in pickles))
         self._resources = {name: self._unpickled(name) for name in pickles}
+
+    def _top_folder(self) -> str:
+        return min((name.removesuffix(MARKER) for name in self.names if name.endswith(MARKER)), key=len, default="")
 
     def files(self) -> dict[str, bytes]:
         """The Python source, and what `save_text` and `save_binary` added."""
@@ -48,8 +50,18 @@ class Package(ZipContainer):
     def scripted_models(self) -> dict[str, Record]:
         """Each scripted model by its key. The one argument of its record is its folder."""
         models: dict[str, Record] = {}
-        for path, record in _scripted(self._resources):
-            models[unused_name(path, models)] = record
+        pending, seen = [(name, value, 0) for name, value in reversed(self._resources.items())], set()
+        while pending:
+            path, value, depth = pending.pop()
+            if id(value) in seen or not isinstance(value, dict | list | tuple | Record):
+                continue
+            seen.add(id(value))
+            limits.NESTING.check(depth)
+            if isinstance(value, Record) and value.name == SCRIPT_MODULE:
+                require(fits(value.args, tuple[str]), "it is damaged: a scripted module has no number")
+                models[unused_name(path, models)] = value
+                continue
+            pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named_children(value))]
         return models
 
     def choose(self, key: str | None) -> str | None:
@@ -58,7 +70,7 @@ class Package(ZipContainer):
             return None
         if key not in models and (key is not None or len(models) > 1):
             cause = "it holds several models" if key is None else f"it has no scripted model under the key {key!r}"
-            raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, list(models)[:20]))}.")
+            raise Unsupported(cause, f"Choose one with --key: {listed(map(repr, models), 20)}.")
         key = key or next(iter(models))
         self.chosen = models[key]
         self.members = {name: each for name, each in self.members.items() if name.startswith((".data/", "byteorder"))}
@@ -103,10 +115,7 @@ class Package(ZipContainer):
                 identity = ("storage", kind, f"{number}.storage", *rest)
             case ("reduce_package", *_):
                 raise BadFile("it is damaged: a pickle refers to an object that is malformed")
-        kind, key, location, count = storage_fields(identity)
-        member, is_big_endian = f".data/{key}", "byteorder" in self.members and self.read("byteorder") == b"big"
-        made = Storage(kind, member, location, count, lambda: self.read(member) if count else b"", is_big_endian)
-        return self._storages.setdefault((key, kind.name if count == 0 else ""), made)
+        return self._storage(".data", self._storages, identity)
 
 
 def drop_others_constants(model: Model) -> None:
@@ -114,20 +123,3 @@ def drop_others_constants(model: Model) -> None:
     assert model.program is not None
     used = set(re.findall(r"CONSTANTS\.c(\d+)", "\n".join(model.program.texts.values())))
     model.constants = [value if str(index) in used else 0 for index, value in enumerate(model.constants)]
-
-
-def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, Record]]:
-    """The key and the record of each scripted module, also within containers and other objects."""
-    pending, seen = [(name, value, 0) for name, value in reversed(resources.items())], set()
-    while pending:
-        path, value, depth = pending.pop()
-        if id(value) in seen or not isinstance(value, dict | list | tuple | Record):
-            continue
-        seen.add(id(value))
-        limits.NESTING.check(depth)
-        if isinstance(value, Record) and value.name == SCRIPT_MODULE:
-            if len(value.args) != 1 or not isinstance(value.args[0], str):
-                raise BadFile("it is damaged: a scripted module has no number")
-            yield path, value
-            continue
-        pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named_children(value))]

@@ -76,16 +76,14 @@ def read_pt2(path: Path) -> Pt2Program:
         return program
 
 
-def schema_of(container: Pt2Container) -> int:
-    version = entry(entry(container.program, "schema_version", dict), "major", int)
-    if not OLDEST_SCHEMA <= version <= NEWEST_SCHEMA:
-        cause = f"it is a torch.export program of schema {version}, and qconvert reads 7 and 8 (torch 2.5 and later)"
+def check_schema(schema: int) -> None:
+    if not OLDEST_SCHEMA <= schema <= NEWEST_SCHEMA:
+        cause = f"it is a torch.export program of schema {schema}, and qconvert reads 7 and 8 (torch 2.5 and later)"
         raise Unsupported(cause, "Run it in the torch that saved it.")
-    return version
 
 
 def read_program(container: Pt2Container) -> Pt2Program:
-    schema_of(container)
+    check_schema(container.schema)
     module = entry(container.program, "graph_module", dict)
     graph, signature = entry(module, "graph", dict), entry(module, "signature", dict)
     bounds = entry(container.program, "range_constraints", dict[str, dict[str, Any]])

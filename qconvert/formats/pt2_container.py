@@ -13,11 +13,11 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.errors import BadFile, Unsupported, summary
-from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, read_member
+from qconvert.formats.containers import Storage, ZipContainer, ZipMembers, is_ignored_member, open_zip
 from qconvert.formats.decoder import Decoder
 from qconvert.formats.files import head
 from qconvert.formats.records import Global, mapping
-from qconvert.model.arrays import Array, named_dtype, require
+from qconvert.model.arrays import Array, named_dtype
 from qconvert.model.checks import checked, entry
 from qconvert.script.values import DTYPE_NAMES
 
@@ -51,21 +51,16 @@ def _top_folder(names: list[str]) -> str | None:
     return None if name == "data.pkl" else top
 
 
-class Pt2Container:
+class Pt2Container(ZipMembers):
     """`members` has the names of today's layout, without the top folder."""
 
     kind = "PT2 archive"
 
     def __init__(self, file: io.BufferedReader) -> None:
-        self._zip = open_zip(file)
-        top = _top_folder(self._zip.namelist()) or ""
-        found = {
-            each.filename.removeprefix(top): each
-            for each in self._zip.infolist()
-            if each.filename.startswith(top) and not is_ignored_member(each.filename)
-        }
-        self.is_flat = FLAT_PROGRAM in found
-        self.members = {_todays_name(name) if self.is_flat else name: each for name, each in found.items()}
+        super().__init__(file)
+        self.is_flat = FLAT_PROGRAM in self.members
+        if self.is_flat:
+            self.members = {_todays_name(name): member for name, member in self.members.items()}
         if PROGRAM not in self.members:
             if any(name.startswith("data/aotinductor/") for name in self.members):
                 remedy = "Give a .pt2 that torch.export.save wrote, or run this one in torch."
@@ -77,15 +72,16 @@ class Pt2Container:
         self._entries: dict[str, dict[str, Any]] = {}
         self._storages: dict[str, Storage] = {}
 
-    def read(self, name: str, limit: limits.Limit | None = None) -> bytes:
-        require(name in self.members, f"its member {name} is missing")
-        if limit:
-            limit.check(self.members[name].file_size)
-        return read_member(self._zip, self.members[name])
+    def _top_folder(self) -> str:
+        return _top_folder(self.names) or ""
 
     @cached_property
     def program(self) -> dict[str, Any]:
         return self._json(PROGRAM)
+
+    @property
+    def schema(self) -> int:
+        return entry(entry(self.program, "schema_version", dict), "major", int)
 
     def is_pickled(self, folder: str) -> bool:
         return f"data/{folder}/model.pt" in self.members
@@ -103,7 +99,7 @@ class Pt2Container:
     def tensor(self, folder: str, name: str) -> Array:
         saved = entry(self.entries(folder), name)
         if not self.is_pickled(folder):
-            member = f"data/{folder}/{entry(checked(saved, dict, 'a tensor'), 'path_name', str)}"
+            member = tensor_member(folder, saved)
             if not entry(saved, "use_pickle", bool):
                 return self._raw(member, entry(saved, "tensor_meta", dict))
             saved = self._unpickled(member)
@@ -119,14 +115,24 @@ class Pt2Container:
         return ZipContainer(content).unpickle() if content.getbuffer().nbytes else {}
 
     def _raw(self, member: str, meta: dict[str, Any]) -> Array:
-        def number(size: Any) -> int:
-            return entry(checked(size, dict, "a size"), "as_int", int)
-
         named(LAYOUTS, entry(meta, "layout"))
         made = Storage(Global("torch", "UntypedStorage"), member, "cpu", 0, lambda: self.read(member))
-        shape, strides = (tuple(map(number, entry(meta, key, list))) for key in ("sizes", "strides"))
-        offset, dtype = number(entry(meta, "storage_offset")), named_dtype(named(DTYPES, entry(meta, "dtype")))
-        return self._decoder._view(self._storages.setdefault(member, made), offset, shape, strides, dtype)
+        dtype = named_dtype(named(DTYPES, entry(meta, "dtype")))
+        return self._decoder._view(self._storages.setdefault(member, made), *raw_layout(meta), dtype)
+
+
+def tensor_member(folder: str, described: Any) -> str:
+    return f"data/{folder}/{entry(checked(described, dict, 'a tensor'), 'path_name', str)}"
+
+
+def raw_layout(meta: dict[str, Any]) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """Returns a raw tensor's offset, shape and strides."""
+
+    def number(size: Any) -> int:
+        return entry(checked(size, dict, "a size"), "as_int", int)
+
+    shape, strides = (tuple(map(number, entry(meta, key, list))) for key in ("sizes", "strides"))
+    return number(entry(meta, "storage_offset")), shape, strides
 
 
 def config_of(folder: str) -> str:

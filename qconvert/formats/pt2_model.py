@@ -7,7 +7,6 @@ from typing import Any
 from qconvert.errors import BadFile, QconvertError
 from qconvert.folding import folded_graphs
 from qconvert.folding.graphs import GET_ITEM, MethodInput, ModelGraphs, NodeRecorder
-from qconvert.formats.containers import extra_files
 from qconvert.formats.files import reading
 from qconvert.formats.pt2_archive import LAYER_OUTPUT, Pt2Program, read_program
 from qconvert.formats.pt2_calls import add_graph
@@ -76,7 +75,7 @@ def read_model(container: Pt2Container) -> Model:
     result = signature.result([each for index, each in enumerate(outputs) if index not in program.written])
     emit.finish("forward", parameters, result)
     model = folded_graphs(graphs, Origin(container.kind, FORM))
-    model.extra_files = extra_files(container)
+    model.extra_files = container.extra_files()
     return model
 
 

@@ -15,10 +15,10 @@ from qconvert.errors import Unsupported, about
 from qconvert.folding import folded_program
 from qconvert.formats import artifact
 from qconvert.formats.archive import read_archive
-from qconvert.formats.checkpoint import kept_entries, read_checkpoint
-from qconvert.formats.containers import Container, StreamContainer, ZipContainer, extra_files, open_container
+from qconvert.formats.checkpoint import read_checkpoint
+from qconvert.formats.containers import Container, StreamContainer, ZipContainer, open_container
 from qconvert.formats.files import is_safetensors, name_of, reading, remaining_bytes
-from qconvert.formats.other_entries import Checkpoint
+from qconvert.formats.other_entries import Checkpoint, kept_entries
 from qconvert.formats.package import Package, drop_others_constants, is_package
 from qconvert.formats.pt2_container import Pt2Container, is_pt2
 from qconvert.formats.pt2_model import read_model
@@ -83,7 +83,7 @@ def _read_container(container: Container | Pt2Container, path: Path, key: str | 
     else:
         model = read_checkpoint(container, key, whole)
     if whole and isinstance(container, ZipContainer):
-        model.extra_files = container.added_files() | extra_files(container)
+        model.extra_files = container.added_files() | container.extra_files()
     if whole and isinstance(container, StreamContainer) and container.unread_bytes:
         raise Unsupported(
             f"{container.unread_bytes:,} more bytes follow the saved object, as from a second torch.save to the file",

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,15 @@ def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, in
 def named_entries(saved: Any) -> Entries:
     """A state dict's entries, without the settings that some libraries keep in it under tuples or numbers."""
     return {key: value for key, value in (mapping(saved) or {}).items() if isinstance(key, str)}
+
+
+def decoded_entries(saved: Any, decoder: Decoder) -> Entries:
+    """Decodes a state dict's entries, and skips those that hold an object of an unknown class."""
+    entries = {}
+    for name, value in named_entries(saved).items():
+        with suppress(ForeignObject):
+            entries[name] = decoder.decode(value, name)
+    return entries
 
 
 def saved_metadata(saved: Any) -> dict[Any, Any]:

@@ -78,7 +78,9 @@ def _read(file: BufferedReader, path: Path) -> dict[str, Any]:
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return {"arr_0": _npy(file.read())}
     if is_safetensors(file):
-        return in_natural_order(_safetensors(path))  # the format keeps no order
+        with checked_safetensors(path) as opened:
+            names = opened.keys()
+            return in_natural_order({name: opened.get_tensor(name) for name in names})  # the format keeps no order
     if start.startswith(b"PK"):
         archive = open_zip(file)
         if all(name.endswith(".npy") for name in archive.namelist()):
@@ -108,12 +110,6 @@ def in_natural_order(values: dict[str, Any]) -> dict[str, Any]:
     """Sorted by name, with `x2` before `x10`."""
     padded = {name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in values}
     return {name: values[name] for name in sorted(values, key=padded.__getitem__)}
-
-
-def _safetensors(path: Path) -> dict[str, Array]:
-    with checked_safetensors(path) as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names}
 
 
 @contextmanager
@@ -148,9 +144,8 @@ def npy_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool, n
 def array_in(content: Any, offset: int, shape: tuple[int, ...], fortran_order: bool, dtype: np.dtype[Any]) -> Array:
     """A view of a buffer."""
     try:
-        return np.frombuffer(content, dtype, math.prod(shape), offset).reshape(
-            shape, order="F" if fortran_order else "C"
-        )
+        elements = np.frombuffer(content, dtype, math.prod(shape), offset)
+        return elements.reshape(shape, order="F" if fortran_order else "C")
     except ValueError as error:  # too many axes, or an empty array whose other sizes are huge
         raise BadFile(f"an array's header is damaged ({summary(error)})") from error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from qconvert.engines import ENGINES
 from qconvert.errors import Unsupported, about
 from qconvert.formats import artifact
-from qconvert.formats.containers import StreamContainer, ZipContainer, open_container
+from qconvert.formats.containers import StreamContainer, ZipContainer, ZipMembers, open_container
 from qconvert.formats.files import is_safetensors, is_same_file, reading
 from qconvert.formats.package import is_package
 from qconvert.formats.pt2_container import Pt2Container, is_pt2
@@ -65,10 +65,10 @@ def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, Rep
         contents, report = migrate_checkpoint(container, conv_version)
     if isinstance(container, ZipContainer):
         leftovers.copy_other_members(container, contents, report)
-    if isinstance(container, ZipContainer | Pt2Container):
-        leftovers.check_top_folder(file, container, report)
+    if isinstance(container, ZipMembers):
+        leftovers.check_top_folder(container, report)
     elif isinstance(container, StreamContainer):
-        leftovers.check_stream(file, container, report)
+        leftovers.check_stream(container, report)
     report.changes = Counter(dict(sorted((+report.changes).items())))
     return contents, report
 

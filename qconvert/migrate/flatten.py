@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import Unsupported
-from qconvert.formats.pickled_module import CLASSES_WITHOUT_STATE, OUTPUT_TYPES, output_array
+from qconvert.formats.pickled_module import CLASSES_WITHOUT_STATE, OUTPUT_TYPES, output_array, reduces_range
 from qconvert.formats.state_dict import LINEAR_VERSION, PACKED_LINEAR, REDUCE_RANGE_VERSION, Entries, current_versions
+from qconvert.messages import listed
 from qconvert.migrate.folded import is_folded
 from qconvert.model import Convolution, HalfLinear, Layer, Linear, Model, Origin, RecurrentCell
 from qconvert.model.arrays import require
@@ -40,7 +41,7 @@ def flatten_program(model: Model) -> Model:
         versions |= {} if version is None else {path: version}
         missing_qparams += [path] * lacks_qparams
     if missing_qparams:
-        names = missing_qparams[0] + (f" and {len(missing_qparams) - 1} more" if missing_qparams[1:] else "")
+        names = listed(missing_qparams, 1)
         raise Unsupported(f"the scale and zero point of {names} are missing: tracing left them out", REMEDY)
     return Model(Instance("", attributes), Origin("", ""), versions=current_versions(attributes, versions))
 
@@ -58,7 +59,7 @@ def module_entries(module: Instance, declared: ScriptClass) -> tuple[Entries, in
 
 
 def _weights(module: Instance, declared: ScriptClass) -> Entries:
-    listed = {*declared.listed("__parameters__"), *declared.listed("__buffers__")}
+    saved = {*declared.listed("__parameters__"), *declared.listed("__buffers__")}
     has_buffer_list = "__buffers__" in declared.constants  # before 1.6, a buffer looks like any other tensor
     own: Entries = {}
     for name, value in module.attributes.items():
@@ -66,7 +67,7 @@ def _weights(module: Instance, declared: ScriptClass) -> Entries:
             own |= {f"{name}.{index}.param": cell for index, cell in enumerate(_cells(value))}
         elif name == "_packed_params" and isinstance(value, Linear) and "in_features" in module.attributes:
             own[PACKED_LINEAR] = value  # torch 1.3 had no LinearPackedParams submodule
-        elif isinstance(value, Layer) or (isinstance(value, np.ndarray) and (name in listed or not has_buffer_list)):
+        elif isinstance(value, Layer) or (isinstance(value, np.ndarray) and (name in saved or not has_buffer_list)):
             own[name] = value
     return own
 
@@ -115,7 +116,7 @@ def _output_qparams(module: Instance, declared: ScriptClass) -> dict[str, Any]:
 
 def _reduces_range(module: Instance, declared: ScriptClass) -> bool:
     if "version" in module.attributes:
-        return (entry(module.attributes, "version", int | None) or 0) >= REDUCE_RANGE_VERSION
+        return reduces_range(module.attributes)
     calls = (call for call in _quantized_calls(declared) if str(operator_name(call)).endswith("_dynamic"))
     return any(getattr(call.args[-1], "value", None) is True for call in calls if call.args)
 

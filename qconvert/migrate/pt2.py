@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qconvert.errors import BadFile, Unsupported
-from qconvert.formats.containers import Storage
-from qconvert.formats.pt2_archive import NEWEST_SCHEMA, schema_of
+from qconvert.formats.containers import VERSION_MEMBERS, Storage
+from qconvert.formats.pt2_archive import NEWEST_SCHEMA, check_schema
 from qconvert.formats.pt2_container import (
     DTYPES,
     FOLDERS,
@@ -29,12 +29,13 @@ from qconvert.model.checks import entry
 
 RAW_NAMES = {"weights": "weight_{}", "constants": "tensor_{}"}
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
-REWRITTEN = ("version", "byteorder", ".data/version")  # the zip writer makes these anew
+REWRITTEN = ("byteorder", *VERSION_MEMBERS)  # the zip writer makes these anew
 NEEDS_IMPORT = "torch loads its quantized_decomposed operators only after `import torchao.quantization.pt2e`."
 
 
 def migrate_pt2(container: Pt2Container) -> tuple[ZipContents, Report]:
-    report, schema = Report(), schema_of(container)
+    report, schema = Report(), container.schema
+    check_schema(schema)
     pickled = [folder for folder in FOLDERS if container.is_pickled(folder)]
     replaced = {*REWRITTEN, *(f"data/{folder}/model.pt" for folder in pickled)}
     members = {name: container.read(name) for name in container.members if name not in replaced}

@@ -47,13 +47,10 @@ class Usage:
 
     def calls(self, wanted: Callable[[ast.Call], bool], position: int) -> Iterator[tuple[ast.Call, list[Any]]]:
         """Yield each matching call, and its argument `position` in each instance (None if computed at run time)."""
-        for method in self.declared.methods.values():
-            nodes = list(ast.walk(method))
-            variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
-            for call in nodes:
-                if isinstance(call, ast.Call) and wanted(call) and position < len(call.args):
-                    path = _path(call.args[position], variables)
-                    yield call, [self._value(instance, path) for instance in self.instances]
+        for call, variables in _calls(self.declared):
+            if wanted(call) and position < len(call.args):
+                path = _path(call.args[position], variables)
+                yield call, [self._value(instance, path) for instance in self.instances]
 
     def constant(self, path: list[str]) -> Any:
         """The constant at a path such as ["CONSTANTS", "c3"]."""
@@ -147,18 +144,13 @@ CLASS_RULES = {
 def check_recurrent_weights(model: Model) -> None:
     """Reject an LSTM traced by torch 1.3. Its constants hold pointers in place of weights, so nothing can run it."""
     assert model.program
-    if any(PAIRED in source.text for source in model.program.sources.values()):
-        for usage in _usages(model, model.program):
-            _check_recurrent_weights(usage)
-
-
-def _check_recurrent_weights(usage: Usage) -> None:
-    for method in usage.declared.methods.values() if PAIRED in usage.declared.source.text else ():
-        nodes = list(ast.walk(method))
-        variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
-        calls = (node for node in nodes if isinstance(node, ast.Call) and dotted(node.func) == PAIRED)
-        for given in (call.args[0] for call in calls if call.args):
-            paths = [_path(item, variables) for item in getattr(variables.get(dotted(given), given), "elts", [])]
+    if not any(PAIRED in source.text for source in model.program.sources.values()):
+        return
+    for usage in _usages(model, model.program):
+        for call, variables in _calls(usage.declared) if PAIRED in usage.declared.source.text else ():
+            given = call.args[0] if dotted(call.func) == PAIRED and call.args else None
+            items = getattr(variables.get(dotted(given), given), "elts", []) if given else []
+            paths = [_path(item, variables) for item in items]
             if len(paths) >= 2 and all(path[0] == "CONSTANTS" for path in paths):
                 ih, hh = map(usage.constant, paths[:2])
                 RecurrentCell(ih, hh, reduce_range=False)  # raises unless both are linear layers
@@ -192,6 +184,14 @@ def _usages(model: Model, program: Program) -> list[Usage]:
         unused = Usage(program.class_named(instance.class_name), [], model.constants)
         usages.setdefault(instance.class_name, unused).instances.append(instance)
     return list(usages.values())
+
+
+def _calls(declared: ScriptClass) -> Iterator[tuple[ast.Call, dict[str | None, ast.expr]]]:
+    """Yields each call in a class, with the expression that its method assigns to each variable."""
+    for method in declared.methods.values():
+        nodes = list(ast.walk(method))
+        variables = {dotted(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+        yield from ((node, variables) for node in nodes if isinstance(node, ast.Call))
 
 
 def _path(node: ast.expr, variables: dict[str | None, ast.expr]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from qconvert.formats import states
 from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
+from qconvert.messages import listed
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Report:
     def note_devices(self, storages: Iterable[Storage]) -> None:
         """Report tensors that move to the CPU. All are saved for the CPU, so that any machine can load the file."""
         if devices := sorted({storage.location for storage in storages} - {"cpu"}):
-            self.lose(f"the device of the tensors on {', '.join(devices[:8])}: they now load on the CPU")
+            self.lose(f"the device of the tensors on {listed(devices)}: they now load on the CPU")
 
     def count_convolutions(self, decoder: Decoder, wanted_version: int) -> None:
         """Recount old convolution states: the reader compared versions with the default, not with `wanted_version`."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.errors import Unsupported, about
-from qconvert.formats.decoder import Decoder, ForeignObject
+from qconvert.formats.decoder import Decoder
 from qconvert.formats.encoder import Encoder
 from qconvert.formats.other_entries import restored
 from qconvert.formats.pickled_graph import without_own_program
@@ -15,6 +15,7 @@ from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping
 from qconvert.formats.state_dict import (
     PACKED_LINEAR,
     Entries,
+    decoded_entries,
     gather_layers,
     module_versions,
     named_entries,
@@ -79,7 +80,7 @@ def new_state_dict(model: Model, conv_version: int) -> tuple[Record, Report]:
 def migrated_state_dict(saved: Any, decoder: Decoder, conv_version: int, report: Report) -> Record:
     """Update the layers' keys and `_metadata` in a saved state dict. Every other entry is kept as it was read."""
     records, metadata = named_entries(saved), saved_metadata(saved)
-    values = {key: _decoded(record, key, decoder) for key, record in records.items()}
+    values = dict.fromkeys(records) | decoded_entries(saved, decoder)  # an unknown object keeps its place, as None
     attributes, versions = gather_layers(values, module_versions(metadata), decoder)
     Model(Instance("", attributes), Origin("", ""))  # raises if invalid
 
@@ -106,13 +107,6 @@ def migrated_state_dict(saved: Any, decoder: Decoder, conv_version: int, report:
     kind = saved if state else ORDERED_DICT()
     state = {**(state or {}), "_metadata": Record(ORDERED_DICT, (), entries=metadata)}
     return Record(kind.maker, kind.args, kind.is_new, kind.kwargs, kind.items, entries, state)
-
-
-def _decoded(record: Any, key: str, decoder: Decoder) -> Any:
-    try:
-        return decoder.decode(record, key)
-    except ForeignObject:
-        return None
 
 
 def state_dict_entries(key: str, value: Any, encoder: Encoder) -> Iterator[tuple[str, Any]]:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from qconvert import limits
+from qconvert.errors import BadFile
 from qconvert.formats import wrong_format
-from qconvert.formats.containers import STREAM_START, ZIP_ERRORS
+from qconvert.formats.containers import STREAM_START, ZIP_ERRORS, open_member
 from qconvert.formats.files import head
 from qconvert.scan import commands
 from qconvert.scan.commands import Command
@@ -39,10 +40,8 @@ def _holding_model(kind: str, member: str, command: Command) -> Finding:
 def examine_ordinary_zip(archive: zipfile.ZipFile) -> Finding | NoModel:
     for member in archive.infolist():
         if is_named_as_model(member.filename):
-            # Only deflate can be stopped after a few bytes. Of any other member, only the name is known.
-            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not member.flag_bits & 1
-            with suppress(*ZIP_ERRORS):
-                if is_plain and not MODEL_START.match(archive.open(member).read(START_BYTES)):
+            with suppress(BadFile, *ZIP_ERRORS):  # if the member cannot be opened, its name has to decide
+                if not MODEL_START.match(open_member(archive, member).read(START_BYTES)):
                     continue
             return _holding_model("zip file", member.filename, commands.UNZIP)
     return NoModel.OTHER

@@ -24,13 +24,12 @@ from qconvert.scan.findings import NEWEST_TORCH, Finding, NoModel, Status, unrea
 QUANTIZED_TENSOR = Global("torch._utils", "_rebuild_qtensor")
 
 
-def examine_checkpoint(container: Container, zip_fault: str | None = None) -> Finding | NoModel:
-    """`zip_fault` is why torch does not open the zip file, whatever it holds."""
+def examine_checkpoint(container: Container) -> Finding | NoModel:
     try:
         saved = container.unpickle()
         if isinstance(container, ZipContainer):
             _check_storages(container)
-        models, obstacle = models_by_key(saved), zip_fault or _obstacle(container)
+        models, obstacle = models_by_key(saved), _obstacle(container)
         if not models and (not container.storages or _is_data(saved)):
             return NoModel.STRANDED_DATA if obstacle else NoModel.DATA
         if isinstance(container, StreamContainer) and container.unread_bytes:
@@ -58,6 +57,8 @@ def examine_package(package: Package) -> Finding:
 def _obstacle(container: Container) -> str | None:
     if not isinstance(container, ZipContainer):
         return "torch.load with weights_only=True refuses the format from before torch 1.6"
+    if fault := container.zip_fault():
+        return fault
     refused = weights_only.refused(container.vocabulary)
     if refused and refused.startswith("torchao."):
         return f"torch.load refuses {refused}, until torchao is imported"

@@ -10,7 +10,6 @@ from qconvert.errors import BadFile, QconvertError
 from qconvert.formats.containers import ZIP_ERRORS
 from qconvert.scan.findings import Examiner, Finding, NoModel, unreadable
 
-PRODUCER = b"qconvert"
 NEW_STATE_PREFIX = b"next_"  # `export` returns the new value of the state input x as next_x
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from qconvert import limits
 from qconvert.errors import Unsupported
 from qconvert.formats.pt2_archive import NEWEST_SCHEMA, OLDEST_SCHEMA
-from qconvert.formats.pt2_container import DTYPES, FOLDERS, PROGRAM, Pt2Container
+from qconvert.formats.pt2_container import DTYPES, FOLDERS, PROGRAM, Pt2Container, raw_layout, tensor_member
 from qconvert.formats.pt2_higher_order import old_nodes
 from qconvert.formats.pt2_model import is_own_export
 from qconvert.messages import listed
 from qconvert.model.arrays import named_dtype, require
-from qconvert.model.checks import checked, entry
+from qconvert.model.checks import entry
 from qconvert.scan.commands import MIGRATE_PT2, PACK
 from qconvert.scan.findings import NEWEST_TORCH, Finding
 
@@ -23,8 +23,10 @@ BUILT_IN = """aten prim prims higher_order export inductor mkl mkldnn onednn pro
 rngprims sparse c10d _c10d_functional _c10d_functional_autograd""".split()
 
 
-def examine_pt2(container: Pt2Container, zip_fault: str | None) -> Finding:
-    schema = entry(entry(container.program, "schema_version", dict), "major", int)
+def examine_pt2(container: Pt2Container) -> Finding:
+    schema, zip_fault = container.schema, container.zip_fault()
+    if container.is_flat:
+        zip_fault = "torch does not find its members within a folder" if container.top else None
     used = set(OPERATOR_NAMESPACE.findall(container.read(PROGRAM, limits.PICKLE_BYTES)))
     foreign = sorted({name.decode() for name in used}.difference(BUILT_IN))
     if not OLDEST_SCHEMA <= schema <= NEWEST_SCHEMA:
@@ -59,7 +61,7 @@ def _has_pickled_tensor(container: Pt2Container) -> bool:
             continue
         require(not container.is_flat, f"the member with its {folder} is missing")
         for described in container.entries(folder).values():
-            member = f"data/{folder}/{entry(checked(described, dict, 'a tensor'), 'path_name', str)}"
+            member = tensor_member(folder, described)
             require(member in container.members, f"its member {member} is missing")
             if entry(described, "use_pickle", bool):
                 is_pickled = True
@@ -73,9 +75,6 @@ def _stored_bytes(meta: dict[str, Any]) -> int:
     """The fewest bytes that the tensor's storage needs. A value of an uncommon dtype is taken for one byte."""
     if entry(entry(meta, "device", dict), "type", str) == "meta":
         return 0
-    sizes, strides = (
-        [entry(each, "as_int", int) for each in entry(meta, key, list[dict[str, Any]])] for key in ("sizes", "strides")
-    )
-    offset, dtype = entry(entry(meta, "storage_offset", dict), "as_int", int), entry(meta, "dtype", int)
+    (offset, sizes, strides), dtype = raw_layout(meta), entry(meta, "dtype", int)
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
     return 0 if 0 in sizes else (last + 1) * named_dtype(DTYPES.get(dtype, "uint8")).itemsize

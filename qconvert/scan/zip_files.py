@@ -1,16 +1,14 @@
 """Tells the zip files that torch writes from each other, and from ordinary ones, by the names of their members."""
 
 import re
-import zipfile
 from io import BufferedReader
 
 from qconvert import limits
 from qconvert.errors import BadFile, QconvertError
-from qconvert.formats.containers import ZipContainer, is_ignored_member, zip_errors
+from qconvert.formats.containers import VERSION_MEMBERS, ZipContainer, is_ignored_member, parse_zip
 from qconvert.formats.files import head
 from qconvert.formats.package import MARKER, Package
 from qconvert.formats.pt2_container import FLAT_PROGRAM, FORMAT, Pt2Container
-from qconvert.migrate.leftovers import VERSIONS, zip_fault
 from qconvert.scan.archives import ZIP_OF_TORCH, examine_ordinary_zip
 from qconvert.scan.checkpoints import examine_checkpoint, examine_package
 from qconvert.scan.commands import PACK
@@ -22,17 +20,16 @@ OLD_SCRIPT = "model.json"
 MARKS = {
     MARKER: (MARKER,),
     FLAT_PROGRAM: (FLAT_PROGRAM,),
-    FORMAT: ("archive_version", *VERSIONS),
-    "data.pkl": ("constants.pkl", "data/0", *VERSIONS),
-    OLD_SCRIPT: VERSIONS,
+    FORMAT: ("archive_version", *VERSION_MEMBERS),
+    "data.pkl": ("constants.pkl", "data/0", *VERSION_MEMBERS),
+    OLD_SCRIPT: VERSION_MEMBERS,
 }
 MARK = re.compile(rf"(.*/|)({'|'.join(map(re.escape, MARKS))})", re.DOTALL)
 
 
 def examine_zip(file: BufferedReader, name: str) -> Finding | NoModel:
     try:
-        with zip_errors("the zip file is truncated or damaged"):
-            archive = zipfile.ZipFile(file)
+        archive = parse_zip(file)
     except BadFile as error:
         is_model = is_named_as_model(name) or re.match(ZIP_OF_TORCH, head(file), re.DOTALL)
         return unreadable(error, "zip file") if is_model else NoModel.OTHER
@@ -56,13 +53,11 @@ def _examine_marked(file: BufferedReader, mark: str, names: list[str], top: str)
     if mark == OLD_SCRIPT:
         reason = f"neither {NEWEST_TORCH} nor qconvert loads it. Load and save it with torch 1.3, and scan that."
         return Finding("TorchScript of torch 1.2 or earlier", "stranded", reason)
-    if mark == FLAT_PROGRAM:
-        return examine_pt2(Pt2Container(file), "torch does not find its members within a folder" if top else None)
-    if mark == FORMAT:
-        if any(name.startswith(f"{top}data/aotinductor/") for name in names):
-            return Finding("AOTInductor package", "fine", "it is an export, compiled for one torch and one platform")
-        return examine_pt2(Pt2Container(file), zip_fault(names, top))
+    if mark == FORMAT and any(name.startswith(f"{top}data/aotinductor/") for name in names):
+        return Finding("AOTInductor package", "fine", "it is an export, compiled for one torch and one platform")
+    if mark in (FORMAT, FLAT_PROGRAM):
+        return examine_pt2(Pt2Container(file))
     container = ZipContainer(file)
     if container.is_archive:
         return Finding(container.kind, "stranded", f"{NEWEST_TORCH} loads no TorchScript", PACK)
-    return examine_checkpoint(container, zip_fault(names, top))
+    return examine_checkpoint(container)
