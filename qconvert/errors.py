@@ -64,7 +64,7 @@ def about(*, file: str | PathLike[str] | None = None, layer: str | None = None) 
 
 
 def summary(error: BaseException) -> str:
-    """The first line of another library's error."""
+    """Returns the first line of another library's error."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 

@@ -1,4 +1,4 @@
-"""Words the lists and counts in qconvert's messages, and keeps other libraries' messages from the user."""
+"""Formats the lists and counts in qconvert's messages, and hides other libraries' messages from the user."""
 
 import io
 import logging

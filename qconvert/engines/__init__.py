@@ -17,14 +17,14 @@ PREFERRED = ("x86", "fbgemm", "qnnpack", "cuda")
 
 
 def unsupported_layers(engine: Engine, layers: dict[str, Layer]) -> dict[str, str]:
-    """The layers that the engine does not support, each with the reason."""
+    """Returns the layers that the engine does not support, each with the reason."""
     return {name: reason for name, layer in layers.items() if (reason := engine.unsupported_reason(layer))}
 
 
 def choose_engine(model: Model, name: str | None = None, like_torch: str | None = None) -> Engine:
-    """The named engine, else the one an artifact was packed for, else the default for its layers.
+    """Returns the named engine, else the one that an artifact was packed for, else the default for the layers.
 
-    It rounds its inputs `like_torch`, else as an artifact was packed to.
+    The engine rounds float inputs like the release `like_torch`, or if that is None, like the artifact's release.
     """
     layers = model.layers
     name = name or model.engine or _default_engine(model, layers)
@@ -40,6 +40,6 @@ def choose_engine(model: Model, name: str | None = None, like_torch: str | None 
 
 
 def _default_engine(model: Model, layers: dict[str, Layer]) -> str:
-    """A model that shows that it was made for qnnpack gets that engine's rounding, as it did where it ran."""
+    """Prefers qnnpack for a model that was evidently made for it, so that it keeps the rounding it was tested with."""
     preferred = ("qnnpack", *PREFERRED) if is_made_for_qnnpack(model, layers) else PREFERRED
     return next(name for name in preferred if not unsupported_layers(ENGINES[name], layers))

@@ -33,7 +33,7 @@ class LayerSpec:
 
     @property
     def grouped_shape(self) -> tuple[int, ...]:
-        """(groups, out, in, *kernel), channels counted per group."""
+        """The shape (groups, out, in, *kernel), with channels counted per group."""
         groups = self.geometry.groups if self.geometry else 1
         first, second = self.shape[0] // groups, self.shape[1]
         return (groups, *((second, first) if self.transposed else (first, second)), *self.shape[2:])
@@ -66,10 +66,10 @@ class Engine(ABC):
     has_pooling_bugs = False  # whether stock torch pools with qnnpack's kernels, whose bugs `verify` reports
     # Which pairs of products stock torch sums in int16 without VNNI: any neighbours, or only within a kernel position.
     int16_pairs: Literal["neighbours", "within a tap"] | None = None
-    like_torch = DEFAULT_RELEASE  # the release of torch that it rounds float inputs as
+    like_torch = DEFAULT_RELEASE  # it rounds float inputs like this release of torch
 
     def like(self, version: str | None) -> "Engine":
-        """This engine as it is in that release of torch, or without one, as it is."""
+        """Returns a copy that rounds like the given release of torch, or this engine itself for None."""
         if version is None:
             return self
         engine = copy.copy(self)
@@ -85,24 +85,24 @@ class Engine(ABC):
 
     @abstractmethod
     def pack(self, layer: Dense) -> dict[str, Array]:
-        """`weight` in the engine's layout, and any precomputed sums that the engine's kernels need."""
+        """Returns `weight` in the engine's layout, and any precomputed sums that the engine's kernels need."""
 
     @abstractmethod
     def unpack(self, tensors: dict[str, Array], spec: LayerSpec) -> Array:
-        """The int8 weight in torch's axis order, from the result of `pack`."""
+        """Returns the int8 weight in torch's axis order, given the result of `pack`."""
 
     def rounding(self, layer: Dense | None = None) -> Rounding:
         """The rounding rule for this layer or, without a layer, for operators that have no weights."""
         return self.for_layer(layer).rounding_rule
 
     def input_rounding(self, dynamic_layer: Dense | None = None) -> ZeroPoint:
-        """Of this dynamic layer or, without a layer, of `quantize_per_tensor`."""
+        """Returns how this dynamic layer rounds its input or, without a layer, how `quantize_per_tensor` does."""
         found = input_rounding(self.like_torch)
         is_fbgemms = isinstance(dynamic_layer, Linear) and self.rounding(dynamic_layer) == "fbgemm"
         return found.fbgemm_dynamic if is_fbgemms else found.quantize
 
     def stored(self, values: Array) -> Array:
-        """int8 values in the engine's own integer type."""
+        """Converts int8 values to the engine's own integer type. `restored` converts them back."""
         return values
 
     def restored(self, values: Array) -> Array:
@@ -118,13 +118,13 @@ class Engine(ABC):
 
 
 def bias_in_accumulator_steps(layer: Dense | SparseLinear, input_scale: float) -> Array:
-    """Each channel's |bias| in units of the int32 accumulator. A value of 2**31 or more overflows."""
+    """Returns each channel's |bias| in units of the int32 accumulator. A value of 2**31 or more overflows."""
     bias = np.zeros(1) if layer.bias is None else np.abs(layer.bias)
     return bias / (np.resize(layer.weight.scale, len(bias)) * input_scale)
 
 
 def stored_weight(tensors: dict[str, Array], shape: tuple[int, ...], dtype: type = np.int8) -> Array:
-    """An artifact's weight, checked against the shape and dtype of the engine's layout."""
+    """Returns an artifact's weight, after checking it against the shape and dtype of the engine's layout."""
     weight = tensors["weight"]
     require(weight.shape == shape, "its weight does not have the shape that the manifest gives")
     require(weight.dtype == dtype, f"its weight is stored as {weight.dtype}")

@@ -37,7 +37,7 @@ class Cuda(Engine):
 
 
 def plain_weight(layer: Dense) -> Array:
-    """The weight as (groups, out, in, *kernel). A transposed convolution gives that of its plain equivalent."""
+    """Returns the weight as (groups, out, in, *kernel). A transposed convolution's kernel is flipped."""
     return _flipped(layer.grouped()) if isinstance(layer, Convolution) and layer.transposed else layer.grouped()
 
 

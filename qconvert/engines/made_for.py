@@ -1,4 +1,4 @@
-"""What shows that a model was made for qnnpack, although no file names its engine."""
+"""Guesses whether a model was made for qnnpack, since no file names its engine."""
 
 import ast
 import re
@@ -23,9 +23,9 @@ ZERO_POINT_ARGUMENTS = {
 
 
 def is_made_for_qnnpack(model: Model, layers: dict[str, Layer]) -> bool:
-    """False if the file would look the same for an x86 engine."""
+    """Returns False if a model made for an x86 engine could look the same."""
     dense = [layer for layer in layers.values() if isinstance(layer, Convolution | Linear)]
-    # These ran on float operators, or on torchao's, whatever the engine.
+    # Folded and torchao models never ran on an engine's kernels.
     if not dense or FOLDED in model.origin.upgrades or any(isinstance(layer, TorchaoLinear) for layer in dense):
         return False
     if model.origin.container == "mobile archive" or model.root.attributes.get("mobile_optimized") is True:

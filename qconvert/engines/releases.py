@@ -11,12 +11,12 @@ ZeroPoint = Literal["fused", "after"]
 
 class InputRounding(NamedTuple):
     quantize: ZeroPoint  # in `quantize_per_tensor`, and in the operators that call it
-    fbgemm_dynamic: ZeroPoint  # fbgemm's dynamic linear layer has its own code for that
+    fbgemm_dynamic: ZeroPoint  # in fbgemm's dynamic linear layer, which quantizes with its own code
 
 
 DEFAULT_RELEASE = "2.13"
 OLDEST = 1, 6
-# Each holds for the releases after the row above, up to the one that it names.
+# Each row applies to the releases after the previous row's, up to and including its own.
 ROUNDINGS = {
     "2.12": InputRounding("after", "fused"),
     "2.13": InputRounding("fused", "fused"),
@@ -25,7 +25,7 @@ ROUNDINGS = {
 
 
 def release_of(version: str) -> str:
-    """Such as 2.16 for 2.16.0+cu132. It refuses one whose rounding is not known."""
+    """Returns "2.16" for "2.16.0+cu132". Raises Unsupported for a release whose rounding is not known."""
     found = re.fullmatch(r"(\d{1,2}\.\d{1,2})(\.\d[\w.]*)?(\+[\w.]+)?", version) if isinstance(version, str) else None
     *_, newest = ROUNDINGS
     if not (found and OLDEST <= _numbers(found[1]) <= _numbers(newest)):

@@ -1,6 +1,6 @@
 """Finds the scales and zero points that a program passes to its operators.
 
-Tracing, freezing and folding leave them in the code, and not in attributes. Every call is looked at, on any branch.
+Tracing, freezing and folding leave them as constants in the code. The search covers every branch.
 """
 
 import ast
@@ -42,7 +42,7 @@ _OPERATORS_BY_POSITION = {
 }
 # The position of each operator's scale among its arguments. The zero point follows it.
 SCALE_POSITIONS = {name: position for position, names in _OPERATORS_BY_POSITION.items() for name in names.split()}
-# The calls that only fetch a value. No other is made.
+# The search evaluates only these calls, which do nothing but fetch a value.
 FETCHING = {"getattr", "float", "int", "annotate", "unchecked_cast", "torch.item", "torch.detach"}
 
 
@@ -74,7 +74,7 @@ class _ScaleSearch:
         self._interpreter = Interpreter(program, model.constants, StateHost())
 
     def named_qparams(self) -> Iterator[tuple[str, float, int]]:
-        """A call is named after its layer. Without one, after its module, and its operator if the module has more."""
+        """Names each pair after the call's layer, or else its module, plus the operator if there are several calls."""
         for path, functions, variables in self._functions():
             found = [each for function in functions for each in self._in_function(function, dict(variables))]
             for operator, layer, scale, zero_point in found:
@@ -88,9 +88,11 @@ class _ScaleSearch:
         for name, function in self.program.functions.items():
             yield name.rpartition(".")[2], [function], {}
 
-    def _in_function(self, function: ast.FunctionDef, variables: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
+    def _in_function(
+        self, function: ast.FunctionDef, variables: dict[str, Any]
+    ) -> Iterator[tuple[str, str, float, int]]:
         self._steps.spend(len(nodes := list(ast.walk(function))))
-        # The branches of an `if` may give one variable several values. The last is in `variables`.
+        # The branches of an `if` may assign several values to one variable. `variables` holds only the last.
         assigned: dict[str, list[Any]] = defaultdict(list)
         for statement in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=_place):
             for name, node in _assignments(statement):
@@ -110,7 +112,7 @@ class _ScaleSearch:
                 yield operator, layer, scale, zero_point
 
     def _callee(self, call: ast.Call, variables: dict[str, Any]) -> tuple[str, int | None]:
-        """The name of an operator or a function, and the position of its scale if it takes one."""
+        """Returns the name of the called operator or function, and the position of its scale if it takes one."""
         if name := operator_name(call):
             return name.partition("::")[2], SCALE_POSITIONS.get(name)
         if not isinstance(callee := self._value(call.func, variables), Closure):
@@ -142,8 +144,8 @@ def _assignments(statement: ast.Assign) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _pairs(choices: list[list[Any]]) -> Iterator[tuple[float, int]]:
-    """The scale and the zero point of each branch. One of the two may be the same in all."""
-    if len(choices) != 2:  # as for the overload that adds a number
+    """Yields each branch's scale and zero point. One of the two may be the same in every branch."""
+    if len(choices) != 2:  # the call has no such arguments, as in the overload that adds a number
         return
     for branch in range(max(map(len, choices))):
         parts = (each[branch % len(each)] for each in choices)

@@ -27,7 +27,7 @@ METADATA_KEY = "qconvert"
 
 
 def format_version(model: Model, engine: Engine) -> int:
-    """The lowest version that holds the model, so that older releases read all that they can run, and no more."""
+    """Returns the lowest version that can hold the model, so an older qconvert refuses only what it cannot run."""
     if engine.like_torch != DEFAULT_RELEASE:
         return 4
     if model.others or model.trained:
@@ -81,7 +81,7 @@ def _from_path(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
 def _from_bytes(content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
     from safetensors import deserialize
 
-    parts, tensors = deserialize(content), {}  # it checks the JSON, but does not return the metadata
+    parts, tensors = deserialize(content), {}  # this validates the JSON, but does not return the metadata
     end = 8 + int.from_bytes(content[:8], "little")
     header = parsed_header(json.loads(content[8:end]).get("__metadata__") or {})
     for name, part in parts:

@@ -30,7 +30,7 @@ from qconvert.script.values import Instance, leaves
 
 
 def read_checkpoint(container: Container, key: str | None, whole: bool = False) -> Model:
-    """With `whole`, the model also gets the checkpoint's other entries."""
+    """Reads the model under `key`. With `whole`, the model also keeps the checkpoint's other entries."""
     everything = container.unpickle()
     if any(each.module.startswith("qconvert.") for each in container.vocabulary.globals):
         raise Unsupported(
@@ -60,13 +60,13 @@ def read_checkpoint(container: Container, key: str | None, whole: bool = False) 
         model.others = kept_entries(checkpoint, key)
     elif checkpoint.among_weights:
         names = listed(map(label, checkpoint.among_weights), 5)
-        message = f"these entries among its weights are no weights, and are ignored: {names}"
+        message = f"these entries among its weights are not weights, and are ignored: {names}"
         warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     return model
 
 
 def _with_dtypes(saved: Any, foreign: dict[Any, Any]) -> dict[str, Any]:
-    """The settings among the weights that hold a dtype, which a `Model` has only as TorchScript's number for it."""
+    """Returns the entries that hold a dtype. A `Model` stores a dtype as a number, which would lose its type."""
     entries = {key: value for key, value in named_entries(saved).items() if key not in foreign}
     settings = {key: value for key, value in entries.items() if not key.endswith("_packed_params.dtype")}
     return {key: value for key, value in settings.items() if Global in map(type, leaves(value))}
@@ -118,7 +118,7 @@ def is_fake_quantized(saved: Any) -> bool:
 
 
 def quantized_models(saved: Any) -> dict[str, Any]:
-    """The quantized and fake-quantized models in a checkpoint, by key. Raises Unsupported if there is none."""
+    """Returns a checkpoint's quantized and fake-quantized models by key. Raises Unsupported if there is none."""
     models = models_by_key(saved)
     quantized = {key: model for key, model in models.items() if is_quantized(model) or is_fake_quantized(model)}
     if not models:
@@ -130,7 +130,7 @@ def quantized_models(saved: Any) -> dict[str, Any]:
 
 def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
     models = quantized_models(saved)
-    # A checkpoint of training often holds the model twice, and the converted one leaves nothing to infer.
+    # A training checkpoint often holds the model twice. Prefer the converted one, where nothing has to be inferred.
     best = [name for name, model in models.items() if is_quantized(model)] or list(models)
     if key in models or (key is None and len(best) == 1):
         chosen = best[0] if key is None else key
@@ -152,7 +152,7 @@ def parameters(model: Any) -> list[Any]:
 
 
 def _submodule(model: Any, name: str) -> Any:
-    """The part of a pickled module or a state dict that is under `name`."""
+    """Returns the part of a pickled module or a state dict that is under `name`."""
     if module_state(model) is not None:
         return dict(module_records(model)).get(name)
     prefix = f"{common_prefix(named_entries(model))}{name}."

@@ -105,7 +105,7 @@ class Container(ABC):
     kind: str
     is_archive = False
     is_before_2_1 = False  # a zip file without the `byteorder` record that torch 2.1 added
-    # These two describe the latest pickle that was read.
+    # Each call of `unpickle` sets these two.
     vocabulary: Vocabulary
     storages: Collection[Storage]
 
@@ -196,7 +196,7 @@ class StreamContainer(Container):
         self._file, self._size = file, file.seek(0, io.SEEK_END)
 
     def unpickle(self, name: str = "data") -> Any:
-        """Nothing says where the pickles end, so ever more of the file is tried."""
+        """The file does not say where its pickles end, so this tries longer and longer parts of it."""
         size, most = FIRST_STREAM_BYTES, limits.PICKLE_BYTES.value
         while True:
             stream = io.BytesIO(head(self._file, size := min(size, most, self._size)))

@@ -50,14 +50,14 @@ class StreamedArray:
 
 
 class DataFile:
-    """`values` are those that `read_values` gives, except that a part of an array must go through `usable`."""
+    """`values` is like the result of `read_values`, but the caller must pass each slice of an array to `usable`."""
 
     def __init__(self, path: Path, closing: ExitStack) -> None:
         self.path = path
         self._mapping: mmap.mmap | None = None
         self._held_bytes = 0  # counts the arrays in a .npz that are not streamed
         with reading(path):
-            # `reading` is not used here, since it would blame this file for any later OSError.
+            # The file stays open outside `reading`, which would otherwise blame it for any later OSError.
             self._file = closing.enter_context(path.open("rb"))
             self._file_bytes = self._file.seek(0, os.SEEK_END)
             self.values = tensor_files.in_argument_order(self._values(self._file))
@@ -68,11 +68,11 @@ class DataFile:
             self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes | memoryview:
-        """Mapped if it is not compressed."""
+        """Returns a member's bytes, as a view of the memory map if the member is not compressed."""
         if member.compress_type != zipfile.ZIP_STORED:
             return read_member(archive, member)
         with open_member(archive, member) as stream, member_errors(member):
-            length = sum(map(len, iter(lambda: stream.read(CHUNK_BYTES), b"")))  # which checks its CRC
+            length = sum(map(len, iter(lambda: stream.read(CHUNK_BYTES), b"")))  # reading it checks its CRC
             start = member.header_offset + LOCAL_HEADER.size
             start += sum(LOCAL_HEADER.unpack_from(self._mapped(), member.header_offset))
         require(length == member.file_size, f"its member {member.filename} is cut short")
@@ -110,7 +110,7 @@ class DataFile:
             return array_in(self.member(archive, member), stream.tell(), shape, fortran_order, dtype)
 
     def _safetensors(self) -> dict[str, Array]:
-        """The library checks the header. Its own mapping is not used, since its pages cannot be given back."""
+        """safetensors validates the header. We map the file ourselves, so that `release` can free the pages."""
         content, found = self._mapped(), {}
         start = 8 + int.from_bytes(content[:8], "little")
         with tensor_files.checked_safetensors(self.path) as file:

@@ -15,6 +15,7 @@ from qconvert.formats.other_entries import label, restored
 from qconvert.formats.pickled_module import flatten_module, module_state, other_attributes
 from qconvert.formats.records import ORDERED_DICT, Global, Record, as_bytes, mapping
 from qconvert.model import Model
+from qconvert.model.arrays import Array
 from qconvert.model.tree import join, unused_name
 
 VALUES_KEY = "values"  # a key in the metadata of a safetensors file
@@ -23,8 +24,8 @@ PLAIN = bool | int | float | str | Global | None
 
 @dataclass
 class FlatEntries:
-    tensors: dict[str, Any] = field(default_factory=dict)  # as a `Model` holds them
-    values: dict[str, Any] = field(default_factory=dict)  # as JSON holds them
+    tensors: dict[str, Any] = field(default_factory=dict)  # arrays, quantized arrays and layers
+    values: dict[str, Any] = field(default_factory=dict)  # numbers, strings and lists of them
 
     def add_tensor(self, path: str, tensor: Any) -> None:
         self.tensors[unused_name(path or "tensor", self.tensors)] = tensor
@@ -35,7 +36,7 @@ class FlatEntries:
 
 
 def flat_entries(saved: Any, *, with_attributes: bool = True) -> FlatEntries:
-    """A module gives its state dict, and `with_attributes` also its other attributes."""
+    """Flattens a checkpoint. A module contributes its state dict, and if `with_attributes`, its other attributes."""
     flattener = _Flattener(with_attributes)
     pending, max_depth = [("", saved, 0)], limits.NESTING.value
     while pending:
@@ -62,7 +63,7 @@ class _Flattener:
         self._arrays: dict[int, Any] = {}
 
     def visit(self, path: str, value: Any) -> list[tuple[str, Any]]:
-        """Takes the value if it is a tensor or plain. Otherwise returns its children."""
+        """Adds a tensor or a plain value to the result. For any other value, returns the children to visit next."""
         if id(value) in self._seen:
             return []
         if isinstance(value, Record) and is_saved_weight(value):  # a tied weight is given under each of its names
@@ -87,7 +88,7 @@ class _Flattener:
         return list(other_attributes(module, attributes).items()) if self.with_attributes else []
 
     def _array(self, value: Any) -> Any:
-        """A NumPy array or scalar, a bare storage, or bytes. One that has several names counts against the limit."""
+        """Decodes a NumPy value, a bare storage or bytes, or returns None. Each repeat counts against the limit."""
         if id(value) in self._arrays:
             self._bytes.spend(self._arrays[id(value)].nbytes)
             return self._arrays[id(value)]
@@ -100,7 +101,7 @@ class _Flattener:
         self._arrays[id(value)] = array
         return array
 
-    def _add_array(self, path: str, array: Any) -> None:
+    def _add_array(self, path: str, array: Array | np.generic) -> None:
         if array.dtype.kind == "U":
             self._text.spend(array.nbytes)
             self._add_value(path, array.tolist() if array.size else [])

@@ -29,7 +29,7 @@ OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+(\.|$)")
 
 
 def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
-    """The tensors of the model under `key`, named as in its state dict. Without a key, all that the file holds."""
+    """Returns the tensors of the model under `key`, by their state dict names. Without a key, returns everything."""
     with reading(path) as file:
         if is_safetensors(file):
             flat = _from_artifact(artifact.read(path), key)
@@ -43,7 +43,7 @@ def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
 
 
 def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
-    """Each float state dict of a file, by its key. Unlike in `read_tensors`, a module's extra state stays whole."""
+    """Returns a file's float state dicts by key. Unlike `read_tensors`, it does not flatten a module's extra state."""
     with reading(path) as file:
         if is_safetensors(file):
             return {"": read_values(path)}
@@ -80,7 +80,7 @@ def _from_records(saved: Any, key: str | None) -> FlatEntries:
 
 
 def _from_artifact(model: Model, key: str | None) -> FlatEntries:
-    """A model that was never converted gives the float tensors that it was saved with."""
+    """Reads the same from an artifact. A model that was never converted gives its original float tensors."""
     if model.program and not model.others:
         raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
     own_key, own = model.origin.key or "", model.trained or model.root.attributes
@@ -95,7 +95,7 @@ def _from_artifact(model: Model, key: str | None) -> FlatEntries:
 
 
 def is_model(key: str, saved: Any) -> bool:
-    """Tells a model from an optimizer's state, and from a checkpoint that only has a tensor such as its loss."""
+    """Whether this dict of tensors is a model, and not an optimizer's state or a checkpoint that holds a loss."""
     if module_state(saved) is not None or any(map(PARAMETER_KEY.search, named_entries(saved))):
         return True
     return bool(key) and not OPTIMIZER_STATE.search(key)

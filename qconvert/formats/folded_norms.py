@@ -1,4 +1,4 @@
-"""Sees from the file alone, where it can, that batch norms were folded into its layers."""
+"""Detects whether batch norms were folded into a model's layers, as far as the file alone shows it."""
 
 import re
 from itertools import takewhile
@@ -10,12 +10,12 @@ from qconvert.model.tree import join
 from qconvert.script.values import Instance
 
 NORM_NAME = re.compile(r"(.*_)?(bn|batch_?norm|norm)_?\d*", re.IGNORECASE)
-# The class of what fusing leaves behind. A trace by torch 1.4 calls every module without code a Module.
+# Fusing replaces a batch norm with an Identity. A trace by torch 1.4 calls every module without code a Module.
 EMPTY_CLASSES = ("Identity", "Module")
 
 
 def has_folded_norms(model: Model) -> bool:
-    """Returns False if the file does not show it. FX removes the modules, and a state dict has only their names."""
+    """Returns False when in doubt: FX removes fused batch norms, and a state dict keeps only their names."""
     if any(key.endswith(f".{FOLDED_EPS}") for key in model.root.attributes):
         return True
     biased = [name for name, layer in model.layers.items() if isinstance(layer, Convolution) and layer.bias is not None]
@@ -40,5 +40,5 @@ def _has_spare_identity(layer: str, classes: dict[str, str]) -> bool:
     parent, _, key = layer.rpartition(".")
     if not re.fullmatch("[0-9]{1,9}", key):
         return False
-    following = (classes.get(join(parent, str(int(key) + step))) for step in (1, 2))
+    following = (classes.get(join(parent, str(int(key) + offset))) for offset in (1, 2))
     return len(list(takewhile(lambda name: name == "Identity", following))) > ("ReLU" in classes.get(layer, ""))

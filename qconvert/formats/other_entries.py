@@ -1,9 +1,10 @@
 """Turns a checkpoint's other entries into JSON and arrays for an artifact, and back into pickle records.
 
-An object of any class is kept as the calls that its pickle asks for. None of them is made.
+An object of any class is stored as the calls that its pickle asks for. Those calls are never made.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,12 +32,12 @@ RECORD_PARTS = {"args": tuple, "kwargs": dict, "items": list, "entries": dict, "
 
 @dataclass
 class Checkpoint:
-    """The records of a file that has more than a model."""
+    """The pickle records of a file that holds more than a model."""
 
     saved: Any  # all that the file holds
     model: Any  # the record of the model within `saved`
     among_weights: dict[Any, Any] = field(default_factory=dict)  # the state dict's entries that a `Model` cannot hold
-    attributes: dict[str, Any] = field(default_factory=dict)  # a pickled module's that no state dict has, by path
+    attributes: dict[str, Any] = field(default_factory=dict)  # a pickled module's extra attributes, by path
 
 
 def kept_entries(checkpoint: Checkpoint, key: str) -> OtherEntries | None:
@@ -55,7 +56,7 @@ def kept_entries(checkpoint: Checkpoint, key: str) -> OtherEntries | None:
 
 
 def restored(others: OtherEntries | None, model: Record) -> Checkpoint:
-    """The records again, with `model` in the model's place."""
+    """Rebuilds the checkpoint's records, with `model` in the model's place."""
     if others is None:
         return Checkpoint(model, model)
     reader = _EntryReader(others.tensors, model)
@@ -89,7 +90,7 @@ class _EntryWriter:
             case _ if value is self.model:
                 return {"model": True}
             case Record() if _is_plain_tensor(value):
-                value = self.decoder.decode(value, path)  # which gives tied tensors as one array
+                value = self.decoder.decode(value, path)  # tied tensors decode to one array
         if id(value) in self._written:
             return {"same": self._number(self._written[id(value)][1])}
         made: dict[str, Any] = {}
@@ -131,7 +132,7 @@ class _EntryWriter:
         parts = {name: getattr(value, name) for name in RECORD_PARTS if getattr(value, name) != getattr(usual, name)}
         return fields | {name: self.value(part, path) for name, part in parts.items()}
 
-    def _bytes(self, content: bytes, path: str) -> Any:
+    def _bytes(self, content: bytes, path: str) -> str | dict[str, Any]:
         return self._array(np.frombuffer(content, np.uint8), path)
 
     def _array(self, array: Array, path: str) -> str | dict[str, Any]:
@@ -152,7 +153,7 @@ def label(key: Any) -> str:
 
 
 def _is_plain_tensor(record: Record) -> bool:
-    """Whether its dtype, shape and values say all. Any other tensor is kept as a call and a storage."""
+    """Whether a dtype, shape and values describe this tensor fully. Others are stored as a call and a storage."""
     match record.name, record.args:
         case "torch._utils._rebuild_tensor_v2", (Storage() as storage, _, _, _, False, _):
             return storage.dtype.name in SAFETENSORS_DTYPES.values()
@@ -211,7 +212,7 @@ class _EntryReader:
         return None
 
     def _with_children(self, fields: dict[str, Any]) -> Any:
-        """A list, dict or record is noted before its children are read, since they may refer to it."""
+        """A list, dict or record is registered before its children are read, since they may refer back to it."""
         match fields:
             case {"tuple": list(items)}:
                 return self._noted(tuple(map(self.value, items)), fields)
@@ -248,7 +249,7 @@ def _checked_key(key: Any) -> Any:
     return key
 
 
-def _parsed(parse: Any, *arguments: Any) -> Any:
+def _parsed(parse: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return parse(*arguments)
     except (ValueError, TypeError, OverflowError) as error:

@@ -25,7 +25,7 @@ def is_package(file: io.BufferedReader) -> bool:
 
 
 class Package(ZipContainer):
-    """A checkpoint whose keys are the package's pickles, or after `choose`, the archive of one scripted model."""
+    """Acts as a checkpoint whose keys are the package's pickles, or after `choose`, as one model's archive."""
 
     kind = "torch.package"
     chosen: Record
@@ -43,12 +43,12 @@ class Package(ZipContainer):
         return min((name.removesuffix(MARKER) for name in self.names if name.endswith(MARKER)), key=len, default="")
 
     def files(self) -> dict[str, bytes]:
-        """The Python source, and what `save_text` and `save_binary` added."""
+        """Returns the Python source, and the files that `save_text` and `save_binary` added."""
         names = (name for name in sorted(self.members) if name not in self._resources and name != "byteorder")
         return {name: self.read(name) for name in names if not name.startswith(".data/")}
 
     def scripted_models(self) -> dict[str, Record]:
-        """Each scripted model by its key. The one argument of its record is its folder."""
+        """Finds the scripted modules at any depth, by key. Each record's only argument names the module's folder."""
         models: dict[str, Record] = {}
         pending, seen = [(name, value, 0) for name, value in reversed(self._resources.items())], set()
         while pending:
@@ -65,7 +65,7 @@ class Package(ZipContainer):
         return models
 
     def choose(self, key: str | None) -> str | None:
-        """Returns the key of the scripted model, or None if the package has none."""
+        """Selects a scripted model and returns its key. Returns None if the package has no scripted model."""
         if not (models := self.scripted_models()):
             return None
         if key not in models and (key is not None or len(models) > 1):
@@ -85,7 +85,7 @@ class Package(ZipContainer):
         return self._unpickled(f"{name}.pkl") if self.is_archive else self._resources
 
     def _add_sources(self) -> None:
-        """All the models share one folder of source. Only the files that this one names, in turn, are taken."""
+        """Adds the source files that the chosen model uses, directly or not, from the folder that all models share."""
         pending = [self.read("data.pkl", limits.PICKLE_BYTES)]
         size = limits.Budget(limits.SOURCE_BYTES)
         while pending:
@@ -119,7 +119,7 @@ class Package(ZipContainer):
 
 
 def drop_others_constants(model: Model) -> None:
-    """A scripted model's table of constants also holds those of the models that were saved before it."""
+    """Zeroes unused constants. In a package, a model's table also holds those of the models saved before it."""
     assert model.program is not None
     used = set(re.findall(r"CONSTANTS\.c(\d+)", "\n".join(model.program.texts.values())))
     model.constants = [value if str(index) in used else 0 for index, value in enumerate(model.constants)]

@@ -1,7 +1,7 @@
 """Gives a pickled GraphModule the program that its own code describes.
 
 A converted graph keeps its flat attributes, so that it still serves as a state dict, and its program reads them by
-their keys. One that only simulates quantization is folded, and keeps no float weights.
+their keys. A graph that only simulates quantization is folded, and loses its float weights.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ TRAINING = "training"  # the one attribute that a program adds to the flat ones
 
 
 def with_own_program(model: Model, saved: Any, decoder: Decoder) -> Model:
-    """`model` was flattened from `saved`. If the code cannot be translated, it stays as it is, with an `obstacle`."""
+    """Adds a program to `model`, which was flattened from `saved`. If translating fails, sets `model.obstacle`."""
     if not (isinstance(saved, Record) and saved.name in FX_BUILDERS):
         return model
     graphs = ModelGraphs()
@@ -45,7 +45,7 @@ def with_own_program(model: Model, saved: Any, decoder: Decoder) -> Model:
 
 
 def without_own_program(model: Model) -> Model:
-    """The weights of a converted graph, as if it were any other pickled module. Other models stay as they are."""
+    """Removes a converted graph's program, leaving its weights. Any other model is returned unchanged."""
     if model.program is None or model.origin.form != PICKLED_MODULE or FOLDED in model.origin.upgrades:
         return model
     attributes = {key: value for key, value in model.root.attributes.items() if key != TRAINING}
@@ -76,7 +76,7 @@ def _beside_weights(model: Model, graphs: ModelGraphs) -> Model:
 
 
 class _Saved(fx.Module):
-    """A module's record. Only what the code reads is decoded, since the rest may be objects of any class."""
+    """Wraps a module's record. Only what the code reads is decoded, since the rest may be objects of any class."""
 
     def __init__(self, path: str, record: Record, model: Model, decoder: Decoder, graphs: ModelGraphs) -> None:
         self.path, self.class_name, self._record = path, record.name, record

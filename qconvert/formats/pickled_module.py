@@ -33,7 +33,7 @@ BOOKKEEPING = re.compile(
 
 
 def module_state(value: Any) -> Entries | tuple[Any, ...] | None:
-    """A module's `__dict__`, or the tuple that some quantized modules pickle instead. None if not a module."""
+    """Returns a module's `__dict__`, or the tuple that some quantized modules pickle. Returns None for all else."""
     if not isinstance(value, Record):
         return None
     state = value.args[0] if value.name in FX_BUILDERS and value.args else value.state
@@ -44,7 +44,7 @@ def module_state(value: Any) -> Entries | tuple[Any, ...] | None:
 
 
 def module_records(root: Record) -> Iterator[tuple[str, Record]]:
-    """Each module of the tree with its path, parents first."""
+    """Yields each module of the tree with its path, parents first."""
     budget, max_depth = limits.Budget(limits.VALUES), limits.NESTING.value
     pending = [("", root, 0)]
     while pending:
@@ -63,7 +63,7 @@ def module_records(root: Record) -> Iterator[tuple[str, Record]]:
 
 
 def packed_objects(state: Any) -> Entries:
-    """The attributes that hold packed params, found by type since an FX GraphModule gives them arbitrary names."""
+    """Returns the attributes that hold packed params. They are found by type, since FX gives them arbitrary names."""
     attributes = state if isinstance(state, dict) else {}
     return {name: value for name, value in attributes.items() if getattr(value, "name", None) in SCRIPT_OBJECTS}
 
@@ -79,7 +79,7 @@ def is_quantizing_graph(record: Record) -> bool:
 
 
 def flatten_module(root: Record, decoder: Decoder) -> tuple[Entries, dict[str, int], list[str]]:
-    """The flat attributes of a `Model`, its module versions, and those attributes that a state dict would lack."""
+    """Returns a `Model`'s flat attributes, its module versions, and the attributes that a state dict would lack."""
     attributes: Entries = {}
     unsaved: list[str] = []
     versions: dict[str, int] = {}
@@ -123,7 +123,7 @@ def other_attributes(root: Record, flat: Entries) -> Entries:
 
 
 def output_array(name: str, value: Any) -> Array:
-    """A layer's output `scale` or `zero_point`, as its state dict holds it."""
+    """Converts a layer's output `scale` or `zero_point` to the array that its state dict would hold."""
     number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     is_integer = isinstance(number, int | float) and abs(number) < 2**63 and number == int(number)
     require(is_integer or (name == "scale" and isinstance(number, float)), f"a layer's {name} is not a valid number")

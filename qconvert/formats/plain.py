@@ -1,4 +1,4 @@
-"""A model's tensors under their names, in torch's own axis order, for any program that reads safetensors."""
+"""Lists a model's tensors by name, in torch's own axis order, for any program that reads safetensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,16 +16,16 @@ from qconvert.script.values import Instance
 
 
 def plain_tensors(model: Model, *, dequantize: bool) -> dict[str, Array]:
-    """Each quantized tensor as integers with `NAME_scale` and `NAME_zero_point`, or as floats if `dequantize`.
+    """Gives each quantized tensor as integers with `NAME_scale` and `NAME_zero_point`, or if `dequantize`, as floats.
 
-    Integers come with the scales of the activations too, wherever the model has them.
+    With integers, the result also has each activation scale that the model holds.
     """
     tensors = _stored(_named_values(model), dequantize, {})
     return tensors if dequantize else with_activation_scales(tensors, model)
 
 
 def with_entries(tensors: dict[str, Array], flat: FlatEntries, *, dequantize: bool) -> dict[str, Array]:
-    """Adds a checkpoint's tensors. Where a name is taken, it is theirs that changes."""
+    """Adds a checkpoint's other tensors. One whose name is already in `tensors` is renamed."""
     return _stored(_named_values(Model(Instance("", flat.tensors), Origin("", ""))), dequantize, dict(tensors))
 
 

@@ -20,7 +20,7 @@ from qconvert.model.tree import join
 from qconvert.script.values import Instance
 
 CONVERTED = "fake quantization, never converted"  # a key of `Origin.upgrades`
-# Two entries that torch's own state dict lacks: the eps that was folded in, and the dtype of an observed output.
+# Two keys that torch's state dict lacks: the eps of a folded batch norm, and the dtype of an observed output.
 FOLDED_EPS, OUTPUT_DTYPE = "bn.eps", "activation_post_process.dtype"
 STAND_IN_EPS = 1e-5
 FEWEST_STEPS = 126  # from -63 to 63
@@ -30,16 +30,16 @@ TRAINING_MODULE = re.compile(r"(^|\.)(activation_post_process|weight_fake_quant|
 
 
 def converted(model: Model, settings: Settings) -> Model:
-    """`model` with the conversion of its `trained` entries. `settings` has what is known of the modules' attributes.
+    """Converts the `trained` entries of `model`. `settings` holds whatever is known of the modules' attributes.
 
-    If a number would rest on a setting that is not known, the result has no layers, and says what it `lacks`.
+    If a number depends on an unknown setting, the result has no layers, and its `lacks` names the setting.
     """
     made, lacks = _converted(model, settings)
     return replace(made, root=Instance("", {}), lacks=lacks) if lacks else made
 
 
 def outline(model: Model) -> Model:
-    """Gives the layers' names, shapes and kinds. Where the model `lacks` a setting, the numbers are stand-ins."""
+    """Returns a model with the right layer names, shapes and kinds. If it `lacks` a setting, its numbers are fake."""
     return _converted(model, {})[0] if model.lacks else model
 
 
@@ -73,7 +73,7 @@ class _Converter:
         self.trained = trained
 
     def convert(self) -> Entries:
-        """Each observed module's entries are replaced where they stand."""
+        """Returns the converted entries, with the modules in their original order."""
         groups: dict[str, Entries] = defaultdict(dict)
         for key, value in self.trained.items():
             is_training = TRAINING_MODULE.search(key)
@@ -154,7 +154,7 @@ class _Converter:
     def _like_the_others(self, weight: Array, may_be_per_channel: bool) -> QuantizedArray:
         """Quantizes a weight for which `convert` makes a new observer, from a qconfig that is not saved.
 
-        It was trained in float, so any scheme of 7 or 8 bits gives it to within rounding. A narrower one does not.
+        The weight was trained in float, so any scheme of 7 or 8 bits represents it well. A narrower one does not.
         """
         kinds = {
             (self._scheme(each), each.eps, may_be_per_channel and each.smallest.ndim > 0)
@@ -182,8 +182,8 @@ def _with_norm(weight: Array, bias: Array | None, own: Entries, eps: float) -> t
     return weight * factor.reshape(-1, *[1] * (weight.ndim - 1)), shift + beta
 
 
-def _geometry(settings: dict[str, Any]) -> Geometry | None:
-    """A pickled convolution's. None for a state dict, and where padding is a separate step."""
+def _geometry(settings: Entries) -> Geometry | None:
+    """Returns a pickled convolution's geometry, or None for a state dict or a padding mode other than zeros."""
     axes: list[Any] = [settings.get(key) for key in ("stride", "padding", "dilation", "output_padding")]
     if settings.get("padding_mode") != "zeros" or not fits(axes, list[list[int]]):
         return None

@@ -22,11 +22,11 @@ from qconvert.script.values import Device, leaves
 
 OLDEST_SCHEMA, NEWEST_SCHEMA = 7, 8
 EXPORT_AGAIN = "Give a .pt2 that `qconvert export` wrote."
-MISFIT = "it is damaged: its signature fits no graph"
+MISFIT = "it is damaged: its signature does not match its graph"
 LIST_ITEM = "_operator.getitem"
 LAYER_OUTPUT = "layer_output"  # the key of a node's custom metadata under which `export` names a layer's output
 KEYWORD = 2  # the `kind` of an argument that is passed by keyword
-# Early files give no kinds. These are ATen's keyword-only parameters; any other of the same name may be named too.
+# Early files do not mark keyword arguments, so these are ATen's keyword-only parameters, as `name` or `op.name`.
 KEYWORD_ONLY = """alpha approximate assume_unique beta correction decimals device dtype enable_gqa implicit include_self
 indexing interpolation invert keepdim layout memory_format out_int32 path pin_memory reduce right rounding_mode side
 sorter sparse_grad stable addcdiv.value addcmul.value aminmax.dim linalg_cross.dim linalg_vecdot.dim
@@ -58,10 +58,10 @@ class Pt2Program:
     ranges: dict[str, tuple[int | None, int | None]]  # the least and the greatest size of each symbol
     layer_outputs: dict[Value, str]  # the values that `export` marked, with their layers' names
     arguments: dict[str, Any] = field(default_factory=dict)  # what the caller gives: values, and fixed literals
-    inputs: list[TensorInput] = field(default_factory=list)  # the tensors among those
-    numbers: dict[str, int | str] = field(default_factory=dict)  # the integers among those, as sizes
-    weights: dict[str, Array] = field(default_factory=dict)  # the graph's other inputs
-    paths: dict[str, str] = field(default_factory=dict)  # where the module kept each of those
+    inputs: list[TensorInput] = field(default_factory=list)  # the arguments that are tensors
+    numbers: dict[str, int | str] = field(default_factory=dict)  # the arguments that are integers, with their sizes
+    weights: dict[str, Array] = field(default_factory=dict)  # the graph's inputs that the file stores
+    paths: dict[str, str] = field(default_factory=dict)  # each stored input's attribute path in the module
     written: dict[int, str] = field(default_factory=dict)  # maps an output's index to the input that it overwrites
 
 
@@ -212,7 +212,7 @@ def _seems_keyword(node: Node, name: str) -> bool:
 
 
 def _union(saved: Any) -> tuple[str, Any]:
-    """The schema writes one of several kinds of thing as `{kind: thing}`."""
+    """Splits `{kind: value}`, which is how the schema writes a union."""
     require(isinstance(saved, dict) and len(saved) == 1, "it is damaged: an argument or a size is malformed")
     return next(iter(saved.items()))
 

@@ -20,7 +20,7 @@ LARGEST_EXPONENT = 16
 
 
 def add_graph(emit: NodeRecorder, graph: Graph, *inputs: Any) -> list[Any]:
-    """Returns the graph's outputs."""
+    """Emits the graph's nodes for the given inputs, and returns its outputs."""
     require(len(inputs) == len(graph.inputs), "it is damaged: a subgraph is given the wrong inputs")
     values, use_counts = dict(zip(graph.inputs, inputs, strict=True)), graph.use_counts()
 
@@ -63,7 +63,7 @@ def _result(emit: NodeRecorder, name: str, args: list[Any], kwargs: dict[str, An
 
 
 def _layer_name(emit: NodeRecorder, module: str, args: list[Any]) -> str:
-    """A module may apply its children's weights itself, as attention does. The bias then names the layer."""
+    """Names a node's layer. If a module such as attention applies a child's weights, the bias's path gives it."""
     paths = [emit.graphs.path_of(each) for each in leaves(args) if isinstance(each, np.ndarray)]
     owners = [found[1] for path in paths if (found := re.fullmatch(r"(.+?)[._](weight_)?bias", path))]
     return next((each for each in owners if not module or each.startswith(f"{module}.")), module)
@@ -72,7 +72,7 @@ def _layer_name(emit: NodeRecorder, module: str, args: list[Any]) -> str:
 def _name(target: str) -> str:
     """Returns `add` for ATen's add, `namespace::name` for another operator, and a Python function's name as it is."""
     if found := re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)(\.\w+)?", target):
-        if found[1] in ("method", "prim", "qconvert"):  # TorchScript's own, which no graph calls
+        if found[1] in ("method", "prim", "qconvert"):  # these namespaces never occur in an exported graph
             raise BadFile(f"it is damaged: it calls {target}")
         return found[2] if found[1] == "aten" else f"{found[1]}::{found[2]}"
     if target not in RENAMED and target not in REWRITES:
@@ -111,7 +111,7 @@ def _renamed(name: str) -> Callable[..., Value]:
 
 
 def _batch_norm(emit: NodeRecorder, x: Any, weight: Any, bias: Any, *rest: Any) -> Value:
-    """The overload without running statistics leaves out the first two of the rest."""
+    """The overload without running statistics omits the mean and the variance, which come first in `rest`."""
     return emit("batch_norm", x, weight, bias, *[None] * (5 - len(rest)), *rest, False)
 
 
@@ -119,7 +119,7 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
     "higher_order::wrap_with_autocast": _autocast,
     "higher_order::wrap_with_set_grad_enabled": _without_gradients,
 }
-# These tell a compiler what it may assume. The checks of sizes are nodes of their own.
+# These operators only tell a compiler what it may assume. Sizes are checked by separate nodes.
 NOT_NEEDED = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 RENAMED = {
     **{f"_operator.{name}": name for name in "eq ne le ge lt gt neg add sub mul floordiv".split()},
@@ -148,7 +148,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "copy": lambda emit, x, src, non_blocking=False: emit("copy_", emit("clone", x), src),
     "empty_permuted": lambda emit, size, physical_layout, **options: emit("zeros", size, **options),
 }
-# The forms of core ATen that also give what training needs. Each function makes only the first result.
+# These core ATen operators also return values for the backward pass. Each function emits only the first result.
 WITH_EXTRA_RESULTS: dict[str, Callable[..., Value]] = {
     **{f"max_pool{rank}d_with_indices": _renamed(f"max_pool{rank}d") for rank in (2, 3)},
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"), _batch_norm),

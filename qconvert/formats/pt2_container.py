@@ -1,7 +1,7 @@
 """Finds the program and the tensors in a .pt2, in each of the layouts that `torch.export.save` has written.
 
-Up to torch 2.7 the members lie at the top. Later they lie in folders. The tensors are one checkpoint up to 2.8, and
-later each is raw bytes, which a JSON file describes.
+Up to torch 2.7 the members are at the top of the zip file, and later they are in folders. Up to 2.8 the tensors are
+in one checkpoint, and later each is a member of raw bytes, which a JSON file describes.
 """
 
 import io
@@ -44,7 +44,7 @@ def is_pt2(file: io.BufferedReader) -> bool:
 
 
 def _top_folder(names: list[str]) -> str | None:
-    """Returns None for any other zip file, even one that carries a .pt2's members as extra files."""
+    """Returns a .pt2's top folder, or None for any other zip file, even one with a .pt2's members as extra files."""
     split = [name.rpartition("/") for name in names if not is_ignored_member(name)]
     marks = [(top + slash, name) for top, slash, name in split if name in (FORMAT, FLAT_PROGRAM, "data.pkl")]
     top, name = min(marks, key=lambda mark: len(mark[0]), default=("", "data.pkl"))
@@ -52,7 +52,7 @@ def _top_folder(names: list[str]) -> str | None:
 
 
 class Pt2Container(ZipMembers):
-    """`members` has the names of today's layout, without the top folder."""
+    """A .pt2. The keys of `members` are those of the newest layout, whichever layout the file has."""
 
     kind = "PT2 archive"
 

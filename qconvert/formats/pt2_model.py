@@ -29,7 +29,7 @@ def holds_model(path: Path) -> bool:
 
 
 def is_own_export(container: Pt2Container) -> bool:
-    """`export` removes the sample inputs and every trace of the source, which torch always saves."""
+    """Whether `export` wrote the file. It removes the sample inputs and source metadata, which torch always saves."""
     if SAMPLE_INPUTS not in container.members or container.members[SAMPLE_INPUTS].file_size:
         return False
     nodes = entry(entry(entry(container.program, "graph_module", dict), "graph", dict), "nodes", list[dict[str, Any]])
@@ -84,7 +84,7 @@ def _is_fixed(name: str, program: Pt2Program) -> bool:
 
 
 def _annotation(held: Any, program: Pt2Program) -> str:
-    """A list is declared as a tuple, since its length is fixed."""
+    """Returns a parameter's TorchScript type. A list is declared as a tuple, since its length is fixed."""
     if isinstance(held, str):
         if _is_fixed(held, program):
             return "Optional[Tensor]" if program.arguments[held] is None else type(program.arguments[held]).__name__
@@ -97,7 +97,7 @@ def _annotation(held: Any, program: Pt2Program) -> str:
 
 
 def _add_defaults(parameters: list[MethodInput], nesting: dict[str, Any], program: Pt2Program) -> None:
-    """The last arguments need not be given if each can have only one value."""
+    """Makes trailing parameters optional if the export fixed their values."""
     for parameter in reversed(parameters):
         held = nesting[parameter.name]
         if not (isinstance(held, str) and _is_fixed(held, program)):

@@ -1,4 +1,4 @@
-"""The nesting of a .pt2's inputs and outputs, which its graph takes and gives as flat lists."""
+"""Restores the nesting of a .pt2's inputs and outputs, which its graph takes and returns as flat lists."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ class Signature:
         self._tuples = checked(module.get("treespec_namedtuple_fields", {}), dict[str, dict[str, Any]], "a signature")
 
     def parameters(self, names: list[str]) -> dict[str, Any]:
-        """Maps each parameter to the names of the graph's inputs that it holds, nested as it holds them."""
+        """Maps each parameter to the names of the graph inputs in it, nested in the same lists, tuples and dicts."""
         args, kwargs = checked(self._nested("in_spec", names), tuple[tuple, dict[str, Any]], "its signature")  # type: ignore[type-arg]
         given = checked(self._saved.get("forward_arg_names") or [], list[str], "its signature")[: len(args)]
         if len(given) < len(args):  # torch 2.5 saves no names, but names each input after its place
@@ -40,7 +40,7 @@ class Signature:
         return nested
 
     def _filled(self, spec: Any, flat: Iterator[Any], depth: limits.Budget) -> Any:
-        """A class that a library registered becomes a dict if its fields have names, and otherwise a tuple."""
+        """Fills a pytree spec from `flat`. A library's class becomes a dict if it names its fields, else a tuple."""
         if (kind := entry(checked(spec, dict, "its signature"), "type", str | None)) is None:
             return next(flat, None)
         depth.spend()

@@ -1,4 +1,4 @@
-"""Checks of the sizes for which a .pt2's graph holds. It may well run on others, and give wrong numbers.
+"""Emits checks of the sizes that a .pt2's graph was exported for. On other sizes it may run and give wrong numbers.
 
 Formulas and guards are text, which is parsed and turned into nodes.
 """
@@ -37,13 +37,13 @@ class NotUnderstood(Exception):
 
 
 class SizeChecks:
-    """`scope` has the parameters under the name `L`, as guards do."""
+    """Emits the checks. `scope` maps each parameter to its value; torch's guards call that mapping `L`."""
 
     def __init__(
         self, emit: NodeRecorder, ranges: dict[str, tuple[int | None, int | None]], scope: dict[str, Any]
     ) -> None:
         self.emit, self.ranges, self.scope = emit, ranges, scope
-        self._symbols: dict[str, tuple[Any, str]] = {}  # the value of each, and where it was found
+        self._symbols: dict[str, tuple[Any, str]] = {}  # each symbol's value, and the axis that defined it
         self._formulas: list[tuple[Any, str, str]] = []
 
     def add(self, size: Any, declared: int | str, place: str) -> None:
@@ -79,27 +79,27 @@ class SizeChecks:
             self._require("le", size, most, f"{place} must be at most {most}")
 
     def _check_formula(self, size: Any, formula: ast.expr, place: str) -> None:
-        """A symbol that is no axis of its own can occur only as `step * symbol + start`."""
+        """Checks a size against a formula. A symbol that no axis defines must occur as `factor * symbol + start`."""
         if not (unknown := set(map(_symbol, ast.walk(formula))) & self.ranges.keys() - self._symbols.keys()):
             self._require("eq", size, self._value(formula), f"{place} must be {self._shown(formula)}")
             return
         symbol = min(map(str, unknown))
-        step, start = _linear(formula, symbol)
-        if step <= 0:
+        factor, start = _linear(formula, symbol)
+        if factor <= 0:
             raise NotUnderstood
         offset = self.emit("sub", size, start)
-        multiple = f"a multiple of {step}" + f", plus {start}" * bool(start)
-        self._require("eq", self.emit("remainder", offset, step), 0, f"{place} must be {multiple}")
+        multiple = f"a multiple of {factor}" + f", plus {start}" * bool(start)
+        self._require("eq", self.emit("remainder", offset, factor), 0, f"{place} must be {multiple}")
         shown = f"({place} - {start})" if start else place
-        self._define(symbol, self.emit("floordiv", offset, step), shown + f" / {step}" * (step > 1))
+        self._define(symbol, self.emit("floordiv", offset, factor), shown + f" / {factor}" * (factor > 1))
 
     def _shown(self, formula: ast.expr) -> str:
         for symbol, (_, place) in self._symbols.items():
             try:
-                step, start = _linear(formula, symbol)
+                factor, start = _linear(formula, symbol)
             except NotUnderstood:
                 continue
-            return f"{step} times " * (step != 1) + place + f", plus {start}" * bool(start)
+            return f"{factor} times " * (factor != 1) + place + f", plus {start}" * bool(start)
         return ast.unparse(formula)
 
     def _value(self, node: ast.expr) -> Any:
@@ -127,7 +127,7 @@ class SizeChecks:
                 return self.emit(OPERATORS[type(sign)], self._value(operand))
             case ast.IfExp(test, if_true, if_false):
                 return REWRITES["torch.sym_ite"](self.emit, *map(self._value, (test, if_true, if_false)))
-            case ast.Call(ast.Name("round"), [operand]):  # TorchScript's gives a float
+            case ast.Call(ast.Name("round"), [operand]):  # TorchScript's `round` gives a float
                 return self.emit("Int", self.emit("round", self._value(operand)))
             case ast.Call(function, [operand]) if ast.unparse(function) in OF_ONE:
                 return self.emit(OF_ONE[ast.unparse(function)], self._value(operand))
@@ -188,7 +188,7 @@ def _symbol(node: ast.AST) -> str | None:
 
 
 def _linear(node: ast.expr, symbol: str) -> tuple[int, int]:
-    """The step and the start of a formula that is linear in the symbol."""
+    """Returns `factor` and `start` for a formula that equals `factor * symbol + start`."""
     if _symbol(node) == symbol:
         return 1, 0
     match node:

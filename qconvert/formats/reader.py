@@ -47,7 +47,7 @@ def read(path: str | os.PathLike[str] | IO[bytes], *, key: str | None = None, wh
             with _hashing(source) as sha256:
                 model = _read_container(container, Path(name), key, whole)
                 model.origin.sha256 = sha256.result()
-            vars(container).clear()  # its storages refer back to it, so their bytes would wait for the collector
+            vars(container).clear()  # break the cycle with its storages, so that their bytes are freed at once
             _check_key(model, key)
     model.path = name
     return model
@@ -61,7 +61,7 @@ def _check_key(model: Model, key: str | None) -> None:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[tuple[BufferedReader, Path | bytes]]:
-    """A seekable file, and its path or its content, from which a second reader can start."""
+    """Yields a seekable file, and also its path or its bytes, from which a second reader can start."""
     if isinstance(path, str | os.PathLike):
         with reading(Path(path)) as file:
             yield file, Path(path)

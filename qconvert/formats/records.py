@@ -74,7 +74,7 @@ SET, FROZEN_SET = Global("builtins", "set"), Global("builtins", "frozenset")
 
 
 def mapping(value: Any) -> dict[Any, Any] | None:
-    """The entries of a dict, an OrderedDict or another kind of dict. None for all else."""
+    """Returns the entries of a dict, an OrderedDict or another kind of dict, and None for anything else."""
     if isinstance(value, Record) and (value.entries or value.maker == ORDERED_DICT):
         return value.entries
     return value if isinstance(value, dict) else None
@@ -88,7 +88,7 @@ def named_children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def as_bytes(value: Any) -> bytes | None:
-    """The content of bytes, which protocol 2 pickles as a call. None for all else."""
+    """Returns the content of a bytes object, which protocol 2 pickles as a call, and None for anything else."""
     match value:
         case bytes() | bytearray() | memoryview():
             return bytes(value)
@@ -234,7 +234,7 @@ class _InertUnpickler(pickle._Unpickler):
             try:
                 HANDLERS[code](self)
             except OPCODE_ERRORS as error:
-                if code in OVERRIDDEN_OPCODES:  # ours check what they are given, so this is a bug
+                if code in OVERRIDDEN_OPCODES:  # our handlers validate their input, so this is a bug of ours
                     raise
                 raise pickle.UnpicklingError(summary(error)) from error
         return _pop(self)

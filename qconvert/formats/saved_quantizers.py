@@ -27,7 +27,7 @@ CALIBRATED = "it was calibrated but never converted, and its observers do not sa
 
 
 def read_quantizers(entries: Entries, settings: Settings) -> tuple[dict[str, FakeQuantizer], dict[str, FakeQuantizer]]:
-    """The quantizers of weights and those of outputs, each by the name of the module that has it."""
+    """Returns the weight quantizers and the output quantizers, each by the name of the module that owns it."""
     groups: dict[tuple[str, str], Entries] = defaultdict(dict)
     for key, value in entries.items():
         if match := QUANTIZER_KEY.fullmatch(key):

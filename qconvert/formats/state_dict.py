@@ -39,9 +39,9 @@ Entries = dict[str, Any]
 
 
 def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, int], str, dict[Any, Any]]:
-    """The flat attributes of a `Model`, its module versions, and the prefix that was taken off the keys.
+    """Returns a `Model`'s flat attributes, its module versions, the prefix removed from the keys, and the leftovers.
 
-    Last, the entries that a `Model` cannot hold, as they were saved: objects, and those whose key is not a string.
+    The leftovers are the records that a `Model` cannot hold: unknown objects, and entries whose key is not a string.
     """
     records = named_entries(saved)
     prefix = common_prefix(records)
@@ -60,7 +60,7 @@ def read_state_dict(saved: Any, decoder: Decoder) -> tuple[Entries, dict[str, in
 
 
 def named_entries(saved: Any) -> Entries:
-    """A state dict's entries, without the settings that some libraries keep in it under tuples or numbers."""
+    """Returns a state dict's entries with string keys. Some libraries keep settings under tuples or numbers."""
     return {key: value for key, value in (mapping(saved) or {}).items() if isinstance(key, str)}
 
 
@@ -74,7 +74,7 @@ def decoded_entries(saved: Any, decoder: Decoder) -> Entries:
 
 
 def saved_metadata(saved: Any) -> dict[Any, Any]:
-    """The state dict's `_metadata`, with module names that have the same wrapper prefix as its keys."""
+    """Returns the state dict's `_metadata`, with module names that have the same wrapper prefix as its keys."""
     metadata = mapping((mapping(getattr(saved, "state", None)) or {}).get("_metadata")) or {}
     prefix = common_prefix(named_entries(saved))
     if any(f"{name}.".startswith(prefix) for name in metadata):
@@ -89,7 +89,7 @@ def module_versions(metadata: dict[Any, Any]) -> dict[str, int]:
 
 
 def current_versions(attributes: Entries, saved: dict[str, int]) -> dict[str, int]:
-    """The module versions that match current torch's keys. `load_state_dict` chooses the keys to load by version."""
+    """Returns the module versions for current torch's keys. `load_state_dict` picks the keys to load by version."""
     versions = dict(saved)
     for key, value in attributes.items():
         name = layer_name(key)

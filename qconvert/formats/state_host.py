@@ -19,7 +19,7 @@ def _dim(array: Array | QuantizedArray) -> int:
     return len(array.shape)
 
 
-def _size(array: Array | QuantizedArray, axis: int | None = None) -> Any:
+def _size(array: Array | QuantizedArray, axis: int | None = None) -> int | list[int]:
     require(axis is None or -_dim(array) <= axis < _dim(array), "its TorchScript asks for a missing tensor axis")
     return list(array.shape) if axis is None else array.shape[axis]
 

@@ -27,14 +27,14 @@ NPY_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.forma
 
 
 def read_values(path: Path) -> dict[str, Any]:
-    """The values of a .npz, .npy, .pt or .safetensors file, in order. Those without a name are `arr_0` and so on."""
+    """Returns the values of a .npz, .npy, .pt or .safetensors file, in order. Unnamed ones are `arr_0` and so on."""
     with reading(path) as file:
         values = _read(file, path)
     return in_argument_order(values)
 
 
 def in_argument_order(values: dict[str, Any]) -> dict[str, Any]:
-    """A zip tool may have sorted the members as text, which puts arr_10 before arr_2."""
+    """Sorts unnamed values by number. A zip tool may have sorted them as text, which puts arr_10 before arr_2."""
     return in_natural_order(values) if all(map(is_unnamed, values)) else values
 
 
@@ -107,7 +107,7 @@ def saved_values(container: Container) -> dict[str, Any]:
 
 
 def in_natural_order(values: dict[str, Any]) -> dict[str, Any]:
-    """Sorted by name, with `x2` before `x10`."""
+    """Sorts by name, with `x2` before `x10`."""
     padded = {name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in values}
     return {name: values[name] for name in sorted(values, key=padded.__getitem__)}
 
@@ -129,7 +129,7 @@ def checked_safetensors(path: Path) -> Iterator[Any]:
 
 
 def npy_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether it is in Fortran order, and the dtype. `length` is that of the whole .npy file."""
+    """Returns the shape, whether it is in Fortran order, and the dtype. `length` is the size of the .npy file."""
     try:
         shape, fortran_order, dtype = NPY_HEADERS[np.lib.format.read_magic(stream)](stream)
     except Exception as error:  # NumPy's parser can also raise SyntaxError and tokenize.TokenError
@@ -141,8 +141,10 @@ def npy_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool, n
     return shape, fortran_order, dtype
 
 
-def array_in(content: Any, offset: int, shape: tuple[int, ...], fortran_order: bool, dtype: np.dtype[Any]) -> Array:
-    """A view of a buffer."""
+def array_in(
+    content: bytes | memoryview, offset: int, shape: tuple[int, ...], fortran_order: bool, dtype: np.dtype[Any]
+) -> Array:
+    """Returns an array that is a view of `content`."""
     try:
         elements = np.frombuffer(content, dtype, math.prod(shape), offset)
         return elements.reshape(shape, order="F" if fortran_order else "C")

@@ -43,7 +43,7 @@ def is_weight(value: Any) -> bool:
 
 
 def read_weight(record: Record, decode: Decode) -> TorchaoLinear:
-    """The layer without its bias, which is under another key."""
+    """Returns the layer without its bias, which is under another key."""
     name, state = _opened(record)
     if name not in READERS:
         raise _refusal(name)
@@ -147,7 +147,7 @@ def _floats(value: Any, what: str) -> Array:
 
 
 def _opened(record: Any) -> tuple[str, State]:
-    """A tensor subclass's name and attributes."""
+    """Returns the class name and the attributes of one of torchao's tensors."""
     require(is_weight(record) and len(record.args) == 4, "it is damaged: a tensor of torchao is malformed")
     return record.args[1].name, checked(record.args[3], dict[str, Any], "the state of a tensor of torchao")
 

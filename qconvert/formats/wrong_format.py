@@ -56,7 +56,7 @@ def reject_foreign_zip(members: list[str]) -> None:
 
 
 def unquantized(names: Iterable[str]) -> Unsupported:
-    """The error for a model with nothing quantized. Its tensor `names` show whether it was at least prepared."""
+    """Returns the error for a model with nothing quantized. Its tensor `names` show whether it was prepared."""
     observers = list(filter(OBSERVER_KEY.search, names))
     if any(map(GRAPH_OBSERVER_KEY.search, observers)):
         return Unsupported(

@@ -28,7 +28,7 @@ __all__ = ["Report", "migrate", "write_torchscript"]
 def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
     """Rewrite a file in the current version of its format. Without an `output`, only report what would change.
 
-    In place, a file that is not stale is left as it is, and one is refused if something would be lost with it.
+    When `output` is `path`, an up-to-date file is left alone, and a file that would lose something is refused.
     """
     is_in_place = output is not None and is_same_file(path, output)
     with reading(path) as file, collector_paused():

@@ -47,7 +47,7 @@ def flatten_program(model: Model) -> Model:
 
 
 def module_entries(module: Instance, declared: ScriptClass) -> tuple[Entries, int | None, bool]:
-    """One module's own entries, its version if that matters, and whether its output's qparams are missing."""
+    """Returns a module's own entries, its version if that matters, and whether its output qparams are missing."""
     own, lacks_qparams = _weights(module, declared), False
     if _has_output_scale(module, declared) and not OUTPUT_TYPES.keys() <= own.keys():
         output = _output_qparams(module, declared)
@@ -73,7 +73,7 @@ def _weights(module: Instance, declared: ScriptClass) -> Entries:
 
 
 def _cells(weights: Any) -> list[RecurrentCell]:
-    """An LSTM's or GRU's cells. Torch 1.5 and earlier stored alternating ih and hh linears, in a list or modules."""
+    """Returns an LSTM's or GRU's cells. Torch 1.5 and earlier stored alternating ih and hh linear layers instead."""
     if isinstance(weights, Instance):
         holders = (child for child in weights.attributes.values() if isinstance(child, Instance))
         weights = [entry(holder.attributes, "param") for holder in holders]
@@ -101,7 +101,7 @@ def _has_output_scale(module: Instance, declared: ScriptClass) -> bool:
 
 
 def _output_qparams(module: Instance, declared: ScriptClass) -> dict[str, Any]:
-    """The output scale and zero point: from the attributes, or else from the literals of a traced operator call."""
+    """Returns the output scale and zero point, from the attributes or else from a traced call's literals."""
     if OUTPUT_TYPES.keys() <= module.attributes.keys():
         return {name: entry(module.attributes, name, int | float | np.ndarray) for name in OUTPUT_TYPES}
     calls = [call for call in _quantized_calls(declared) if "pack" not in str(operator_name(call))]

@@ -6,13 +6,14 @@ from typing import Any
 
 from qconvert.errors import Unsupported
 from qconvert.folding.writer import CLASS, SOURCE
-from qconvert.model import Convolution, Geometry, Linear, Model
+from qconvert.model import Convolution, Geometry, Linear, Model, QuantizedArray
+from qconvert.model.arrays import Array
 from qconvert.model.own_operators import NAMESPACE, has_own_operators, own_calls
 from qconvert.script.program import ScriptClass
 from qconvert.script.source import expression, literal_text, operator_name
 from qconvert.script.values import DTYPE_NAMES
 
-# The float input of each operator, from its arguments other than the layer.
+# Source templates for each operator's float input. `{0}` and `{1}` are its arguments other than the layer.
 INPUTS = {
     **dict.fromkeys(["conv_weight_only", "linear_weight_only"], "{0}"),
     **dict.fromkeys(["conv_to_float", "linear_to_float"], "torch.dequantize({0})"),
@@ -68,7 +69,7 @@ def float_layers(model: Model, declared: ScriptClass) -> int:
 
 
 def any_memory_format(declared: ScriptClass) -> int:
-    """A quantized convolution gives channels last, which the float one that it replaces did not."""
+    """Makes clamps and views accept channels last, which a quantized convolution returns and a float one did not."""
     count = 0
     for call in declared.source.calls:
         name = operator_name(call)
@@ -81,7 +82,7 @@ def any_memory_format(declared: ScriptClass) -> int:
     return count
 
 
-def _constant(model: Model, value: Any) -> str:
+def _constant(model: Model, value: Array | QuantizedArray | None) -> str:
     if value is None:
         return "None"
     model.constants.append(value)

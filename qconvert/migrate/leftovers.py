@@ -19,7 +19,8 @@ DEBUG_RECORDS = "the debug records of the code that was rewritten, which show th
 
 
 def check_top_folder(container: ZipMembers, report: Report) -> None:
-    if outside := [name for name in container.names if not name.startswith(container.top)]:
+    inside = {member.filename for member in container.members.values()}
+    if outside := [name for name in container.names if name not in inside]:
         report.lose(f"what lies outside the model's folder in the zip file: {listed(outside, 5)}")
     if not (isinstance(container, Pt2Container) and container.is_flat):
         report.changes["zip file that torch does not open"] += bool(container.zip_fault())

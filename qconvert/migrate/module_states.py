@@ -18,7 +18,7 @@ STATE_METHODS = ("__getstate__", "__setstate__")
 
 
 def module_states(model: Model, report: Report) -> dict[Instance, Any]:
-    """The state of each module. If the round trip fails, the class loses both methods and saves its attributes."""
+    """Returns each module's state. If a round trip fails, the class loses both methods and saves its attributes."""
     assert model.program
     program, states = model.program, {}
     saver, restorer = (Interpreter(program, model.constants, StateHost()) for _ in range(2))

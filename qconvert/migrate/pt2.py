@@ -78,7 +78,7 @@ class _Layout(NamedTuple):
 
 
 def _raw_tensors(container: Pt2Container, folder: str) -> dict[str, bytes]:
-    """Tensors that share a storage stay one member."""
+    """Converts a folder's checkpoint to raw members and their JSON. Tensors that share a storage share a member."""
     members, config, files = {}, {}, dict[tuple[int, str], tuple[Array, str]]()
     for name, saved in container.entries(folder).items():
         array = container.tensor(folder, name)

@@ -53,7 +53,7 @@ class Usage:
                 yield call, [self._value(instance, path) for instance in self.instances]
 
     def constant(self, path: list[str]) -> Any:
-        """The constant at a path such as ["CONSTANTS", "c3"]."""
+        """Returns the constant at a path such as ["CONSTANTS", "c3"]."""
         return self.constants[constant_index(".".join(path[1:2]), self.constants)]
 
     def _value(self, instance: Instance, path: list[str]) -> Any:

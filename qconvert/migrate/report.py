@@ -23,12 +23,12 @@ class Report:
         return any(self.changes.values())
 
     def leave_out(self, what: str) -> None:
-        """Notes something that belongs to an old form, and has no meaning without it."""
+        """Records a dropped item that made sense only in the old format, so dropping it loses nothing."""
         if what not in self.not_kept:
             self.not_kept.append(what)
 
     def lose(self, what: str) -> None:
-        """Notes something that only the original will hold, so the file must not be migrated in place."""
+        """Records a dropped item that only the original file will have, which rules out migrating in place."""
         self.leave_out(what)
         if what not in self.lost:
             self.lost.append(what)

@@ -110,12 +110,12 @@ def migrated_state_dict(saved: Any, decoder: Decoder, conv_version: int, report:
 
 
 def state_dict_entries(key: str, value: Any, encoder: Encoder) -> Iterator[tuple[str, Any]]:
-    """The state dict entries that current torch saves for one attribute of a module."""
+    """Yields the state dict entries that current torch saves for one attribute of a module."""
     owner, _, name = key.rpartition(".")
     match value:
         case TorchaoLinear():
             raise Unsupported(
-                "its weight comes from torchao, and stock torch has no layer that treats its input alike",
+                "its weight comes from torchao, and stock torch has no layer that quantizes its input in the same way",
                 "Use --to float for weights that the float architecture loads, or --to plain for the integers.",
                 layer=layer_name(key),
             )

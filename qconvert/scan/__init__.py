@@ -1,4 +1,4 @@
-"""Says which files the newest torch no longer loads, and what saves each. It imports no torch."""
+"""Finds the files that the newest torch no longer loads, and the command that rescues each. It imports no torch."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ __all__ = ["examine"]
 
 
 def examine(path: Path) -> Finding | NoModel:
-    """What the file is. One that cannot be read gives a finding too, and no error."""
+    """Classifies a file. An unreadable file gives a finding, and raises no error."""
     try:
         with reading(path) as file, collector_paused():
             start = head(file)

@@ -21,7 +21,7 @@ from qconvert.scan import commands
 from qconvert.scan.commands import Command
 from qconvert.scan.findings import Examiner, Finding, NoModel, is_named_as_model, unread, unreadable
 
-# The first member's header. torch pads its members with an extra field named FB.
+# Matches the first member's header in a zip file of torch, which pads members with an extra field named FB.
 ZIP_OF_TORCH = rb"PK\x03\x04.{26}.{0,255}?(FB..ZZ|/data\.pkl|/data/weights/|serialized_exported_program)"
 SAFETENSORS, TAR = rb'....\0\0\0\0\{[\s"}]', rb".{257}ustar"
 ONNX = rb"\x08[\x01-\x20][\x12\x3a]"
@@ -62,7 +62,7 @@ def examine_tar(file: BufferedReader, path: Path) -> Finding | NoModel:
 
 
 def _tar_members(file: IO[bytes]) -> Iterator[tuple[str, bool]]:
-    """Each file's name, and whether it starts as a model does. `tarfile.open` would read a header of any size."""
+    """Yields each file's name, and whether it starts like a model. `tarfile.open` would read a header of any size."""
     size, position = file.seek(0, io.SEEK_END), 0
     for _ in range(limits.ZIP_MEMBERS.value):
         file.seek(min(position, size))
@@ -76,11 +76,11 @@ def _tar_members(file: IO[bytes]) -> Iterator[tuple[str, bool]]:
 
 
 def compressed(program: str, decompressor: Callable[[], Any] | None = None) -> Examiner:
-    """Only the start is decompressed, and only with a `decompressor` of the standard library."""
+    """Returns an examiner that decompresses just the start of a file, if it is given a `decompressor`."""
 
     def examine(file: BufferedReader, path: Path) -> Finding | NoModel:
         kind, start = f"{program} file", b""
-        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):  # then only its name can tell
+        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):  # if that fails, the name has to decide
             start = decompressor().decompress(head(file, PEEK_BYTES), PEEK_BYTES) if decompressor else b""
         is_tar = re.match(TAR, start, re.DOTALL) is not None
         if is_tar and (inner := [name for name, is_model in _tar_members(io.BytesIO(start)) if is_model]):

@@ -73,7 +73,7 @@ def _check_storages(container: ZipContainer) -> None:
 
 
 def _is_data(saved: Any) -> bool:
-    """A tensor or a sequence is taken for a model's input or output, unless it is a sequence of parameters."""
+    """Whether the file looks like a model's input or output: a tensor, or a sequence that holds no parameters."""
     if isinstance(saved, list | tuple):
         return not any(isinstance(item, Record) and "_rebuild_parameter" in item.name for item in saved)
     return isinstance(saved, Storage) or is_saved_weight(saved)
@@ -89,7 +89,7 @@ def _kind(models: dict[str, Any]) -> str:
 
 
 def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]) -> Finding:
-    """`pack` saves the quantized models, and `unpack` the float ones."""
+    """Returns a finding that suggests `pack` for the quantized models, and `unpack` for the float ones."""
     quantized = [key for key, model in models.items() if is_quantized(model)]
     packable = quantized or [key for key, model in models.items() if is_fake_quantized(model)]
     floats = [key for key, model in models.items() if key not in packable and is_model(key, model)]
@@ -101,20 +101,20 @@ def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]
             decoder.decode(weight)
     except Unsupported as error:
         return Finding(kind, status, f"{reason}. {error.cause} by qconvert")
-    # The entries of a quantized state dict may be tuples of tensors, which are no models of their own.
+    # A quantized state dict may hold tuples of tensors, which must not count as separate float models.
     beside = [key for key in floats if key and not any(key.startswith(f"{each}." if each else "") for each in packable)]
     return Finding(kind, status, reason, PACK, packable if len(packable) > 1 else [None], beside)
 
 
 def _with_the_rest(found: Finding, saved: Any) -> Finding:
-    """--key takes a model alone. So that the original can be removed, one more command saves all that it holds."""
+    """Adds a command that saves the whole file, if the commands with --key would leave some of its entries out."""
     if None in found.keys or set(mapping(saved) or [None]) <= {*found.keys, *found.float_keys}:
         return found
     return replace(found, float_keys=[*found.float_keys, None])
 
 
 class _ShapeDecoder(Decoder):
-    """Gives each tensor its dtype and shape, and reads no values. Floats are 1 and integers 0, as valid qparams."""
+    """Decodes dtypes and shapes without reading values. Floats become 1 and integers 0, which are valid qparams."""
 
     def _view(self, storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None) -> Array:
         is_valid = isinstance(storage, Storage) and fits(shape, list[int]) and len(shape) < 32

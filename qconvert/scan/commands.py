@@ -28,7 +28,7 @@ def decompress(program: str) -> Command:
 
 
 class CommandWriter:
-    """Gives each command an output beside its input, which no file and no earlier command has taken."""
+    """Writes out commands. Each gets an output path beside its input that no file or earlier command has taken."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
@@ -56,12 +56,12 @@ def _identity(path: Path) -> str:
 
 
 def quoted_path(path: Path) -> str:
-    """`./` keeps a name from being taken for an option, or by tar for `host:path`."""
+    """Quotes a path. A leading `./` keeps it from being taken for an option, or by tar for `host:path`."""
     return quoted(f"./{path}" if re.match(r"-|[^/]*:", str(path)) and not path.is_absolute() else str(path))
 
 
 def quoted(text: str) -> str:
-    """One word for a shell. Control characters are written as escapes, since they cannot be shown or pasted."""
+    """Quotes text as one shell word. Control characters become escapes, since they cannot be shown or pasted."""
     if text.isprintable():
         return shlex.quote(text)
     try:

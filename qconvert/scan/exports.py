@@ -1,4 +1,4 @@
-"""What the files of other runtimes have in common: each must be whole, and have the files beside it that it needs."""
+"""The checks that all exported formats share: a file must be complete, and its state file must be beside it."""
 
 import zipfile
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ NEW_STATE_PREFIX = b"next_"  # `export` returns the new value of the state input
 
 
 def mapped(kind: str, examine_content: Callable[[mmap, Path], Finding | NoModel]) -> Examiner:
-    """Only the pages that are looked at are read from the disk."""
+    """Returns an examiner that maps the file, so that only the pages that it looks at are read from the disk."""
 
     def examine(file: BufferedReader, path: Path) -> Finding | NoModel:
         with mmap(file.fileno(), 0, access=ACCESS_READ) as content:
@@ -27,7 +27,7 @@ def mapped(kind: str, examine_content: Callable[[mmap, Path], Finding | NoModel]
 
 
 def whole_export(kind: str, path: Path, inputs: Sequence[bytes] = (), outputs: Sequence[bytes] = ()) -> Finding:
-    """The names of the `inputs` and `outputs` are given if qconvert wrote the file."""
+    """Returns the finding for a complete export. Given the names that qconvert wrote, it checks the state file."""
     named_outputs = set(outputs)
     if state := [name.decode(errors="replace") for name in inputs if NEW_STATE_PREFIX + name in named_outputs]:
         _check_state_file(path.with_suffix(".state.npz"), state)
@@ -43,5 +43,5 @@ def _check_state_file(path: Path, state: list[str]) -> None:
             held = {name.removesuffix(".npy") for name in archive.namelist()}
     except ZIP_ERRORS as error:
         raise BadFile(f"its state file {path.name} is truncated or damaged", remedy) from error
-    if state[-1] not in held:  # state comes last; an earlier input may be the model's own, whatever its name
+    if state[-1] not in held:  # state inputs come last, and an earlier name could match by accident
         raise BadFile(f"its state file {path.name} lacks {state[-1][:200]}", remedy)

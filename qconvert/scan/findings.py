@@ -31,13 +31,13 @@ class Finding:
 
 
 def unread(kind: str, reason: str, loader: str) -> Finding:
-    """A format that qconvert does not read. It gets no command, since scripts run those, and `loader` is not safe."""
+    """Returns the finding for a format that qconvert does not read. `loader` is unsafe, so it is not a command."""
     remedy = f"Only if you trust it, since that runs its code: open it with {loader}, and save it again"
     return Finding(kind, "stranded", f"{reason}. {remedy}")
 
 
 class NoModel(Enum):
-    """A file that gets no row. The value describes those that the user may still want to hear of."""
+    """Why a file is not listed. A value that is not empty is the text under which such files are counted."""
 
     OTHER = ""
     DATA = None
@@ -51,7 +51,7 @@ Examiner = Callable[[BufferedReader, Path], Finding | NoModel]
 
 
 def is_named_as_model(name: str) -> bool:
-    """A name counts only where the content cannot be seen, as behind a pointer, or in a file that is cut short."""
+    """Whether the name suggests a model. Use it only where the content cannot tell, as for a pointer file."""
     return MODEL_NAME.search(name) is not None
 
 

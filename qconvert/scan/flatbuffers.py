@@ -22,7 +22,7 @@ Layout = Any
 
 
 class Union(NamedTuple):
-    tables: dict[int, Layout]  # by kind. Any other kind points to nothing, and may not be a table.
+    tables: dict[int, Layout]  # by kind. Other kinds need no check, and may not be tables.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class FlatbufferTable:
     start: int
 
     def number(self, index: int, code: str) -> int:
-        """`code` is that of `struct`. A field that is left out is 0."""
+        """Reads a field with a `struct` format code. A field that is absent is 0."""
         position = self._position(index)
         return _number(self.content, position, code) if position else 0
 

@@ -33,7 +33,7 @@ INNER_MESSAGES: dict[str, dict[int, str]] = {
 
 
 class _Messages:
-    """A message, or a string, is the slice of the file that holds it."""
+    """Reads protobuf messages. A message or a string is represented by the slice of the file that holds it."""
 
     def __init__(self, content: mmap) -> None:
         self.content, self.budget = content, limits.Budget(limits.ITEMS)
@@ -61,7 +61,7 @@ class _Messages:
         return self.content[parts[-1]] if parts else b""
 
     def external_tensors(self, model: slice) -> Iterator[dict[bytes, bytes]]:
-        """The location, offset and length of each tensor whose data is in another file."""
+        """Yields the location, offset and length of each tensor whose data is in another file."""
         pending = [("model", model)]
         while pending:
             kind, message = pending.pop()
@@ -73,7 +73,7 @@ class _Messages:
                 yield {self.text(pair, NAME): self.text(pair, VALUE) for pair in self.parts(message, EXTERNAL_DATA)}
 
     def _varint(self, position: int) -> tuple[int, int]:
-        """The number, and the position after it."""
+        """Returns the number at `position`, and the position after it."""
         value = 0
         for index, byte in enumerate(self.content[position : position + 10]):
             value |= (byte & 0x7F) << 7 * index
@@ -109,7 +109,7 @@ def examine_onnx(content: mmap, path: Path) -> Finding | NoModel:
 
 
 def _check_weights_file(model: Path, location: str, needed: int) -> None:
-    """Only its size is looked at, and only within the model's folder."""
+    """Checks that a weights file lies within the model's folder and is long enough. Its content is not read."""
     shown, remedy = location[:200], "Put the file that was exported with it beside it, or export the model again."
     as_written = PureWindowsPath(location)  # a Windows path takes either slash
     if as_written.anchor or ".." in as_written.parts or "\0" in location or not _stays_inside(model, location):
@@ -121,6 +121,6 @@ def _check_weights_file(model: Path, location: str, needed: int) -> None:
 
 
 def _stays_inside(model: Path, location: str) -> bool:
-    """In a download cache, the model and its weights are both links into one other folder."""
+    """Whether `location` is in the model's folder. In a download cache, both are links into one other folder."""
     folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
     return any(map(Path(os.path.realpath(model.parent / location)).is_relative_to, folders))

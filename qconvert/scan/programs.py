@@ -54,10 +54,10 @@ def examine_pt2(container: Pt2Container) -> Finding:
 
 
 def _has_pickled_tensor(container: Pt2Container) -> bool:
-    """Also checks that every tensor's member is there, and is long enough."""
+    """Whether any tensor is pickled. Raises BadFile if a tensor's member is missing or too short."""
     is_pickled = False
     for folder in FOLDERS:
-        if container.is_pickled(folder):  # one checkpoint, which torch tries safely first
+        if container.is_pickled(folder):  # one checkpoint, which torch first tries to load with weights_only=True
             continue
         require(not container.is_flat, f"the member with its {folder} is missing")
         for described in container.entries(folder).values():
@@ -72,7 +72,7 @@ def _has_pickled_tensor(container: Pt2Container) -> bool:
 
 
 def _stored_bytes(meta: dict[str, Any]) -> int:
-    """The fewest bytes that the tensor's storage needs. A value of an uncommon dtype is taken for one byte."""
+    """Returns the fewest bytes that the tensor's storage needs. An uncommon dtype counts as one byte."""
     if entry(entry(meta, "device", dict), "type", str) == "meta":
         return 0
     (offset, sizes, strides), dtype = raw_layout(meta), entry(meta, "dtype", int)

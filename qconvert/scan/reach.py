@@ -19,7 +19,7 @@ Variables = dict[str, Any]  # modules, flags and functions. A name whose value i
 def reachable_operators(model: Model) -> set[str]:
     assert model.program
     methods = model.program.class_named(model.root.class_name).methods
-    # A method that another one calls was compiled as its helper.
+    # A method that another method calls is a helper, and not an entry point.
     helpers = {dotted(node.func) for each in methods.values() for node in ast.walk(each) if isinstance(node, ast.Call)}
     search = _OperatorSearch(model)
     for name in model.methods:
@@ -46,7 +46,7 @@ class _OperatorSearch:
         }
 
     def call_method(self, owner: Any, name: str) -> None:
-        """If the owner is not known, it may be of any class that has such a method."""
+        """Queues a method. If the owner is unknown, it queues the method of that name in every class."""
         if not isinstance(owner, Instance):
             for any_class in self.program.classes.values():
                 self._call(any_class.methods.get(name), None)

@@ -41,7 +41,7 @@ def _in_place_of_model(kind: str, command: Command | None = None) -> Examiner:
 
 
 def _pickle(file: BufferedReader, path: Path) -> Finding | NoModel:
-    """A tensor pickles itself as a call of this function."""
+    """Examines a plain pickle. Outside torch.save, a tensor pickles itself as a call of `_load_from_bytes`."""
     if b"_load_from_bytes" in head(file, PICKLE_PEEK_BYTES):
         reason = "pickle.dump wrote it, and torch.load does not read that"
         return unread("pickle of tensors", reason, "pickle.load")

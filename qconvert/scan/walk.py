@@ -18,7 +18,7 @@ class FoundFiles:
 
 
 def list_files(paths: Sequence[Path]) -> FoundFiles:
-    """A path that is given is never skipped. Each file is listed once, even if the paths overlap."""
+    """Lists each file once, even if the paths overlap. A path that the user gave is never skipped."""
     found, given = FoundFiles(), set(map(os.path.abspath, paths))
 
     def add_unreadable(error: OSError) -> None:
@@ -27,7 +27,7 @@ def list_files(paths: Sequence[Path]) -> FoundFiles:
 
     def is_taken(path: Path, noun: str, reason: str | None) -> bool:
         if os.path.abspath(path) in given:
-            return False  # it was given too, and is listed as such
+            return False  # the user gave this path too, so the outer loop handles it
         if reason:
             found.skipped[noun, reason].append(path)
         return not reason

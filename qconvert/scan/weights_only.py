@@ -48,7 +48,7 @@ LONGEST_NAME = 100
 
 
 def refused(vocabulary: Vocabulary) -> str | None:
-    """What `weights_only=True` refuses in the pickle, in words."""
+    """Describes what `weights_only=True` refuses in the pickle, or returns None."""
     if names := [str(each)[:LONGEST_NAME] for each in vocabulary.globals if each not in ALLOWED]:
         return listed(names, 1)
     if opcodes := vocabulary.opcodes - OPCODES:

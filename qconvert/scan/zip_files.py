@@ -16,7 +16,7 @@ from qconvert.scan.findings import NEWEST_TORCH, Finding, NoModel, is_named_as_m
 from qconvert.scan.programs import examine_pt2
 
 OLD_SCRIPT = "model.json"
-# The member that marks each format, and others of which one must lie beside it. The names alone are too common.
+# The member that marks each format, and companions of which one must be beside it, since the marks are common names.
 MARKS = {
     MARKER: (MARKER,),
     FLAT_PROGRAM: (FLAT_PROGRAM,),
