@@ -61,6 +61,6 @@ SOURCE_FILE_BYTES = Limit("source_file_bytes", 4 * MEGABYTE, "bytes in one file 
 SOURCE_DEPTH = Limit("source_depth", 150, "levels of nesting in TorchScript source")
 CALL_DEPTH = Limit("call_depth", 64, "nested TorchScript calls")
 LOOP_TURNS = Limit("loop_turns", 100_000, "iterations of TorchScript loops in one call")
-STEPS = Limit("steps", 2_000_000, "interpreter steps in one call")
+STEPS = Limit("steps", 2_000_000, "interpreter operations in one call")
 LISTED_CALLS = Limit("listed_calls", 50_000, "operators in a graph whose quantization is folded")
 ITEMS = Limit("items", 50_000_000, "items of lists and strings handled in one call")
