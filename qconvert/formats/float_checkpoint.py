@@ -1,7 +1,6 @@
 """Reads the tensors of a checkpoint that need not hold a quantized model, without running code from it."""
 
 import re
-from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from qconvert.errors import Unsupported
 from qconvert.formats import artifact
 from qconvert.formats.checkpoint import is_quantized, models_by_key
 from qconvert.formats.containers import Container, open_container
-from qconvert.formats.decoder import Decoder, ForeignObject
+from qconvert.formats.decoder import Decoder
 from qconvert.formats.files import is_safetensors, reading
 from qconvert.formats.flat_entries import FlatEntries, flat_entries, flat_other_entries
 from qconvert.formats.other_entries import restored
@@ -18,7 +17,7 @@ from qconvert.formats.package import Package, is_package
 from qconvert.formats.pickled_module import flatten_module, module_state
 from qconvert.formats.pt2_container import is_pt2
 from qconvert.formats.records import ORDERED_DICT
-from qconvert.formats.state_dict import named_entries
+from qconvert.formats.state_dict import decoded_entries, named_entries
 from qconvert.formats.tensor_files import read_values
 from qconvert.messages import listed
 from qconvert.model import Model
@@ -30,7 +29,7 @@ OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+(\.|$)")
 
 
 def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
-    """The tensors of the model under `key`, named as in its state dict. Without a key, all that the file holds."""
+    """Returns the tensors of the model under `key`, by their state dict names. Without a key, returns everything."""
     with reading(path) as file:
         if is_safetensors(file):
             flat = _from_artifact(artifact.read(path), key)
@@ -44,14 +43,17 @@ def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
 
 
 def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
-    """Each float state dict of a file, by its key. Unlike in `read_tensors`, a module's extra state stays whole."""
+    """Returns a file's float state dicts by key. Unlike `read_tensors`, it does not flatten a module's extra state."""
     with reading(path) as file:
         if is_safetensors(file):
             return {"": read_values(path)}
         models, decoder = models_by_key(open_container(file).unpickle()), Decoder()
         if any(map(is_quantized, models.values())):
             raise Unsupported("it is quantized", remedy)
-        return {key: _state_dict(saved, decoder) for key, saved in models.items()}
+        return {
+            key: decoded_entries(saved, decoder) if module_state(saved) is None else flatten_module(saved, decoder)[0]
+            for key, saved in models.items()
+        }
 
 
 def is_torchscript(path: Path) -> bool:
@@ -68,16 +70,6 @@ def _checkpoint(file: BufferedReader) -> Container | None:
     return None if (container := open_container(file)).is_archive else container
 
 
-def _state_dict(saved: Any, decoder: Decoder) -> dict[str, Any]:
-    if module_state(saved) is not None:
-        return flatten_module(saved, decoder)[0]
-    entries = {}
-    for name, value in named_entries(saved).items():
-        with suppress(ForeignObject):  # a checkpoint may hold objects of any class beside its tensors
-            entries[name] = decoder.decode(value, name)
-    return entries
-
-
 def _from_records(saved: Any, key: str | None) -> FlatEntries:
     if key is None:
         return flat_entries(saved)
@@ -88,7 +80,7 @@ def _from_records(saved: Any, key: str | None) -> FlatEntries:
 
 
 def _from_artifact(model: Model, key: str | None) -> FlatEntries:
-    """A model that was never converted gives the float tensors that it was saved with."""
+    """Reads the same from an artifact. A model that was never converted gives its original float tensors."""
     if model.program and not model.others:
         raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
     own_key, own = model.origin.key or "", model.trained or model.root.attributes
@@ -103,7 +95,7 @@ def _from_artifact(model: Model, key: str | None) -> FlatEntries:
 
 
 def is_model(key: str, saved: Any) -> bool:
-    """Tells a model from an optimizer's state, and from a checkpoint that only has a tensor such as its loss."""
+    """Whether this dict of tensors is a model, and not an optimizer's state or a checkpoint that holds a loss."""
     if module_state(saved) is not None or any(map(PARAMETER_KEY.search, named_entries(saved))):
         return True
     return bool(key) and not OPTIMIZER_STATE.search(key)

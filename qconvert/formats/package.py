@@ -2,14 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from qconvert import limits
 from qconvert.errors import BadFile, Unsupported
-from qconvert.formats.containers import Storage, ZipContainer, is_ignored_member, open_zip, storage_fields
+from qconvert.formats.containers import Storage, ZipContainer, ZipMembers, open_zip
 from qconvert.formats.files import head
 from qconvert.formats.records import Global, Record, Vocabulary, named_children, unpickle
+from qconvert.messages import listed
+from qconvert.model.arrays import require
+from qconvert.model.checks import fits
 from qconvert.model.tree import Model, join, unused_name
 
 MARKER = ".data/extern_modules"
@@ -23,16 +25,13 @@ def is_package(file: io.BufferedReader) -> bool:
 
 
 class Package(ZipContainer):
-    """A checkpoint whose keys are the package's pickles, or after `choose`, the archive of one scripted model."""
+    """Acts as a checkpoint whose keys are the package's pickles, or after `choose`, as one model's archive."""
 
     kind = "torch.package"
     chosen: Record
 
     def __init__(self, file: io.BufferedReader) -> None:
-        self._zip = open_zip(file)
-        names = [name for name in self._zip.namelist() if not is_ignored_member(name)]
-        top = min((name.removesuffix(MARKER) for name in names if name.endswith(MARKER)), key=len, default="")
-        self.members = {name[len(top) :]: self._zip.getinfo(name) for name in names if name.startswith(top)}
+        ZipMembers.__init__(self, file)
         self._storages: dict[tuple[str, str], Storage] = {}
         self._reduced: dict[Any, Record] = {}
         self.vocabulary = Vocabulary()
@@ -40,25 +39,38 @@ class Package(ZipContainer):
         limits.PICKLE_BYTES.check(sum(self.members[name].file_size for name in pickles))
         self._resources = {name: self._unpickled(name) for name in pickles}
 
+    def _top_folder(self) -> str:
+        return min((name.removesuffix(MARKER) for name in self.names if name.endswith(MARKER)), key=len, default="")
+
     def files(self) -> dict[str, bytes]:
-        """The Python source, and what `save_text` and `save_binary` added."""
+        """Returns the Python source, and the files that `save_text` and `save_binary` added."""
         names = (name for name in sorted(self.members) if name not in self._resources and name != "byteorder")
         return {name: self.read(name) for name in names if not name.startswith(".data/")}
 
     def scripted_models(self) -> dict[str, Record]:
-        """Each scripted model by its key. The one argument of its record is its folder."""
+        """Finds the scripted modules at any depth, by key. Each record's only argument names the module's folder."""
         models: dict[str, Record] = {}
-        for path, record in _scripted(self._resources):
-            models[unused_name(path, models)] = record
+        pending, seen = [(name, value, 0) for name, value in reversed(self._resources.items())], set()
+        while pending:
+            path, value, depth = pending.pop()
+            if id(value) in seen or not isinstance(value, dict | list | tuple | Record):
+                continue
+            seen.add(id(value))
+            limits.NESTING.check(depth)
+            if isinstance(value, Record) and value.name == SCRIPT_MODULE:
+                require(fits(value.args, tuple[str]), "it is damaged: a scripted module has no number")
+                models[unused_name(path, models)] = value
+                continue
+            pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named_children(value))]
         return models
 
     def choose(self, key: str | None) -> str | None:
-        """Returns the key of the scripted model, or None if the package has none."""
+        """Selects a scripted model and returns its key. Returns None if the package has no scripted model."""
         if not (models := self.scripted_models()):
             return None
         if key not in models and (key is not None or len(models) > 1):
             cause = "it holds several models" if key is None else f"it has no scripted model under the key {key!r}"
-            raise Unsupported(cause, f"Choose one with --key: {', '.join(map(repr, list(models)[:20]))}.")
+            raise Unsupported(cause, f"Choose one with --key: {listed(map(repr, models), 20)}.")
         key = key or next(iter(models))
         self.chosen = models[key]
         self.members = {name: each for name, each in self.members.items() if name.startswith((".data/", "byteorder"))}
@@ -73,7 +85,7 @@ class Package(ZipContainer):
         return self._unpickled(f"{name}.pkl") if self.is_archive else self._resources
 
     def _add_sources(self) -> None:
-        """All the models share one folder of source. Only the files that this one names, in turn, are taken."""
+        """Adds the source files that the chosen model uses, directly or not, from the folder that all models share."""
         pending = [self.read("data.pkl", limits.PICKLE_BYTES)]
         size = limits.Budget(limits.SOURCE_BYTES)
         while pending:
@@ -103,31 +115,11 @@ class Package(ZipContainer):
                 identity = ("storage", kind, f"{number}.storage", *rest)
             case ("reduce_package", *_):
                 raise BadFile("it is damaged: a pickle refers to an object that is malformed")
-        kind, key, location, count = storage_fields(identity)
-        member, is_big_endian = f".data/{key}", "byteorder" in self.members and self.read("byteorder") == b"big"
-        made = Storage(kind, member, location, count, lambda: self.read(member) if count else b"", is_big_endian)
-        return self._storages.setdefault((key, kind.name if count == 0 else ""), made)
+        return self._storage(".data", self._storages, identity)
 
 
 def drop_others_constants(model: Model) -> None:
-    """A scripted model's table of constants also holds those of the models that were saved before it."""
+    """Zeroes unused constants. In a package, a model's table also holds those of the models saved before it."""
     assert model.program is not None
     used = set(re.findall(r"CONSTANTS\.c(\d+)", "\n".join(model.program.texts.values())))
     model.constants = [value if str(index) in used else 0 for index, value in enumerate(model.constants)]
-
-
-def _scripted(resources: dict[str, Any]) -> Iterator[tuple[str, Record]]:
-    """The key and the record of each scripted module, also within containers and other objects."""
-    pending, seen = [(name, value, 0) for name, value in reversed(resources.items())], set()
-    while pending:
-        path, value, depth = pending.pop()
-        if id(value) in seen or not isinstance(value, dict | list | tuple | Record):
-            continue
-        seen.add(id(value))
-        limits.NESTING.check(depth)
-        if isinstance(value, Record) and value.name == SCRIPT_MODULE:
-            if len(value.args) != 1 or not isinstance(value.args[0], str):
-                raise BadFile("it is damaged: a scripted module has no number")
-            yield path, value
-            continue
-        pending += [(join(path, str(name)), child, depth + 1) for name, child in reversed(named_children(value))]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from qconvert.formats import states
 from qconvert.formats.containers import Storage
 from qconvert.formats.decoder import Decoder
+from qconvert.messages import listed
 
 
 @dataclass
@@ -22,12 +23,12 @@ class Report:
         return any(self.changes.values())
 
     def leave_out(self, what: str) -> None:
-        """Notes something that belongs to an old form, and has no meaning without it."""
+        """Records a dropped item that made sense only in the old format, so dropping it loses nothing."""
         if what not in self.not_kept:
             self.not_kept.append(what)
 
     def lose(self, what: str) -> None:
-        """Notes something that only the original will hold, so the file must not be migrated in place."""
+        """Records a dropped item that only the original file will have, which rules out migrating in place."""
         self.leave_out(what)
         if what not in self.lost:
             self.lost.append(what)
@@ -35,7 +36,7 @@ class Report:
     def note_devices(self, storages: Iterable[Storage]) -> None:
         """Report tensors that move to the CPU. All are saved for the CPU, so that any machine can load the file."""
         if devices := sorted({storage.location for storage in storages} - {"cpu"}):
-            self.lose(f"the device of the tensors on {', '.join(devices[:8])}: they now load on the CPU")
+            self.lose(f"the device of the tensors on {listed(devices)}: they now load on the CPU")
 
     def count_convolutions(self, decoder: Decoder, wanted_version: int) -> None:
         """Recount old convolution states: the reader compared versions with the default, not with `wanted_version`."""

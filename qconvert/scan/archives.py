@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from qconvert import limits
+from qconvert.errors import BadFile
 from qconvert.formats import wrong_format
-from qconvert.formats.containers import STREAM_START, ZIP_ERRORS
+from qconvert.formats.containers import STREAM_START, ZIP_ERRORS, open_member
 from qconvert.formats.files import head
 from qconvert.scan import commands
 from qconvert.scan.commands import Command
 from qconvert.scan.findings import Examiner, Finding, NoModel, is_named_as_model, unread, unreadable
 
-# The first member's header. torch pads its members with an extra field named FB.
+# Matches the first member's header in a zip file of torch, which pads members with an extra field named FB.
 ZIP_OF_TORCH = rb"PK\x03\x04.{26}.{0,255}?(FB..ZZ|/data\.pkl|/data/weights/|serialized_exported_program)"
 SAFETENSORS, TAR = rb'....\0\0\0\0\{[\s"}]', rb".{257}ustar"
 ONNX = rb"\x08[\x01-\x20][\x12\x3a]"
@@ -39,10 +40,8 @@ def _holding_model(kind: str, member: str, command: Command) -> Finding:
 def examine_ordinary_zip(archive: zipfile.ZipFile) -> Finding | NoModel:
     for member in archive.infolist():
         if is_named_as_model(member.filename):
-            # Only deflate can be stopped after a few bytes. Of any other member, only the name is known.
-            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not member.flag_bits & 1
-            with suppress(*ZIP_ERRORS):
-                if is_plain and not MODEL_START.match(archive.open(member).read(START_BYTES)):
+            with suppress(BadFile, *ZIP_ERRORS):  # if the member cannot be opened, its name has to decide
+                if not MODEL_START.match(open_member(archive, member).read(START_BYTES)):
                     continue
             return _holding_model("zip file", member.filename, commands.UNZIP)
     return NoModel.OTHER
@@ -63,7 +62,7 @@ def examine_tar(file: BufferedReader, path: Path) -> Finding | NoModel:
 
 
 def _tar_members(file: IO[bytes]) -> Iterator[tuple[str, bool]]:
-    """Each file's name, and whether it starts as a model does. `tarfile.open` would read a header of any size."""
+    """Yields each file's name, and whether it starts like a model. `tarfile.open` would read a header of any size."""
     size, position = file.seek(0, io.SEEK_END), 0
     for _ in range(limits.ZIP_MEMBERS.value):
         file.seek(min(position, size))
@@ -77,11 +76,11 @@ def _tar_members(file: IO[bytes]) -> Iterator[tuple[str, bool]]:
 
 
 def compressed(program: str, decompressor: Callable[[], Any] | None = None) -> Examiner:
-    """Only the start is decompressed, and only with a `decompressor` of the standard library."""
+    """Returns an examiner that decompresses just the start of a file, if it is given a `decompressor`."""
 
     def examine(file: BufferedReader, path: Path) -> Finding | NoModel:
         kind, start = f"{program} file", b""
-        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):  # then only its name can tell
+        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):  # if that fails, the name has to decide
             start = decompressor().decompress(head(file, PEEK_BYTES), PEEK_BYTES) if decompressor else b""
         is_tar = re.match(TAR, start, re.DOTALL) is not None
         if is_tar and (inner := [name for name, is_model in _tar_members(io.BytesIO(start)) if is_model]):
