@@ -12,7 +12,6 @@ from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 
 LINEAR = "_packed_params._packed_params"
 REDUCE_RANGE_VERSION = 4
-STATISTICS = "weight bias running_mean running_var eps"
 
 
 def _output(module: Module) -> tuple[float, int]:
@@ -74,8 +73,8 @@ STATIC: dict[str, Forward] = {
     **{f"Conv{rank}d": partial(_convolution, f"conv{rank}d") for rank in RANKS},
     **{f"ConvReLU{rank}d": partial(_convolution, f"conv{rank}d_relu") for rank in RANKS},
     **{f"ConvTranspose{rank}d": partial(_convolution, f"conv_transpose{rank}d") for rank in RANKS},
-    **{f"BatchNorm{rank}d": _rescaling(f"quantized::batch_norm{rank}d", STATISTICS) for rank in (2, 3)},
-    **{f"BNReLU{rank}d": _rescaling(f"quantized::batch_norm{rank}d_relu", STATISTICS) for rank in (2, 3)},
+    **{f"BatchNorm{rank}d": _rescaling(f"quantized::batch_norm{rank}d", *RESCALED["batch_norm"]) for rank in (2, 3)},
+    **{f"BNReLU{rank}d": _rescaling(f"quantized::batch_norm{rank}d_relu", *RESCALED["batch_norm"]) for rank in (2, 3)},
     **{kind: _rescaling(f"quantized::{name}", *RESCALED[name]) for kind, name in RESCALED_BY_CLASS.items()},
     "ConvAdd2d": partial(_convolution, "conv2d_add"),
     "ConvAddReLU2d": partial(_convolution, "conv2d_add_relu"),

@@ -10,8 +10,8 @@ from qconvert.errors import BadInput, Unsupported
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
 from qconvert.model import Embedding, Linear
+from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 from qconvert.runtime.operators.conversion import quantize
-from qconvert.runtime.registry import OPERATORS
 from qconvert.runtime.tensors import QTensor, to_runtime
 
 Output = tuple[float, int]  # a result's scale and zero point
@@ -155,8 +155,11 @@ class Functional(QuantizedModule):
         return apply(f"quantized::{name}", x, y, *self.output)
 
 
-def _passing_attributes(operator: str, names: str) -> Callable[..., Tensor]:
-    return lambda self, x: apply(operator, x, *(getattr(self, name) for name in names.split()), *self.output)
+def _passing_attributes(name: str) -> Callable[..., Tensor]:
+    operator, (before, after) = f"quantized::{name}", map(str.split, RESCALED[name])
+    return lambda self, x: apply(
+        operator, x, *[getattr(self, key) for key in before], *self.output, *[getattr(self, key) for key in after]
+    )
 
 
 def _softmax(self: Any, x: Tensor) -> Tensor:
@@ -166,16 +169,8 @@ def _softmax(self: Any, x: Tensor) -> Tensor:
 
 # The modules that have an output scale of their own and no packed weight, each with its `forward`.
 RESCALING: dict[str, Callable[..., Tensor]] = {
-    **{
-        kind: _passing_attributes(operator.torch_names[0], attributes)
-        for operator in OPERATORS.values()
-        for kind, attributes in operator.modules.items()
-    },
-    **{
-        f"InstanceNorm{rank}d": _passing_attributes("quantized::instance_norm", "weight bias eps") for rank in (1, 2, 3)
-    },
-    "ELU": lambda self, x: apply("quantized::elu", x, *self.output, self.alpha),
-    "Hardswish": lambda self, x: apply("quantized::hardswish", x, *self.output),
+    **{kind: _passing_attributes(name) for kind, name in RESCALED_BY_CLASS.items()},
+    **{f"BatchNorm{rank}d": _passing_attributes("batch_norm") for rank in (1, 2, 3)},
     "LeakyReLU": lambda self, x: apply("quantized::leaky_relu", x, self.negative_slope, False, *self.output),
     "PReLU": lambda self, x: apply("quantized::prelu", x, QTensor.of(self.weight_qparams, self.weight), *self.output),
     "Softmax": _softmax,
