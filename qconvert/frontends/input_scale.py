@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from qconvert.errors import BadInput, QconvertError, about
-from qconvert.ir import Node
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel, QTensor
-from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.inputs import seeded_inputs
+from qconvert.runtime.registry import Operator
 from qconvert.runtime.submodules import is_within
 from qconvert.runtime.tensors import QParams, tensors_in
 from qconvert.script.values import leaves, map_leaves
@@ -47,7 +48,7 @@ def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> 
         )
 
 
-class _Trial(GraphInterpreter):
+class _Trial(Dispatcher):
     """One call of a copy of the submodule, or of the whole model. It notes what crosses into the submodule."""
 
     def __init__(self, model: CompiledModel, is_whole: bool = False) -> None:
@@ -55,23 +56,24 @@ class _Trial(GraphInterpreter):
         if is_whole:
             self.model.source.select("")
             self.model.move_to("cpu")
-        super().__init__(self.model.backend)
+        super().__init__(self.model.backend, self.model.names)
         self.went_outside = False
         self.entering: set[QParams] = set()
         self._made_outside: WeakSet[QTensor] = WeakSet()
 
     def succeeds(self, method: str, given: Arguments) -> bool:
         with suppress(QconvertError), warnings.catch_warnings(action="ignore"):
-            self.model.interpret(self.model.prepare(method, *deepcopy(given)), self)
+            call = self.model.prepare(method, *deepcopy(given))
+            call_for_inference(self.model.device, self.model.source.run, self, call)
             return True
         return False
 
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        if is_within(node.layer, self.module):
-            self.entering |= {x.qparams for x in _quantized_in(args) if x in self._made_outside}
-            return super().run_node(node, args)
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_within(self.layer_of(args), self.module):  # noted first, since the operator may fail on a guessed shape
+            self.entering |= {x.qparams for x in _quantized_in((args, kwargs)) if x in self._made_outside}
+            return super().apply(operator, args, kwargs)
         self.went_outside = True
-        result = super().run_node(node, args)
+        result = super().apply(operator, args, kwargs)
         self._made_outside.update(_quantized_in(result))
         return result
 
