@@ -1,6 +1,7 @@
 """Turns TorchScript into graphs, by interpreting it with a `Value` for each input and for all that depends on one."""
 
 import ast
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from qconvert.folding.constants import NUMBERS, KnownValues
 from qconvert.folding.graphs import CHECK, GET_ITEM, MethodInput, ModelGraphs, NodeRecorder, call
 from qconvert.folding.in_place import changing
 from qconvert.ir import Node, Value
-from qconvert.model import Layer, Model, QuantizedArray, RecurrentCell
+from qconvert.model import Model, QuantizedArray
+from qconvert.model.tree import STORED
 from qconvert.script.builtins import ACCEPTS_TENSORS, MUTATING
 from qconvert.script.interpreter import Interpreter, Variables
 from qconvert.script.source import dotted, operator_name, printed
 from qconvert.script.values import EnumMember, Instance, leaves, map_leaves
 
-STORED = np.ndarray | QuantizedArray | Layer | RecurrentCell
 # These look at a list or a dict, and not at the values in it.
 STRUCTURAL = {*MUTATING, GET_ITEM, *(f"aten::{name}" for name in "len list slice keys values get add".split())}
 STRUCTURAL -= {"aten::remove", "aten::sort"}
@@ -128,12 +129,12 @@ class _Inliner(Interpreter):
         self._workload.count(operands := [*args, *kwargs.values()])
         if name in ("aten::__is__", "aten::__isnot__") and any(map(self._may_be_none, args)):
             raise NotStraight("it has an optional argument")
-        is_container = args and isinstance(args[0], list | tuple | dict) and Value not in map(_kind, args[1:2])
+        is_container = args and isinstance(args[0], list | tuple | dict) and not _has_value(args[1:2])
         is_structural = (name in STRUCTURAL and is_container) or (
             name == "aten::append" and list in map(type, args[:1])
         )
         reads_nothing = name in ACCEPTS_TENSORS and name != "aten::str"
-        if reads_nothing or is_structural or Value not in map(_kind, leaves(operands)):
+        if reads_nothing or is_structural or not _has_value(leaves(operands)):
             return super()._operate(name, args, kwargs)
         return self.operate(name, args, kwargs, self.owner)
 
@@ -144,15 +145,15 @@ class _Inliner(Interpreter):
 
     def evaluate(self, node: ast.expr, variables: Variables) -> Any:
         if isinstance(node, ast.Dict):
-            if Value in map(_kind, leaves(list(entries := self._dict(node, variables)))):
+            if _has_value(leaves(list(entries := self._dict(node, variables)))):
                 raise NotStraight("it has a key that depends on its input")
             return entries
         if not isinstance(node, ast.Subscript):
             return super().evaluate(node, variables)
         container, index = self.evaluate(node.value, variables), self.evaluate(node.slice, variables)
-        if isinstance(index, slice) and Value in map(_kind, (container, index.start, index.stop, index.step)):
+        if isinstance(index, slice) and _has_value((container, index.start, index.stop, index.step)):
             return self.operate("aten::slice", [container, index.start, index.stop, index.step or 1], {}, self.owner)
-        if Value in map(_kind, (container, index)):
+        if _has_value((container, index)):
             self._workload.count([container, index])
             return self.operate(GET_ITEM, [container, index], {}, self.owner)
         return self._item(container, index)
@@ -198,8 +199,9 @@ class _Inliner(Interpreter):
         variables.update({name: x for name, x in sides[0].items() if sides[1].get(name, sides) is x})
 
 
-def _kind(value: Any) -> type:
-    return Value if isinstance(value, Value) else type(value)
+def _has_value(items: Iterable[Any]) -> bool:
+    """Whether one of these is a value of the graph, and so is known only when the model is called."""
+    return any(isinstance(item, Value) for item in items)
 
 
 def _message(block: list[ast.stmt]) -> str | None:

@@ -5,14 +5,12 @@ import keyword
 import math
 from typing import Any, cast
 
-import numpy as np
-
 from qconvert.folding.graphs import CHECK, GET_ITEM, MethodInput, ModelGraphs
 from qconvert.ir.graph import RETURN, Graph, Node, Value
-from qconvert.model import Layer, Model, Origin, QuantizedArray, RecurrentCell
+from qconvert.model import Model, Origin
 from qconvert.model.arrays import require
 from qconvert.model.packing import packed_class
-from qconvert.model.tree import unused_name
+from qconvert.model.tree import STORED, unused_name
 from qconvert.script.program import Program
 from qconvert.script.source import printed
 from qconvert.script.values import Device, Instance, NamedValues
@@ -97,8 +95,7 @@ class _SourceWriter:
         return f"getattr(self, {_text(self._attribute(value))})"
 
     def _attribute(self, value: Any) -> str:
-        is_stored = isinstance(value, np.ndarray | QuantizedArray | Layer | RecurrentCell)
-        require(is_stored, f"its code holds a {type(value).__name__} as a constant")
+        require(isinstance(value, STORED), f"its code holds a {type(value).__name__} as a constant")
         if id(value) not in self._attribute_names:
             name = unused_name(self.graphs.path_of(value) or f"constant{len(self.attributes)}", self.attributes)
             self._attribute_names[id(value)], self.attributes[name] = name, (value, packed_class(value) or "Tensor")

@@ -10,7 +10,7 @@ from qconvert.engines import Engine
 from qconvert.errors import BadInput, about
 from qconvert.formats import artifact
 from qconvert.formats.files import is_same_file
-from qconvert.frontends.eager.contents import contents_of
+from qconvert.frontends.eager.contents import CONTENTS
 from qconvert.frontends.torchscript_module import LoadedModule
 from qconvert.model import Model
 
@@ -32,7 +32,7 @@ def save_loaded(loaded: nn.Module, path: str | os.PathLike[str]) -> None:
 def _as_it_is_now(loaded: nn.Module) -> tuple[Model, Engine]:
     if isinstance(loaded, LoadedModule):
         return LoadedModule._as_model(loaded)  # noqa: SLF001
-    if (contents := contents_of(loaded)) is None:
+    if (contents := getattr(loaded, "__dict__", {}).get(CONTENTS)) is None:
         raise BadInput(
             f"this {type(loaded).__name__} is not a model that qconvert.load returned",
             "Give the whole of such a model. For one of torch's, save it with torch, and run `qconvert pack`.",

@@ -15,10 +15,10 @@ from qconvert.script.values import Instance
 FORWARD = re.compile(r"forward(\d*|__\d+|_tensor|_packed)")
 UNUSED = (1.0, 0)  # the qparams of a module that never needs any
 Variables = dict[str, list[Instance]]  # the modules that each may hold
-QParams = tuple[float, int]
+LiteralQParams = tuple[float, int]
 
 
-def literal_qparams(call: ast.Call) -> QParams | None:
+def literal_qparams(call: ast.Call) -> LiteralQParams | None:
     """The scale and zero point of a quantizing operator's result, if the code states them."""
     name = operator_name(call) or ""
     if not name.startswith(("quantized::", "sparse::", "aten::quantize_per_tensor")) or "scalar" in name:
@@ -41,8 +41,8 @@ class Calls:
     def __init__(self, program: Program, root: Instance) -> None:
         self.methods: dict[Instance, set[str]] = defaultdict(set)
         # For each module, the qparams of the last quantized operator before each of its calls.
-        self.qparams_before: dict[Instance, set[QParams | None]] = defaultdict(set)
-        self._last_qparams: QParams | None = None
+        self.qparams_before: dict[Instance, set[LiteralQParams | None]] = defaultdict(set)
+        self._last_qparams: LiteralQParams | None = None
         self._program, steps = program, limits.Budget(limits.STEPS)
         self._pending: list[tuple[Instance, str]] = []
         for name in program.class_named(root.class_name).methods:

@@ -5,24 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from qconvert.formats.pickled_module import output_array
 from qconvert.formats.state_dict import PACKED_LINEAR, Entries, current_versions
-from qconvert.frontends.torchscript_calls import UNUSED, QParams, literal_qparams
+from qconvert.frontends.torchscript_calls import UNUSED, LiteralQParams, literal_qparams
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree
 from qconvert.migrate.flatten import DEFAULT_QPARAMS, RECURRENT_WEIGHTS, module_entries
-from qconvert.model import Layer, QuantizedArray, RecurrentCell
-from qconvert.model.arrays import named_dtype
-from qconvert.model.tree import join, layer_name
+from qconvert.model import Layer, RecurrentCell
+from qconvert.model.tree import STORED, join, layer_name
 from qconvert.runtime.failures import warn
 from qconvert.runtime.state_dict import set_versions, torch_entries
-from qconvert.runtime.tensors import QTensor, dtype_name, to_numpy
+from qconvert.runtime.tensors import to_saved
 from qconvert.script.program import ScriptClass
 from qconvert.script.values import Instance, map_leaves
-
-STORED = np.ndarray | QuantizedArray | Layer | RecurrentCell
 
 
 def add_entries(
@@ -46,7 +41,7 @@ def _of_modules(tree: ModuleTree, top: Instance) -> tuple[Entries, dict[str, int
         if RECURRENT_WEIGHTS in path.split("."):
             continue
         declared = tree.program.class_named(module.class_name)
-        arrays = Instance(module.class_name, map_leaves(_as_array, module.attributes))
+        arrays = Instance(module.class_name, map_leaves(to_saved, module.attributes))
         own, version, lacks_qparams = module_entries(arrays, declared)
         # Torch's own state dicts lack some of these, such as a PReLU's weight and an ELU's scale.
         if not any(isinstance(value, Layer | RecurrentCell) for value in own.values()):
@@ -63,11 +58,11 @@ def _of_modules(tree: ModuleTree, top: Instance) -> tuple[Entries, dict[str, int
     return attributes, current_versions(attributes, versions)
 
 
-def _qparams(tree: ModuleTree, arrays: Instance, module: Instance, declared: ScriptClass) -> QParams | None:
+def _qparams(tree: ModuleTree, arrays: Instance, module: Instance, declared: ScriptClass) -> LiteralQParams | None:
     """Of a module's output, where its class does not save them, or tracing wrote them into code."""
     if DEFAULT_QPARAMS.keys() <= arrays.attributes.keys():
         return arrays.attributes["scale"], arrays.attributes["zero_point"]
-    found: set[QParams | None] = {qparams for _, qparams in _literals(declared)}
+    found: set[LiteralQParams | None] = {qparams for _, qparams in _literals(declared)}
     if not found and isinstance(observer := module.attributes.get("activation_post_process"), Instance):
         # A trace has a QFunctional's operator in the parent's code, just before the call of this child.
         found = tree.calls.qparams_before[observer] - {UNUSED} or {UNUSED}
@@ -98,7 +93,7 @@ def _packed_key(key: str, value: Any) -> str:
     return join(name, places.get(value.kind, PACKED_LINEAR))
 
 
-def _literals(declared: ScriptClass) -> Iterator[tuple[str, QParams]]:
+def _literals(declared: ScriptClass) -> Iterator[tuple[str, LiteralQParams]]:
     """Each scale and zero point that a class's code states, with the name of the layer that it belongs to."""
     calls = (node for node in ast.walk(declared.node) if isinstance(node, ast.Call))
     for call in sorted(calls, key=lambda node: (getattr(node, "lineno", 0), getattr(node, "end_col_offset", 0))):
@@ -112,7 +107,7 @@ def _literals(declared: ScriptClass) -> Iterator[tuple[str, QParams]]:
                     yield "", qparams
 
 
-def _named(qparams: QParams) -> Entries:
+def _named(qparams: LiteralQParams) -> Entries:
     return {name: output_array(name, value) for name, value in zip(DEFAULT_QPARAMS, qparams, strict=True)}
 
 
@@ -122,18 +117,10 @@ def _numbered(constants: list[Any]) -> dict[str, Any]:
 
 def _stored(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The arrays and layers within a value, by their paths."""
-    if isinstance(value := _as_array(value), STORED):
+    if isinstance(value := to_saved(value), STORED):
         yield path, value
     elif isinstance(value, Instance):
         yield from _stored(path, value.attributes)
     elif isinstance(value, dict | list | tuple):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _stored(join(path, str(name)), item)
-
-
-def _as_array(value: Any) -> Any:
-    """As `to_numpy`, but it keeps the dtypes that NumPy itself lacks."""
-    if isinstance(value, Tensor) and dtype_name(value.dtype).startswith(("bfloat", "float8")):
-        integers = value.view(getattr(torch, f"int{8 * value.element_size()}"))
-        return to_numpy(integers).view(named_dtype(dtype_name(value.dtype)))
-    return to_numpy(value) if isinstance(value, Tensor | QTensor) else value

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from qconvert.model.tree import join
-from qconvert.runtime.submodules import is_within
+from qconvert.runtime.submodules import is_within, parents
 from qconvert.torch_compat import COMPILED_MODULE
 
 WRAPPERS = ("module", COMPILED_MODULE)  # where DataParallel, QuantWrapper and torch.compile keep what they wrap
@@ -25,8 +25,7 @@ def unwrapping(*sides: Collection[str]) -> Callable[[str], str]:
 
 def owners(keys: Iterable[str]) -> set[str]:
     """The names of all the modules that hold these keys, directly or in a submodule."""
-    split = (key.split(".") for key in keys)
-    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
+    return {owner for key in keys for owner in (*parents(key), "")}
 
 
 def fitting_prefixes(keys: Collection[str], needed: Collection[str]) -> list[str]:

@@ -17,7 +17,8 @@ from qconvert.script.values import Device, EnumMember, Instance
 WRAPPERS = ("._packed_params", "._packed_weight", ".param")
 FOLDED = "dequantize, float layer, quantize"  # a key of `Origin.upgrades`
 GIVE_ARCHITECTURE = "Give its float architecture with --model, or with model= in qconvert.load."
-PLAIN_VALUES = bool | int | float | complex | str | Device | EnumMember | np.ndarray | QuantizedArray | None
+STORED = np.ndarray | QuantizedArray | Layer | RecurrentCell  # the values that hold a model's weights
+PLAIN_VALUES = bool | int | float | complex | str | Device | EnumMember | None
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Model:
     def __post_init__(self) -> None:
         require(all(isinstance(name, str) for name in self.versions), "a module's name is not a string")
         for name, value in () if self.lacks else self.walk():
-            known = isinstance(value, PLAIN_VALUES | Layer | Instance | RecurrentCell | list | tuple | dict)
+            known = isinstance(value, PLAIN_VALUES | STORED | Instance | list | tuple | dict)
             require(known, f"{name} holds a {type(value).__name__}, which qconvert cannot store")
             require(not isinstance(value, np.ndarray) or value.dtype.kind not in "OSU", f"{name} is not numeric")
             require(type(value) is not int or -(2**63) <= value < 2**63, f"{name} is an integer of more than 64 bits")

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from qconvert.errors import BadInput, about
+from qconvert.messages import listed
 from qconvert.model import Layer, Model
 
 MOST_NAMES_SHOWN = 30
 NO_SUBMODULES = (
     "It has none. Freezing, or optimizing for mobile, inlines them all: "
-    "leave out --module, or give the file from before that step."
+    "leave out --module, or give the file from before that was done."
 )
 
 
@@ -32,7 +33,7 @@ def outermost(names: Iterable[str], module: str) -> str:
     """Those of the names that are nearest below the module, as text. Empty if there is none."""
     inside = {name: None for name in names if name != module and is_within(name, module)}
     nearest = [name for name in inside if not any(parent in inside for parent in parents(name))]
-    return ", ".join(nearest[:MOST_NAMES_SHOWN] + ["..."] * (len(nearest) > MOST_NAMES_SHOWN))
+    return listed(nearest, MOST_NAMES_SHOWN)
 
 
 def parents(name: str) -> list[str]:

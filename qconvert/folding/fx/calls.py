@@ -12,11 +12,12 @@ from qconvert.errors import Unsupported, summary
 from qconvert.folding.graphs import CHECK, ModelGraphs, NodeRecorder
 from qconvert.folding.quantizers import MOVING_AVERAGE, QUANTIZERS
 from qconvert.ir import Value
-from qconvert.model import Layer, QuantizedArray, RecurrentCell, catalog
+from qconvert.model import QuantizedArray, catalog
+from qconvert.model.tree import STORED
 from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.values import Device, leaves, map_leaves
 
-OPERANDS = Value | np.ndarray | QuantizedArray | Layer | RecurrentCell | Device | int | float | str | None
+OPERANDS = Value | STORED | Device | int | float | str | None
 KNOWN = {*catalog.SUPPORTED, *QUANTIZERS, MOVING_AVERAGE, CHECK, "quantized_decomposed::choose_qparams"}
 
 

@@ -1,6 +1,5 @@
 """Imports the user's float architecture, reads the signatures of its methods, and calls it as plain PyTorch."""
 
-import ast
 import importlib
 import inspect
 import os
@@ -20,6 +19,7 @@ from qconvert.errors import BadInput, summary
 from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.inputs import Parameters, bind
 from qconvert.runtime.tensors import QTensor, to_runtime
+from qconvert.script.source import expression
 from qconvert.script.values import map_leaves
 
 DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -82,7 +82,7 @@ def parameters_of(method: Callable[..., Any]) -> Parameters:
     with suppress(Exception):  # an annotation may name what is imported only for a type checker
         hints = typing.get_type_hints(method)
     return {
-        name: ast.parse(_as_script(hints[name]), mode="eval").body if name in hints else None
+        name: expression(_as_script(hints[name])) if name in hints else None
         for name, parameter in inspect.signature(method).parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }

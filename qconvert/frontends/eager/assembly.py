@@ -33,7 +33,6 @@ from qconvert.torch_compat import (
 
 Path = tuple[str, ...]
 OBSERVERS = ("activation_post_process", "observer", "weight_fake_quant")
-PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Assembled(NamedTuple):
@@ -42,10 +41,7 @@ class Assembled(NamedTuple):
     prefixes: list[tuple[nn.Module, str]]  # each module with the prefix of its keys. A shared one has several.
 
 
-def assemble(architecture: nn.Module, entries: Entries) -> Assembled:
-    root: Any = architecture
-    while isinstance(root, PARALLEL_WRAPPERS) or COMPILED_MODULE in children_of(root):
-        root = children_of(root).get(COMPILED_MODULE, children_of(root).get("module"))
+def assemble(root: nn.Module, entries: Entries) -> Assembled:
     assembler = _Assembler(entries)
     assembler.visit(root, (), "")
     assembler.check()

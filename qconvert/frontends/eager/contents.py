@@ -15,7 +15,7 @@ from qconvert.runtime.tensors import to_saved
 from qconvert.script.values import Instance, map_leaves
 from qconvert.torch_compat import buffers_of, parameters_of
 
-ATTRIBUTE = "_qconvert_contents"
+CONTENTS = "_qconvert_contents"  # the attribute in which the loaded module keeps its `Contents`
 
 
 class Contents:
@@ -33,9 +33,6 @@ class Contents:
         }
         rest = {key: None if key in self._holders else value for key, value in values.items()}
         self._model = replace(model, root=Instance("", rest))
-
-    def attach_to(self, root: nn.Module) -> None:
-        vars(root)[ATTRIBUTE] = self
 
     def as_model(self, root: nn.Module) -> Model:
         if list(root.named_modules(remove_duplicate=False))[1:] != self._modules[1:]:
@@ -58,7 +55,3 @@ def _other_values(module: nn.Module, name: str, saved: dict[str, Any]) -> dict[s
     return {
         key: np.full(np.shape(saved[key]), x) for key, x in now if key in saved and np.any(np.array(x) != saved[key])
     }
-
-
-def contents_of(module: object) -> Contents | None:
-    return getattr(module, "__dict__", {}).get(ATTRIBUTE)

@@ -14,7 +14,7 @@ from qconvert.formats.pickled_graph import without_own_program
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.frontends.eager.calls import Setup, for_user
 from qconvert.frontends.eager.capture import float_operators_sent_to
-from qconvert.frontends.eager.contents import Contents
+from qconvert.frontends.eager.contents import CONTENTS, Contents
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.fx import assemble_with_graphs
@@ -60,7 +60,7 @@ class EagerSource(Source):
         self._submodules = dict(self.root.named_modules(remove_duplicate=False))
         self._submodules |= {name: module for module, name in names.items() if name}
         model = replace(model, root=Instance("", entries.values))  # now its convolutions have their geometry
-        Contents(model, self.root, prefixes, self.setup).attach_to(self.root)
+        vars(self.root)[CONTENTS] = Contents(model, self.root, prefixes, self.setup)
         self.named = [
             (each, layer_name(path)) for path, each in model.walk() if isinstance(each, Layer | RecurrentCell)
         ]
@@ -79,7 +79,7 @@ class EagerSource(Source):
     def parameters(self, module: nn.Module, method: str) -> Parameters:
         function = _function(module, method)
         if isinstance(function, ConvertedGraph):
-            return function.declared_parameters()
+            return function.declared_parameters
         return parameters_of(function.forward if isinstance(function, nn.Module) else function)
 
     def arguments(self, call: Call) -> Call:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from qconvert.frontends.eager.ambiguities import choose_dtypes
-from qconvert.frontends.eager.assembly import PARALLEL_WRAPPERS, Assembled, assemble
+from qconvert.frontends.eager.assembly import Assembled, assemble
 from qconvert.frontends.eager.entries import MOST_LISTED, Entries, Mismatch
 from qconvert.frontends.eager.fx.candidate import Candidate, GraphOperator
 from qconvert.frontends.eager.fx.module import ConvertedGraph
@@ -18,10 +18,12 @@ from qconvert.frontends.eager.fx.recipes import recipes
 from qconvert.frontends.eager.fx.tracing import for_evaluation, fuse, traced
 from qconvert.frontends.eager.quantized_modules import Quantize, QuantizedModule, Weighted
 from qconvert.frontends.eager.saved_entries import SavedEntries
+from qconvert.messages import listed
 from qconvert.model.tree import join
 from qconvert.runtime.failures import warn
 from qconvert.torch_compat import COMPILED_MODULE, children_of
 
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 GRAPH_KEY = re.compile(r"(?:(.*)\.)?([^.]*_(?:scale|zero_point|packed_weight)_\d+)")
 REMEDY = (
     "Give the class that was quantized, built with the same arguments. If this is it, give the result of convert_fx as "
@@ -40,7 +42,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled
         if owner in modules and not hasattr(modules[owner], key):
             graph_keys.setdefault(owner, set()).add(key)
     if not graph_keys:
-        return assemble(architecture, entries)
+        return assemble(root, entries)
     root = for_evaluation(root)
     for owner in sorted(graph_keys, key=len, reverse=True):
         converted = _chosen(root.get_submodule(owner), owner, graph_keys[owner], entries).build()
@@ -75,7 +77,7 @@ def _chosen(module: nn.Module, owner: str, keys: set[str], entries: Entries) -> 
     ranks = [(sum(map(len, each.misfits(keys).values())), -len(each.fixed)) for each in candidates]
     best, *others = (each for each, rank in zip(candidates, ranks, strict=True) if rank == min(ranks))
     if min(ranks)[0]:
-        groups = (f"{title}: {', '.join(names[:MOST_LISTED])}" for title, names in best.misfits(keys).items() if names)
+        groups = (f"{title}: {listed(names, MOST_LISTED)}" for title, names in best.misfits(keys).items() if names)
         raise Mismatch(
             f"FX graph mode wrote it, and it does not fit the architecture's graph; {'; '.join(groups)}", REMEDY
         )

@@ -1,7 +1,5 @@
 """A module that runs a traced graph. Unlike a GraphModule it generates no code, and is pickled without tracing."""
 
-import ast
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NoReturn
 
@@ -10,14 +8,8 @@ from torch import fx, nn
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.ir import Node, Value
 from qconvert.runtime.hooks import inlined_by_fx
-from qconvert.runtime.inputs import Parameters
 from qconvert.script.values import map_leaves
 from qconvert.torch_compat import children_of
-
-
-@dataclass(frozen=True)
-class Slice:
-    bounds: tuple[Any, ...] | None  # None for an ellipsis
 
 
 class ConvertedGraph(nn.Module):
@@ -33,13 +25,10 @@ class ConvertedGraph(nn.Module):
             self.register_buffer(name, buffer)  # a state dict has them all, since the graph registered them
         values, self._nodes = {node: Value() for node in traced.graph.nodes}, list[Node]()
         for node, value in values.items():
-            arguments = map_leaves(partial(_plain, values), {"args": node.args, "kwargs": node.kwargs})
+            arguments = _substituted(fx.Node, values, {"args": node.args, "kwargs": node.kwargs})
             self._nodes.append(Node(node.op, arguments | {"target": node.target}, [value], ""))
         self._with_relu = [str(node.target) for node in values if node.meta.get("has_relu")]
-        self._annotations = {name: kind and ast.unparse(kind) for name, kind in parameters_of(original.forward).items()}
-
-    def declared_parameters(self) -> Parameters:
-        return {name: ast.parse(kind, mode="eval").body if kind else None for name, kind in self._annotations.items()}
+        self.declared_parameters = parameters_of(original.forward)
 
     def functions(self) -> list[nn.Module]:
         return [getattr(self, name) for name in self._functions]
@@ -59,15 +48,9 @@ class ConvertedGraph(nn.Module):
         if len(inputs) > len(names) or not named.keys() <= set(names[len(inputs) :]):
             raise TypeError(f"it takes {', '.join(names)}")
         given, values = dict(zip(names, inputs, strict=False)) | named, dict[Value, Any]()
-
-        def value(leaf: Any) -> Any:
-            if isinstance(leaf, Slice):
-                return ... if leaf.bounds is None else slice(*map(value, leaf.bounds))
-            return values[leaf] if isinstance(leaf, Value) else leaf
-
         for node in self._nodes:
             op, target, result = node.op, node.args["target"], node.result
-            args, kwargs = map_leaves(value, [node.positional, node.keywords])
+            args, kwargs = _substituted(Value, values, [node.positional, node.keywords])
             if op == "placeholder":
                 if target not in given and not args:
                     raise TypeError(f"its argument {target} is missing")
@@ -86,7 +69,12 @@ def _refuse_hook(name: str, *_: Any, **__: Any) -> NoReturn:
     raise inlined_by_fx(name)
 
 
-def _plain(values: dict[fx.Node, Value], leaf: Any) -> Any:
-    if isinstance(leaf, slice):
-        return Slice(tuple(_plain(values, bound) for bound in (leaf.start, leaf.stop, leaf.step)))
-    return values[leaf] if isinstance(leaf, fx.Node) else Slice(None) if leaf is ... else leaf
+def _substituted(kind: type, table: dict[Any, Any], arguments: Any) -> Any:
+    """A copy of the arguments, in which each object of this class is looked up in the table, even inside a slice."""
+
+    def substitute(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(*_substituted(kind, table, [leaf.start, leaf.stop, leaf.step]))
+        return table[leaf] if isinstance(leaf, kind) else leaf
+
+    return map_leaves(substitute, arguments)
