@@ -15,7 +15,6 @@ import torch
 
 from qconvert.errors import BadInput, QconvertError, Unsupported, about
 from qconvert.formats.state_host import StateHost
-from qconvert.frontends.torchscript_state import add_entries
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree
 from qconvert.frontends.watched_tensor import watched
 from qconvert.model import Layer, Model, RecurrentCell
@@ -29,7 +28,6 @@ from qconvert.runtime.source import Call, Source
 from qconvert.runtime.tensors import is_tensor, storage_of, tensors_in, to_runtime, to_saved
 from qconvert.script.annotations import conform, parts
 from qconvert.script.interpreter import Interpreter
-from qconvert.script.source import printed
 from qconvert.script.tracked import TrackingInterpreter
 from qconvert.script.values import Instance, map_leaves
 
@@ -57,7 +55,7 @@ class ScriptSource(Source):
         ]
         self._state: list[Slot] = []
         self._leading_tensors: dict[tuple[str, str], int] = {}  # how many a class's method takes, once it was called
-        self._tree, self._versions = ModuleTree(self.program, self.root), model.versions
+        self.tree, self.versions = ModuleTree(self.program, self.root), model.versions
         self._hook_targets: dict[Instance, torch.nn.Module] = {}
         return model
 
@@ -90,14 +88,14 @@ class ScriptSource(Source):
         return found
 
     def methods(self, module: Instance) -> list[str]:
-        return [name for name in self.program.class_named(module.class_name).methods if not name.startswith("__")]
+        return [name for name in self.tree.class_of(module).methods if not name.startswith("__")]
 
     def parameters(self, module: Instance, method: str) -> Parameters:
         if isinstance(module, Inlined):
             raise Unsupported(
                 "it cannot be called: its code is folded into the model's", "Call the model.", layer=module.path
             )
-        methods = self.program.class_named(module.class_name).methods
+        methods = self.tree.class_of(module).methods
         if method not in methods:
             offered = ", ".join(self.methods(module))
             raise BadInput(f"the model has no method {method}", f"It has {offered or 'none'}.")
@@ -164,7 +162,7 @@ class ScriptSource(Source):
     def _run_with_hooks(self, interpreter: Interpreter, call: Call) -> Any:
         """A program calls the hooks of its inner modules itself, but not those of the one that is called."""
         module, method, args, kwargs = call
-        declared = self.program.class_named(module.class_name)
+        declared = self.tree.class_of(module)
         before, after = (declared.listed(f"__forward{kind}_hooks__") * (method == "forward") for kind in ("_pre", ""))
         for hook in before:
             if (changed := interpreter.run(module, hook, [tuple(args)])) is not None:
@@ -199,16 +197,9 @@ class ScriptSource(Source):
 
     # What `LoadedModule` shows of a module.
 
-    def class_name(self, module: Instance) -> str:
-        return module.class_name.rpartition(".")[2]
-
-    def has_method(self, module: Instance, name: str) -> bool:
-        is_attribute = isinstance(module, Inlined) or name in module.attributes
-        return not is_attribute and name in self.program.class_named(module.class_name).methods
-
     def _place(self, module: Instance, name: str) -> tuple[dict[str, Any], str]:
         if isinstance(module, Inlined):
-            return self._tree.root.attributes, join(module.path, name)
+            return self.tree.root.attributes, join(module.path, name)
         return module.attributes, name
 
     def get_attribute(self, module: Instance, name: str) -> Any:
@@ -217,55 +208,34 @@ class ScriptSource(Source):
         if key in holder:
             self._add_state_holding(map(storage_of, tensors_in(holder[key])))
             return map_leaves(lambda leaf: leaf, holder[key])
-        if name in (children := self._tree.children(module)):
+        if name in (children := self.tree.children(module)):
             return children[name]
-        if isinstance(module, Inlined) or name not in (
-            constants := self.program.class_named(module.class_name).constants
-        ):
+        if isinstance(module, Inlined) or name not in (constants := self.tree.class_of(module).constants):
             raise AttributeError(name)
         return Interpreter(self.program, self.constants, StateHost()).evaluate(constants[name], {})
 
     def set_attribute(self, module: Instance, name: str, value: Any) -> bool:
         """False if the module has no such attribute."""
-        if name in self._tree.children(module):
-            if not isinstance(value, Instance) or isinstance(value, Inlined) or self._tree.is_folded:
+        if name in self.tree.children(module):
+            if not isinstance(value, Instance) or isinstance(value, Inlined) or self.tree.is_folded:
                 remedy = "Change its result with a forward hook, or load its state dict with model=."
                 raise Unsupported(f"the submodule {name} of a TorchScript program cannot be replaced", remedy)
-            self._tree.forget()
+            self.tree = ModuleTree(self.program, self.tree.root)  # the old one has cached which modules are called
         holder, key = self._place(module, name)
         if key in holder:
             holder[key] = map_leaves(lambda leaf: to_runtime(leaf, self.device), value)
             self._add_state([(holder, key)])
         return key in holder
 
-    def member_names(self, module: Instance, table: str) -> list[str]:
-        if table == "modules":
-            return list(self._tree.children(module))
-        listed = (
-            [] if isinstance(module, Inlined) else self.program.class_named(module.class_name).listed(f"__{table}__")
-        )
-        return [name for name in listed if is_tensor(module.attributes.get(name))]
-
     def member(self, module: Instance, name: str) -> Any:
         if type(value := module.attributes.get(name)) is torch.Tensor:
             return watched(value, partial(self._lend, value))
         return self.get_attribute(module, name)
 
-    def container_type(self, module: Instance) -> type[torch.nn.Module] | None:
-        return self._tree.container_type(module)
-
-    def code(self, module: Instance) -> str | None:
-        if not self.has_method(module, "forward"):
-            return None
-        return printed(self.program.class_named(module.class_name).methods["forward"]) + "\n"
-
-    def state_dict(self, module: Instance, destination: Any, prefix: str) -> None:
-        add_entries(self._tree, self.constants, self._versions, module, destination, prefix)
-
     def hook_target(self, module: Instance) -> torch.nn.Module:
         """The module on which a caller's hook for this submodule is registered. Raises if it could not fire."""
         if module not in self._hook_targets:
-            self._tree.require_hooks_to_fire(module)
+            self.tree.require_hooks_to_fire(module)
             self._hook_targets[module] = torch.nn.Module()
         return self._hook_targets[module]
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from qconvert.errors import Unsupported
 from qconvert.frontends.torchscript import ScriptSource
+from qconvert.script.values import Instance
 from qconvert.torch_compat import children_of, unsaved_buffers_of
 
 TABLES = ("parameters", "buffers", "modules")
@@ -18,7 +19,7 @@ class Members(MutableMapping[str, Any]):
     """Stands in for one of the dicts that `named_modules`, `parameters` and their like read."""
 
     source: ScriptSource
-    module: Any
+    module: Instance
     table: str
     wrapped: Callable[[Any], Any]
     assign: Callable[[str, Any], bool]
@@ -26,7 +27,7 @@ class Members(MutableMapping[str, Any]):
     _children: dict[str, Any] = field(default_factory=dict)  # only so that they stay the same objects
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self.source.member_names(self.module, self.table), *self.added])
+        return iter([*self.source.tree.member_names(self.module, self.table), *self.added])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -52,7 +53,7 @@ class Members(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Only a container's code would run a new member, so any other module's stays the caller's own."""
-        is_container = self.table == "modules" and self.source.container_type(self.module)
+        is_container = self.table == "modules" and self.source.tree.container_type(self.module)
         is_known = name not in self.added and (is_container or name in self)
         if not (is_known and self.assign(name, value)):
             self.added[name] = value

@@ -14,6 +14,7 @@ from qconvert.engines import Engine
 from qconvert.errors import Unsupported, about
 from qconvert.frontends.torchscript import ScriptSource
 from qconvert.frontends.torchscript_members import TABLES, Members, added_members, added_names, with_additions
+from qconvert.frontends.torchscript_state import add_entries
 from qconvert.model import Model
 from qconvert.runtime import tracers
 from qconvert.runtime.backends import device_after
@@ -21,6 +22,7 @@ from qconvert.runtime.hooks import Hook
 from qconvert.runtime.model import CompiledModel
 from qconvert.runtime.state_dict import are_equal, cannot_load, set_versions
 from qconvert.runtime.tensors import map_tree
+from qconvert.script.source import printed
 from qconvert.script.values import Instance
 from qconvert.torch_compat import (
     children_of,
@@ -46,7 +48,7 @@ class LoadedModule(nn.Module):
     """Has the methods, attributes and submodules of the saved module. It always runs as in evaluation."""
 
     _compiled: CompiledModel  # not `_model`, which would hide a submodule of that common name
-    _instance: Any  # the source's own module
+    _instance: Instance  # the source's own module
     _wrappers: "_Wrappers"
 
     def __init__(self, model: CompiledModel, inner: Any = None, wrappers: "_Wrappers | None" = None) -> None:
@@ -62,9 +64,6 @@ class LoadedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._wrappers.by_id.setdefault(id(self._instance), self)
-
-    def _wrapped(self, value: Any) -> Any:
-        return _wrapped(self._compiled, self._wrappers, value)
 
     def _refuse(self, cause: str, remedy: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
         with about(file=self._compiled.path):
@@ -100,19 +99,20 @@ class LoadedModule(nn.Module):
     @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _attribute(self, name: str) -> Any:
         source = _source(self._compiled)
-        if name in ("keys", "values", "items") and source.container_type(self._instance) is nn.ModuleDict:
+        if name in ("keys", "values", "items") and source.tree.container_type(self._instance) is nn.ModuleDict:
             return getattr(self._container(), name)
         if name in children_of(self):
             return children_of(self)[name]
-        if source.has_method(self._instance, name):
+        if source.tree.has_method(self._instance, name):
             return lambda *args, **kwargs: self._call(name, args, kwargs)
         try:
-            return map_tree(self._wrapped, source.get_attribute(self._instance, name))
+            value = source.get_attribute(self._instance, name)
+            return map_tree(partial(_wrapped, self._compiled, self._wrappers), value)
         except AttributeError:
             if name == "original_name":
-                return source.class_name(self._instance)
-            if name == "code" and (code := source.code(self._instance)):
-                return code
+                return _class_name(self._instance)
+            if name == "code" and source.tree.has_method(self._instance, "forward"):
+                return printed(source.tree.class_of(self._instance).methods["forward"]) + "\n"
             if name not in SCRIPT_ONLY:
                 return super().__getattr__(name)
         self._refuse(f"a loaded model is no ScriptModule, and has no {name}", SCRIPT_ONLY[name], NoSuchAttribute)
@@ -127,7 +127,7 @@ class LoadedModule(nn.Module):
             super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        model, name = self._compiled, _source(self._compiled).class_name(self._instance)
+        model, name = self._compiled, _class_name(self._instance)
         if self._instance is not _source(self._compiled).root:
             return name
         return f"{name}, engine={model.engine.describe()}, backend={model.backend.name}, device={model.device}"
@@ -143,9 +143,8 @@ class LoadedModule(nn.Module):
     @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _container(self) -> Any:
         """One of torch's containers, with this module's children."""
-        source = _source(self._compiled)
-        if (kind := source.container_type(self._instance)) is None:
-            raise TypeError(f"{source.class_name(self._instance)} cannot be indexed or iterated; use named_children()")
+        if (kind := _source(self._compiled).tree.container_type(self._instance)) is None:
+            raise TypeError(f"{_class_name(self._instance)} cannot be indexed or iterated; use named_children()")
         children_of(container := kind()).update(children_of(self).items())
         return container
 
@@ -164,17 +163,15 @@ class LoadedModule(nn.Module):
     # Hooks
 
     def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:
-        if self._instance is _source(self._compiled).root:
-            return super().register_forward_hook(hook, **options)
         return self._add_hook(nn.Module.register_forward_hook, hook, options)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> RemovableHandle:
-        if self._instance is _source(self._compiled).root:
-            return super().register_forward_pre_hook(hook, **options)
         return self._add_hook(nn.Module.register_forward_pre_hook, hook, options)
 
     def _add_hook(self, register: Callable[..., Any], hook: Callable[..., Any], options: dict[str, Any]) -> Any:
-        """A parent calls its submodule directly, so a hook on this wrapper of the submodule would never fire."""
+        if self._instance is _source(self._compiled).root:
+            return register(self, hook, **options)
+        # A parent calls its submodule directly, so a hook on this wrapper of the submodule would never fire.
         with about(file=self._compiled.path):
             target = _source(self._compiled).hook_target(self._instance)
         handle = register(target, Hook(hook, self), **options)
@@ -200,7 +197,7 @@ class LoadedModule(nn.Module):
             set_versions(destination, "", {}, create=True)
         run_state_dict_pre_hooks(self, prefix, keep_vars)
         with about(file=self._compiled.path):
-            _source(self._compiled).state_dict(self._instance, destination, prefix)
+            add_entries(_source(self._compiled), self._instance, destination, prefix)
         for start, module in with_additions(self, prefix):
             added_members(module).state_dict(destination=destination, prefix=start, keep_vars=keep_vars)
         run_state_dict_post_hooks(self, destination, prefix)
@@ -250,14 +247,17 @@ def _source(model: CompiledModel) -> ScriptSource:
     return cast(ScriptSource, model.source)
 
 
+def _class_name(module: Instance) -> str:
+    return module.class_name.rpartition(".")[2]
+
+
 def _wrapped(model: CompiledModel, wrappers: _Wrappers, value: Any) -> Any:
     if not isinstance(value, Instance):
         return value
     return wrappers.by_id.get(id(value)) or LoadedModule(model, value, wrappers)
 
 
-def _assign(model: CompiledModel, module: Any, name: str, value: Any) -> bool:
+def _assign(model: CompiledModel, module: Instance, name: str, value: Any) -> bool:
+    plain = vars(value)["_instance"] if isinstance(value, LoadedModule) else value
     with about(file=model.path):
-        return _source(model).set_attribute(
-            module, name, vars(value)["_instance"] if isinstance(value, LoadedModule) else value
-        )
+        return _source(model).set_attribute(module, name, plain)

@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert.formats.pickled_module import output_array
 from qconvert.formats.state_dict import PACKED_LINEAR, Entries, current_versions
+from qconvert.frontends.torchscript import ScriptSource
 from qconvert.frontends.torchscript_calls import UNUSED, LiteralQParams, literal_qparams
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree
 from qconvert.migrate.flatten import DEFAULT_QPARAMS, RECURRENT_WEIGHTS, module_entries
@@ -20,9 +21,8 @@ from qconvert.script.program import ScriptClass
 from qconvert.script.values import Instance, map_leaves
 
 
-def add_entries(
-    tree: ModuleTree, constants: list[Any], versions: dict[str, int], module: Instance, destination: Any, prefix: str
-) -> None:
+def add_entries(source: ScriptSource, module: Instance, destination: dict[str, Any], prefix: str) -> None:
+    tree, constants, versions = source.tree, source.constants, source.versions
     if tree.is_folded or tree.is_frozen:
         attributes = _of_graph(tree, constants, module, has_scales=bool(versions))
         versions = versions if module is tree.root else {}
@@ -40,7 +40,7 @@ def _of_modules(tree: ModuleTree, top: Instance) -> tuple[Entries, dict[str, int
     for path, module in tree.walk(top):
         if RECURRENT_WEIGHTS in path.split("."):
             continue
-        declared = tree.program.class_named(module.class_name)
+        declared = tree.class_of(module)
         arrays = Instance(module.class_name, map_leaves(to_saved, module.attributes))
         own, version, lacks_qparams = module_entries(arrays, declared)
         # Torch's own state dicts lack some of these, such as a PReLU's weight and an ELU's scale.
@@ -77,7 +77,7 @@ def _of_graph(tree: ModuleTree, constants: list[Any], module: Instance, has_scal
     if not has_scales:  # only a pickled GraphModule that was converted still has the keys of its state dict
         attributes = {_packed_key(key, value): value for key, value in attributes.items()}
         layers = {layer_name(key) for key, value in attributes.items() if isinstance(value, Layer)}
-        for number, (layer, qparams) in enumerate(_literals(tree.program.class_named(tree.root.class_name))):
+        for number, (layer, qparams) in enumerate(_literals(tree.class_of(tree.root))):
             is_free = layer in layers and join(layer, "scale") not in attributes
             names = {name: join(layer, name) if is_free else f"_{name}_{number}" for name in DEFAULT_QPARAMS}
             attributes |= {names[name]: value for name, value in _named(qparams).items()}

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import nn
 
@@ -12,7 +13,8 @@ from qconvert.frontends.torchscript_calls import FORWARD, Calls
 from qconvert.migrate.folded import is_folded_class
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.hooks import CANNOT_FIRE, inlined_by_fx
-from qconvert.script.program import Program
+from qconvert.runtime.tensors import is_tensor
+from qconvert.script.program import Program, ScriptClass
 from qconvert.script.values import Instance
 
 CONTAINERS = {"Sequential": nn.Sequential, "ModuleList": nn.ModuleList, "ModuleDict": nn.ModuleDict}
@@ -34,8 +36,6 @@ class ModuleTree:
         self.program, self.root = program, root
         self.is_folded = is_folded_class(root.class_name)
         self.is_frozen = "training" not in root.attributes
-        self._calls: Calls | None = None
-        self._parents: dict[Instance, tuple[str, Instance]] | None = None
         self._inlined: dict[str, dict[str, Instance]] = {"": {}}  # the children, by their parent's path
         for key in root.attributes if self.is_folded else ():
             self._add_inlined(key)
@@ -47,20 +47,29 @@ class ModuleTree:
             self._inlined.setdefault(parent, {}).setdefault(name, Inlined("Inlined", path=path))
             parent = path
 
-    @property
+    @cached_property
     def calls(self) -> Calls:
-        self._calls = self._calls or Calls(self.program, self.root)
-        return self._calls
+        return Calls(self.program, self.root)
 
-    def forget(self) -> None:
-        """For when a submodule is replaced."""
-        self._calls = self._parents = None
+    def class_of(self, module: Instance) -> ScriptClass:
+        return self.program.class_named(module.class_name)
+
+    def has_method(self, module: Instance, name: str) -> bool:
+        is_attribute = isinstance(module, Inlined) or name in module.attributes
+        return not is_attribute and name in self.class_of(module).methods
+
+    def member_names(self, module: Instance, table: str) -> list[str]:
+        """The names of its "modules", "parameters" or "buffers"."""
+        if table == "modules":
+            return list(self.children(module))
+        listed = [] if isinstance(module, Inlined) else self.class_of(module).listed(f"__{table}__")
+        return [name for name in listed if is_tensor(module.attributes.get(name))]
 
     def children(self, module: Instance) -> dict[str, Instance]:
         if self.is_folded:
             return self._inlined.get(module.path if isinstance(module, Inlined) else "", {})
         held = ((name, value) for name, value in module.attributes.items() if isinstance(value, Instance))
-        return {name: value for name, value in held if self.program.class_named(value.class_name).base == "Module"}
+        return {name: value for name, value in held if self.class_of(value).base == "Module"}
 
     def walk(self, module: Instance, path: str = "") -> Iterator[tuple[str, Instance]]:
         yield path, module
@@ -77,14 +86,14 @@ class ModuleTree:
 
     def require_hooks_to_fire(self, module: Instance) -> None:
         """A module that Python would not have called either takes hooks and runs none, as in torch."""
-        lineage = self._lineage(module)
-        with about(layer=".".join(name for name, _ in lineage[1:])):
+        path, lineage = self._lineages.get(module, ("", [module]))
+        with about(layer=path):
             if self.is_folded:
                 raise Unsupported(
                     f"{CANNOT_FIRE}: the file is a graph whose layers are folded into one forward",
                     "Load a converted model's TorchScript file, or its state dict with model=.",
                 )
-            methods = self.program.class_named(module.class_name).methods
+            methods = self.class_of(module).methods
             called = [methods[name] for name in self.calls.methods.get(module, ()) if FORWARD.fullmatch(name)]
             if called and not any(map(_takes_or_gives_values, called)):
                 raise Unsupported(
@@ -97,7 +106,7 @@ class ModuleTree:
                 raise Unsupported(f"{CANNOT_FIRE}: freezing inlined its code", FROM_BEFORE)
             if BARE_MODULE.fullmatch(module.class_name) and self.children(module) and not methods:
                 raise inlined_by_fx()
-            if self._may_be_inlined([each for _, each in lineage]):
+            if self._may_be_inlined(lineage):
                 raise Unsupported(f"{CANNOT_FIRE}: its code was inlined, and the file never calls it", FROM_BEFORE)
 
     def _may_be_inlined(self, lineage: list[Instance]) -> bool:
@@ -108,17 +117,15 @@ class ModuleTree:
             return False
         return not any(self.calls.methods.get(each) for path, each in self.walk(running) if path)
 
-    def _lineage(self, module: Instance) -> list[tuple[str, Instance]]:
-        """Each module from the root down to this one, with its own name."""
-        if self._parents is None:
-            held = (
-                (child, name, each) for _, each in self.walk(self.root) for name, child in self.children(each).items()
-            )
-            self._parents = {child: (name, parent) for child, name, parent in reversed(list(held))}
-        if module not in self._parents:
-            return [("", module)]
-        name, parent = self._parents[module]
-        return [*self._lineage(parent), (name, module)]
+    @cached_property
+    def _lineages(self) -> dict[Instance, tuple[str, list[Instance]]]:
+        """For each module, its path and the modules from the root down to it."""
+        found = {self.root: ("", [self.root])}
+        for _, parent in self.walk(self.root):
+            path, lineage = found[parent]
+            for name, child in self.children(parent).items():
+                found.setdefault(child, (join(path, name), [*lineage, child]))
+        return found
 
 
 def _takes_or_gives_values(method: ast.FunctionDef) -> bool:
