@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qconvert.errors import Unsupported
-from qconvert.folding.observers import EPS, observed_qparams, quantized, with_one_more_step
+from qconvert.folding.observers import EPS, observed_qparams, quantized, range_after_observing
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array
 
@@ -77,7 +77,7 @@ class FakeQuantizer:
         """Quantizes a weight as `convert` does, which first shows it to the observer once more."""
         smallest, largest = self.smallest, self.largest
         if self.is_observing or not self.has_range:
-            smallest, largest = with_one_more_step(smallest, largest, x, axis, self.averaging_constant)
+            smallest, largest = range_after_observing(smallest, largest, x, axis, self.averaging_constant)
         return quantized(x, *observed_qparams(smallest, largest, *scheme, self.eps), axis, scheme.bounds)
 
 

@@ -46,7 +46,7 @@ ROUNDING = CLAMPS | _aten(
 KEEP_SCALE = _aten("hardtanh relu6 dropout")
 SHAPE_ONLY = _aten("size dim numel")
 # These keep every value, and so the range from which a dynamic layer chooses its scale.
-REARRANGING = _aten("view reshape flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand")
+KEEP_RANGE = _aten("view reshape flatten unflatten squeeze unsqueeze permute transpose t contiguous clone expand")
 Layers = dict[str, dict[Any, Convolution | Linear]]  # by name, and then by contents
 
 
@@ -134,7 +134,7 @@ class _Folder:
             return self._to_float(weighted)
         if is_stable and first in self.quantized and node.op in EXACT | ROUNDING:
             self._add_twin(node, self.quantized[first])
-        if is_stable and first in self.dynamic and node.op in REARRANGING:
+        if is_stable and first in self.dynamic and node.op in KEEP_RANGE:
             rearranged = self._reapply(node, self.dynamic[first].x)
             self.dynamic[node.result] = self.dynamic[first]._replace(x=rearranged)
         return node

@@ -23,7 +23,7 @@ def observed_qparams(
     return scale, np.clip(bounds[0] - np.rint(low / scale), *bounds).astype(np.int64)
 
 
-def with_one_more_step(
+def range_after_observing(
     smallest: Array, largest: Array, x: Array, axis: int | None, averaging_constant: float | None
 ) -> tuple[Array, Array]:
     """An observer's range after it sees `x`. `convert` shows each weight to its observer once more."""

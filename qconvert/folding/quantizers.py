@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qconvert.folding.observers import EPS, observed_qparams, with_one_more_step
+from qconvert.folding.observers import EPS, observed_qparams, range_after_observing
 from qconvert.model.arrays import Array
 from qconvert.script.values import DTYPE_NAMES
 
@@ -51,7 +51,7 @@ def moving_average(
     """Returns the qparams that `convert` takes, which differ from training's. `x` is None unless it is a weight."""
     axis = ch_axis if per_row_fake_quant else None
     if x is not None and observer_on.any():
-        smallest, largest = with_one_more_step(smallest, largest, x, axis, averaging_const)
+        smallest, largest = range_after_observing(smallest, largest, x, axis, averaging_const)
     qparams = observed_qparams(smallest, largest, (quant_min, quant_max), symmetric_quant, eps)
     return Quantizer(*qparams, axis, _dtype_bounds(quant_min) if x is None else (quant_min, quant_max))
 

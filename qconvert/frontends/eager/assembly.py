@@ -31,7 +31,7 @@ from qconvert.torch_compat import (
     unsaved_buffers_of,
 )
 
-Path = tuple[str, ...]
+ModulePath = tuple[str, ...]
 OBSERVERS = ("activation_post_process", "observer", "weight_fake_quant")
 
 
@@ -53,17 +53,17 @@ class _Assembler:
 
     def __init__(self, entries: Entries) -> None:
         self.entries = entries
-        self.infos: dict[Path, ModuleInfo] = {}
-        self.replacements: dict[Path, nn.Module] = {}
-        self.values: dict[Path, dict[str, Any]] = {}
-        self.prefixes: dict[Path, str] = {}
-        self.rewrites: set[Path] = set()
+        self.infos: dict[ModulePath, ModuleInfo] = {}
+        self.replacements: dict[ModulePath, nn.Module] = {}
+        self.values: dict[ModulePath, dict[str, Any]] = {}
+        self.prefixes: dict[ModulePath, str] = {}
+        self.rewrites: set[ModulePath] = set()
         self.folded: list[ModuleInfo] = []
-        self.fused_in_float: list[Path] = []  # layers that were fused with a ReLU, but not quantized
+        self.fused_in_float: list[ModulePath] = []  # layers that were fused with a ReLU, but not quantized
         self.biased: Counter[int] = Counter()  # layers that a batch norm may be folded into, by channel count
         self._first_names: dict[tuple[int, str], str] = {}
 
-    def visit(self, module: Any, path: Path, name: str) -> None:
+    def visit(self, module: Any, path: ModulePath, name: str) -> None:
         entries, given = self.entries, module
         with about(layer=name):
             module = rewritten(given, name, entries)
@@ -89,7 +89,7 @@ class _Assembler:
             self._take_tensors(info, path)
             self._visit_children(module, path, name)
 
-    def _visit_children(self, module: nn.Module, path: Path, name: str) -> None:
+    def _visit_children(self, module: nn.Module, path: ModulePath, name: str) -> None:
         for key, child in children_of(module).items():
             if child is None:
                 continue
@@ -103,7 +103,7 @@ class _Assembler:
             if first != child_name and not self.entries.are_alike(first, child_name):
                 self.entries.differ(child_name, f"unlike {first}", "the same module")
 
-    def _take_tensors(self, info: ModuleInfo, path: Path) -> None:
+    def _take_tensors(self, info: ModuleInfo, path: ModulePath) -> None:
         entries, module, name = self.entries, info.whole, info.name
         is_weighted = info.kind.startswith(("Conv", "Linear")) and module is info.module
         if info.kind and module is info.module and entries.holds(name, "0.weight"):
@@ -158,7 +158,7 @@ class _Assembler:
         ambiguities.choose_dtypes(stubs, made, self.infos[()].whole)
 
     def build(self) -> Assembled:
-        modules: dict[Path, Any] = self._copy({path: self.infos[path].whole for path in {(), *self.rewrites}})
+        modules: dict[ModulePath, Any] = self._copy({path: self.infos[path].whole for path in {(), *self.rewrites}})
         for path in sorted((self.infos.keys() | self.replacements.keys()) - {()}, key=len):
             children = children_of(modules[path[:-1]])
             modules[path] = children[path[-1]] = self.replacements.get(path, modules.get(path, children[path[-1]]))
@@ -184,7 +184,7 @@ class _Assembler:
         prefixes = [(modules[path], self.prefixes.get(path, info.name)) for path, info in self.infos.items()]
         return Assembled(in_float32(root), names, prefixes)
 
-    def _copy(self, roots: dict[Path, nn.Module]) -> dict[Path, nn.Module]:
+    def _copy(self, roots: dict[ModulePath, nn.Module]) -> dict[ModulePath, nn.Module]:
         """A `deepcopy` whose memo already holds the replacements, so that the user's weights are never copied."""
         memo: dict[int, Any] = {}
         # An overridden `train` may change weights in place, as LoRA layers do, so it must see copies of the file's.

@@ -18,7 +18,7 @@ from qconvert.runtime.tensors import to_runtime
 
 
 class WeightMetadata(NamedTuple):
-    """What a `forward` may ask a weight. It is no tensor, so that nothing computes with it outside its layer."""
+    """What a `forward` may read of a weight. It is not a tensor, so nothing can compute with it outside its layer."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -37,28 +37,28 @@ class TorchaoModule(QuantizedModule):
         return to_runtime(self.layer.bias, _device())
 
 
-class Product(TorchaoModule):
+class TorchaoLinearModule(TorchaoModule):
     def forward(self, input: Tensor) -> Tensor:
         x = input.float() if input.dtype in (torch.bfloat16, torch.float16) else input
         return apply(linear_torchao_dynamic if self.layer.quantizer else linear_weight_only, x, self.layer)
 
 
-class Table(TorchaoModule):
+class TorchaoEmbeddingModule(TorchaoModule):
     def forward(self, input: Tensor) -> Tensor:
         return apply("quantized::embedding_byte", self.layer, input)
 
 
 def torchao_module(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
-    """None unless torchao quantized this module's weight."""
+    """Builds the module's replacement. Returns None unless torchao quantized its weight."""
     layer, module = entries.take(info.name, "_packed_params", TorchaoLinear), info.module
     if layer is None:
         return None
     made: TorchaoModule
     if info.kind == "Linear":
-        made, shape = Product(module, info.name), (module.out_features, module.in_features or layer.in_channels)
-        made.layer = layer
+        made = TorchaoLinearModule(module, info.name)
+        made.layer, shape = layer, (module.out_features, module.in_features or layer.in_channels)
     elif info.kind == "Embedding" and layer.quantizer is None and layer.bias is None:
-        made, shape = Table(module, info.name), (module.num_embeddings, module.embedding_dim)
+        made, shape = TorchaoEmbeddingModule(module, info.name), (module.num_embeddings, module.embedding_dim)
         made.layer = _as_table(layer)
     else:
         raise Unsupported(

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from qconvert.errors import about
 from qconvert.frontends.eager.entries import Entries
-from qconvert.frontends.eager.fx.lowering import QUANTIZE, Converter, QuantizedCall
+from qconvert.frontends.eager.fx.lowering import QUANTIZE, ObserverReplacer, QuantizedCall
 from qconvert.frontends.eager.fx.module import ConvertedGraph
 from qconvert.frontends.eager.fx.patterns import FIXED, target_of
 from qconvert.frontends.eager.fx.placement import Observer, Placement
@@ -41,15 +41,15 @@ class Candidate:
         self.graph, self.module, self.owner, self.entries = copy.deepcopy(fused), module, owner, entries
         Placement(self.graph, recipe).run()
         observed = {node.target: _origin(node) for node in self.graph.nodes if isinstance(node.target, Observer)}
-        (converter := Converter(self.graph, module)).run()
-        nodes, self.faults = list(self.graph.nodes), converter.faults
-        self.steps: dict[Node, QuantizedCall] = {node: node.meta["step"] for node in nodes if "step" in node.meta}
+        (replacer := ObserverReplacer(self.graph, module)).run()
+        nodes, self.faults = list(self.graph.nodes), replacer.faults
+        self.calls: dict[Node, QuantizedCall] = {node: node.meta["call"] for node in nodes if "call" in node.meta}
         in_floats = (node for node in nodes if target_of(node) in FIXED and not node.meta.get("is_lowered"))
         self.in_floats = {node.target if node.op == "call_module" else node.name for node in in_floats}
         # Each key that the graph needs, with the node whose result it quantizes.
-        self.places = {step.packed: "" for step in self.steps.values() if step.packed}
+        self.places = {call.packed: "" for call in self.calls.values() if call.packed}
         self.fixed: dict[str, bool] = {}  # for each scale that is known beforehand, whether the file has that value
-        for observer in (step.output for step in self.steps.values() if isinstance(step.output, Observer)):
+        for observer in (call.output for call in self.calls.values() if isinstance(call.output, Observer)):
             self.places |= {observer.key(part): observed[observer] for part in PARTS}
             if isinstance(observer.kind, tuple):
                 saved: list[Any] = [entries.values.get(join(owner, observer.key(part))) for part in PARTS]
@@ -68,26 +68,26 @@ class Candidate:
         }
 
     def build(self) -> ConvertedGraph:
-        for node, step in self.steps.items():
+        for node, call in self.calls.items():
             name = node.name
             while hasattr(self.module, name) or self.entries.holds(join(self.owner, name)):
                 name += "_"
-            self.module.add_module(name, self._module_for(step, join(self.owner, name)))
+            self.module.add_module(name, self._module_for(call, join(self.owner, name)))
             node.op, node.target = "call_module", name
         traced = GraphModule(self.module, self.graph)  # which keeps only what it uses
-        return ConvertedGraph(traced, self.module, [str(node.target) for node in self.steps])
+        return ConvertedGraph(traced, self.module, [str(node.target) for node in self.calls])
 
-    def _module_for(self, step: QuantizedCall, name: str) -> QuantizedModule:
-        output = self._output(step.output) if isinstance(step.output, Observer) else step.output
-        if step.operator == QUANTIZE:
+    def _module_for(self, call: QuantizedCall, name: str) -> QuantizedModule:
+        output = self._output(call.output) if isinstance(call.output, Observer) else call.output
+        if call.operator == QUANTIZE:
             return Quantize(nn.Identity(), name, output)
         made = GraphOperator(nn.Identity(), name, output)
-        made.operator, made.after = step.operator, step.after
-        made.packed = step.packed and join(self.owner, step.packed)
-        if step.packed and not self.entries.take(
-            self.owner, step.packed, Linear if "linear" in step.operator else Convolution
+        made.operator, made.after = call.operator, call.after
+        made.packed = call.packed and join(self.owner, call.packed)
+        if call.packed and not self.entries.take(
+            self.owner, call.packed, Linear if "linear" in call.operator else Convolution
         ):
-            self.entries.miss(made.packed, f"as the weight of {step.operator}")
+            self.entries.miss(made.packed, f"as the weight of {call.operator}")
         return made
 
     def _output(self, observer: Observer) -> tuple[float, int]:

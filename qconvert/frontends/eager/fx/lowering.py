@@ -17,7 +17,7 @@ QUANTIZE = "quantize"
 
 
 class QuantizedCall(NamedTuple):
-    """A node's `meta["step"]`: the quantized operator that stands for it, and what that needs from the file."""
+    """The quantized operator that a node will call, and what it needs from the file. It is kept in `meta["call"]`."""
 
     operator: str
     output: Observer | tuple[float, int] | None = None  # gives the scale and zero point after the arguments
@@ -26,12 +26,12 @@ class QuantizedCall(NamedTuple):
 
 
 def _placeholder(*args: Any) -> Tensor:
-    """The target of a step, until a module takes its place."""
+    """The target of a node with a `QuantizedCall`, until `Candidate.build` puts a module in its place."""
     raise NotImplementedError
 
 
-class Converter:
-    """`faults` lists what the file cannot supply, whatever its keys."""
+class ObserverReplacer:
+    """Changes the graph in place. `faults` lists the reasons why no state dict could fit the result."""
 
     def __init__(self, graph: Graph, modules: nn.Module) -> None:
         self.graph, self.modules, self.faults = graph, modules, list[str]()
@@ -64,7 +64,7 @@ class Converter:
                 self.graph.erase_node(node)
 
     def _quantized(self, at: Node, node: Node, observer: Observer) -> Node:
-        """A node that gives the result of `node`, quantized."""
+        """Returns a node that gives the result of `node`, quantized. New nodes are inserted before `at`."""
         has_relu = target_of(node) in {*patterns.RELUS, torch.relu} and bool(node.args)
         core: Any = node.args[0] if has_relu else node
         kind, suffix = target_of(core), "_relu" * has_relu
@@ -82,6 +82,7 @@ class Converter:
         return self._single(at, node, observer) or self._add(at, QuantizedCall(QUANTIZE, observer), [node])
 
     def _single(self, at: Node, node: Node, observer: Observer) -> Node | None:
+        """Lowers a call whose first argument holds all its quantized inputs. Returns None if it stays float."""
         kind = target_of(node)
         first: Any = next(iter((*node.args, *node.kwargs.values())), None)
         inputs = list(first) if isinstance(first, list | tuple) else [first]
@@ -90,8 +91,8 @@ class Converter:
         if kind in patterns.RESCALING_FUNCTIONS:
             before, after = (names.split() for names in RESCALED[kind.__name__])
             given = dict(zip([*before, *after], node.args[1:], strict=False)) | node.kwargs
-            step = QuantizedCall(f"quantized::{kind.__name__}", observer, tuple(given[name] for name in after))
-            return self._add(at, step, [self.integers[first], *(given[name] for name in before)])
+            call = QuantizedCall(f"quantized::{kind.__name__}", observer, tuple(given[name] for name in after))
+            return self._add(at, call, [self.integers[first], *(given[name] for name in before)])
         if kind is nn.Softmax:
             dim = self.modules.get_submodule(str(node.target)).dim
             if dim is None or node.meta["role"] is not Role.STATIC:
@@ -108,14 +109,14 @@ class Converter:
         return node
 
     def _operands(self, args: Any) -> list[Any] | None:
-        """The quantized inputs, and any number. None unless every other node among them is dequantized."""
+        """The two operands, with each `dequantize` replaced by its input. None if any other node is among them."""
         nodes = [each for each in args if isinstance(each, Node)]
         if len(args) != 2 or not nodes or not all(each in self.integers for each in nodes):
             return None
         return [self.integers[each] if isinstance(each, Node) else each for each in args]
 
-    def _add(self, at: Node, step: QuantizedCall, args: list[Any]) -> Node:
+    def _add(self, at: Node, call: QuantizedCall, args: list[Any]) -> Node:
         with self.graph.inserting_before(at):
-            node = self.graph.create_node("call_function", _placeholder, tuple(args), name=step.operator.split(":")[-1])
-        node.meta["step"] = step
+            node = self.graph.create_node("call_function", _placeholder, tuple(args), name=call.operator.split(":")[-1])
+        node.meta["call"] = call
         return node
