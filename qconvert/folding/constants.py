@@ -22,7 +22,7 @@ from qconvert.script.values import DTYPE_NAMES, Device, leaves, map_leaves
 
 @dataclass(eq=False)
 class Dequantized:
-    """A float tensor that is known to hold a quantized one's values."""
+    """A constant float tensor that is the result of dequantizing `source`."""
 
     source: QuantizedArray
 

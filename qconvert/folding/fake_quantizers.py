@@ -1,7 +1,7 @@
-"""A saved `FakeQuantize` module, and which integers it was set up for.
+"""Infers the range of integers and the scheme with which a saved `FakeQuantize` module was set up.
 
 A state dict lacks `quant_min`, `quant_max` and the `qscheme`. But it has both the observed range and the scale that
-training took from it, and few settings lead from the one to the other.
+training computed from that range, and only a few settings give that scale.
 """
 
 from collections.abc import Collection
@@ -74,7 +74,7 @@ class FakeQuantizer:
         return observed_qparams(self.smallest, self.largest, *scheme, self.eps)
 
     def weight(self, x: Array, scheme: Scheme, axis: int | None) -> QuantizedArray:
-        """Quantizes a weight as `convert` does, which first shows it to the observer once more."""
+        """Quantizes a weight as `convert` does, which first runs the observer on it once more."""
         smallest, largest = self.smallest, self.largest
         if self.is_observing or not self.has_range:
             smallest, largest = range_after_observing(smallest, largest, x, axis, self.averaging_constant)

@@ -31,7 +31,7 @@ def _aten(names: str) -> set[str]:
 
 RELU = "aten::relu"
 CLAMPS = _aten("relu relu6 hardtanh clamp clip clamp_min clamp_max")
-# On a quantized tensor these give just the values that they give on its floats.
+# On a quantized tensor, these give exactly the values that they give on the dequantized one.
 EXACT = _aten(
     """relu view reshape _unsafe_view flatten unflatten squeeze unsqueeze permute transpose t contiguous clone detach
     alias slice select narrow expand max_pool1d max_pool2d max_pool3d dropout pixel_shuffle channel_shuffle
@@ -51,7 +51,7 @@ Layers = dict[str, dict[Any, Convolution | Linear]]  # by name, and then by cont
 
 
 class Twin(NamedTuple):
-    """The quantized twin of a float value."""
+    """The value in the graph that holds the quantized form of a float value."""
 
     value: Value
     qparams: ActivationQParams
@@ -76,7 +76,7 @@ class _Folder:
     def __init__(self, graphs: ModelGraphs, written: set[int], layers: Layers) -> None:
         self.graphs, self.written, self.layers = graphs, written, layers
         self.constants, self.nodes = KnownValues(graphs, written), list[Node]()
-        # What is known of each float value. None of these has a value that may be changed in place.
+        # These tables say what is known of each float value. A value that may be changed in place is in none of them.
         self.producers: dict[Value, Node] = {}
         self.quantized: dict[Value, Twin] = {}
         self.dynamic: dict[Value, Rounded] = {}
@@ -204,7 +204,7 @@ class _Folder:
         return None
 
     def _add_twin(self, node: Node, source: Twin) -> None:
-        """After training, `convert` runs pooling and clamps on the integers, though no quantizer follows them."""
+        """Repeats the node on the integers. After QAT, `convert` does so even for a chain of operators that round."""
         if not (source.is_exact or self.from_training) or (node.op in CLAMPS and not _has_plain_bounds(node)):
             return
         if (node.op == "aten::dropout" and node.argument(2, "train") is not False) or node.keywords.get("dtype"):
@@ -239,7 +239,7 @@ class _Folder:
         qparams, dtype = qparams_of(node, self.constants), node.argument(5, "dtype")
         if qparams is None or (found := self.constants.quantizer(node)) is None or dtype not in (INT8, UINT8):
             return node
-        shift = 128 if found.bounds[0] < 0 else 0  # as in `qparams`: int8 need not have negative integers
+        shift = 128 if found.bounds[0] < 0 else 0  # undoes the shift in `qparams`, which goes by bounds, not dtype
         scale, zero_point, (low, high) = qparams.scale, qparams.zero_point - shift, qparams.bounds
         if node.op in quantizers.DEQUANTIZE_DECOMPOSED:
             value = self._emit("aten::_make_per_tensor_quantized_tensor", node.positional[0], scale, zero_point)

@@ -49,7 +49,7 @@ def call(op: str, args: list[Any], kwargs: dict[str, Any] | None = None, layer: 
 
 
 class NodeRecorder:
-    """Calling it adds a node, and gives the node's result. An operator without a namespace is ATen's."""
+    """Calling a recorder adds a node, and returns the node's result. An operator without a namespace is ATen's."""
 
     def __init__(self, graphs: ModelGraphs) -> None:
         self.graphs, self.nodes = graphs, list[Node]()

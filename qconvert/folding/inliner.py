@@ -29,7 +29,7 @@ CHANGES_A_LIST = "it changes a list that depends on its input"
 
 
 class NotStraight(Exception):
-    """The code's path depends on its input, or it keeps state."""
+    """The code cannot become one straight-line graph, as when it branches on its input or keeps state."""
 
 
 def inline(model: Model) -> ModelGraphs:
@@ -71,7 +71,7 @@ def inline(model: Model) -> ModelGraphs:
 
 
 def _check_changes(graphs: ModelGraphs, answered: list[Node]) -> None:
-    """What is changed in place is known only once all the code has been seen."""
+    """Refuses writes in place that make the graph wrong. They are known only once all the code has been seen."""
     nodes = graphs.nodes
     used = {id(each) for node in nodes for each in node.operands}
     if any(node.op == "aten::sort" and id(node.result) not in used for node in nodes):  # it sorts a list in place
@@ -97,7 +97,7 @@ class _Inliner(Interpreter):
         assert model.program is not None
         super().__init__(model.program, model.constants, self)
         self.paths, self.values, self.emit = paths, KnownValues(graphs), NodeRecorder(graphs)
-        self.answered: list[Node] = []  # the nodes on constants that were replaced by their numbers
+        self.answered: list[Node] = []  # the nodes that read a number from a constant, and were replaced by it
         self._optional: set[Value] = set()  # the values that may be None, or may hold None
         self._budget = limits.Budget(limits.LISTED_CALLS)
 

@@ -26,7 +26,7 @@ def observed_qparams(
 def range_after_observing(
     smallest: Array, largest: Array, x: Array, axis: int | None, averaging_constant: float | None
 ) -> tuple[Array, Array]:
-    """An observer's range after it sees `x`. `convert` shows each weight to its observer once more."""
+    """An observer's range after it sees `x`. `convert` runs each weight's observer on the weight once more."""
     others = tuple(index for index in range(x.ndim) if index != axis)
     low, high = x.min(others), x.max(others)
     if np.size(smallest) != np.size(low) or np.isinf(smallest).any():

@@ -13,7 +13,7 @@ from qconvert.script.builtins import ARGUMENT_ERRORS
 
 
 class ActivationQParams(NamedTuple):
-    """These always describe quint8, so int8 is moved up by 128. `bounds` may be narrower than 0 to 255."""
+    """Always for quint8: an int8 zero point and bounds are shifted by 128. `bounds` may be narrower than 0 to 255."""
 
     scale: float
     zero_point: int

@@ -42,10 +42,8 @@ def _convolution(
         return tuple(listed * rank if len(listed) == 1 else listed)
 
     if isinstance(padding, str):
-        totals = [
-            step * (size - 1) * (padding == "same")
-            for step, size in zip(each_axis(dilation), weight.shape[2:], strict=True)
-        ]
+        spans = zip(each_axis(dilation), weight.shape[2:], strict=True)
+        totals = [spacing * (size - 1) * (padding == "same") for spacing, size in spans]
         if any(total % 2 for total in totals):
             return None
         padding = [total // 2 for total in totals]
@@ -121,12 +119,12 @@ def as_matmul(node: Node, producers: dict[Value, Node], constants: KnownValues) 
     """Core ATen may apply a linear layer as a `bmm`, with its weight expanded along the batch."""
     if node.op != "aten::bmm" or len(node.positional) != 2:
         return node
-    operand, steps = node.positional[1], list[Node]()
-    while isinstance(operand, Value) and (step := producers.get(operand)) and step.op in BATCHING and step.positional:
-        operand, steps = step.positional[0], [*steps, step]
-    if not steps or not isinstance(weight := constants.of(operand), Dequantized):
+    operand, chain = node.positional[1], list[Node]()
+    while isinstance(operand, Value) and (link := producers.get(operand)) and link.op in BATCHING and link.positional:
+        operand, chain = link.positional[0], [*chain, link]
+    if not chain or not isinstance(weight := constants.of(operand), Dequantized):
         return node
-    matrix, sizes = list(weight.source.shape), [step.positional[-1] for step in steps if step.op != "aten::clone"]
+    matrix, sizes = list(weight.source.shape), [link.positional[-1] for link in chain if link.op != "aten::clone"]
     is_kept = all(isinstance(size, list) and [n for n in size[-2:] if type(n) is int] == matrix for size in sizes)
     return call("aten::matmul", [node.positional[0], operand], node.keywords, node.layer) if is_kept else node
 
@@ -198,7 +196,7 @@ class Affine(NamedTuple):
 
 
 def _per_channel(value: Any, channels: int, rank: int, is_vector: bool) -> Array:
-    """Raises ValueError if it would broadcast along any other axis."""
+    """Returns one number for each channel. Raises ValueError if the value would broadcast along any other axis."""
     array = np.asarray(value, np.float64)
     shapes = [(channels,)] if is_vector else [(channels, *[1] * rank), (1, channels, *[1] * rank)][: 1 + bool(rank)]
     if array.ndim and array.shape not in shapes:

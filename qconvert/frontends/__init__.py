@@ -1,4 +1,4 @@
-"""The ways in. Each is a `Source`: it runs one kind of model, and sends its operators to the runtime."""
+"""A frontend is a `Source`, which runs one kind of model and sends its operators to the runtime."""
 
 import torch
 
@@ -37,7 +37,7 @@ def compile_model(
 
 
 def loaded_module(compiled: CompiledModel) -> torch.nn.Module:
-    """What `qconvert.load` returns, with its weights ready. For a state dict, a copy of the user's module."""
+    """Packs the weights, and makes what `qconvert.load` returns. For a state dict it is a copy of the user's module."""
     for layer, _ in compiled.source.named:
         if isinstance(layer, Layer):
             compiled.backend.prepare(layer)

@@ -25,7 +25,7 @@ from qconvert.script.values import leaves, map_leaves
 
 Arguments = tuple[list[Any], dict[str, Any]]
 ANY_QPARAMS = QParams(1 / 32, 128)
-USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # of a model's input, by its first convolution's rank
+USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # guesses at an input, by the first convolution's rank
 
 
 def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> tuple[Arguments, QParams | None]:
@@ -35,7 +35,7 @@ def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> 
         return given, None
     alone = _Trial(model)
     takes_quantized = alone.succeeds(method, with_floats_quantized(model, given, ANY_QPARAMS))
-    # A layer that it shares has another module's name, and would be taken for a step before it.
+    # A layer shared with another module may have that module's name. Its result would be mistaken for the input.
     if len(floats) == 1 and not alone.went_outside and (qparams := _input_qparams(model, floats[0].shape)):
         return with_floats_quantized(model, given, qparams), qparams
     if not takes_quantized:
@@ -43,7 +43,7 @@ def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> 
     with about(file=model.path):
         raise BadInput(
             f"the submodule {model.source.root_name} takes quantized input, and the scale for these floats is unknown",
-            "Choose a submodule that also holds the quantizing step before it. Or give quantized tensors in a .pt "
+            "Choose a submodule that also holds the quantizer before it. Or give quantized tensors in a .pt "
             "file: `qconvert inspect --graph` on the whole model shows their scales and zero points.",
         )
 
@@ -79,7 +79,7 @@ class _Trial(Dispatcher):
 
 
 def _input_qparams(model: CompiledModel, given_shape: tuple[int, ...]) -> QParams | None:
-    """None unless all that enters the submodule has one scale and zero point, for two inputs of other ranges."""
+    """The qparams that enter the submodule, if they are the same when the whole model runs on two different ranges."""
     for shape in (given_shape, *_first_layer_inputs(model)):
         (x,), found = seeded_inputs([(shape, "float32")]).values(), set[QParams]()
         for values in (x, 3 * x + 1):

@@ -25,7 +25,7 @@ def save_loaded(loaded: nn.Module, path: str | os.PathLike[str]) -> None:
         if model.path and is_same_file(Path(path), Path(model.path)):
             cause = "it would replace the file that the model was loaded from, which may hold more than the model"
             raise BadInput(cause, "Choose another path.")
-        # It may no longer be that file's model, so `pack` must not take it for one that it may replace.
+        # The model may have changed since it was loaded. Without the original's hash, `pack` will not overwrite it.
         artifact.write(replace(model, origin=replace(model.origin, sha256="")), engine, Path(path))
 
 

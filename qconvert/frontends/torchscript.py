@@ -54,7 +54,7 @@ class ScriptSource(Source):
             if isinstance(value, Instance | Layer | RecurrentCell)
         ]
         self._state: list[Slot] = []
-        self._leading_tensors: dict[tuple[str, str], int] = {}  # how many a class's method takes, once it was called
+        self._leading_tensors: dict[tuple[str, str], int] = {}  # by class and method: how many come first
         self.tree, self.versions = ModuleTree(self.program, self.root), model.versions
         self._hook_targets: dict[Instance, torch.nn.Module] = {}
         return model
@@ -75,13 +75,13 @@ class ScriptSource(Source):
                 self._constant_slots[_identity(value)].append((holder, key))
 
     def as_model(self) -> Model:
-        """With the attributes as they are now."""
+        """A copy of the model, with the attributes as they are now."""
         root, constants = _copied((self.root, self.constants), to_saved, {})
         return replace(self._rest_of_file, root=root, constants=constants)
 
-    def submodules(self) -> dict[str, Any]:
-        """A wrapper of packed params has its layer's name, and is left out."""
-        found: dict[str, Any] = {}
+    def submodules(self) -> dict[str, Instance]:
+        """The module that wraps a layer's packed params has the same name as the layer, and is left out."""
+        found: dict[str, Instance] = {}
         for value, name in self.named:
             if isinstance(value, Instance) and not name.startswith("CONSTANTS."):
                 found.setdefault(name, value)
@@ -113,7 +113,7 @@ class ScriptSource(Source):
         return Call(*call[:2], *map_leaves(lambda leaf: to_runtime(leaf, self.device), (args, kwargs)))
 
     def _needs_no_conversion(self, call: Call) -> bool:
-        """Of the usual call, with tensors on the CPU. Converting them would take as long as a small model does."""
+        """Whether the arguments are all plain CPU tensors. Converting them takes as long as running a small model."""
         module, method, args, kwargs = call
         if kwargs or type(module) is Inlined or len(args) > self._leading_tensors.get((module.class_name, method), -1):
             return False
@@ -156,6 +156,7 @@ class ScriptSource(Source):
         return HookedInterpreter(self.program, self.constants, host, host.ops, self._hook_targets, self._lend)
 
     def _lend(self, value: Any) -> None:
+        """Turns into state each attribute that holds this value, since the caller may now change it."""
         if is_tensor(value) or isinstance(value, list | dict):
             self._add_state_holding([_identity(value)])
 
@@ -195,7 +196,7 @@ class ScriptSource(Source):
         if slots := [slot for identity in identities for slot in self._constant_slots.pop(identity, ())]:
             self._add_state(slots)
 
-    # What `LoadedModule` shows of a module.
+    # `LoadedModule` reads and assigns a module's attributes through these methods.
 
     def _place(self, module: Instance, name: str) -> tuple[dict[str, Any], str]:
         if isinstance(module, Inlined):
@@ -203,7 +204,7 @@ class ScriptSource(Source):
         return module.attributes, name
 
     def get_attribute(self, module: Instance, name: str) -> Any:
-        """Raises AttributeError if there is none."""
+        """Returns an attribute, a submodule or a constant of the class. Raises AttributeError if there is none."""
         holder, key = self._place(module, name)
         if key in holder:
             self._add_state_holding(map(storage_of, tensors_in(holder[key])))
@@ -215,7 +216,7 @@ class ScriptSource(Source):
         return Interpreter(self.program, self.constants, StateHost()).evaluate(constants[name], {})
 
     def set_attribute(self, module: Instance, name: str, value: Any) -> bool:
-        """False if the module has no such attribute."""
+        """Assigns the attribute. Returns False if the module has no such attribute."""
         if name in self.tree.children(module):
             if not isinstance(value, Instance) or isinstance(value, Inlined) or self.tree.is_folded:
                 remedy = "Change its result with a forward hook, or load its state dict with model=."
@@ -228,6 +229,7 @@ class ScriptSource(Source):
         return key in holder
 
     def member(self, module: Instance, name: str) -> Any:
+        """Like `get_attribute`, but a tensor becomes state only once the caller uses its values."""
         if type(value := module.attributes.get(name)) is torch.Tensor:
             return watched(value, partial(self._lend, value))
         return self.get_attribute(module, name)

@@ -14,7 +14,7 @@ from qconvert.script.values import Instance
 # Tracing numbers a module's later calls. Scripting numbers the overloads of `forward`, or names them for an LSTM.
 FORWARD = re.compile(r"forward(\d*|__\d+|_tensor|_packed)")
 UNUSED = (1.0, 0)  # the qparams of a module that never needs any
-Variables = dict[str, list[Instance]]  # the modules that each may hold
+Variables = dict[str, list[Instance]]  # for each variable, the modules that it may hold
 LiteralQParams = tuple[float, int]
 
 
@@ -43,7 +43,7 @@ class Calls:
         # For each module, the qparams of the last quantized operator before each of its calls.
         self.qparams_before: dict[Instance, set[LiteralQParams | None]] = defaultdict(set)
         self._last_qparams: LiteralQParams | None = None
-        self._program, steps = program, limits.Budget(limits.STEPS)
+        self._program, budget = program, limits.Budget(limits.STEPS)
         self._pending: list[tuple[Instance, str]] = []
         for name in program.class_named(root.class_name).methods:
             if not name.startswith("__"):
@@ -51,7 +51,7 @@ class Calls:
         while self._pending:
             module, name = self._pending.pop()
             function, self._last_qparams = program.class_named(module.class_name).methods[name], None
-            steps.spend(len(function.body))
+            budget.spend(len(function.body))
             self._modules_in(function, {parameter.arg: [module] for parameter in function.args.args[:1]})
 
     def _note_call(self, module: Instance, name: str) -> None:
@@ -61,7 +61,7 @@ class Calls:
             self.methods[module].add(name)
 
     def _modules_in(self, node: ast.AST, variables: Variables) -> list[Instance]:
-        """Those that an expression may give. Its parts are visited in the order in which they run."""
+        """The modules that an expression may evaluate to. Its parts are visited in the order in which they run."""
         match node:
             case ast.Name(name):
                 return variables.get(name, [])
@@ -69,7 +69,7 @@ class Calls:
                 return self._members(self._modules_in(owner, variables), name)
             case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
                 return self._members(self._modules_in(owner, variables), literal_text(name))
-            case ast.Subscript(owner, index):  # of a ModuleList or a ModuleDict, at an index that varies
+            case ast.Subscript(owner, index):  # a ModuleList or a ModuleDict, so it may be any of the children
                 self._modules_in(index, variables)
                 held = [each for one in self._modules_in(owner, variables) for each in one.attributes.values()]
                 return [each for each in held if isinstance(each, Instance)]

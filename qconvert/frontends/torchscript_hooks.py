@@ -20,7 +20,7 @@ from qconvert.script.values import Instance, NamedValues
 class HookedInterpreter(Interpreter):
     """`targets` has an empty torch module for each hooked one. Torch runs its hooks, so all their options hold.
 
-    `lend` is told each tensor and container that a hook sees, and so might change.
+    `lend` is called with each tensor and container that a hook sees, and so might change.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class HookedInterpreter(Interpreter):
 
 
 class _Values:
-    """Converts the values of one call. A list or dict goes back into the program's own, which other code may hold."""
+    """Converts values between the program and its hooks. A hook's changes to a list or dict reach the original."""
 
     def __init__(self, scope: Scope, lend: Callable[[Any], None]) -> None:
         self._scope, self._lend = scope, lend
@@ -85,7 +85,7 @@ class _Values:
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """One level of `map_leaves`."""
+    """Like `map_leaves`, but it passes nested containers to `change` instead of entering them."""
     if isinstance(value, dict):
         return {key: change(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A loaded module's tables of submodules, parameters and buffers, which show those of its source."""
+"""A loaded module's `_modules`, `_parameters` and `_buffers`, as live views of the TorchScript module."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Members(MutableMapping[str, Any]):
     wrapped: Callable[[Any], Any]
     assign: Callable[[str, Any], bool]
     added: dict[str, Any] = field(default_factory=dict)  # by the caller, and unknown to the model's code
-    _children: dict[str, Any] = field(default_factory=dict)  # only so that they stay the same objects
+    _children: dict[str, Any] = field(default_factory=dict)  # keeps the submodules' wrappers alive
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self.source.tree.member_names(self.module, self.table), *self.added])
@@ -52,7 +52,7 @@ class Members(MutableMapping[str, Any]):
         return member
 
     def __setitem__(self, name: str, value: Any) -> None:
-        """Only a container's code would run a new member, so any other module's stays the caller's own."""
+        """A new member is kept in `added`, unless it is a container's child, which the program would have to run."""
         is_container = self.table == "modules" and self.source.tree.container_type(self.module)
         is_known = name not in self.added and (is_container or name in self)
         if not (is_known and self.assign(name, value)):
@@ -77,7 +77,7 @@ def added_members(loaded: nn.Module) -> nn.Module:
 
 
 def with_additions(loaded: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Those of a loaded module and its submodules to which the caller added members, each with its prefix."""
+    """Yields each module, from `loaded` down, to which the caller has added members, with the prefix of its keys."""
     if added := added_names(loaded):
         yield prefix, loaded
     for name, child in children_of(loaded).items():

@@ -51,8 +51,10 @@ class LoadedModule(nn.Module):
     _instance: Instance  # the source's own module
     _wrappers: "_Wrappers"
 
-    def __init__(self, model: CompiledModel, inner: Any = None, wrappers: "_Wrappers | None" = None) -> None:
-        # It comes first, so that a copy has it whole before a hook's reference back to a submodule is followed.
+    def __init__(
+        self, model: CompiledModel, inner: Instance | None = None, wrappers: "_Wrappers | None" = None
+    ) -> None:
+        # This is set first, so that `deepcopy` finishes copying it before it follows a hook back to a submodule.
         vars(self)["_compiled"] = model
         super().__init__()
         inner, wrappers = _source(model).root if inner is None else inner, _Wrappers() if wrappers is None else wrappers
@@ -75,7 +77,7 @@ class LoadedModule(nn.Module):
         return self._call("forward", args, kwargs)
 
     @outside_dynamo(tracers.NO_FULL_GRAPH)
-    def _call(self, method: str, args: Any, kwargs: Any) -> Any:
+    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self._compiled
         if tracers.may_be_followed(args, kwargs):
             with about(file=model.path):
@@ -133,7 +135,7 @@ class LoadedModule(nn.Module):
         return f"{name}, engine={model.engine.describe()}, backend={model.backend.name}, device={model.device}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Called by `to`, `cuda` and `half`."""
+        """Torch calls this from `to`, `cuda` and `half`."""
         if (device := device_after(fn, self._compiled.device)) != self._compiled.device:
             self._compiled.move_to(device)
         return self
@@ -142,7 +144,7 @@ class LoadedModule(nn.Module):
 
     @outside_dynamo(tracers.NO_FULL_GRAPH)
     def _container(self) -> Any:
-        """One of torch's containers, with this module's children."""
+        """Builds the Sequential, ModuleList or ModuleDict that has this module's children."""
         if (kind := _source(self._compiled).tree.container_type(self._instance)) is None:
             raise TypeError(f"{_class_name(self._instance)} cannot be indexed or iterated; use named_children()")
         children_of(container := kind()).update(children_of(self).items())
@@ -190,7 +192,7 @@ class LoadedModule(nn.Module):
         return source.as_model(), self._compiled.engine
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
-        """Holds copies, under the keys that the quantized model has in stock torch."""
+        """The entries are copies, under the keys that the quantized model has in stock torch."""
         tracers.refuse_old_onnx_exporter(self._compiled)  # which asks for a state dict before it traces
         if destination is None:
             destination = OrderedDict()
@@ -206,7 +208,7 @@ class LoadedModule(nn.Module):
     def _load_from_state_dict(
         self, given: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        """Takes only the values that it already has, which lets a module around it load its own checkpoint."""
+        """Accepts only the values that the model already has, so that a module around it can load its checkpoint."""
         added = tuple(f"{start}{name}." for start, each in with_additions(self, prefix) for name in added_names(each))
 
         def is_the_models(key: str) -> bool:
@@ -217,7 +219,7 @@ class LoadedModule(nn.Module):
         if here := tuple(f"{prefix}{name}." for name in added_names(self)):
             entries = {key: value for key, value in given.items() if f"{key}.".startswith(here)}
             load_own_tensors(added_members(self), entries, prefix, metadata, strict, missing, *rest)
-        # Torch goes on to each submodule, with the same list. Their entries have been taken by then.
+        # Torch next calls this on each submodule, with the same `missing` list. Their entries are checked only here.
         earlier, start = self._wrappers.latest_load
         if earlier is missing and prefix.startswith(start):
             return
@@ -232,15 +234,15 @@ class LoadedModule(nn.Module):
 class _Wrappers:
     """The `LoadedModule` of each of the source's modules, so that a shared one has only one.
 
-    Each is kept alive by its parent, and not by this. With a cycle, `del model` would not free the weights at once.
+    Each is kept alive by its parent. The references here are weak, or `del model` would not free the weights at once.
     """
 
     def __init__(self) -> None:
         self.by_id: WeakValueDictionary[int, LoadedModule] = WeakValueDictionary()
-        self.latest_load: tuple[list[str] | None, str] = None, ""  # its missing keys, and its outermost prefix
+        self.latest_load: tuple[list[str] | None, str] = None, ""  # the `missing` list and the outermost prefix
 
     def __reduce__(self) -> Any:
-        return _Wrappers, ()  # in a copy, each module enters itself
+        return _Wrappers, ()  # a copy starts empty, and `LoadedModule.__setstate__` fills it
 
 
 def _source(model: CompiledModel) -> ScriptSource:

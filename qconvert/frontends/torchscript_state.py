@@ -59,7 +59,7 @@ def _of_modules(tree: ModuleTree, top: Instance) -> tuple[Entries, dict[str, int
 
 
 def _qparams(tree: ModuleTree, arrays: Instance, module: Instance, declared: ScriptClass) -> LiteralQParams | None:
-    """Of a module's output, where its class does not save them, or tracing wrote them into code."""
+    """Finds a module's output scale and zero point, if its class does not save them or tracing wrote them into code."""
     if DEFAULT_QPARAMS.keys() <= arrays.attributes.keys():
         return arrays.attributes["scale"], arrays.attributes["zero_point"]
     found: set[LiteralQParams | None] = {qparams for _, qparams in _literals(declared)}
@@ -70,8 +70,8 @@ def _qparams(tree: ModuleTree, arrays: Instance, module: Instance, declared: Scr
 
 
 def _of_graph(tree: ModuleTree, constants: list[Any], module: Instance, has_scales: bool) -> Entries:
-    """Without modules, each scale and zero point is named after its layer, or else numbered as FX does."""
-    if not (module is tree.root or isinstance(module, Inlined)):  # freezing preserved it
+    """The entries of a frozen or folded model. A scale or zero point is named after its layer, or numbered as in FX."""
+    if not (module is tree.root or isinstance(module, Inlined)):  # a submodule that freezing preserved
         return dict(_stored("", module))
     attributes = dict([*_stored("", tree.root), *_stored("CONSTANTS", _numbered(constants))])
     if not has_scales:  # only a pickled GraphModule that was converted still has the keys of its state dict
@@ -86,7 +86,7 @@ def _of_graph(tree: ModuleTree, constants: list[Any], module: Instance, has_scal
 
 
 def _packed_key(key: str, value: Any) -> str:
-    """Where a module of torch would keep this layer."""
+    """The key under which torch's own module would save this layer. Any other value keeps its key."""
     if not isinstance(value, Layer) or not (name := layer_name(key)):
         return key
     places = {"convolution": "_packed_params", "embedding": "_packed_params._packed_weight"}

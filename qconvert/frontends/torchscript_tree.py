@@ -18,15 +18,15 @@ from qconvert.script.program import Program, ScriptClass
 from qconvert.script.values import Instance
 
 CONTAINERS = {"Sequential": nn.Sequential, "ModuleList": nn.ModuleList, "ModuleDict": nn.ModuleDict}
-# Python calls neither these nor their children, or not always.
+# Even in Python, classes with these endings and their children may never be called. It is no sign of inlining.
 NEVER_CALLED = ("PackedParams", "PackedParameter", "Functional")
 BARE_MODULE = re.compile(r"__torch__\.torch\.nn\.modules\.module\.(\w+\.)?Module")
-FROM_BEFORE = "Load the file from before that step, or its state dict with model=."
+FROM_BEFORE = "Load the file from before that was done, or its state dict with model=."
 
 
 @dataclass(eq=False, repr=False)
 class Inlined(Instance):
-    """A submodule of a graph that has none left. Only the dotted names of the root's attributes show it."""
+    """A submodule that was folded into the root's graph. It is known only from the dotted names of its attributes."""
 
     path: str = ""
 
@@ -85,7 +85,7 @@ class ModuleTree:
         return nn.Sequential if names and names == list(map(str, range(len(names)))) else None
 
     def require_hooks_to_fire(self, module: Instance) -> None:
-        """A module that Python would not have called either takes hooks and runs none, as in torch."""
+        """Raises if a hook would fire in Python but not here. One on a module that nothing ever called is allowed."""
         path, lineage = self._lineages.get(module, ("", [module]))
         with about(layer=path):
             if self.is_folded:

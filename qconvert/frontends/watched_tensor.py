@@ -41,7 +41,7 @@ class WatchedTensor(Tensor):
         return args[0] if name == "requires_grad_" else result
 
 
-# Torch tells tied weights by identity, so a tensor has one stand-in at a time.
+# Torch recognizes tied weights by identity, so a tensor has only one WatchedTensor at a time.
 _WATCHED: WeakValueDictionary[int, WatchedTensor] = WeakValueDictionary()
 
 

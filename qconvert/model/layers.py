@@ -151,7 +151,7 @@ class InputQuantizer:
 
 @dataclass(eq=False)
 class TorchaoLinear(Linear):
-    """A linear layer from float to float, which itself says how it treats its input. None leaves that in float."""
+    """A linear layer of torchao, which takes and returns floats. Without a `quantizer` it is weight-only."""
 
     quantizer: InputQuantizer | None = None
 

@@ -64,7 +64,7 @@ class Model:
     format_version: int | None = None  # set if an artifact was read
     others: OtherEntries | None = None  # only if the file was read `whole`
     trained: dict[str, Any] = field(default_factory=dict)  # the float entries of a model that was never converted
-    # A setting that converting `trained` needs and only the architecture has. Meanwhile `root` is empty.
+    # Names a setting that converting `trained` needs and that only the architecture has. Until then `root` is empty.
     lacks: str = ""
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 
 @dataclass(eq=False, slots=True)
 class QuantizedWeight(QTensor):
-    """`data` has one integer in each element, however few `bits` they have."""
+    """A quantized tensor in a state dict. `data` has one integer in each element, even if `bits` is 2 or 4."""
 
     bits: int = 8
 
@@ -84,7 +84,7 @@ class PackedParams:
 
 
 class _TensorEncoder(Encoder):
-    """Makes the objects themselves, where its base makes records of how to pickle them."""
+    """Makes tensors and packed params, where the base class makes records of how to pickle them."""
 
     def encode_object(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray):
@@ -99,7 +99,7 @@ class _TensorEncoder(Encoder):
 
 
 def torch_entries(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """From flat attributes, as a `Model` without a program has them, to the entries that stock torch saves."""
+    """Turns flat attributes, as a `Model` without a program has them, into the entries that stock torch saves."""
     encoder, entries = _TensorEncoder(USUAL_CONVOLUTION_VERSION), dict[str, Any]()
     for key, value in attributes.items():
         if isinstance(value, TorchaoLinear):  # which stock torch has no keys for
@@ -113,7 +113,7 @@ def torch_entries(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def set_versions(destination: Any, prefix: str, versions: Mapping[str, int], create: bool = False) -> None:
-    """They tell torch which keys to expect, and whether a dynamic layer reduces its range."""
+    """Module versions tell torch which keys to expect, and whether a dynamic layer reduces its range."""
     if (metadata := metadata_of(destination, OrderedDict() if create else None)) is not None:
         for name, version in versions.items():
             metadata.setdefault(join(prefix[:-1], name), {})["version"] = version
@@ -126,7 +126,7 @@ def cannot_load(key: str) -> tuple[str, str]:
 
 
 def are_equal(given: Any, own: Any) -> bool:
-    """`given` may also be what `torch.load` makes of `own`."""
+    """Compares two entries of state dicts. `given` may also hold torch's own quantized tensors and packed params."""
     if type(own) is PackedParams:
         if type(given) is PackedParams:
             return are_equal(given.state, own.state)
@@ -147,6 +147,6 @@ def are_equal(given: Any, own: Any) -> bool:
 
 
 def _values(tensor: Any) -> Tensor:
-    """Dequantized by one formula, where that is possible, since torch's may round otherwise."""
+    """Dequantizes by qconvert's formula wherever the dtype allows it, since torch's may round differently."""
     is_narrow = isinstance(tensor, Tensor) and str(tensor.dtype).removeprefix("torch.") not in QUANTIZED_NAMES.values()
     return (tensor if is_narrow else to_runtime(tensor, CPU)).dequantize()

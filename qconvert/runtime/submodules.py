@@ -37,7 +37,7 @@ def outermost(names: Iterable[str], module: str) -> str:
 
 
 def parents(name: str) -> list[str]:
-    """The innermost first."""
+    """The names of the modules that hold this one, the innermost first, and without the root."""
     return [name[:index] for index in reversed(range(len(name))) if name[index] == "."]
 
 

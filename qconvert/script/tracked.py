@@ -1,10 +1,10 @@
 """Runs a program on numbers that may be different at the next call, such as the sizes of its input.
 
-Arithmetic on them is recorded. Whatever else needs one's value first records a guard, which holds it to that value.
+Arithmetic on them is recorded. Any other use of such a number records a guard: later calls must have the same value.
 """
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from qconvert.script.builtins import ACCEPTS_TENSORS, MUTATING
@@ -13,7 +13,7 @@ from qconvert.script.program import Program
 from qconvert.script.values import Instance, NamedValues, leaves, map_leaves
 
 SCALARS = (bool, int, float, str)
-# These only move the items of a container about. Each has the position of the item that it is given, if it takes one.
+# These move a container's items without reading them. Each maps to the position of its item argument, if it has one.
 CARRYING: dict[str, int | None] = {
     **dict.fromkeys(
         """__getitem__ add add_ clear copy Delete extend items keys len list list_with_default mul mul_ reverse Size
@@ -29,19 +29,19 @@ class Tracker(Protocol):
         """Record that this builtin gave `result`. Returns it with each number tracked."""
 
     def give_up(self, reason: str) -> None:
-        """No later call can rely on what was recorded."""
+        """Record that no later call can rely on what was recorded so far."""
 
     def guard(self, number: "Tracked") -> Any:
         """Returns the number's value, and records that every later call must have the same."""
 
 
 class Tracked:
-    """A number that may differ between calls. It is no `int` or `float`, so no code can use it unnoticed."""
+    """A number that may differ between calls. It is not an `int` or a `float`, so no code can use it unnoticed."""
 
     __slots__ = ("hint", "tracker", "value")
 
     def __init__(self, hint: Any, value: Any, tracker: Tracker) -> None:
-        """`hint` is what it is in this call, and `value` stands for it in the graph."""
+        """`hint` is the number in this call, and `value` stands for it in the graph."""
         self.hint, self.value, self.tracker = hint, value, tracker
 
     def __index__(self) -> int:
@@ -69,8 +69,8 @@ def has_tracked(value: Any) -> bool:
     return any(type(leaf) is Tracked for leaf in leaves(value))
 
 
-def replaced_within(value: Any, plain: Any, seen: set[int] | None = None) -> Any:
-    """`value` with `plain(number)` for each tracked one. Lists, dicts and objects are changed in place."""
+def replaced_within(value: Any, plain: Callable[[Tracked], Any], seen: set[int] | None = None) -> Any:
+    """Replaces each tracked number in `value` with `plain(number)`. Lists, dicts and objects are changed in place."""
     seen = set() if seen is None else seen
     if isinstance(value, tuple):
         items = [replaced_within(item, plain, seen) for item in value]

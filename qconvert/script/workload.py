@@ -1,4 +1,4 @@
-"""Limits the work done on lists, dicts and strings. The step limit cannot, since one step may visit many items."""
+"""Limits the work done on lists, dicts and strings. Counting statements cannot, since one may visit many items."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +20,7 @@ BY_KEY = {f"aten::{name}" for name in "__contains__ get pop setdefault Delete".s
 
 
 class Workload:
-    """A few steps can build a list that contains itself, or 2**64 values. Comparing or hashing it would never end."""
+    """A few lines can build a list that contains itself, or 2**64 values. Comparing or hashing it would never end."""
 
     def __init__(self) -> None:
         self._items, self._max_depth = limits.Budget(limits.ITEMS), limits.NESTING.value

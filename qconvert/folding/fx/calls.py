@@ -1,4 +1,4 @@
-"""The two things that this package's tables are given: a saved module to read, and a recorder of nodes."""
+"""The arguments of each function in this package's tables: a saved `Module` to read, and an `Emit` for nodes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class Module(ABC):
 
 
 class Kind(Enum):
-    """Python spells operators alike for all of these, and TorchScript does not."""
+    """What a value holds. Python's `+` or `[]` becomes a different TorchScript operator for each kind."""
 
     TENSOR = auto()
     NUMBER = auto()
@@ -115,7 +115,7 @@ def number(value: Any) -> Any:
 
 @contextmanager
 def translating(what: str) -> Iterator[None]:
-    """A table's entry fails like any Python function if it is given arguments or attributes that it does not expect."""
+    """Reports the Python error of a table's function, on unexpected arguments or attributes, as Untranslatable."""
     try:
         yield
     except ARGUMENT_ERRORS as error:

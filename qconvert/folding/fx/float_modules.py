@@ -11,6 +11,7 @@ from qconvert.folding.fx.calls import Emit, Module, Untranslatable, number
 from qconvert.folding.fx.functions import FUNCTIONALS, RANKS, aten
 from qconvert.folding.fx.recurrent import float_cell, float_recurrent
 from qconvert.folding.quantizers import BOUNDS, MOVING_AVERAGE
+from qconvert.ir import Value
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join
 
@@ -41,7 +42,7 @@ def fake_quantize(emit: Emit, module: Module, x: Any) -> Any:
         raise Untranslatable(f"its module {module.path} simulates another scheme than static 8-bit quantization")
     bounds = [observer.get(key, module.get(key)) for key in ("quant_min", "quant_max")]
     if name == "FusedMovingAvgObsFakeQuantize":
-        observer.get("eps")  # names the buffer, which is how the pass finds it
+        observer.get("eps")  # reading the buffer records its path, by which `KnownValues` finds it
         state = *module.each("observer_enabled fake_quant_enabled"), *observer.each("min_val max_val")
         qparams, options = module.each("scale zero_point"), module.each("ch_axis is_per_channel is_symmetric_quant")
         return emit(MOVING_AVERAGE, x, *state, *qparams, observer["averaging_constant"], *bounds, *options)
@@ -50,7 +51,7 @@ def fake_quantize(emit: Emit, module: Module, x: Any) -> Any:
     return emit("fake_quantize_per_tensor_affine", x, *map(number, module.each("scale zero_point")), *bounds)
 
 
-def _reference_weight(emit: Emit, module: Module) -> Any:
+def _reference_weight(emit: Emit, module: Module) -> Value:
     weight, scale, zero_point, dtype = module.each("weight weight_scale weight_zero_point weight_dtype")
     if dtype not in BOUNDS or module["weight_qscheme"] not in ("per_tensor_affine", "per_channel_affine"):
         raise Untranslatable(f"its reference module {module.path} has no 8-bit weight")
@@ -86,11 +87,11 @@ def _weight_and_bias(emit: Emit, module: Module) -> tuple[Any, Any]:
     return fake_quantize(emit, module["weight_fake_quant"], weight), bias
 
 
-def _linear(emit: Emit, module: Module, x: Any) -> Any:
+def _linear(emit: Emit, module: Module, x: Any) -> Value:
     return emit("linear", x, *_weight_and_bias(emit, module))
 
 
-def _convolution(rank: int, emit: Emit, module: Module, x: Any) -> Any:
+def _convolution(rank: int, emit: Emit, module: Module, x: Any) -> Value:
     stride, padding, dilation, groups, mode = module.each("stride padding dilation groups padding_mode")
     if mode != "zeros" and "reference" not in module.class_name:  # in torch, a reference module pads with zeros
         sides, padding = module["_reversed_padding_repeated_twice"], [0] * rank
@@ -98,7 +99,7 @@ def _convolution(rank: int, emit: Emit, module: Module, x: Any) -> Any:
     return emit(f"conv{rank}d", x, *_weight_and_bias(emit, module), stride, padding, dilation, groups)
 
 
-def _transposed(rank: int, emit: Emit, module: Module, x: Any) -> Any:
+def _transposed(rank: int, emit: Emit, module: Module, x: Any) -> Value:
     geometry = module.each("stride padding output_padding groups dilation")
     return emit(f"conv_transpose{rank}d", x, *_weight_and_bias(emit, module), *geometry)
 
@@ -107,7 +108,7 @@ def then_relu(forward: Forward) -> Forward:
     return lambda emit, module, x: emit("relu", forward(emit, module, x))
 
 
-def _normalizing(name: str, emit: Emit, module: Module, x: Any) -> Any:
+def _normalizing(name: str, emit: Emit, module: Module, x: Any) -> Value:
     """A norm without running statistics uses the statistics of its input."""
     tensors = module.each("weight bias running_mean running_var")
     return emit(name, x, *tensors, tensors[2] is None, 0.1, module["eps"], False)
@@ -118,7 +119,7 @@ def _upsample(emit: Emit, module: Module, x: Any) -> Any:
     return FUNCTIONALS["interpolate"](emit, x, *options, module.get("recompute_scale_factor"))
 
 
-def _gelu(emit: Emit, module: Module, x: Any) -> Any:
+def _gelu(emit: Emit, module: Module, x: Any) -> Value:
     return emit("gelu", x, approximate=module.get("approximate", "none"))
 
 
@@ -132,7 +133,7 @@ def _embedding(emit: Emit, module: Module, x: Any) -> Any:
 
 FAKE_QUANTIZERS = ("FakeQuantize", "FusedMovingAvgObsFakeQuantize", "FixedQParamsFakeQuantize")
 PADDINGS = {"Zero": "constant", "Constant": "constant", "Reflection": "reflect", "Replication": "replicate"}
-COPYING = {"reflect": "reflection", "replicate": "replication"}  # the pass knows that these operators do not round
+COPYING = {"reflect": "reflection", "replicate": "replication"}  # unlike `pad`, `fold` knows these as exact
 POOLING = "kernel_size stride padding"
 # These also have a reference form and a QAT form.
 WEIGHTED: dict[str, Forward] = {

@@ -9,6 +9,7 @@ from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Kind, Untranslatable, number
 from qconvert.folding.graphs import CHECK, GET_ITEM
+from qconvert.ir import Value
 from qconvert.model import catalog
 from qconvert.model.rescaling import RESCALED
 from qconvert.script.numbers import ARITHMETIC
@@ -20,7 +21,7 @@ KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 RANKS = (1, 2, 3)
 
 
-def aten(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Any:
+def aten(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Value:
     """An operator that torch's Python binding calls directly."""
     if not args:
         args = tuple(kwargs.pop(key) for key in ("input", "tensors") if key in kwargs)
@@ -33,8 +34,8 @@ def aten(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Any:
     return emit(name, *args, **{KEYWORDS.get(key, key): value for key, value in given.items()})
 
 
-def _with_sizes(name: str, skipped: int, emit: Emit, /, *args: Any, **kwargs: Any) -> Any:
-    """Python takes the sizes one by one as well as in a list."""
+def _with_sizes(name: str, skipped: int, emit: Emit, /, *args: Any, **kwargs: Any) -> Value:
+    """Applies an operator such as `view`, whose sizes Python takes one by one as well as in a list."""
     sizes = args[skipped:]
     is_listed = not sizes or (len(sizes) == 1 and emit.kind(sizes[0]) is Kind.NUMBERS)
     if name == "view" and any(isinstance(each, DType) for each in sizes):
@@ -51,7 +52,7 @@ def softmax_axis(emit: Emit, x: Any, dim: Any) -> Any:
     return emit(GET_ITEM, [0, 0, 1, 0, 1, 1, 1, 1], emit("dim", x)) if dim is None else dim
 
 
-def _softmax(name: str, emit: Emit, x: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+def _softmax(name: str, emit: Emit, x: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
     return emit(name, x, softmax_axis(emit, x, dim), *([] if dtype is None else [dtype]))
 
 
@@ -79,24 +80,24 @@ def _max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Value:
     sizes = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation))
     return emit(f"max_pool{rank}d{'_with_indices' * return_indices}", x, *sizes, ceil_mode)
 
 
-def _max_pool_with_indices(rank: int, emit: Emit, x: Any, *window: Any, **options: Any) -> Any:
+def _max_pool_with_indices(rank: int, emit: Emit, x: Any, *window: Any, **options: Any) -> Value:
     """Torch takes `return_indices` here too, and ignores it."""
     return _max_pool(rank, emit, x, *window[:5], **options | {"return_indices": True})
 
 
 def _avg_pool(
     rank: int, emit: Emit, x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any, **options: Any
-) -> Any:
+) -> Value:
     sizes = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
     return emit(f"avg_pool{rank}d", x, *sizes, *rest, **options)
 
 
-def _adaptive_pool(kind: str, rank: int, emit: Emit, x: Any, output_size: Any, return_indices: bool = False) -> Any:
+def _adaptive_pool(kind: str, rank: int, emit: Emit, x: Any, output_size: Any, return_indices: bool = False) -> Value:
     sizes = [output_size] * rank if emit.kind(output_size) is Kind.NUMBER else output_size
     if isinstance(sizes, list | tuple):
         sizes = [emit("size", x, axis - rank) if size is None else size for axis, size in enumerate(sizes)]
@@ -104,22 +105,22 @@ def _adaptive_pool(kind: str, rank: int, emit: Emit, x: Any, output_size: Any, r
     return emit(GET_ITEM, result, 0) if kind == "max" and not return_indices else result
 
 
-def _normalize(emit: Emit, x: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Any:
+def _normalize(emit: Emit, x: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Value:
     return emit("div", x, emit("clamp_min", emit("linalg_vector_norm", x, p, _per_axis(dim, 1), True), eps))
 
 
 def _norm(
     emit: Emit, x: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None
-) -> Any:
+) -> Value:
     return emit("linalg_vector_norm", x, 2 if p in ("fro", None) else p + 0, _per_axis(dim, 1), keepdim, dtype=dtype)
 
 
-def _grid_sample(emit: Emit, x: Any, grid: Any, mode: str, padding_mode: str, align_corners: bool | None) -> Any:
+def _grid_sample(emit: Emit, x: Any, grid: Any, mode: str, padding_mode: str, align_corners: bool | None) -> Value:
     modes = ("bilinear", "nearest", "bicubic").index(mode), ("zeros", "border", "reflection").index(padding_mode)
     return emit("grid_sampler", x, grid, *modes, bool(align_corners))
 
 
-def _embedding(emit: Emit, x: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **_: Any) -> Any:
+def _embedding(emit: Emit, x: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **_: Any) -> Value:
     if max_norm is not None:
         raise Untranslatable("it has an embedding with max_norm, which changes its own weight")
     return emit("embedding", weight, x)
@@ -142,13 +143,13 @@ def _rescaled(name: str, **defaults: Any) -> Function:
     return _in_order(f"quantized::{name}", f" {OUTPUT} ".join(RESCALED[name]), **defaults)
 
 
-def _quantized(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Any:
+def _quantized(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Value:
     """The scale and zero point come last, and a graph keeps them in buffers."""
     numbers = (number(each) if getattr(each, "shape", None) == () else each for each in args[1:])
     return emit(name, args[0], *numbers, **kwargs)
 
 
-def _on_number(name: str, emit: Emit, /, *args: Any) -> Any:
+def _on_number(name: str, emit: Emit, /, *args: Any) -> Value:
     return emit.mark(emit(name, *args), Kind.NUMBER)
 
 
@@ -156,7 +157,7 @@ def _cast(dtype: str) -> Function:
     return lambda emit, x: emit("to", x, DTYPE_NAMES.index(dtype))
 
 
-def _type(emit: Emit, x: Any, dtype: Any) -> Any:
+def _type(emit: Emit, x: Any, dtype: Any) -> Value:
     if isinstance(dtype, str):
         raise TypeError("a dtype is given by its name")
     return emit("to", x, dtype)
@@ -272,6 +273,6 @@ def function_named(name: str) -> Function:
 
 
 def method_named(name: str) -> Function:
-    if name in ("stft", "istft"):  # their Python wrappers have other defaults than the operators
+    if name in ("stft", "istft"):  # their defaults in Python differ from those of the operators
         raise Untranslatable(f"its code calls the method {name}")
     return METHODS.get(name) or partial(aten, name)

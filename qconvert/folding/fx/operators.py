@@ -20,7 +20,7 @@ SWAPPED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"} | {
 }
 
 
-def binary(emit: Emit, name: str, left: Any, right: Any) -> Any:
+def binary(emit: Emit, name: str, left: Any, right: Any) -> Value:
     kinds = emit.kind(left), emit.kind(right)
     if Kind.TENSOR not in kinds:
         sequences = (kind for kind in kinds if kind is not Kind.NUMBER and name in ("add", "mul"))

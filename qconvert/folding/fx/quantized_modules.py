@@ -7,6 +7,7 @@ from qconvert.folding.fx.calls import Emit, Module, number
 from qconvert.folding.fx.float_modules import Forward, identity
 from qconvert.folding.fx.functions import RANKS, softmax_axis
 from qconvert.folding.fx.recurrent import cell, cell_kind, recurrent
+from qconvert.ir import Value
 from qconvert.model import HalfLinear
 from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 
@@ -24,33 +25,33 @@ def _rescaling(name: str, before: str = "", after: str = "") -> Forward:
     return lambda emit, module, x: emit(name, x, *module.each(before), *_output(module), *module.each(after))
 
 
-def _linear(suffix: str, after: str, emit: Emit, module: Module, x: Any) -> Any:
+def _linear(suffix: str, after: str, emit: Emit, module: Module, x: Any) -> Value:
     return emit(f"quantized::linear{suffix}", x, module.packed(LINEAR), *_output(module), *module.each(after))
 
 
-def _convolution(name: str, emit: Emit, module: Module, x: Any, *addend: Any) -> Any:
+def _convolution(name: str, emit: Emit, module: Module, x: Any, *addend: Any) -> Value:
     if (mode := module["padding_mode"]) != "zeros":
         sides = [size for size in reversed(module["padding"][: len(module["kernel_size"])]) for _ in range(2)]
         x = emit("pad", x, sides, mode)
     return emit(f"quantized::{name}", x, *addend, module.packed("_packed_params"), *_output(module))
 
 
-def _softmax(emit: Emit, module: Module, x: Any) -> Any:
+def _softmax(emit: Emit, module: Module, x: Any) -> Value:
     return emit("quantized::softmax", x, softmax_axis(emit, x, module["dim"]), *_output(module))
 
 
-def _embedding(emit: Emit, module: Module, x: Any) -> Any:
+def _embedding(emit: Emit, module: Module, x: Any) -> Value:
     layer = module.packed("_packed_params._packed_weight")
     return emit(f"quantized::embedding_{'byte' if layer.weight.bits == 8 else '4bit'}", layer, x)
 
 
-def _bag(emit: Emit, module: Module, x: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+def _bag(emit: Emit, module: Module, x: Any, offsets: Any = None, per_sample_weights: Any = None) -> Value:
     layer = module.packed("_packed_params._packed_weight")
     name = f"quantized::embedding_bag_{'byte' if layer.weight.bits == 8 else '4bit'}"
     return emit(name, layer, x, offsets, False, 0, False, per_sample_weights, None, module["include_last_offset"])
 
 
-def _dynamic_linear(suffix: str, emit: Emit, module: Module, x: Any) -> Any:
+def _dynamic_linear(suffix: str, emit: Emit, module: Module, x: Any) -> Value:
     if isinstance(layer := module.packed(LINEAR), HalfLinear):
         return emit(f"quantized::linear{suffix}_dynamic_fp16", x, layer)
     reduce_range = bool(suffix) or (module.get("version") or 0) >= REDUCE_RANGE_VERSION
@@ -63,7 +64,7 @@ def _dynamic_recurrent(kind: str, emit: Emit, module: Module, x: Any, hx: Any = 
     return recurrent(f"quantized_{kind}", cells, emit, module, x, hx)
 
 
-def _dynamic_cell(kind: str, emit: Emit, module: Module, x: Any, hx: Any = None) -> Any:
+def _dynamic_cell(kind: str, emit: Emit, module: Module, x: Any, hx: Any = None) -> Value:
     unused = emit("new_zeros", x, [0])  # for the two biases, which the operator takes from the packed layers
     weights = module.packed("_packed_weight_ih"), module.packed("_packed_weight_hh"), unused, unused
     return cell(f"quantized::quantized_{cell_kind(kind, module)}_cell_dynamic", weights, emit, module, x, hx)

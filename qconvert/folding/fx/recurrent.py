@@ -1,9 +1,11 @@
-"""The float and the dynamic recurrent modules, which make a state for their operator and group its results."""
+"""The float and the dynamic recurrent modules. Each makes the initial state, and calls one operator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable
 from qconvert.folding.graphs import GET_ITEM
+from qconvert.ir import Value
 
 
 def _zero_state(emit: Emit, module: Module, x: Any, is_lstm: bool, *sizes: Any) -> Any:
@@ -33,7 +35,7 @@ def cell_kind(kind: str, module: Module) -> str:
     return f"rnn_{module['nonlinearity']}" if kind == "rnn" else kind
 
 
-def cell(op: str, weights: Any, emit: Emit, module: Module, x: Any, hx: Any) -> Any:
+def cell(op: str, weights: Sequence[Any], emit: Emit, module: Module, x: Any, hx: Any) -> Value:
     hx = _zero_state(emit, module, x, "lstm" in op, emit("size", x, 0)) if hx is None else hx
     return emit(op, x, hx, *weights)
 

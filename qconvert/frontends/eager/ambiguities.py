@@ -87,16 +87,16 @@ class CheckedRelu:
 
     def __init__(self, module: nn.Module, name: str, is_symmetric: bool) -> None:
         self.module, self.name, self.is_symmetric = module, name, is_symmetric
-        self.maybe_fused: set[object] = set()  # the layers whose results it has been given
-        self.needed: set[object] = set()  # the same, with None for a tensor from any other operator
+        self.maybe_fused: set[object] = set()  # the layers before it that may have been fused with it
+        self.needed: set[object] = set()  # the layers whose results it changes; None for any other operator
 
-    def __call__(self, input: Any) -> Any:
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input)
         if isinstance(input, QTensorSubclass) and input.has_fused_relu:
             return input
         return type(self.module).forward(self.module, input)
 
-    def _check(self, x: Any) -> None:
+    def _check(self, x: torch.Tensor) -> None:
         if isinstance(x, QTensorSubclass):
             # A layer's range starts at 0 only if it was calibrated with its ReLU. A symmetric range shows nothing.
             starts_at_zero = x.per_tensor_zero_point() in LOWEST.get(x.integers, ())

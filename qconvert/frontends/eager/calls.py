@@ -28,7 +28,7 @@ from qconvert.torch_compat import outside_dynamo, without_any_modes
 
 
 class RefusedByTorch(BadInput, RuntimeError):
-    """A float operator of the user's code has failed. Callers may catch it as either kind."""
+    """A float operator in the user's code has failed. Callers may catch it as a QconvertError or a RuntimeError."""
 
 
 @dataclass(eq=False)
@@ -108,11 +108,11 @@ class LoadedMethod:
         if scope is None or scope.owner is not self.setup:
             return self._call_from_outside(args, kwargs)
         outer, scope.layer = scope.layer, self.layer
-        if self.own is None:  # as `__wrapped__`, which would double the cost of this call
+        if self.own is None:  # going through `__wrapped__` would double the cost of this call
             result = getattr(type(self.module), self.name)(self.module, *args, **kwargs)
         else:
             result = self.own(*args, **kwargs)
-        scope.layer = outer  # not after an error, which is then reported with the innermost name
+        scope.layer = outer  # an error skips this, and so is reported with the innermost module's name
         return result
 
     def _call_from_outside(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -124,7 +124,7 @@ class LoadedMethod:
                 ops = Dispatcher(setup.backend)
             ops.before_write = compute_readers_of
             scope = Scope(ops, self.layer, setup, setup.plans if ops.backend.fuses_operators else None)
-            if (outer := CURRENT.get()) is not None:  # of another loaded model
+            if (outer := CURRENT.get()) is not None:  # another loaded model is calling this one
                 outer.compute_noted()
             try:
                 return call_for_inference(setup.device, setup.run, scope, self.__wrapped__, args, kwargs)
@@ -136,7 +136,7 @@ class LoadedMethod:
 
 
 class _InTorch(Dispatcher):
-    """For `make_fx`, which is to record the arithmetic of each operator, but not how its weights are prepared."""
+    """Lets `make_fx` record the arithmetic of each operator, and hides from it how the weights are prepared."""
 
     def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = operator.named(args, kwargs)
@@ -146,7 +146,7 @@ class _InTorch(Dispatcher):
 
 
 def for_user(scope: Scope, value: Any) -> Any:
-    """Lets the user's code take the quantized results of a TorchScript model.
+    """Wraps each QTensor, such as the result of a TorchScript model, as a Tensor that the user's code can take.
 
     A list or dict stays the same object, since the code may append to it.
     """

@@ -1,6 +1,6 @@
 """Adds the float operators of the user's code to a graph, for `inspect --graph` and `bench --layers` to look at.
 
-The graph is of one call, and never runs in place of the code.
+The graph shows one call, and never runs in place of the code.
 """
 
 from collections.abc import Iterator

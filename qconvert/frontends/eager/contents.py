@@ -46,7 +46,7 @@ class Contents:
 
 
 def _other_values(module: nn.Module, name: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """What a caller may have changed besides parameters and buffers."""
+    """The present values of what a caller may change besides parameters and buffers: extra state and output qparams."""
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         return {join(name, "_extra_state"): map_leaves(to_saved, module.get_extra_state())}
     if not (isinstance(module, QuantizedModule) and module.output):

@@ -79,7 +79,7 @@ class Entries:
         self._owners |= owners(new)
 
     def note(self, what: str, name: str) -> None:
-        """Adds `name` to the one warning that says what was changed or ignored."""
+        """Records that `name` was changed or ignored. `check` reports all the notes in one warning."""
         self._notes.setdefault(what, []).append(name)
 
     def output(self, name: str) -> tuple[float, int] | None:

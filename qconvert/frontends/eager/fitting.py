@@ -1,4 +1,4 @@
-"""Fits a model to its architecture before assembling: the keys' prefix, and what `convert` would ask the modules."""
+"""Prepares a state dict for assembling: takes a prefix off its keys, and converts it if it was never converted."""
 
 import re
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
 from qconvert.torch_compat import children_of, parameters_of
 
-# `convert` gives these no output scale, though they are observed. Nor any module without a rule, such as a Sigmoid.
+# These are observed, but `convert` gives them no output scale. The same holds for a module without a rule.
 UNCONVERTED_KINDS = ("Softmax",)
-# The Sigmoid and Tanh modules that preparing puts into an LSTM.
+# The Sigmoid and Tanh modules that `prepare` puts into an LSTM.
 LSTM_GATE = re.compile(r"\.cell\.(input|forget|cell|output)_gate$")
 WEIGHTED = ("Conv", "Linear", "Embedding", "LSTM", "GRU", "RNN")
 
@@ -115,7 +115,7 @@ def _observed_names(model: Model) -> list[str]:
 
 
 def _settings(model: Model, modules: list[ModuleInfo]) -> Settings:
-    """What `convert` would ask the modules, and a state dict does not hold."""
+    """The attributes that `convert` reads from the modules, and that a state dict does not hold."""
     prefix = _find_prefix(model, modules)
     saved = owners(map(unwrapped, model.root.attributes))
     absent = [info for info in modules if _is_norm(info.whole) and join(unwrapped(prefix), info.name) not in saved]

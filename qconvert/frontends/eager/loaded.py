@@ -57,7 +57,7 @@ def _train_only_additions(module: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def _move(module: nn.Module, setup: Setup, convert: Callable[[Tensor], Tensor], *options: Any, **named: Any) -> Any:
-    """Called by `to`, `cuda` and `half`. A cast is refused before any tensor has changed."""
+    """Torch calls this from `to`, `cuda` and `half`. A cast is refused before any tensor has changed."""
     setup.move_to(device_after(convert, setup.device))
     attributes = vars(module)
     # `Module.to` skips tensors that are plain attributes.

@@ -27,7 +27,7 @@ class QuantWrapper(nn.Module):
         return self.dequant(self.module(self.quant(x)))
 
 
-def rewritten(module: Any, name: str, entries: Entries) -> nn.Module:
+def rewritten(module: nn.Module, name: str, entries: Entries) -> nn.Module:
     """The float module whose structure matches the file's keys. Usually that is `module` itself."""
     is_wrapped = entries.holds(name, "quant.scale") and entries.holds(join(name, "module"))
     if is_wrapped and not {"quant", "module"} & children_of(module).keys():

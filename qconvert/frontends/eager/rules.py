@@ -163,7 +163,9 @@ def _embedding(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
     return made
 
 
-def _check_gates(entries: Entries, name: str, layers: list[Any], kind: str, inputs: int, hidden: int) -> None:
+def _check_gates(
+    entries: Entries, name: str, layers: list[Linear | HalfLinear], kind: str, inputs: int, hidden: int
+) -> None:
     for layer, columns in zip(layers, (inputs, hidden), strict=True):
         entries.fits(name, layer.weight.shape, (GATE_COUNTS[kind] * hidden, columns))
 

@@ -31,7 +31,9 @@ class SavedEntries:
     def _entries(self, module: nn.Module) -> dict[str, Any]:
         entries = torch_entries(self.attributes)
         for key, number in zip(("scale", "zero_point"), getattr(module, "output", None) or (), strict=False):
-            if isinstance(saved := entries.get(key), torch.Tensor) and saved.item() != number:  # it was assigned
+            if (
+                isinstance(saved := entries.get(key), torch.Tensor) and saved.item() != number
+            ):  # the caller has assigned it
                 entries[key] = torch.full_like(saved, number, dtype=torch.float64 if key == "scale" else None)
         return entries
 

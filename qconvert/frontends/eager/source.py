@@ -34,7 +34,7 @@ from qconvert.script.values import Instance
 
 
 class EagerSource(Source):
-    """Nothing can prove that Python code will do the same again, so it runs at every call."""
+    """Python code may behave differently each time, so it runs at every call and no graph replaces it."""
 
     can_be_replayed = False
 
@@ -56,7 +56,7 @@ class EagerSource(Source):
         keep_entries(self.root, entries)
         self.setup = Setup(model.path, any(map(_quantizes_itself, names)))
         make_loaded(names, self.setup)
-        # By their paths, and by their names in the file, which differ where one side has a DataParallel.
+        # A submodule is found by its path or by its name in the file. These differ if one side has a DataParallel.
         self._submodules = dict(self.root.named_modules(remove_duplicate=False))
         self._submodules |= {name: module for module, name in names.items() if name}
         model = replace(model, root=Instance("", entries.values))  # now its convolutions have their geometry
@@ -66,7 +66,7 @@ class EagerSource(Source):
         ]
         return model
 
-    def submodules(self) -> dict[str, Any]:
+    def submodules(self) -> dict[str, nn.Module]:
         return dict(self._submodules)
 
     def methods(self, module: nn.Module) -> list[str]:

@@ -53,7 +53,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled
     root, names, _ = assembled = assemble(root, entries)
     for module in root.modules():
         if isinstance(module, GraphOperator) and module.packed:
-            module.layer = entries.values[module.packed]  # only now, since `assemble` makes copies
+            module.layer = entries.values[module.packed]  # set after `assemble`, which would copy the weights
         for layer in module.layers_with_relu() if isinstance(module, ConvertedGraph) else ():
             if isinstance(layer, Weighted):
                 layer.fused = "_relu"
@@ -73,7 +73,7 @@ def assemble_with_graphs(architecture: nn.Module, entries: Entries) -> Assembled
 def _chosen(module: nn.Module, owner: str, keys: set[str], entries: Entries) -> Candidate:
     fuse(graph := traced(module), owner, entries.holds)
     candidates = [Candidate(graph, recipe, module, owner, entries) for recipe in recipes(graph, entries, owner)]
-    # A saved scale that is exactly an operator's fixed one was not calibrated.
+    # The fewest misfits win, and then the most fixed scales: calibration would not give exactly such a value.
     ranks = [(sum(map(len, each.misfits(keys).values())), -len(each.fixed)) for each in candidates]
     best, *others = (each for each, rank in zip(candidates, ranks, strict=True) if rank == min(ranks))
     if min(ranks)[0]:

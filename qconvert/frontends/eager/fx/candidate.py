@@ -56,7 +56,7 @@ class Candidate:
                 self.fixed[join(owner, observer.key("scale"))] = all(map(np.array_equal, saved, observer.kind))
 
     def misfits(self, keys: set[str]) -> dict[str, list[str]]:
-        # `_metadata` names even the modules without state, which shows one that another backend fused into a layer.
+        # `_metadata` lists even the modules without state. One that it lacks was fused into a layer by another backend.
         called = [join(self.owner, str(node.target)) for node in self.graph.nodes if node.op == "call_module"]
         is_listed = self.owner in self.entries.versions
         absent = [name for name in called if is_listed and name not in self.entries.versions]

@@ -89,6 +89,6 @@ def _is_size(argument: Any) -> bool:
 
 
 def sole_user(node: Node, targets: Any) -> Node | None:
-    """The call that a pattern may join to this one."""
+    """The node's only user, if that calls one of `targets` on this node alone. The two can then be fused."""
     user = next(iter(node.users)) if len(node.users) == 1 else None
     return user if user and target_of(user) in targets and user.args == (node,) else None

@@ -68,7 +68,7 @@ class Placement:
                 counts[observer.stem] += 1
 
     def _last_of_pattern(self, node: Node) -> Node:
-        """A function is joined to its ReLU only now, and so is a linear layer that a batch norm was folded into."""
+        """The ReLU that is quantized together with this node, if `fuse` has left one. Otherwise the node itself."""
         if target_of(node) is nn.Linear and not node.meta.get("has_relu"):
             return sole_user(node, patterns.RELUS) or node
         name = patterns.BINARY.get(target_of(node)) or patterns.WEIGHTED_FUNCTIONS.get(target_of(node))
@@ -111,7 +111,7 @@ def _is_alike(kind: Any, other: Any) -> bool:
 
 
 def _follows_an_observer(node: Node) -> bool:
-    """If there is none to share, along the first arguments, the output's observer is removed again."""
+    """Whether the chain of first arguments leads to an observer. If not, `prepare_fx` has none to share with it."""
     value: Any = next((each for each in node.args if isinstance(each, Node | list | tuple)), None)
     value = value[0] if isinstance(value, list | tuple) else value
     while isinstance(value, Node) and not observer_of(value):

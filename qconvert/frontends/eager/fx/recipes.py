@@ -21,20 +21,20 @@ MOST_BLOCKS = 4  # with more float blocks than this, all or none are taken to be
 class Recipe(NamedTuple):
     """What the qconfig mapping may have been, for the operators of which the file says nothing."""
 
-    excluded: frozenset[str]  # the modules within which they had no qconfig; the model's own path is empty
+    excluded: frozenset[str]  # the paths of the modules that had no qconfig; the model's own path is empty
     has_fixed_scales: bool  # a global qconfig alone leaves sigmoid, tanh and softmax in floats, from torch 1.13 on
     is_default: bool  # only the default mapping has entries for `reshape`, `layer_norm` and those three
 
 
 class Role(Enum):
     UNCONFIGURED = auto()  # it has no qconfig
-    FLOAT = auto()  # it has one, but no quantized form that fits it
+    FLOAT = auto()  # it has a qconfig, but torch has no quantized form of it for that qconfig
     DYNAMIC = auto()
     STATIC = auto()
 
 
 def recipes(graph: Graph, entries: Entries, owner: str) -> list[Recipe]:
-    """The first is `get_default_qconfig_mapping`. Also notes on each node what the file says of it."""
+    """Lists the recipes to try, the default mapping first. Also notes on each node the role that the file shows."""
     for node in graph.nodes:
         node.meta["saved role"] = _saved_role(node, entries, owner)
     saved = {node: role for node in graph.nodes if (role := node.meta["saved role"])}

@@ -52,7 +52,7 @@ def _is_fused(module: nn.Module) -> bool:
 
 
 def for_evaluation(architecture: nn.Module, shares_tensors: bool = True) -> nn.Module:
-    """A copy. It does not call `eval`, since an overridden `train` may change the tensors that it shares."""
+    """Makes a copy in eval mode. It does not call `eval`, since an overridden `train` may change shared tensors."""
     held = (each for module in architecture.modules() for each in vars(module).values() if isinstance(each, Tensor))
     shared = {id(each): each for each in (*architecture.parameters(), *architecture.buffers(), *held)}
     if not shares_tensors:  # deepcopy still fails on a lazy buffer, and on what weight_norm or pruning computed
