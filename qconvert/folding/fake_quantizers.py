@@ -1,7 +1,7 @@
-"""A saved `FakeQuantize` module, and which integers it was set up for.
+"""Infers the range of integers and the scheme with which a saved `FakeQuantize` module was set up.
 
 A state dict lacks `quant_min`, `quant_max` and the `qscheme`. But it has both the observed range and the scale that
-training took from it, and few settings lead from the one to the other.
+training computed from that range, and only a few settings give that scale.
 """
 
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qconvert.errors import Unsupported
-from qconvert.folding.observers import EPS, observed_qparams, quantized, with_one_more_step
+from qconvert.folding.observers import EPS, observed_qparams, quantized, range_after_observing
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array
 
@@ -74,10 +74,10 @@ class FakeQuantizer:
         return observed_qparams(self.smallest, self.largest, *scheme, self.eps)
 
     def weight(self, x: Array, scheme: Scheme, axis: int | None) -> QuantizedArray:
-        """Quantizes a weight as `convert` does, which first shows it to the observer once more."""
+        """Quantizes a weight as `convert` does, which first runs the observer on it once more."""
         smallest, largest = self.smallest, self.largest
         if self.is_observing or not self.has_range:
-            smallest, largest = with_one_more_step(smallest, largest, x, axis, self.averaging_constant)
+            smallest, largest = range_after_observing(smallest, largest, x, axis, self.averaging_constant)
         return quantized(x, *observed_qparams(smallest, largest, *scheme, self.eps), axis, scheme.bounds)
 
 

@@ -13,18 +13,19 @@ import numpy as np
 import torch
 
 from qconvert.errors import BadInput, QconvertError, about
-from qconvert.ir import Node
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel, QTensor
-from qconvert.runtime.executor import GraphInterpreter
+from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.inputs import seeded_inputs
+from qconvert.runtime.registry import Operator
 from qconvert.runtime.submodules import is_within
 from qconvert.runtime.tensors import QParams, tensors_in
 from qconvert.script.values import leaves, map_leaves
 
 Arguments = tuple[list[Any], dict[str, Any]]
 ANY_QPARAMS = QParams(1 / 32, 128)
-USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # of a model's input, by its first convolution's rank
+USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # guesses at an input, by the first convolution's rank
 
 
 def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> tuple[Arguments, QParams | None]:
@@ -34,7 +35,7 @@ def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> 
         return given, None
     alone = _Trial(model)
     takes_quantized = alone.succeeds(method, with_floats_quantized(model, given, ANY_QPARAMS))
-    # A layer that it shares has another module's name, and would be taken for a step before it.
+    # A layer shared with another module may have that module's name. Its result would be mistaken for the input.
     if len(floats) == 1 and not alone.went_outside and (qparams := _input_qparams(model, floats[0].shape)):
         return with_floats_quantized(model, given, qparams), qparams
     if not takes_quantized:
@@ -42,12 +43,12 @@ def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> 
     with about(file=model.path):
         raise BadInput(
             f"the submodule {model.source.root_name} takes quantized input, and the scale for these floats is unknown",
-            "Choose a submodule that also holds the quantizing step before it. Or give quantized tensors in a .pt "
+            "Choose a submodule that also holds the quantizer before it. Or give quantized tensors in a .pt "
             "file: `qconvert inspect --graph` on the whole model shows their scales and zero points.",
         )
 
 
-class _Trial(GraphInterpreter):
+class _Trial(Dispatcher):
     """One call of a copy of the submodule, or of the whole model. It notes what crosses into the submodule."""
 
     def __init__(self, model: CompiledModel, is_whole: bool = False) -> None:
@@ -55,29 +56,30 @@ class _Trial(GraphInterpreter):
         if is_whole:
             self.model.source.select("")
             self.model.move_to("cpu")
-        super().__init__(self.model.backend)
+        super().__init__(self.model.backend, self.model.names)
         self.went_outside = False
         self.entering: set[QParams] = set()
         self._made_outside: WeakSet[QTensor] = WeakSet()
 
     def succeeds(self, method: str, given: Arguments) -> bool:
         with suppress(QconvertError), warnings.catch_warnings(action="ignore"):
-            self.model.interpret(self.model.prepare(method, *deepcopy(given)), self)
+            call = self.model.prepare(method, *deepcopy(given))
+            call_for_inference(self.model.device, self.model.source.run, self, call)
             return True
         return False
 
-    def run_node(self, node: Node, args: dict[str, Any]) -> Any:
-        if is_within(node.layer, self.module):
-            self.entering |= {x.qparams for x in _quantized_in(args) if x in self._made_outside}
-            return super().run_node(node, args)
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_within(self.layer_of(args), self.module):  # noted first, since the operator may fail on a guessed shape
+            self.entering |= {x.qparams for x in _quantized_in((args, kwargs)) if x in self._made_outside}
+            return super().apply(operator, args, kwargs)
         self.went_outside = True
-        result = super().run_node(node, args)
+        result = super().apply(operator, args, kwargs)
         self._made_outside.update(_quantized_in(result))
         return result
 
 
 def _input_qparams(model: CompiledModel, given_shape: tuple[int, ...]) -> QParams | None:
-    """None unless all that enters the submodule has one scale and zero point, for two inputs of other ranges."""
+    """The qparams that enter the submodule, if they are the same when the whole model runs on two different ranges."""
     for shape in (given_shape, *_first_layer_inputs(model)):
         (x,), found = seeded_inputs([(shape, "float32")]).values(), set[QParams]()
         for values in (x, 3 * x + 1):

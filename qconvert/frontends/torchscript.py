@@ -15,7 +15,6 @@ import torch
 
 from qconvert.errors import BadInput, QconvertError, Unsupported, about
 from qconvert.formats.state_host import StateHost
-from qconvert.frontends.torchscript_state import add_entries
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree
 from qconvert.frontends.watched_tensor import watched
 from qconvert.model import Layer, Model, RecurrentCell
@@ -29,7 +28,6 @@ from qconvert.runtime.source import Call, Source
 from qconvert.runtime.tensors import is_tensor, storage_of, tensors_in, to_runtime, to_saved
 from qconvert.script.annotations import conform, parts
 from qconvert.script.interpreter import Interpreter
-from qconvert.script.source import printed
 from qconvert.script.tracked import TrackingInterpreter
 from qconvert.script.values import Instance, map_leaves
 
@@ -56,8 +54,8 @@ class ScriptSource(Source):
             if isinstance(value, Instance | Layer | RecurrentCell)
         ]
         self._state: list[Slot] = []
-        self._leading_tensors: dict[tuple[str, str], int] = {}  # how many a class's method takes, once it was called
-        self._tree, self._versions = ModuleTree(self.program, self.root), model.versions
+        self._leading_tensors: dict[tuple[str, str], int] = {}  # by class and method: how many come first
+        self.tree, self.versions = ModuleTree(self.program, self.root), model.versions
         self._hook_targets: dict[Instance, torch.nn.Module] = {}
         return model
 
@@ -77,27 +75,27 @@ class ScriptSource(Source):
                 self._constant_slots[_identity(value)].append((holder, key))
 
     def as_model(self) -> Model:
-        """With the attributes as they are now."""
+        """A copy of the model, with the attributes as they are now."""
         root, constants = _copied((self.root, self.constants), to_saved, {})
         return replace(self._rest_of_file, root=root, constants=constants)
 
-    def submodules(self) -> dict[str, Any]:
-        """A wrapper of packed params has its layer's name, and is left out."""
-        found: dict[str, Any] = {}
+    def submodules(self) -> dict[str, Instance]:
+        """The module that wraps a layer's packed params has the same name as the layer, and is left out."""
+        found: dict[str, Instance] = {}
         for value, name in self.named:
             if isinstance(value, Instance) and not name.startswith("CONSTANTS."):
                 found.setdefault(name, value)
         return found
 
     def methods(self, module: Instance) -> list[str]:
-        return [name for name in self.program.class_named(module.class_name).methods if not name.startswith("__")]
+        return [name for name in self.tree.class_of(module).methods if not name.startswith("__")]
 
     def parameters(self, module: Instance, method: str) -> Parameters:
         if isinstance(module, Inlined):
             raise Unsupported(
                 "it cannot be called: its code is folded into the model's", "Call the model.", layer=module.path
             )
-        methods = self.program.class_named(module.class_name).methods
+        methods = self.tree.class_of(module).methods
         if method not in methods:
             offered = ", ".join(self.methods(module))
             raise BadInput(f"the model has no method {method}", f"It has {offered or 'none'}.")
@@ -115,7 +113,7 @@ class ScriptSource(Source):
         return Call(*call[:2], *map_leaves(lambda leaf: to_runtime(leaf, self.device), (args, kwargs)))
 
     def _needs_no_conversion(self, call: Call) -> bool:
-        """Of the usual call, with tensors on the CPU. Converting them would take as long as a small model does."""
+        """Whether the arguments are all plain CPU tensors. Converting them takes as long as running a small model."""
         module, method, args, kwargs = call
         if kwargs or type(module) is Inlined or len(args) > self._leading_tensors.get((module.class_name, method), -1):
             return False
@@ -158,13 +156,14 @@ class ScriptSource(Source):
         return HookedInterpreter(self.program, self.constants, host, host.ops, self._hook_targets, self._lend)
 
     def _lend(self, value: Any) -> None:
+        """Turns into state each attribute that holds this value, since the caller may now change it."""
         if is_tensor(value) or isinstance(value, list | dict):
             self._add_state_holding([_identity(value)])
 
     def _run_with_hooks(self, interpreter: Interpreter, call: Call) -> Any:
         """A program calls the hooks of its inner modules itself, but not those of the one that is called."""
         module, method, args, kwargs = call
-        declared = self.program.class_named(module.class_name)
+        declared = self.tree.class_of(module)
         before, after = (declared.listed(f"__forward{kind}_hooks__") * (method == "forward") for kind in ("_pre", ""))
         for hook in before:
             if (changed := interpreter.run(module, hook, [tuple(args)])) is not None:
@@ -197,75 +196,48 @@ class ScriptSource(Source):
         if slots := [slot for identity in identities for slot in self._constant_slots.pop(identity, ())]:
             self._add_state(slots)
 
-    # What `LoadedModule` shows of a module.
-
-    def class_name(self, module: Instance) -> str:
-        return module.class_name.rpartition(".")[2]
-
-    def has_method(self, module: Instance, name: str) -> bool:
-        is_attribute = isinstance(module, Inlined) or name in module.attributes
-        return not is_attribute and name in self.program.class_named(module.class_name).methods
+    # `LoadedModule` reads and assigns a module's attributes through these methods.
 
     def _place(self, module: Instance, name: str) -> tuple[dict[str, Any], str]:
         if isinstance(module, Inlined):
-            return self._tree.root.attributes, join(module.path, name)
+            return self.tree.root.attributes, join(module.path, name)
         return module.attributes, name
 
     def get_attribute(self, module: Instance, name: str) -> Any:
-        """Raises AttributeError if there is none."""
+        """Returns an attribute, a submodule or a constant of the class. Raises AttributeError if there is none."""
         holder, key = self._place(module, name)
         if key in holder:
             self._add_state_holding(map(storage_of, tensors_in(holder[key])))
             return map_leaves(lambda leaf: leaf, holder[key])
-        if name in (children := self._tree.children(module)):
+        if name in (children := self.tree.children(module)):
             return children[name]
-        if isinstance(module, Inlined) or name not in (
-            constants := self.program.class_named(module.class_name).constants
-        ):
+        if isinstance(module, Inlined) or name not in (constants := self.tree.class_of(module).constants):
             raise AttributeError(name)
         return Interpreter(self.program, self.constants, StateHost()).evaluate(constants[name], {})
 
     def set_attribute(self, module: Instance, name: str, value: Any) -> bool:
-        """False if the module has no such attribute."""
-        if name in self._tree.children(module):
-            if not isinstance(value, Instance) or isinstance(value, Inlined) or self._tree.is_folded:
+        """Assigns the attribute. Returns False if the module has no such attribute."""
+        if name in self.tree.children(module):
+            if not isinstance(value, Instance) or isinstance(value, Inlined) or self.tree.is_folded:
                 remedy = "Change its result with a forward hook, or load its state dict with model=."
                 raise Unsupported(f"the submodule {name} of a TorchScript program cannot be replaced", remedy)
-            self._tree.forget()
+            self.tree = ModuleTree(self.program, self.tree.root)  # the old one has cached which modules are called
         holder, key = self._place(module, name)
         if key in holder:
             holder[key] = map_leaves(lambda leaf: to_runtime(leaf, self.device), value)
             self._add_state([(holder, key)])
         return key in holder
 
-    def member_names(self, module: Instance, table: str) -> list[str]:
-        if table == "modules":
-            return list(self._tree.children(module))
-        listed = (
-            [] if isinstance(module, Inlined) else self.program.class_named(module.class_name).listed(f"__{table}__")
-        )
-        return [name for name in listed if is_tensor(module.attributes.get(name))]
-
     def member(self, module: Instance, name: str) -> Any:
+        """Like `get_attribute`, but a tensor becomes state only once the caller uses its values."""
         if type(value := module.attributes.get(name)) is torch.Tensor:
             return watched(value, partial(self._lend, value))
         return self.get_attribute(module, name)
 
-    def container_type(self, module: Instance) -> type[torch.nn.Module] | None:
-        return self._tree.container_type(module)
-
-    def code(self, module: Instance) -> str | None:
-        if not self.has_method(module, "forward"):
-            return None
-        return printed(self.program.class_named(module.class_name).methods["forward"]) + "\n"
-
-    def state_dict(self, module: Instance, destination: Any, prefix: str) -> None:
-        add_entries(self._tree, self.constants, self._versions, module, destination, prefix)
-
     def hook_target(self, module: Instance) -> torch.nn.Module:
         """The module on which a caller's hook for this submodule is registered. Raises if it could not fire."""
         if module not in self._hook_targets:
-            self._tree.require_hooks_to_fire(module)
+            self.tree.require_hooks_to_fire(module)
             self._hook_targets[module] = torch.nn.Module()
         return self._hook_targets[module]
 

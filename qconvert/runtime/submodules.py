@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from qconvert.errors import BadInput, about
+from qconvert.messages import listed
 from qconvert.model import Layer, Model
 
 MOST_NAMES_SHOWN = 30
 NO_SUBMODULES = (
     "It has none. Freezing, or optimizing for mobile, inlines them all: "
-    "leave out --module, or give the file from before that step."
+    "leave out --module, or give the file from before that was done."
 )
 
 
@@ -32,11 +33,11 @@ def outermost(names: Iterable[str], module: str) -> str:
     """Lists the names that are nearest below the module. The text is empty if there are none."""
     inside = {name: None for name in names if name != module and is_within(name, module)}
     nearest = [name for name in inside if not any(parent in inside for parent in parents(name))]
-    return ", ".join(nearest[:MOST_NAMES_SHOWN] + ["..."] * (len(nearest) > MOST_NAMES_SHOWN))
+    return listed(nearest, MOST_NAMES_SHOWN)
 
 
 def parents(name: str) -> list[str]:
-    """The innermost first."""
+    """The names of the modules that hold this one, the innermost first, and without the root."""
     return [name[:index] for index in reversed(range(len(name))) if name[index] == "."]
 
 

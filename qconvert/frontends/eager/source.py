@@ -14,7 +14,7 @@ from qconvert.formats.pickled_graph import without_own_program
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.frontends.eager.calls import Setup, for_user
 from qconvert.frontends.eager.capture import float_operators_sent_to
-from qconvert.frontends.eager.contents import Contents
+from qconvert.frontends.eager.contents import CONTENTS, Contents
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.fx import assemble_with_graphs
@@ -34,7 +34,7 @@ from qconvert.script.values import Instance
 
 
 class EagerSource(Source):
-    """Nothing can prove that Python code will do the same again, so it runs at every call."""
+    """Python code may behave differently each time, so it runs at every call and no graph replaces it."""
 
     can_be_replayed = False
 
@@ -56,17 +56,17 @@ class EagerSource(Source):
         keep_entries(self.root, entries)
         self.setup = Setup(model.path, any(map(_quantizes_itself, names)))
         make_loaded(names, self.setup)
-        # By their paths, and by their names in the file, which differ where one side has a DataParallel.
+        # A submodule is found by its path or by its name in the file. These differ if one side has a DataParallel.
         self._submodules = dict(self.root.named_modules(remove_duplicate=False))
         self._submodules |= {name: module for module, name in names.items() if name}
         model = replace(model, root=Instance("", entries.values))  # now its convolutions have their geometry
-        Contents(model, self.root, prefixes, self.setup).attach_to(self.root)
+        vars(self.root)[CONTENTS] = Contents(model, self.root, prefixes, self.setup)
         self.named = [
             (each, layer_name(path)) for path, each in model.walk() if isinstance(each, Layer | RecurrentCell)
         ]
         return model
 
-    def submodules(self) -> dict[str, Any]:
+    def submodules(self) -> dict[str, nn.Module]:
         return dict(self._submodules)
 
     def methods(self, module: nn.Module) -> list[str]:
@@ -79,7 +79,7 @@ class EagerSource(Source):
     def parameters(self, module: nn.Module, method: str) -> Parameters:
         function = _function(module, method)
         if isinstance(function, ConvertedGraph):
-            return function.declared_parameters()
+            return function.declared_parameters
         return parameters_of(function.forward if isinstance(function, nn.Module) else function)
 
     def arguments(self, call: Call) -> Call:
