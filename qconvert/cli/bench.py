@@ -1,30 +1,37 @@
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from qconvert.cli import exports, options, terminal
+from qconvert.cli import options, terminal
 from qconvert.errors import about
 from qconvert.formats import read
 from qconvert.messages import counted
 
 if TYPE_CHECKING:
     from qconvert.bench import LayerTime, Timing
-    from qconvert.bench.requests import Request, Shapes
+    from qconvert.bench.requests import Request
     from qconvert.export.runtimes.calls import FileCall
 
 SLOWEST_LAYERS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(options.SharedOptions):
+    only: tuple[str, ...]
+    seconds: float
+    with_layers: bool
 
 
 @dataclass
 class Race:
     timings: list["Timing"]  # each one's outputs are compared with those of the first
     baseline: str
-    setting: str  # what ran the first, in words
+    setting: str  # names the engine and backend, or the runtime, of the first timing
     engine: str | None = None
     device: str = "cpu"
     layers: list["LayerTime"] = field(default_factory=list)
@@ -55,7 +62,7 @@ class Race:
 )
 @options.runtime
 @options.as_json
-def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: bool, **settings: Any) -> None:
+def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: bool, **values: Any) -> None:
     """Time a model in qconvert, torch, onnxruntime and OpenVINO.
 
     Each of qconvert's backends is timed. If FILE is a file that `export` wrote, it is timed in its own runtime.
@@ -71,16 +78,17 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
 
     from qconvert.bench.requests import changing_axes
 
+    chosen = BenchOptions(**values)
     torch.set_num_threads(threads or torch.get_num_threads())
     for path in against:
-        if not exports.is_export(path):
+        if not options.is_export(path):
             raise click.UsageError(f"--against takes a file that `qconvert export` wrote, and not {path}.")
-    if exports.is_export(file):
-        exports.refuse_model_options(file)
-        found = _race_exports([file, *against], **settings)
+    if options.is_export(file):
+        options.refuse_model_options(file)
+        found = _race_exports([file, *against], chosen)
     else:
-        found = _race_model(file, against, **settings)
-    has_changing_shapes = bool(changing_axes(settings["shapes"]))
+        found = _race_model(file, against, chosen)
+    has_changing_shapes = bool(changing_axes(chosen.shapes))
     if as_json:
         setting = {"engine": found.engine, "device": found.device, "threads": torch.get_num_threads()}
         times = {"timings": list(map(asdict, found.timings)), "layers": list(map(asdict, found.layers))}
@@ -114,30 +122,22 @@ def _show_timings(found: Race, has_changing_shapes: bool) -> None:
     terminal.show_table(["Runs on", *columns, f"Worst difference from {first.name}"], rows)
 
 
-def _race_model(
-    file: Path,
-    against: Sequence[Path],
-    input_path: Path | None,
-    shapes: "Shapes",
-    only: tuple[str, ...],
-    seconds: float,
-    with_layers: bool,
-    method: str,
-    backend: str | None,
-    **choices: Any,
-) -> Race:
+def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Race:
     from qconvert.bench import Job, baselines, race, time_layers
     from qconvert.bench.requests import changing_axes
     from qconvert.cli import opening
     from qconvert.export.runtimes.calls import call_in_order, flat_inputs
     from qconvert.native import peak_rate
+    from qconvert.runtime import CompiledModel
     from qconvert.runtime.backends import BACKENDS, available_backends
 
-    compiled = opening.open_model(file, backend=backend, **choices)
+    def reopen(backend: str) -> CompiledModel:
+        return opening.open_model(file, replace(chosen, backend=backend))
+
+    compiled, method, only = opening.open_model(file, chosen), chosen.method, chosen.only
     with about(file=file), terminal.progress("Timing"), tempfile.TemporaryDirectory() as folder:
-        (example, requests), bind = _requests(input_path, shapes), opening.binder(compiled, method)
-        reader, reopen = partial(read, file, key=choices["key"]), partial(opening.open_model, file, **choices)
-        job = Job(reader, lambda name: reopen(backend=name), method, bind, example, changing_axes(shapes))
+        (example, requests), bind = _requests(chosen), opening.binder(compiled, method)
+        job = Job(partial(read, file, key=chosen.key), reopen, method, bind, example, changing_axes(chosen.shapes))
         makers = baselines(job, compiled, Path(folder))
         if unknown := set(only) - makers.keys():
             raise click.UsageError(f"--only takes {', '.join(makers)}, and not {min(unknown)}.")
@@ -148,37 +148,39 @@ def _race_model(
 
         files = _contenders((call_in_order(path, inputs(example)) for path in against), inputs)
         peers = makers.keys() - BACKENDS.keys()
-        timings, baseline = race({**makers, **files}, peers, compiled.device, seconds, requests)
-        peak = peak_rate() if with_layers and "native" in available_backends(compiled.device) else None
-        layers = time_layers(job, compiled, peak) if with_layers else []
-    return Race(timings, baseline, opening.choices(compiled), compiled.engine.name, str(compiled.device), layers, peak)
+        timings, baseline = race({**makers, **files}, peers, compiled.device, chosen.seconds, requests)
+        peak = peak_rate() if chosen.with_layers and "native" in available_backends(compiled.device) else None
+        layers = time_layers(job, compiled, peak) if chosen.with_layers else []
+    setting = opening.describe_setting(compiled)
+    return Race(timings, baseline, setting, compiled.engine.name, str(compiled.device), layers, peak)
 
 
-def _race_exports(paths: list[Path], input_path: Path | None, shapes: "Shapes", seconds: float, **_: Any) -> Race:
+def _race_exports(paths: list[Path], chosen: BenchOptions) -> Race:
     import torch
 
     from qconvert.bench import race
     from qconvert.export.runtimes.calls import call_in_order, call_with
 
     with terminal.progress("Timing"):
-        example, requests = _requests(input_path, shapes)
+        example, requests = _requests(chosen)
         first = call_with(paths[0], example)
 
         def inputs(request: "Request") -> list[Any]:
             return first.without_state(call_with(first.path, request, first.file).inputs)
 
         others = [call_in_order(path, inputs(example)) for path in paths[1:]]
-        timings, baseline = race(_contenders([first, *others], inputs), set(), torch.device("cpu"), seconds, requests)
+        files = _contenders([first, *others], inputs)
+        timings, baseline = race(files, set(), torch.device("cpu"), chosen.seconds, requests)
     return Race(timings, baseline, f"runtime {first.file.runtime}")
 
 
-def _requests(input_path: Path | None, shapes: "Shapes") -> tuple["Request", Any]:
-    """An example, and what `race` is to time."""
+def _requests(chosen: BenchOptions) -> tuple["Request", Any]:
+    """Returns an example input, and the input to time: that example, or a stream of inputs of changing sizes."""
     from qconvert.bench.requests import changing_axes, drawn_requests, largest
     from qconvert.cli.opening import example_values
 
-    example = example_values(input_path, largest(shapes))
-    return example, drawn_requests(shapes) if changing_axes(shapes) else example
+    example = example_values(replace(chosen, shapes=largest(chosen.shapes)))
+    return example, drawn_requests(chosen.shapes) if changing_axes(chosen.shapes) else example
 
 
 def _contenders(calls: Iterable["FileCall"], inputs: Callable[["Request"], list[Any]]) -> dict[str, Callable[[], Any]]:
@@ -192,7 +194,7 @@ def _contenders(calls: Iterable["FileCall"], inputs: Callable[["Request"], list[
     return makers
 
 
-def _show_layers(layers: list[Any], peak: float | None) -> None:
+def _show_layers(layers: list["LayerTime"], peak: float | None) -> None:
     total = sum(each.milliseconds for each in layers)
     rows = [
         (

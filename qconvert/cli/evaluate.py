@@ -1,31 +1,28 @@
 import math
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from qconvert.cli import evaluate_output, exports, options, terminal
+from qconvert.cli import evaluate_output, options, terminal
 from qconvert.cli.evaluate_output import Evaluation
 from qconvert.engines import ENGINES
 from qconvert.errors import CheckFailed, Unsupported, about
-from qconvert.formats import read
 from qconvert.formats.files import is_same_file
 
 if TYPE_CHECKING:
-    from qconvert.evaluate.accuracy import Accuracy
-    from qconvert.evaluate.labels import Labels
     from qconvert.evaluate.runners import Runner
-    from qconvert.evaluate.samples import SampleFile
 
 BATCH_SIZE = 32
 LAYER_BATCH_SIZE = 8  # comparing layers holds every activation of both models
 
 
-@dataclass
-class EvaluateOptions(options.ComparisonOptions):
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(options.SharedOptions):
     file: Path
     input_path: Path
     labels_path: Path | None
@@ -35,7 +32,7 @@ class EvaluateOptions(options.ComparisonOptions):
     threshold: float | None
 
 
-def _parse_accuracy(context: Any, option: Any, text: str | None) -> float | None:
+def _parse_accuracy(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     try:
         share = options.parse_share(context, option, text)
     except click.BadParameter:
@@ -73,7 +70,7 @@ def _parse_accuracy(context: Any, option: Any, text: str | None) -> float | None
 @click.option("--all", "show_all", is_flag=True, help="List every layer and differing sample, not only the first 20.")
 @options.as_json
 @click.option("--plot", type=options.PATH, help="Draw the errors that --float finds: .png or .svg. Needs matplotlib.")
-def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path | None, **settings: Any) -> None:
+def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path | None, **values: Any) -> None:
     """Measure accuracy on a data set, or each layer's error.
 
     FILE is a model, or a file that `export` wrote. Compare it with --labels for its accuracy, with --against for the
@@ -85,7 +82,7 @@ def evaluate(min_top1: float | None, show_all: bool, as_json: bool, plot: Path |
       qconvert evaluate model.onnx --input images.npy --labels labels.npy --against old.pt --min-top1 75%
       qconvert evaluate old.pt --input images.npy --float float.pth --model net:Net --plot layers.png
     """
-    request = EvaluateOptions(**settings)
+    request = EvaluateOptions(**values)
     _check_usage(request, min_top1, plot)
     with redirect_stdout(sys.stderr):  # the class of --model may print, and stdout is for results
         found = _evaluate(request)
@@ -114,6 +111,9 @@ def _check_usage(request: EvaluateOptions, min_top1: float | None, plot: Path | 
 
 
 def _evaluate(request: EvaluateOptions) -> Evaluation:
+    from qconvert.evaluate.accuracy import Accuracy, class_scores, measure
+    from qconvert.evaluate.batches import Batches
+    from qconvert.evaluate.clipping import warn_if_clipped
     from qconvert.evaluate.float_model import open_float
     from qconvert.evaluate.labels import read_labels
     from qconvert.evaluate.layers import LayerComparison
@@ -126,16 +126,30 @@ def _evaluate(request: EvaluateOptions) -> Evaluation:
     floats = request.float_path and open_float(
         request.float_path, request.architecture, request.module, request.method, request.device
     )
+    scores_of = partial(class_scores, index=request.scores, threshold=request.threshold)
+
+    def accuracy_of(runner: "Runner", like: Accuracy | None = None) -> Accuracy:
+        batches = Batches(runner, samples, request.batch_size or BATCH_SIZE, scores_of)
+        if like and batches.shapes != [(like.classes,)]:
+            with about(file=runner.file):
+                cause = f"it has {batches.shapes[0][0]} classes, and {like.file} has {like.classes}"
+                raise Unsupported(cause, "Compare two forms of one model.")
+        with terminal.progress("Evaluating", len(batches)) as advance:
+            accuracy = measure(batches, labels, advance)
+        if like is None:
+            warn_if_clipped(runner, batches.first_values())
+        return accuracy
+
     with open_samples(request.input_path, without=among_inputs) as samples:
         found = Evaluation(str(request.file), samples.count, floats.file if floats else None)
         if labels:
             labels.check_count(samples.count)
         if labels or other:
-            found.model = _accuracy(model, samples, labels, request)
+            found.model = accuracy_of(model)
         if other:
-            found.other = _accuracy(other, samples, labels, request, found.model)
+            found.other = accuracy_of(other, found.model)
         if floats and labels:
-            found.floats = _accuracy(floats, samples, labels, request, found.model)
+            found.floats = accuracy_of(floats, found.model)
         if floats and isinstance(model, ModelRunner):
             found.layers = LayerComparison(model, floats, samples, request.batch_size or LAYER_BATCH_SIZE)
             with terminal.progress("Comparing layers", len(found.layers)) as advance:
@@ -145,57 +159,18 @@ def _evaluate(request: EvaluateOptions) -> Evaluation:
 
 def _runners(request: EvaluateOptions) -> "tuple[Runner, Runner | None]":
     """The runners of FILE and of --against. --engine and --key apply to the first that is not an export."""
+    from qconvert.cli import opening
+
     file, other = request.file, request.other_file
-    if not exports.is_export(file):
-        model = _model_runner(file, request, request.engine, request.key)
+    open_runner = partial(opening.open_runner, is_one_of_several=bool(request.float_path or other))
+    if not options.is_export(file):
+        model = open_runner(file, request)
         if request.against in ENGINES:
-            return model, _model_runner(file, request, request.against, request.key)
-        if other is None:
-            return model, None
-        return model, _export_runner(other) if exports.is_export(other) else _model_runner(other, request)
+            return model, open_runner(file, replace(request, engine=request.against))
+        return model, open_runner(other, replace(request, engine=None, key=None)) if other else None
     if request.float_path or request.against in ENGINES:
         option = "--float" if request.float_path else f"--against {request.against}"
         raise click.UsageError(f"{option} is for a PyTorch file or an artifact. Give the model that {file} came from.")
-    if other and not exports.is_export(other):
-        return _export_runner(file), _model_runner(other, request, request.engine, request.key)
-    exports.refuse_model_options(file)
-    return _export_runner(file), _export_runner(other) if other else None
-
-
-def _model_runner(path: Path, request: EvaluateOptions, engine: str | None = None, key: str | None = None) -> "Runner":
-    from qconvert.cli import opening
-
-    model = read(path, key=key)
-    may_be_for_another = request.float_path or request.other_file
-    architecture = None if model.program and may_be_for_another else request.architecture
-    compiled = opening.compiled_model(model, architecture, engine=engine, **request.for_both_models)
-    return opening.runner_of(compiled, request.method)
-
-
-def _export_runner(path: Path) -> "Runner":
-    from qconvert.evaluate.export_runner import ExportRunner
-
-    return ExportRunner(path)
-
-
-def _accuracy(
-    runner: "Runner",
-    samples: "SampleFile",
-    labels: "Labels | None",
-    request: EvaluateOptions,
-    like: "Accuracy | None" = None,
-) -> "Accuracy":
-    from qconvert.evaluate.accuracy import ScoreChoice, measure
-    from qconvert.evaluate.batches import Batches
-    from qconvert.evaluate.clipping import warn_if_clipped
-
-    batches = Batches(runner, samples, request.batch_size or BATCH_SIZE, ScoreChoice(request.scores, request.threshold))
-    if like and batches.shapes != [(like.classes,)]:
-        with about(file=runner.file):
-            cause = f"it has {batches.shapes[0][0]} classes, and {like.file} has {like.classes}"
-            raise Unsupported(cause, "Compare two forms of one model.")
-    with terminal.progress("Evaluating", len(batches)) as advance:
-        found = measure(batches, labels, advance)
-    if like is None:
-        warn_if_clipped(runner, batches.first_values())
-    return found
+    if other is None or options.is_export(other):
+        options.refuse_model_options(file)
+    return open_runner(file, request), open_runner(other, request) if other else None

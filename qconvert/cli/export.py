@@ -1,23 +1,45 @@
+import gc
 import os
 import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from qconvert.cli import batch, options, terminal
-from qconvert.cli.export_jobs import ExportOptions, example_beside, export_file, export_into
+from qconvert.cli.destinations import Destination, in_folder
+from qconvert.errors import BadInput, QconvertWarning
+from qconvert.formats.files import is_same_file, reading
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
+from qconvert.messages import counted
+
+if TYPE_CHECKING:
+    from qconvert.export import Exported
+
+# A process needs torch and the runtime, and several float copies of the int8 weights.
+PROCESS_BYTES, BYTES_PER_FILE_BYTE = 1 << 30, 40
 
 
-def _parse_axes(context: Any, option: Any, texts: tuple[str, ...]) -> list[tuple[str, int]]:
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(options.SharedOptions):
+    dynamic: list[tuple[str, int]]
+    target: str | None
+    weights: Literal["int8", "uint8", "float"] | None
+    output_names: list[str]
+
+
+def _parse_axes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, int]]:
     found = [re.fullmatch(r"(.+):(-?\d+)", text) for text in texts]
     if not all(found):
         raise click.BadParameter("write it as an input's name and an axis, such as tokens:1.")
     return [(each[1], int(each[2])) for each in found if each]
 
 
-def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
+def _parse_names(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
     names = [] if text is None else [name.strip() for name in text.split(",")]
     if not all(name and name.isprintable() for name in names):
         raise click.BadParameter("write it as names with commas between, such as logits,hidden.")
@@ -61,7 +83,7 @@ def _parse_names(context: Any, option: Any, text: str | None) -> list[str]:
 @options.engine
 @options.key
 @options.jobs
-def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | None, **settings: Any) -> int:
+def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | None, **values: Any) -> int:
     """Export a model to ONNX, torch.export, ExecuTorch or LiteRT.
 
     The suffix of -o chooses the format, and the weights stay in 8 bits. The result needs no qconvert, and takes and
@@ -74,7 +96,7 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
       qconvert export old.ptl --shape 1x3x224x224 -o model.tflite
       qconvert export models/ --to onnx -o exported/
     """
-    request, file = ExportOptions(**settings), paths[0]
+    request, file = ExportOptions(**values), paths[0]
     is_named_as_file = output.suffix in EXPORT_SUFFIXES and not os.path.isdir(output)
     if batch.is_batch(paths) and (not to or is_named_as_file):
         raise click.UsageError("For several files or a folder, give the format with --to, and a folder with -o.")
@@ -83,8 +105,8 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
     _check_format(f".{to}" if to else output.suffix, request.target, request.weights)
     if to and not is_named_as_file:
         return export_into(paths, output, f".{to}", request, jobs)
-    if to and not (request.input_path or request.shapes):
-        request.input_path = example_beside(file)
+    if to and not request.has_input:
+        request = replace(request, input_path=example_beside(file))
     options.protect(output, file, request.input_path)
     with terminal.progress("Exporting"):
         lines = export_file(file, output, request)
@@ -108,3 +130,94 @@ def _check_format(suffix: str, target: str | None, weights: str | None) -> None:
         raise click.UsageError(f"{option} {variant} is for {suffixes}, and not for {suffix}.")
     if weights == "uint8" and not TARGETS[suffix, variant].takes_uint8:
         raise click.UsageError("--weights uint8 is for ONNX without --target.")
+
+
+def example_beside(file: Path) -> Path | None:
+    """The example for model.pt is model.pt.npz, or else model.npz."""
+    names = (file.name, file.stem, file.name.removesuffix(".pth.tar"))
+    return next(filter(os.path.isfile, (file.parent / f"{name}.npz" for name in names)), None)
+
+
+def export_file(
+    file: Path, output: Path, request: ExportOptions, others: Sequence[Path] = (), in_batch: bool = False
+) -> list[str]:
+    """Returns the lines to print. `others` are more inputs that must not be replaced."""
+    from qconvert.cli.opening import open_model, required_call
+    from qconvert.export import export
+    from qconvert.runtime.agreement import Tolerance
+
+    compiled = open_model(file, request, is_one_of_several=in_batch)
+    done = export(
+        compiled,
+        output,
+        *required_call(compiled, request),
+        method=request.method,
+        dynamic=request.dynamic,
+        target=request.target,
+        weights=request.weights,
+        output_names=request.output_names,
+        tolerance=Tolerance(**request.error_limits) if request.error_limits else None,
+        sources=[path for path in (file, request.input_path, *others) if path],
+    )
+    return _described(done, output, compiled.engine.name)
+
+
+def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: ExportOptions, jobs: int | None) -> int:
+    """Mirror the models under `paths` in `folder`, and return the exit status."""
+    from qconvert.cli.workers import affordable_processes
+    from qconvert.export import TARGETS
+
+    # A missing package would fail every file, so report it once.
+    TARGETS[suffix, "float" if request.weights == "float" else request.target].require()
+    files = batch.model_files(paths, expected=(".npz", ".onnx.data", *EXPORT_SUFFIXES))
+    if given := request.input_path:
+        with reading(given):
+            files = {file: name for file, name in files.items() if file in paths or not is_same_file(file, given)}
+        if not files:
+            raise click.UsageError("The folder holds no model besides the file of --input.")
+    examples = {file: example_beside(file) for file in files}
+    inputs = [path for path in (*files, *examples.values(), given) if path]
+    calls = [
+        (file, place, replace(request, input_path=examples[file], shapes=[]) if examples[file] else request)
+        for file, place in in_folder(files, folder, suffix).items()
+    ]
+    largest = max((file.stat().st_size for file in files if os.path.isfile(file)), default=0)
+    jobs = jobs or affordable_processes(PROCESS_BYTES + BYTES_PER_FILE_BYTE * largest)
+    outcomes = batch.work_on(partial(_export_one_of_many, inputs=inputs), calls, "Exporting", jobs)
+    batch.show_lines(outcomes)
+    return batch.finish(outcomes, "exported")
+
+
+def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, inputs: list[Path]) -> list[str]:
+    from qconvert.export.side_files import is_ours
+
+    if os.path.exists(place.path) and any(is_same_file(place.path, each) for each in inputs):
+        raise place.refusal("which is one of the inputs")
+    if os.path.isfile(place.path) and not is_ours(place.path):
+        raise place.refusal("which qconvert did not write")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", QconvertWarning)
+            first, *rest = export_file(file, place.path, request, inputs, in_batch=True)
+    except click.UsageError as error:  # it would stop the other files
+        remedy = f"Save one as {file.with_suffix('.npz')}, or give --input or --shape."
+        raise BadInput("it has no example input", remedy) from error
+    finally:
+        for message in dict.fromkeys(str(each.message) for each in caught):
+            terminal.show_warning(f"{file}: {message.removeprefix(f'{file}: ')}")
+        gc.collect()  # a trace is full of cycles, which hold the weights
+    example = request.input_path or ("--shape" if request.shapes else "none")
+    return [first, *(f"  {line}" for line in (f"example: {example}", *rest))]
+
+
+def _described(done: "Exported", output: Path, engine: str) -> list[str]:
+    lines = [f"{output.with_name(name)}: {size:,} bytes" for name, size in done.files.items()]
+    for name, shape in done.inputs.items():
+        sizes = " x ".join("any" if size is None else str(size) for size in shape)
+        lines.append(f"input {name}: {sizes or 'a number'}")
+    lines.append(f"outputs: {', '.join(done.outputs)}")
+    if done.state:
+        first_values = output.with_suffix(".state.npz").name
+        lines.append(f"state: {', '.join(done.state)}. Start with {first_values}, then pass in the last outputs.")
+    layers = f"; {counted(done.layers, 'layer')} compared one by one" if done.layers else ""
+    return [*lines, *done.notes, f"checked against engine {engine}: {done.agreement.describe()}{layers}"]

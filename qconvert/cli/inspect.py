@@ -22,7 +22,7 @@ from qconvert.messages import listed
 @options.as_json
 @options.key
 @options.jobs
-def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int | None, **call: Any) -> int:
+def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int | None, **values: Any) -> int:
     """Show a file's format, its layers and the engines that run it.
 
     Also lists every operator that qconvert does not support. FILE may be a folder.
@@ -32,15 +32,16 @@ def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int 
       qconvert inspect old.pt
       qconvert inspect old.pt --graph --shape 1x3x224x224
     """
+    shared = options.SharedOptions(**values)
     if with_graph:
         if batch.is_batch(paths):
             raise click.UsageError("--graph takes one file.")
-        show_graph(paths[0], as_json, **call)
+        show_graph(paths[0], shared, as_json)
         return 0
-    if call["input_path"] or call["shapes"] or call["architecture"]:
+    if shared.has_input or shared.architecture:
         raise click.UsageError("--input, --shape and --model go with --graph.")
     calls = [(file,) for file in batch.model_files(paths)]
-    outcomes = batch.work_on(partial(describe_file, key=call["key"]), calls, "Reading", jobs)
+    outcomes = batch.work_on(partial(describe_file, key=shared.key), calls, "Reading", jobs)
     if as_json:
         batch.show_json(outcomes, paths, lambda outcome: outcome.result)
     else:
@@ -53,12 +54,12 @@ def describe_file(file: Path, key: str | None) -> dict[str, Any]:
     return describe(read(file, key=key))
 
 
-def show_graph(file: Path, as_json: bool, input_path: Path | None, shapes: Any, method: str, **choices: Any) -> None:
+def show_graph(file: Path, shared: options.SharedOptions, as_json: bool) -> None:
     from qconvert.cli import opening
 
-    compiled = opening.open_model(file, **choices)
+    compiled = opening.open_model(file, shared)
     with about(file=file):
-        capture = compiled.graph_of(method, *opening.required_call(compiled, method, input_path, shapes))
+        capture = compiled.graph_of(shared.method, *opening.required_call(compiled, shared))
     lines, reason = format_graph(capture.graph), capture.unsupported_reason
     if as_json:
         terminal.show_json({"file": str(file), "graph": lines, "interpreted_because": reason})

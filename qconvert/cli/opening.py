@@ -1,44 +1,48 @@
 """Builds a compiled model and its example arguments from the options that several commands share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from qconvert.cli import options, terminal
-from qconvert.evaluate.runners import ModelRunner
+from qconvert.cli import terminal
+from qconvert.cli.options import SharedOptions, is_export
+from qconvert.evaluate.runners import ExportRunner, ModelRunner, Runner
 from qconvert.formats import read
 from qconvert.frontends import compile_model
 from qconvert.frontends.input_scale import Arguments, quantized_if_needed, with_floats_quantized
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 
 
-def open_model(file: Path, *, key: str | None = None, **choices: Any) -> CompiledModel:
-    return compiled_model(read(file, key=key), **choices)
+def open_runner(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> Runner:
+    """Opens a model, or an exported file in its own runtime."""
+    if is_export(path):
+        return ExportRunner(path)
+    compiled = open_model(path, shared, is_one_of_several)
+    return ModelRunner(compiled, shared.method, binder(compiled, shared.method), describe_setting(compiled))
 
 
-def compiled_model(model: Model, architecture: str | None = None, **choices: Any) -> CompiledModel:
-    """`architecture` is the PKG:NAME of --model. `choices` are the device, backend, engine, module and like_torch."""
-    if architecture is None:
-        return compile_model(model, **choices)
-    from qconvert.frontends.eager import import_architecture
-
-    return compile_model(model, import_architecture(architecture), **choices)
+def open_model(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> CompiledModel:
+    return compiled_model(read(path, key=shared.key), shared, is_one_of_several)
 
 
-def example_call(
-    compiled: CompiledModel, method: str, input_path: Path | None, shapes: Sequence[tuple[tuple[int, ...], str]] = ()
-) -> tuple[list[Any], dict[str, Any]]:
-    """The method's args and kwargs, from `--input` or `--shape`. Both are empty if neither option is given."""
-    return binder(compiled, method)(example_values(input_path, shapes))
+def compiled_model(model: Model, shared: SharedOptions, is_one_of_several: bool = False) -> CompiledModel:
+    """If a command opens several models, --model applies only to those that have no code of their own."""
+    architecture = None
+    if shared.architecture is not None and not (is_one_of_several and model.program):
+        from qconvert.frontends.eager import import_architecture
+
+        architecture = import_architecture(shared.architecture)
+    return compile_model(
+        model, architecture, shared.device, shared.backend, shared.engine, shared.module, shared.like_torch
+    )
 
 
 def binder(compiled: CompiledModel, method: str) -> Callable[[dict[str, Any]], Arguments]:
-    """A function from an input file's values to the method's arguments. It looks for a submodule's scale only once."""
+    """Returns a function from an input file's values to the method's arguments. It finds a submodule's scale once."""
     module, is_first, qparams = compiled.source.root_name, True, None
 
     def arguments(values: dict[str, Any]) -> Arguments:
@@ -58,27 +62,17 @@ def binder(compiled: CompiledModel, method: str) -> Callable[[dict[str, Any]], A
     return arguments
 
 
-def example_values(input_path: Path | None, shapes: Sequence[tuple[tuple[int, ...], str]] = ()) -> dict[str, Any]:
-    options.check_example(input_path, shapes)
-    return read_inputs(input_path) if input_path else seeded_inputs(shapes)
+def example_values(shared: SharedOptions) -> dict[str, Any]:
+    """The values from --input or --shape. There are none if neither option is given."""
+    return read_inputs(shared.input_path) if shared.input_path else seeded_inputs(shared.shapes)
 
 
-def required_call(
-    compiled: CompiledModel, method: str, input_path: Path | None, shapes: Sequence[tuple[tuple[int, ...], str]]
-) -> tuple[list[Any], dict[str, Any]]:
-    args, kwargs = example_call(compiled, method, input_path, shapes)
-    if not (args or kwargs) and (parameters := compiled.parameters(method)):
+def required_call(compiled: CompiledModel, shared: SharedOptions) -> Arguments:
+    args, kwargs = binder(compiled, shared.method)(example_values(shared))
+    if not (args or kwargs) and (parameters := compiled.parameters(shared.method)):
         raise click.UsageError(f"Give an example of {', '.join(parameters)}, by --input or --shape.")
     return args, kwargs
 
 
-def tolerance_of(mean_error: float | None, worst_error: float | None) -> Tolerance:
-    return Tolerance(**{name: x for name, x in (("mean", mean_error), ("worst", worst_error)) if x is not None})
-
-
-def runner_of(compiled: CompiledModel, method: str) -> ModelRunner:
-    return ModelRunner(compiled, method, binder(compiled, method), choices(compiled))
-
-
-def choices(compiled: CompiledModel) -> str:
+def describe_setting(compiled: CompiledModel) -> str:
     return f"engine {compiled.engine.describe()}, backend {compiled.backend.name}, device {compiled.device}"

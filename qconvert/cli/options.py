@@ -1,8 +1,8 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and the checks of their usage."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from qconvert.cli.batch import has_pytorch_suffix
 from qconvert.engines import ENGINES
 from qconvert.engines.releases import DEFAULT_RELEASE, release_of
-from qconvert.errors import QconvertError
+from qconvert.errors import BadFile, QconvertError
+from qconvert.formats import read
 from qconvert.formats.files import is_same_file
+from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 # The reader checks that a file exists, so that a missing file exits as bad input (3), not as wrong usage (2).
 PATH = click.Path(path_type=Path, readable=False)
+MODEL_OPTIONS = "module method device backend engine like_torch architecture key only with_layers".split()
 
 file = click.argument("file", type=PATH)
 files = click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
@@ -31,7 +36,7 @@ engine = click.option(
 )
 
 
-def _release(context: Any, option: Any, version: str | None) -> str | None:
+def _release(context: click.Context, option: click.Parameter, version: str | None) -> str | None:
     try:
         return None if version is None else release_of(version)
     except QconvertError as error:
@@ -105,7 +110,7 @@ shape = _shape(r"\d+", "; for tokens, try 1x128:int64.")
 changing_shape = _shape(r"\d+(?:\.\.\d+)?", ". With a range, as in 1x5..200:int64, each call gets another size.")
 
 
-def parse_share(context: Any, option: Any, text: str | None) -> float | None:
+def parse_share(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     share = click.FLOAT(text.removesuffix("%"), option, context) / (100 if text.endswith("%") else 1)
@@ -126,36 +131,64 @@ def runtime(command: Any) -> Any:
     return module(method(device(backend(engine(like_torch(model(key(command))))))))
 
 
-@dataclass
-class ComparisonOptions:
-    """The values of `runtime` and `against`, which `verify` and `evaluate` share."""
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions:
+    """The values of the options above that choose a model and its input. A command need not have all of them."""
 
-    module: str | None
-    method: str
-    device: str
-    backend: str | None
-    engine: str | None
-    like_torch: str | None
-    architecture: str | None
-    key: str | None
-    against: str | None
+    input_path: Path | None = None
+    shapes: Sequence[tuple[tuple[Any, ...], str]] = ()  # each size is an int, or for `bench` also a range
+    module: str | None = None
+    method: str = "forward"
+    device: str = "cpu"
+    backend: str | None = None
+    engine: str | None = None
+    like_torch: str | None = None
+    architecture: str | None = None  # the PKG:NAME of --model
+    key: str | None = None
+    against: str | None = None
+    mean_error: float | None = None
+    worst_error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.input_path and self.shapes:
+            raise click.UsageError("Give either --input or --shape.")
+
+    @property
+    def has_input(self) -> bool:
+        return bool(self.input_path or self.shapes)
+
+    @property
+    def error_limits(self) -> dict[str, float]:
+        """The limits that the user gave, as arguments for `Tolerance`."""
+        return {name: x for name, x in (("mean", self.mean_error), ("worst", self.worst_error)) if x is not None}
 
     @property
     def other_file(self) -> Path | None:
         return Path(self.against) if self.against is not None and self.against not in ENGINES else None
-
-    @property
-    def for_both_models(self) -> dict[str, Any]:
-        return {"module": self.module, "device": self.device, "backend": self.backend, "like_torch": self.like_torch}
 
 
 def output(what: str, required: bool = True) -> Callable[[Any], Any]:
     return click.option("-o", "--output", type=PATH, required=required, help=what)
 
 
-def check_example(input_path: Path | None, shapes: object) -> None:
-    if input_path and shapes:
-        raise click.UsageError("Give either --input or --shape.")
+def is_export(path: Path) -> bool:
+    """Whether the file is for another runtime. The suffix tells, but a PyTorch file is a model under any name."""
+    if path.suffix.lower() not in EXPORT_SUFFIXES or has_pytorch_suffix(path):
+        return False
+    try:
+        read(path)
+    except QconvertError as error:
+        return isinstance(error, BadFile)
+    return False
+
+
+def refuse_model_options(path: Path) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in MODEL_OPTIONS and context.get_parameter_source(option.name) != ParameterSource.DEFAULT:
+            raise click.UsageError(
+                f"{option.opts[0]} is for a PyTorch file or an artifact. {path} runs as it is, in its own runtime."
+            )
 
 
 def check_plot(plot: Path | None) -> None:

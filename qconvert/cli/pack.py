@@ -26,7 +26,7 @@ from qconvert.model.tree import FOLDED
 @options.key
 @options.model
 @options.jobs
-def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **choices: Any) -> int:
+def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **values: Any) -> int:
     """Save a model as one safetensors file that qconvert runs.
 
     That file is called an artifact. It holds the model's code, and its weights in the layout of --engine. A
@@ -40,48 +40,42 @@ def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **choices: Any
       qconvert pack old.pt -o model.safetensors --engine qnnpack
     """
     places = destinations(paths, output, ".safetensors")
-    outcomes = batch.work_on(partial(pack_file, **choices), list(places.items()), "Packing", jobs)
+    job = partial(pack_file, shared=options.SharedOptions(**values))
+    outcomes = batch.work_on(job, list(places.items()), "Packing", jobs)
     batch.show_lines(outcomes)
     return batch.finish(outcomes, "packed")
 
 
 @collector_paused()  # until the model is freed, so that the collector never scans it
-def pack_file(
-    file: Path,
-    destination: Destination,
-    engine: str | None,
-    key: str | None,
-    architecture: str | None,
-    like_torch: str | None,
-) -> list[str]:
-    model, output = read_converted(file, key, architecture), destination.path
-    if key is not None and not model.lacks:
+def pack_file(file: Path, destination: Destination, shared: options.SharedOptions) -> list[str]:
+    model, output = read_converted(file, shared), destination.path
+    if shared.key is not None and not model.lacks:
         model.trained = {}
     if is_same_file(output, file):
         _check_in_place(model, output)
     else:
         _check_destination(destination, model)
     layout = outline(model)
-    chosen = choose_engine(layout, engine, like_torch)
+    chosen = choose_engine(layout, shared.engine, shared.like_torch)
     artifact.write(model, chosen, output)
     layers = counted(len(layout.layers), "layer")
     done = f"{layers} kept as trained, to be converted with --model" if model.lacks else f"{layers} packed"
     kept = ", with the file's other entries" * bool(model.others)
     return [
         f"{output}: {done} for {chosen.describe()}{kept}",
-        *(f"  not kept: {what}" for what in _not_kept(model, key)),
+        *(f"  not kept: {what}" for what in _not_kept(model, shared.key)),
     ]
 
 
-def read_converted(file: Path, key: str | None, architecture: str | None) -> Model:
-    """The whole file. `architecture` is the PKG:NAME of --model, for a state dict that was never converted."""
-    model = read(file, key=key, whole=True)
-    if architecture:
+def read_converted(file: Path, shared: options.SharedOptions) -> Model:
+    """Reads the whole file. With --model, it converts a state dict that was saved before torch's `convert`."""
+    model = read(file, key=shared.key, whole=True)
+    if shared.architecture:
         from qconvert.frontends.eager.architecture import import_architecture  # only now, since it imports torch
         from qconvert.frontends.eager.fitting import convert_for
 
         with about(file=file):
-            convert_for(model, import_architecture(architecture))
+            convert_for(model, import_architecture(shared.architecture))
     return model
 
 

@@ -1,16 +1,13 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from qconvert.cli import exports, options, terminal
+from qconvert.cli import options, terminal
 from qconvert.errors import about
 from qconvert.formats.tensor_files import OUTPUT_SUFFIXES, write_arrays
 from qconvert.messages import counted
 from qconvert.model.arrays import Array
-
-if TYPE_CHECKING:
-    from qconvert.evaluate.runners import Runner
 
 
 @click.command()
@@ -23,7 +20,7 @@ if TYPE_CHECKING:
     help="Read and run this many samples at a time, along the first axis. Default: all in one call.",
 )
 @options.runtime
-def run(file: Path, input_path: Path | None, output: Path, batch_size: int | None, method: str, **choices: Any) -> None:
+def run(file: Path, input_path: Path | None, output: Path, batch_size: int | None, **values: Any) -> None:
     """Run a model on the inputs in a file, and save its outputs.
 
     FILE is a model, or a file that `export` wrote.
@@ -39,16 +36,24 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
     if batch_size and not input_path:
         raise click.UsageError("--batch-size needs --input.")
     from qconvert.cli import opening
+    from qconvert.evaluate.batches import Batches
+    from qconvert.evaluate.samples import open_samples
 
-    if exports.is_export(file):
-        runner = _export_runner(file, output)
-    else:
-        runner = opening.runner_of(opening.open_model(file, **choices), method)
+    if options.is_export(file):
+        from qconvert.export.runtimes.calls import state_path
+
+        options.refuse_model_options(file)
+        options.protect(output, state_path(file))
+    shared = options.SharedOptions(input_path=input_path, **values)
+    runner = opening.open_runner(file, shared)
     if batch_size and input_path:
-        arrays = _in_batches(runner, input_path, batch_size)
+        with open_samples(input_path) as samples:
+            batches = Batches(runner, samples, batch_size)
+            with terminal.progress("Running", len(batches)) as advance:
+                arrays = batches.joined(advance)
     else:
         with about(file=file):
-            arrays = runner.outputs(opening.example_values(input_path))
+            arrays = runner.outputs(opening.example_values(shared))
     write_arrays(arrays, output)
     if with_nan := [str(index) for index, array in enumerate(arrays) if (array != array).any()]:
         terminal.show_warning(f"{output}: output {', '.join(with_nan)} holds NaN. Check the inputs for infinities.")
@@ -59,22 +64,3 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
 
 def _described(array: Array) -> str:
     return "x".join(map(str, array.shape)) or ("a string" if array.dtype.kind == "U" else "a number")
-
-
-def _in_batches(runner: "Runner", input_path: Path, batch_size: int) -> list[Array]:
-    from qconvert.evaluate.batches import Batches
-    from qconvert.evaluate.samples import open_samples
-
-    with open_samples(input_path) as samples:
-        batches = Batches(runner, samples, batch_size)
-        with terminal.progress("Running", len(batches)) as advance:
-            return batches.joined(advance)
-
-
-def _export_runner(file: Path, output: Path) -> "Runner":
-    from qconvert.evaluate.export_runner import ExportRunner
-    from qconvert.export.runtimes.calls import state_path
-
-    exports.refuse_model_options(file)
-    options.protect(output, state_path(file))
-    return ExportRunner(file)

@@ -44,9 +44,7 @@ from qconvert.model.arrays import Array
 @options.inputs
 @options.shape
 @options.error_limits
-def unpack(
-    file: Path, output: Path, target: str, conv_version: int, key: str | None, architecture: str | None, **check: Any
-) -> None:
+def unpack(file: Path, output: Path, target: str, conv_version: int, **values: Any) -> None:
     """Write a model for torch to load, or its weights as safetensors.
 
     A checkpoint's other entries are written too, unless --key asks for the model alone.
@@ -60,17 +58,18 @@ def unpack(
       qconvert unpack model.safetensors --to float -o weights.safetensors
       qconvert unpack old.pt --to float --model nets:MyNet --input x.npz -o weights.safetensors
     """
-    is_for_class = target == "float" and architecture is not None
-    if architecture is not None and target in ("torchscript", "tensors"):
+    shared = options.SharedOptions(**values)
+    is_for_class = target == "float" and shared.architecture is not None
+    if shared.architecture is not None and target in ("torchscript", "tensors"):
         raise click.UsageError("--model is for --to float, plain or state-dict.")
-    if not is_for_class and any(value not in (None, []) for value in check.values()):
+    if not is_for_class and (shared.has_input or shared.error_limits):
         raise click.UsageError("--input, --shape, --mean-error and --worst-error are for --to float with --model.")
-    options.protect(output, file, check["input_path"])
+    options.protect(output, file, shared.input_path)
     if target == "tensors":
-        return _write_tensors({}, read_tensors(file, key), output)
-    if architecture is not None and is_for_class:
-        return _for_float_class(read(file, key=key), output, architecture, **check)
-    model = read_converted(file, key, architecture)
+        return _write_tensors({}, read_tensors(file, shared.key), output)
+    if shared.architecture is not None and is_for_class:
+        return _for_float_class(read(file, key=shared.key), output, shared.architecture, shared)
+    model = read_converted(file, shared)
     if target in ("plain", "float"):
         with about(file=file):
             tensors, others = plain_tensors(model, dequantize=target == "float"), flat_other_entries(model)
@@ -103,22 +102,15 @@ def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int)
     show_report(report)
 
 
-def _for_float_class(
-    model: Model,
-    output: Path,
-    architecture: str,
-    input_path: Path | None,
-    shapes: list[tuple[tuple[int, ...], str]],
-    mean_error: float | None,
-    worst_error: float | None,
-) -> None:
-    from qconvert.cli.opening import example_values, tolerance_of
+def _for_float_class(model: Model, output: Path, architecture: str, shared: options.SharedOptions) -> None:
+    from qconvert.cli.opening import example_values
     from qconvert.float_weights import float_weights
     from qconvert.frontends.eager import import_architecture
+    from qconvert.runtime.agreement import Tolerance
 
-    example, tolerance = example_values(input_path, shapes), tolerance_of(mean_error, worst_error)
+    example, tolerance = example_values(shared), Tolerance(**shared.error_limits)
     with terminal.progress("Unpacking"):
-        done = float_weights(model, import_architecture(architecture), example, bool(shapes), tolerance)
+        done = float_weights(model, import_architecture(architecture), example, bool(shared.shapes), tolerance)
     write_safetensors(done.tensors, output)
     terminal.say(f"{output}: {counted(len(done.tensors), 'tensor')}, for {architecture}")
     if done.identities:

@@ -1,39 +1,21 @@
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from qconvert.cli import batch, exports, options, terminal, verify_output
+from qconvert.cli import batch, options, terminal
+from qconvert.cli.destinations import write_report
 from qconvert.engines import ENGINES
 from qconvert.formats import read
+from qconvert.messages import counted
+from qconvert.model import Model
 from qconvert.verify.report import Report
+from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
 
-if TYPE_CHECKING:
-    from qconvert.model import Model
-    from qconvert.verify.check import ModelCall
-
-
-@dataclass
-class VerifyOptions(options.ComparisonOptions):
-    """The options that apply to each file."""
-
-    input_path: Path | None
-    shapes: list[tuple[tuple[int, ...], str]]
-    expect: Path | None
-    max_steps: int
-    mean_error: float | None
-    worst_error: float | None
-    strict: bool
-
-    @property
-    def has_input(self) -> bool:
-        return bool(self.input_path or self.shapes)
-
-    @property
-    def is_against_export(self) -> bool:
-        return self.other_file is not None and exports.is_export(self.other_file)
+COLOURS = {"passed": "green", "failed": "bold red", "unchecked": "yellow"}
+MAX_LINES = 5  # the most failures that are shown, and the most hazards of one kind
 
 
 @click.command()
@@ -59,13 +41,16 @@ class VerifyOptions(options.ComparisonOptions):
 @options.jobs
 def verify(
     paths: tuple[Path, ...],
+    expect: Path | None,
+    max_steps: int,
+    strict: bool,
     show_all: bool,
     as_json: bool,
     junit: Path | None,
     markdown: Path | None,
     plot: Path | None,
     jobs: int | None,
-    **settings: Any,
+    **values: Any,
 ) -> int:
     """Check each quantized operator against onnxruntime.
 
@@ -79,73 +64,123 @@ def verify(
       qconvert verify model.pt --input images.npz --module backbone --against backbone.onnx
       qconvert verify models/ --strict --junit report.xml
     """
-    request = VerifyOptions(**settings)
-    _check_usage(request, plot)
+    shared = options.SharedOptions(**values)
+    _check_usage(shared, expect)
+    options.check_plot(plot)
     options.keep_apart({"--junit": junit, "--markdown": markdown, "--plot": plot})
     files = batch.model_files(paths)
     for output in (junit, markdown, plot):
-        options.protect(output, *files, request.input_path, request.expect, request.other_file)
+        options.protect(output, *files, shared.input_path, expect, shared.other_file)
     # A folder of models may hold their inputs too.
-    tensors = {path.resolve() for path in (request.input_path, request.expect) if path}
+    tensors = {path.resolve() for path in (shared.input_path, expect) if path}
     calls = [(file,) for file in files if file in paths or file.resolve() not in tensors]
     if not calls:
         raise click.UsageError("The folder holds no model besides the files of --input and --expect.")
-    outcomes = batch.work_on(partial(verify_file, request=request), calls, "Verifying", jobs)
+    job = partial(verify_file, shared=shared, expect=expect, max_steps=max_steps, strict=strict)
+    outcomes = batch.work_on(job, calls, "Verifying", jobs)
     reports = [outcome.result for outcome in outcomes if outcome.result]
     if as_json:
         batch.show_json(outcomes, paths, lambda outcome: outcome.result.as_json())
     else:
         for report in reports:
-            verify_output.show(report, show_all, is_brief=len(outcomes) > 1)
+            _show(report, show_all, is_brief=len(outcomes) > 1)
     for report in reports:
-        for failure in verify_output.first_failures(report):
+        for failure in _first_failures(report):
             terminal.complain(f"{report.file}: {failure}")
-    verify_output.write(outcomes, junit, markdown, plot)
+    results: Results = {str(each.file): found for each in outcomes if (found := each.result or each.error)}
+    _write_reports(results, junit, markdown, plot)
     return batch.finish(outcomes, "passed", sum(not report.passed for report in reports))
 
 
-def _check_usage(request: VerifyOptions, plot: Path | None) -> None:
+def _check_usage(shared: options.SharedOptions, expect: Path | None) -> None:
     needs_input = {
-        "--model": request.architecture,
-        f"--against {request.against}": request.against in ENGINES or request.is_against_export,
+        "--model": shared.architecture,
+        f"--against {shared.against}": shared.against in ENGINES
+        or (shared.other_file and options.is_export(shared.other_file)),
     }
     for option, is_given in needs_input.items():
-        if is_given and not request.has_input:
+        if is_given and not shared.has_input:
             raise click.UsageError(f"{option} needs --input or --shape.")
-    if request.expect and not request.input_path:
+    if expect and not shared.input_path:
         raise click.UsageError("--expect needs the --input that gave those outputs.")
-    options.check_example(request.input_path, request.shapes)
-    options.check_plot(plot)
 
 
-def verify_file(file: Path, request: VerifyOptions) -> Report:
+def verify_file(file: Path, shared: options.SharedOptions, **checks: Any) -> Report:
     from qconvert.cli import opening
-    from qconvert.verify import check
+    from qconvert.runtime.agreement import Tolerance
+    from qconvert.verify.check import ModelCall, verify
 
-    def example_of(model: "Model", engine: str | None, architecture: str | None) -> "ModelCall":
-        compiled = opening.compiled_model(model, architecture, engine=engine, **request.for_both_models)
-        given = opening.example_call(compiled, request.method, request.input_path, request.shapes)
-        return check.ModelCall(compiled, request.method, *given)
+    def example_of(model: Model, engine: str | None, is_other_file: bool = False) -> ModelCall:
+        compiled = opening.compiled_model(model, replace(shared, engine=engine), is_one_of_several=is_other_file)
+        arguments = opening.binder(compiled, shared.method)(opening.example_values(shared))
+        return ModelCall(compiled, shared.method, *arguments)
 
-    model = read(file, key=request.key)
-    example = example_of(model, request.engine, request.architecture) if request.has_input else None
-    against: ModelCall | Model | Path | None = request.other_file
-    if request.against in ENGINES:
-        against = example_of(model, request.against, request.architecture)
-    elif request.other_file and not request.is_against_export:
-        other = read(request.other_file)
-        against = example_of(other, None, None if other.program else request.architecture) if example else other
-    return check.verify(
+    model = read(file, key=shared.key)
+    example = example_of(model, shared.engine) if shared.has_input else None
+    against: ModelCall | Model | Path | None = shared.other_file
+    if shared.against in ENGINES:
+        against = example_of(model, shared.against)
+    elif shared.other_file and not options.is_export(shared.other_file):
+        other = read(shared.other_file)
+        against = example_of(other, None, is_other_file=True) if example else other
+    return verify(
         model,
         example,
-        module=request.module or "",
-        expect=request.expect,
+        module=shared.module or "",
         against=against,
-        tolerance=opening.tolerance_of(request.mean_error, request.worst_error),
-        max_steps=request.max_steps,
-        strict=request.strict,
-        engine=request.engine,
-        like_torch=request.like_torch,
-        backend=request.backend,
-        device=request.device,
+        tolerance=Tolerance(**shared.error_limits),
+        engine=shared.engine,
+        like_torch=shared.like_torch,
+        backend=shared.backend,
+        device=shared.device,
+        **checks,
     )
+
+
+def _show(report: Report, show_all: bool, is_brief: bool) -> None:
+    """Print one file's report. With `is_brief`, as in a batch, a file that passed gets no table."""
+    has_table = bool(report.steps) and (show_all or not (is_brief and report.passed))
+    if has_table:
+        checks = report.worst_first() if show_all else shown_steps(report)
+        terminal.show_table(HEADINGS, map(row, checks), COLOURS)
+        if rest := len(report.steps) - len(checks):
+            terminal.say(f"and {counted(rest, 'more operator')} that passed; --all lists them")
+        terminal.say("")
+    terminal.say(f"{report.file}: {'passed' if report.passed else 'FAILED'}: {report.summary()}")
+    for comparison in report.comparisons:
+        terminal.say(f"  {'passed' if comparison.passed else 'FAILED'}: {comparison.describe()}")
+    for note in report.notes if has_table or not is_brief else ():
+        terminal.say(f"  note: {note}")
+    _show_hazards(report, show_all)
+
+
+def _show_hazards(report: Report, show_all: bool) -> None:
+    for kind, remedy in dict.fromkeys((hazard.kind, hazard.remedy) for hazard in report.hazards):
+        alike = sorted((each for each in report.hazards if each.remedy == remedy), key=lambda each: -(each.share or 0))
+        shown = alike if show_all else alike[:MAX_LINES]
+        for hazard in shown:
+            terminal.show_warning(f"{report.file}: layer {hazard.name}: {kind}: {hazard.detail}")
+        if rest := len(alike) - len(shown):
+            terminal.note(f"  and {counted(rest, 'more layer')}; --all lists them")
+        terminal.note(f"  remedy: {remedy}")
+
+
+def _first_failures(report: Report) -> list[str]:
+    rest = len(report.failures) - MAX_LINES
+    return report.failures[:MAX_LINES] + [f"and {counted(rest, 'more failure')}"] * (rest > 0)
+
+
+def _write_reports(
+    results: Results, junit_path: Path | None, markdown_path: Path | None, plot_path: Path | None
+) -> None:
+    from qconvert.verify.reports.junit import junit
+    from qconvert.verify.reports.markdown import markdown
+
+    if junit_path:
+        write_report(junit(results), junit_path)
+    if markdown_path:
+        write_report(markdown(results), markdown_path)
+    if plot_path:
+        from qconvert.verify.reports.plot import plot
+
+        write_report(plot(results, plot_path.suffix[1:].lower()), plot_path)

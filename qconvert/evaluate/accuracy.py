@@ -16,32 +16,26 @@ NO_ANSWER = -1  # the class of a sample whose scores hold NaN
 TOP_K = 5
 
 
-@dataclass(frozen=True)
-class ScoreChoice:
-    """Finds one row of class scores for each sample among a model's outputs."""
-
-    index: int | None = None
-    threshold: float | None = None  # above which a single score means class 1
-
-    def __call__(self, outputs: list[Array]) -> list[Array]:
-        if (self.index is None and len(outputs) > 1) or (self.index or 0) >= len(outputs):
-            shapes = listed(f"{index}: {array.shape}" for index, array in enumerate(outputs))
-            raise Unsupported(f"its outputs are {shapes or 'none'}", "Say which holds the scores, as in --scores 0.")
-        scores = outputs[self.index or 0]
-        if scores.dtype.kind != "f" or not scores.ndim or not scores.size or sum(n > 1 for n in scores.shape[1:]) > 1:
-            raise Unsupported(
-                f"its output is {scores.dtype} of shape {scores.shape}, not one row of float scores for each sample",
-                "Accuracy is for classifiers. For other models, use --float without --labels, or verify --against.",
-            )
-        scores = scores.reshape(len(scores), -1)
-        if self.threshold is None and scores.shape[1] == 1:
-            remedy = "Say above which it means class 1: --threshold 0 for a logit, or 0.5 for a probability."
-            raise Unsupported("it gives a single score for each sample", remedy)
-        if self.threshold is None:
-            return [scores]
-        if scores.shape[1] > 1:
-            raise Unsupported(f"it gives {scores.shape[1]} scores for each sample", "Leave out --threshold.")
-        return [np.hstack([np.full_like(scores, self.threshold), scores])]
+def class_scores(outputs: list[Array], index: int | None, threshold: float | None) -> list[Array]:
+    """Picks the output that has a row of class scores for each sample. A lone score above `threshold` means class 1."""
+    if (index is None and len(outputs) > 1) or (index or 0) >= len(outputs):
+        shapes = listed(f"{index}: {array.shape}" for index, array in enumerate(outputs))
+        raise Unsupported(f"its outputs are {shapes or 'none'}", "Say which holds the scores, as in --scores 0.")
+    scores = outputs[index or 0]
+    if scores.dtype.kind != "f" or not scores.ndim or not scores.size or sum(n > 1 for n in scores.shape[1:]) > 1:
+        raise Unsupported(
+            f"its output is {scores.dtype} of shape {scores.shape}, not one row of float scores for each sample",
+            "Accuracy is for classifiers. For other models, use --float without --labels, or verify --against.",
+        )
+    scores = scores.reshape(len(scores), -1)
+    if threshold is None and scores.shape[1] == 1:
+        remedy = "Say above which it means class 1: --threshold 0 for a logit, or 0.5 for a probability."
+        raise Unsupported("it gives a single score for each sample", remedy)
+    if threshold is None:
+        return [scores]
+    if scores.shape[1] > 1:
+        raise Unsupported(f"it gives {scores.shape[1]} scores for each sample", "Leave out --threshold.")
+    return [np.hstack([np.full_like(scores, threshold), scores])]
 
 
 @dataclass

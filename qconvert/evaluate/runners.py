@@ -1,8 +1,12 @@
-"""Calls a model on the values of an input file."""
+"""Calls a model or an exported file on the values of an input file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from qconvert.errors import about
 from qconvert.evaluate.recording import record
@@ -13,7 +17,7 @@ from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.failures import warn
 from qconvert.runtime.tensors import output_arrays
-from qconvert.script.values import named_leaves
+from qconvert.script.values import leaves, named_leaves
 
 
 class Runner(ABC):
@@ -42,6 +46,22 @@ class ModelRunner(Runner):
     def record(self, values: dict[str, Any]) -> Graph:
         with about(file=self.file):
             return record(self.model, self.method, *self.arguments(values))
+
+
+class ExportRunner(Runner):
+    def __init__(self, path: Path) -> None:
+        from qconvert.export.runtimes import calls  # only now, since the runtimes are slow to import
+
+        exported = calls.open_exported(path)
+        self._call_with, self._state_path = partial(calls.call_with, path, file=exported), calls.state_path(path)
+        self.file, self.setting = str(path), f"runtime {exported.runtime}"
+        self.batch_sizes = [size for port in exported.inputs for size in port.shape[:1] if size]
+
+    def outputs(self, values: dict[str, Any]) -> list[Array]:
+        call = self._call_with(values)
+        if call.state_count and not self.has_state:
+            self.has_state, self.setting = True, f"{self.setting}, first state from {self._state_path}"
+        return list(map(np.asarray, leaves(call.outputs())))
 
 
 def arrays_of(result: Any) -> list[Array]:

@@ -15,7 +15,7 @@ from qconvert.frontends.eager.fx.tracing import for_evaluation
 from qconvert.frontends.eager.rules import ModuleInfo
 from qconvert.model import Model
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
+from qconvert.runtime.agreement import Tolerance
 from qconvert.runtime.tensors import to_numpy
 
 __all__ = ["FloatWeights", "float_weights"]
@@ -29,13 +29,9 @@ class FloatWeights:
 
 
 def float_weights(
-    model: Model,
-    architecture: nn.Module,
-    example: dict[str, Any] | None = None,
-    is_seeded: bool = False,
-    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    model: Model, architecture: nn.Module, example: dict[str, Any], is_seeded: bool, tolerance: Tolerance
 ) -> FloatWeights:
-    """Without an `example`, one is made up. Raises CheckFailed if the class disagrees with the model on it."""
+    """If `example` is empty, one is made up. Raises CheckFailed if the class disagrees with the model on it."""
     with about(file=model.path):
         _require_float(architecture)
         filled = for_evaluation(architecture)

@@ -34,7 +34,7 @@ Shape = tuple[tuple[int, ...], str]
 class Probe:
     """Calls a copy of the class once, on the example or on the first made-up input that it takes."""
 
-    def __init__(self, architecture: nn.Module, example: dict[str, Any] | None) -> None:
+    def __init__(self, architecture: nn.Module, example: dict[str, Any]) -> None:
         self.architecture = architecture
         self.called: list[str] = []  # the modules' names, in the order of their first calls
         self.shapes: list[Shape] = []  # the shapes to try for a made-up input. The class takes the first.

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import onnx
@@ -10,7 +11,7 @@ import pytest
 from cases import CASES, ROOT, arrays, assert_recorded_outputs
 
 from qconvert import export
-from qconvert.cli import batch, export_jobs, workers
+from qconvert.cli import batch, workers
 from qconvert.errors import Unsupported
 from qconvert.export.runtimes import base
 from qconvert.export.state.values import UnfitState
@@ -49,7 +50,11 @@ def test_the_tree_is_kept_and_bad_files_stop_nothing(cli):
 
 
 def test_an_example_beside_the_model_comes_before_the_given_one(cli, monkeypatch):
-    monkeypatch.setattr(export_jobs, "export_file", lambda file, output, *_, **__: [f"{file.name} to {output.name}"])
+    monkeypatch.setattr(
+        import_module("qconvert.cli.export"),
+        "export_file",
+        lambda file, output, *_, **__: [f"{file.name} to {output.name}"],
+    )
     put("traced.pt", "zoo/a.pt", "zoo/b.pth.tar", "zoo/x.pt")
     onnx.save(onnx.helper.make_model(onnx.GraphProto(), producer_name="qconvert"), "zoo/a.onnx")
     put("inputs.npz", "zoo/b.npz")
@@ -68,7 +73,9 @@ def test_a_model_is_never_replaced(cli):
 
 
 def test_only_an_export_of_our_own_is_replaced(cli, monkeypatch):
-    monkeypatch.setattr(export_jobs, "export_file", lambda file, output, *_, **__: [output.name])
+    monkeypatch.setattr(
+        import_module("qconvert.cli.export"), "export_file", lambda file, output, *_, **__: [output.name]
+    )
     put("traced.pt", "zoo/ours.pt", "zoo/theirs.pt")
     for name, producer in (("ours", "qconvert"), ("theirs", "pytorch")):
         graph = onnx.helper.make_graph([], "model", [], [], doc_string="/home/me/qconvert/net.py")

@@ -2,13 +2,11 @@
 
 import faulthandler
 import io
-import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +17,8 @@ import torch
 
 from qconvert.errors import BadFile, BadInput, Unsupported, summary
 from qconvert.export.runtimes.base import ExportedFile, Port, require
+from qconvert.formats.files import reading
+from qconvert.messages import quietly as quietly
 from qconvert.model.arrays import Array
 from qconvert.runtime.tensors import dtype_name, flat_arrays
 
@@ -46,28 +46,14 @@ def runtime() -> Any:
         ) from error
 
 
-@contextmanager
-def quietly() -> Iterator[io.StringIO]:
-    """Collects what ExecuTorch prints. Its C++ logs go through Python's streams too."""
-    log, level = io.StringIO(), logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(log), redirect_stderr(log):
-            yield log
-    finally:
-        logging.disable(level)
-
-
 class PteFile(ExportedFile):
     runtime = "executorch"
 
     def __init__(self, path: Path, example: Sequence[Array] | None = None) -> None:
         """ExecuTorch ends its process on some faults, so a child first tries the file on `example`, or on zeros."""
         runtime()
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise BadFile(f"it cannot be read ({error.strerror})", "Check the path.") from error
+        with reading(path) as file:
+            data = file.read()
         if stopped_by := _crash_of(lambda: self._try(path, example)):
             raise BadFile(f"ExecuTorch crashes on it ({stopped_by})", EXPORT_AGAIN)
         self._load(data)  # not by its path, which would keep the file open

@@ -1,8 +1,6 @@
 """Runs a .tflite file in LiteRT. The package is imported only when a file is opened."""
 
 import json
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +11,7 @@ import torch
 
 from qconvert.errors import BadFile, BadInput
 from qconvert.export.runtimes.base import ExportedFile, Port, require
+from qconvert.messages import quietly
 from qconvert.model.arrays import Array
 
 # The file's metadata of this name is JSON. For each layer's output it gives the index of a tensor, torch's shape, and
@@ -89,7 +88,7 @@ def serialized(model: Any) -> bytes:
 def _interpreter(content: bytes) -> Any:
     from ai_edge_litert.interpreter import Interpreter
 
-    with _reading(), _without_stderr():
+    with _reading(), quietly():  # LiteRT logs from C++, and has no setting to stop that
         if content[4:8] != b"TFL3":
             raise ValueError("it is not a .tflite file")
         interpreter = Interpreter(model_content=content, num_threads=torch.get_num_threads())
@@ -135,19 +134,3 @@ def _reading() -> Iterator[None]:
 def _message(error: Exception) -> str:
     """LiteRT names the operator at the end of its message."""
     return " ".join(str(error).split())[-300:] or type(error).__name__
-
-
-@contextmanager
-def _without_stderr() -> Iterator[None]:
-    """LiteRT logs from C++, and has no setting to stop that."""
-    if sys.__stderr__ is None:  # the process has none
-        yield
-        return
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as sink:
-            os.dup2(sink.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
