@@ -28,7 +28,7 @@ class Outcome(Generic[Result]):
 
 
 def has_pytorch_suffix(path: Path) -> bool:
-    """A .pt2 counts unless `export` wrote it."""
+    """A .pt2 counts as a PyTorch model unless `export` wrote it."""
     name = path.name.lower()
     return name.endswith(PYTORCH_SUFFIXES) or (name.endswith(".pt2") and holds_model(path))
 
@@ -125,7 +125,7 @@ def _died(file: Path) -> Outcome[Any]:
 
 
 def _failed(file: Path, error: QconvertError) -> Outcome[Any]:
-    """Keeps a plain copy. A traceback would hold the model in memory, and not every subclass can be unpickled."""
+    """Copies the error, since its traceback would keep the model in memory, and its class may not unpickle."""
     kind = next(kind for kind in type(error).__mro__ if kind is InternalError or kind.__module__ == BadFile.__module__)
     plain = kind(error.cause, error.remedy, layer=error.layer)
     plain.file = error.file or str(file)

@@ -131,7 +131,7 @@ def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Ra
     from qconvert.runtime import CompiledModel
     from qconvert.runtime.backends import BACKENDS, available_backends
 
-    def reopen(backend: str) -> CompiledModel:
+    def reopen(backend: str | None) -> CompiledModel:
         return opening.open_model(file, replace(chosen, backend=backend))
 
     compiled, method, only = opening.open_model(file, chosen), chosen.method, chosen.only

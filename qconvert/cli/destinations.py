@@ -19,7 +19,7 @@ from qconvert.formats.files import head, is_safetensors, reading, replacing
 class Destination:
     path: Path
     is_another_input: bool = False
-    is_in_folder: bool = False  # the user named only the folder
+    is_in_folder: bool = False  # the user named the folder, and qconvert chose the file's name
 
     def check(self) -> None:
         """Refuse to overwrite another input of the batch, or a safetensors file that is not a qconvert artifact."""
@@ -48,7 +48,7 @@ def destinations(paths: Sequence[Path], output: Path, suffix: str = "") -> dict[
 
 
 def in_folder(files: dict[Path, Path], output: Path, suffix: str = "") -> dict[Path, Destination]:
-    """Mirror the result of `model_files` under `output`, and make the folders."""
+    """Give each file from `model_files` the same relative path under `output`, and create the folders."""
     places = {file: output / name for file, name in files.items()}
     if suffix:
         places = _with_suffix(places, suffix)

@@ -37,7 +37,7 @@ def _parse_accuracy(context: click.Context, option: click.Parameter, text: str |
         share = options.parse_share(context, option, text)
     except click.BadParameter:
         raise click.BadParameter("give a share of the samples, such as 75% or 0.75.") from None
-    return share and round(share, 12)  # 70.1 / 100 is not 701 / 1000
+    return share and round(share, 12)  # as floats, 70.1 / 100 and 701 / 1000 differ in the last bit
 
 
 @click.command()

@@ -141,7 +141,7 @@ def example_beside(file: Path) -> Path | None:
 def export_file(
     file: Path, output: Path, request: ExportOptions, others: Sequence[Path] = (), in_batch: bool = False
 ) -> list[str]:
-    """Returns the lines to print. `others` are more inputs that must not be replaced."""
+    """Export one file, and return the lines to print. `others` are further inputs that must not be replaced."""
     from qconvert.cli.opening import open_model, required_call
     from qconvert.export import export
     from qconvert.runtime.agreement import Tolerance
@@ -199,13 +199,13 @@ def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", QconvertWarning)
             first, *rest = export_file(file, place.path, request, inputs, in_batch=True)
-    except click.UsageError as error:  # it would stop the other files
+    except click.UsageError as error:  # as a usage error, a missing example would stop the other files too
         remedy = f"Save one as {file.with_suffix('.npz')}, or give --input or --shape."
         raise BadInput("it has no example input", remedy) from error
     finally:
         for message in dict.fromkeys(str(each.message) for each in caught):
             terminal.show_warning(f"{file}: {message.removeprefix(f'{file}: ')}")
-        gc.collect()  # a trace is full of cycles, which hold the weights
+        gc.collect()  # a trace has reference cycles, which would keep the weights in memory
     example = request.input_path or ("--shape" if request.shapes else "none")
     return [first, *(f"  {line}" for line in (f"example: {example}", *rest))]
 

@@ -46,7 +46,7 @@ def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **values: Any)
     return batch.finish(outcomes, "packed")
 
 
-@collector_paused()  # until the model is freed, so that the collector never scans it
+@collector_paused()  # the garbage collector stays off until the model is freed, so it never scans the model
 def pack_file(file: Path, destination: Destination, shared: options.SharedOptions) -> list[str]:
     model, output = read_converted(file, shared), destination.path
     if shared.key is not None and not model.lacks:
@@ -89,7 +89,7 @@ def _check_in_place(model: Model, path: Path) -> None:
 
 
 def _check_destination(destination: Destination, model: Model) -> None:
-    """A name that qconvert chose replaces no file but an earlier artifact of the same model."""
+    """If qconvert chose the output's name, only an earlier artifact of the same model may be replaced."""
     is_taken = destination.is_in_folder and os.path.exists(destination.path)
     if is_taken and _may_replace(destination.path, model):
         return

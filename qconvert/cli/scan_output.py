@@ -41,7 +41,7 @@ class ScanReport:
         return f"{counts}; {counted(self.no_model_count(), 'other file')} with no model"
 
     def notes(self) -> list[str]:
-        """What has no row, but may still matter."""
+        """Describes the files that have no row in the report, but may still hold a model."""
         doubtful = [(each.value, self.no_models[each]) for each in NoModel if each.value and each in self.no_models]
         return [
             *(f"no model in {batch.described(paths, 'file', reason)}" for reason, paths in doubtful),
@@ -50,7 +50,7 @@ class ScanReport:
 
 
 def rows(findings: dict[Path, Finding]) -> list[Row]:
-    """Worst first, and then by path."""
+    """The report's rows, sorted by status with the worst first, and then by path."""
     writer = CommandWriter()
     return [
         Row(
@@ -67,7 +67,7 @@ def rows(findings: dict[Path, Finding]) -> list[Row]:
 def show(report: ScanReport, as_json: bool) -> None:
     if as_json:
         terminal.show_json({"files": list(map(asdict, report.rows)), "no_models": report.no_model_count()})
-    # Not a table, which would fold a command so that it cannot be pasted.
+    # A table would wrap a long command, which then could not be pasted.
     for row in () if as_json else report.rows:
         label = row.status.ljust(STATUS_WIDTH)
         terminal.say_labelled(label, COLOURS[row.status], f"{row.file} ({row.kind}): {row.reason}")
@@ -83,7 +83,7 @@ def write_markdown(report: ScanReport, path: Path) -> None:
     if report.rows:
         cells = ([row.status, code_cell(row.file), row.kind, code_cell(row.reason)] for row in report.rows)
         blocks.append(table(("status", "file", "kind", "reason"), cells))
-    # An indented block, since a table's cell cannot hold every command unchanged.
+    # The commands go in a code block, since a table's cell would change some of their characters.
     if commands := [f"    {printable(row.next)}" for row in report.rows if row.next]:
         blocks += ["### Next", "\n".join(commands)]
     write_report(("\n\n".join([*blocks, *map(code_span, report.notes())]) + "\n").encode(), path)

@@ -49,7 +49,7 @@ def run_tasks(
 
 
 def affordable_processes(bytes_each: int) -> int:
-    """One for each core, as far as they fit in the memory of the machine, or of its container."""
+    """How many workers to start: one for each core, if they fit in the memory of the machine or its container."""
     sizes = []
     with suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf
         sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -67,7 +67,7 @@ def _run_pool(
 ) -> None:
     """Takes a task from `waiting` whenever a worker is free, until none is left or a worker dies."""
     running: dict[Future[Result], int] = {}
-    # Not fork: torch's thread pool does not survive it.
+    # Workers are spawned, since torch's thread pool does not survive a fork.
     with ProcessPoolExecutor(size, multiprocessing.get_context("spawn"), _start_worker, (threads,)) as pool:
         try:
             while waiting or running:
@@ -80,7 +80,7 @@ def _run_pool(
         except BrokenExecutor:
             return
         except BaseException:
-            for worker in multiprocessing.active_children():  # or leaving the pool would wait for their tasks
+            for worker in multiprocessing.active_children():  # leaving the pool would wait for them otherwise
                 worker.terminate()
             raise
 

@@ -1,4 +1,4 @@
-"""Top-1 and top-5 accuracy, and the agreement of two models. Of equal scores the lowest index wins, as in argmax."""
+"""Top-1 and top-5 accuracy, and the agreement of two models. If scores tie, the lowest index wins, as in argmax."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Accuracy:
     answers: Array  # each sample's class, or NO_ANSWER
     tied: int = 0  # samples whose highest score several classes share
     top1: float | None = None
-    top5: float | None = None  # it stays None if there are too few classes for it to fail
+    top5: float | None = None  # None with five classes or fewer, where every label is in the top five
 
     @property
     def with_nan(self) -> int:
@@ -79,13 +79,13 @@ def measure(batches: Batches, labels: Labels | None, advance: Callable[[], None]
 
 
 def _ranks(scores: Array, labels: Array) -> Array:
-    """How many classes come before each sample's label."""
+    """For each sample, counts the classes that rank above its label."""
     own, is_earlier = np.take_along_axis(scores, labels[:, None], 1), np.arange(scores.shape[1]) < labels[:, None]
     return np.sum((scores > own) | ((scores == own) & is_earlier), 1)
 
 
 def _warn_if_shifted(found: Accuracy, labels: Labels) -> None:
-    """Labels that count from 1, or a model with a background class, can stay within the range of the classes."""
+    """Warns if the labels seem off by one, as when they count from 1 or the model has a background class."""
     for shift in (-1, 1):
         share = np.mean((found.answers == labels.indices + shift) & (found.answers != NO_ANSWER))
         if share > 0.5 and found.classes > 2:

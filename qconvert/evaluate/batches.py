@@ -1,4 +1,4 @@
-"""Runs a data set in batches, after checking that a sample's result is its own."""
+"""Runs a data set in batches, after checking that a sample's result does not depend on the other samples."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -23,8 +23,10 @@ IN_ONE_CALL = "If the first axis does not count samples, run all of them in one 
 
 
 class Batches:
-    """Every call has one size, since an export or a trace may take no other. The last repeats its own samples, which
-    leaves the ranges that dynamic quantization finds as they are. `choose` picks the outputs that are wanted.
+    """Iterates over the outputs of each batch. `choose` picks the outputs that are wanted.
+
+    All batches have the same size, since an export or a trace may accept no other. The last batch is padded with copies
+    of its last sample, which do not change the range that dynamic quantization finds.
     """
 
     def __init__(
@@ -81,7 +83,10 @@ class Batches:
         return outputs
 
     def _check_independence(self) -> None:
-        """The batches (a, b, b) and (b, a, a) span the same range, so even dynamic quantization treats them alike."""
+        """Runs two samples, a and b, in several arrangements, and refuses a model in which one affects the other.
+
+        The batches (a, b, b) and (b, a, a) span the same range, so even dynamic quantization treats them alike.
+        """
         if self.runner.has_state:
             raise self._refusal("it keeps state from one call to the next")
         a, b, size = 0, self._other_sample(), self.size

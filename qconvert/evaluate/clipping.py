@@ -12,12 +12,12 @@ from qconvert.runtime.failures import warn
 from qconvert.runtime.quantizers import quantizer_inputs
 from qconvert.script.values import map_leaves
 
-MOST_CLIPPED = 0.5  # of the values that are not zero, since a picture's black background lies within any range
+MOST_CLIPPED = 0.5  # a share of the nonzero values, since a picture's black background lies within any range
 ADVICE = "Is it preprocessed as the data that the model was calibrated on?"
 
 
 def warn_if_clipped(runner: Runner, values: dict[str, Any]) -> None:
-    """`values` are those of one batch."""
+    """`values` are the inputs of one batch."""
     finding = None
     # The batches have shown the model's own warnings. A model that keeps state may refuse another call.
     with warnings.catch_warnings(action="ignore"), suppress(BadInput):
@@ -40,7 +40,7 @@ def _at_quantizers(runner: ModelRunner, values: dict[str, Any]) -> str | None:
 
 
 def _from_outside(runner: Runner, values: dict[str, Any]) -> str | None:
-    """An export hides its quantizers. Values are clipped if halving them changes no output, though shrinking does."""
+    """Without access to the quantizers, inputs seem clipped if halving changes no output but dividing by 1000 does."""
     given, halved, small = (runner.outputs(_larger_half_times(each, values)) for each in (1, 1 / 2, 1 / 1000))
     if all(map(np.array_equal, given, halved)) and not all(map(np.array_equal, given, small)):
         return "most of the first batch's values seem clipped: halving the larger half of them changes no output"

@@ -45,7 +45,7 @@ class Sqnr:
 
 @dataclass
 class LayerError:
-    index: int  # in the order of running
+    index: int  # the layer's place in the order of execution
     layer: str
     operator: str
     total: Sqnr = field(default_factory=Sqnr)
@@ -133,7 +133,7 @@ class LayerComparison:
 
 
 def _named_nodes(graph: Graph, pairing: Pairing) -> Iterator[tuple[Node, str]]:
-    """A layer's calls share its name. Other nodes have their module's, or their operator's, numbered if it repeats."""
+    """Names each row. A layer's calls share its name. Other nodes take their module's or operator's, and a number."""
     nodes = [node for node in graph.nodes if node in pairing.pairs or node in pairing.unpaired]
     names = [_module_name(node, pairing.pairs.get(node)) for node in nodes]
     counts = Counter({name for node, name in zip(nodes, names, strict=True) if _is_named_layer(node, name)})
@@ -151,7 +151,7 @@ def _is_named_layer(node: Node, name: str) -> bool:
 
 
 def _module_name(node: Node, pair: Pair | None) -> str:
-    """A node of a frozen model or a flat graph has lost its name, so it takes that of its float twin."""
+    """A node of a frozen model or a flat graph has lost its name, so it takes the name of the paired float node."""
     twin = pair.chain[0].layer if pair and pair.chain else ""
     return twin if twin and (not node.layer or node.layer.startswith("CONSTANTS.")) else node.layer
 

@@ -57,7 +57,7 @@ class Pairing:
                 self.unpaired[node] = f"the layers before it do not single out a float {kind_of(node)}"
 
     def rerun(self, node: Node, inputs: list[Tensor]) -> Tensor:
-        """A float node's first output for other activations. It is given copies, since it may work in place."""
+        """Runs a float node on other inputs, and returns its first output. It gets copies, as it may work in place."""
         given = iter(inputs)
 
         def tensor_of(value: Value) -> Tensor:
@@ -102,7 +102,7 @@ class Pairing:
         self.pairs[node] = Pair(node, node.outputs[0], [], expected)
 
     def _by_data_flow(self, layers: dict[Node, Node]) -> dict[Node, Node]:
-        """Nodes of one kind and shape, with inputs from the same layers, pair in order if both models have as many."""
+        """Pairs nodes of the same kind and shape that the same layers feed, in order, if both models have as many."""
         numbers = {node: number for number, pair in enumerate(layers.items()) for node in pair}
         fused = {node for pair in self.pairs.values() for node in pair.chain}
         ours, theirs = (_grouped(each, numbers, fused) for each in (self._quantized, self._floats))
@@ -137,8 +137,8 @@ def is_quantized(node: Node) -> bool:
 
 
 def _grouped(graph: Graph, layers: dict[Node, int], left_out: set[Node]) -> dict[Hashable, list[Node]]:
-    """The nodes other than `layers`, by their kind, the layers that their inputs come from, and their shapes."""
-    sources = dict.fromkeys(graph.inputs, 0)  # for each value, a bit for each of the nearest paired layers before it
+    """Groups the nodes other than `layers` by their kind, the layers that their inputs come from, and their shapes."""
+    sources = dict.fromkeys(graph.inputs, 0)  # each value's bit mask of the nearest paired layers that feed it
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         inputs = [sources[value] for value in activations(node)]

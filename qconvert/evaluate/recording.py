@@ -25,7 +25,7 @@ OVERWRITTEN = "overwritten"  # the operator of a node that gives a view its new 
 
 
 def activations(node: Node) -> list[Value]:
-    """Those of a node's inputs that depend on the model's input, or come from a layer."""
+    """The node's inputs that depend on the model's input, or come from a layer."""
     return [value for value in node.inputs if not value.is_constant]
 
 
@@ -113,7 +113,7 @@ class _RecordingDispatcher(Dispatcher):
 
 
 class _TorchOperators(DispatchMode):
-    """Unlike the mode of `inspect --graph`, it goes on after a branch on values, and records custom operators too."""
+    """Records each call of a torch operator, even a custom one or one that follows a branch on a tensor's values."""
 
     def __init__(self, recorder: Recorder, layer: Callable[[], str]) -> None:
         super().__init__()

@@ -22,9 +22,9 @@ from qconvert.script.values import leaves, named_leaves
 
 class Runner(ABC):
     file: str
-    setting: str  # what runs it, in words
+    setting: str  # names the engine and backend, or the runtime, for the user
     has_state = False  # whether it is known to carry values from one call to the next
-    # The batch sizes to try if it refuses the one that was asked for. A trace may be fixed to one without saying so.
+    # The batch sizes to try if the model refuses the requested one. A trace does not declare a fixed batch size.
     batch_sizes: Sequence[int] = (1, 2, 4, 8, 16, 32)
 
     @abstractmethod

@@ -18,7 +18,7 @@ from qconvert.script.values import leaves, map_leaves, named_leaves
 
 
 class SampleFile:
-    """The first input with more than one row gives the count. An input of another length goes whole to every call."""
+    """The first input with several rows sets the sample count. An input of another length is not split into batches."""
 
     def __init__(self, file: DataFile, without: str | None = None) -> None:
         self._file, self.path = file, file.path
@@ -34,7 +34,7 @@ class SampleFile:
         self._values = values
 
     def batch(self, indices: list[int]) -> dict[str, Any]:
-        """The values for these samples, which lie close together and may repeat."""
+        """Reads the inputs of these samples. The indices must lie close together, and may repeat."""
         start, stop = min(indices), max(indices) + 1
 
         def part(leaf: Any) -> Any:
@@ -55,7 +55,7 @@ class SampleFile:
 
 @contextmanager
 def open_samples(path: Path, without: str | None = None) -> Iterator[SampleFile]:
-    """`without` names a value that is no input, such as the labels."""
+    """`without` names a value in the file that is not an input, such as the labels."""
     with ExitStack() as closing:
         with about(file=path):
             samples = SampleFile(DataFile(path, closing), without)

@@ -16,9 +16,9 @@ from qconvert.runtime.tensors import storage_of, to_numpy
 from qconvert.script.values import leaves
 
 COMPARED_ROWS = 32
-ALIKE, UNLIKE = 0.9, 0.3  # Both are cosines. Coarse rounding leaves some real layers between the two.
+ALIKE, UNLIKE = 0.9, 0.3  # Cosine similarities. Coarse rounding leaves some real layers between the two.
 MARGIN = 0.05  # among layers that are this close to the best, only the name decides
-SHORTEST_ROW = 4  # shorter ones are often alike by chance
+SHORTEST_ROW = 4  # shorter rows of weights are often alike by chance
 WITH_ONE_WEIGHT = ("convolution", "linear", "embedding", "embedding_bag")
 
 Calls = list[Node]  # the calls of one layer
@@ -29,7 +29,7 @@ class WeightMatcher:
         self._rows_of = cache(_quantized_rows)
 
     def match(self, quantized: list[Node], floats: list[Node]) -> tuple[dict[Node, Node], dict[Node, str]]:
-        """Each call's float twin, and why the other calls have none."""
+        """Returns each quantized call's twin, which is the same call in the float model, and why others have none."""
         ours = _by_layer(quantized, [(node.layer, id(_layer(node))) for node in quantized])
         theirs = _by_layer(floats, [(node.layer, *map(storage_of, _weights(node))) for node in floats])
         found = self._twins([calls[0] for calls in ours], [calls[0] for calls in theirs])
@@ -65,7 +65,7 @@ class WeightMatcher:
         return found
 
     def _likeness(self, node: Node, twin: Node) -> float:
-        """The median cosine between their rows. It ignores the factor that a folded batch norm gives each row."""
+        """The median cosine between the rows of two weights. A folded batch norm scales rows, which keeps cosines."""
         layer, weights = _layer(node), _weights(twin)
         if not weights or (rows := self._rows_of(layer)) is None:
             return 0
@@ -104,7 +104,7 @@ def _quantized_rows(layer: Any) -> Array | None:
 
 
 def _unit_rows(weight: Array, layer: Layer) -> Array:
-    """Some of the output channels, each of length 1."""
+    """A sample of the weight's output channels, each flattened and normalized to length 1."""
     channels = weight.swapaxes(0, 1) if isinstance(layer, Convolution) and layer.transposed else weight
     chosen = channels[:: max(1, len(channels) // COMPARED_ROWS)]
     rows = chosen.reshape(len(chosen), -1).astype(np.float64)

@@ -25,7 +25,7 @@ __all__ = ["FloatWeights", "float_weights"]
 class FloatWeights:
     tensors: dict[str, Array]  # the float class's whole state dict
     identities: list[str]  # the batch norms that had been folded
-    check: str  # its result in words, or why there was none
+    check: str  # describes the result of the check, or why the weights were not checked
 
 
 def float_weights(

@@ -28,7 +28,7 @@ class NotCompared(Exception):
 
 
 class FloatCheck:
-    """The model's warnings are hidden: they are about running it, which was not asked for."""
+    """Compares the two models' outputs. It hides the quantized model's warnings, as the user did not ask to run it."""
 
     def __init__(self, model: Model, architecture: nn.Module, filled: nn.Module, tolerance: Tolerance) -> None:
         self.filled, self.tolerance = filled, tolerance
@@ -43,7 +43,7 @@ class FloatCheck:
             with warnings.catch_warnings(action="ignore"):
                 values = _in_calibrated_range(self.compiled, values) if is_seeded else values
                 call = self.compiled.prepare("forward", *_arguments(self.compiled, values))
-                expected = flat_arrays(self.compiled.interpret(call))  # a plan would not pay for a single call
+                expected = flat_arrays(self.compiled.interpret(call))  # building a plan costs more than one call saves
         except Unsupported as error:
             raise _does_not_run(error) from error
         return compare(flat_arrays(call_on(self.filled, values)), expected, self.tolerance)
@@ -60,7 +60,9 @@ class FloatCheck:
                 break
         if not found:
             raise NotCompared("no input was given, and none that was tried fits the model")
-        return min(found, key=lambda each: (each[0].ok, each[0].mean_error))  # any that is ok has a constant output
+        return min(
+            found, key=lambda each: (each[0].ok, each[0].mean_error)
+        )  # prefer a failure: any pass here was constant
 
 
 def _does_not_run(error: QconvertError) -> NotCompared:
@@ -73,7 +75,7 @@ def _arguments(compiled: CompiledModel, values: dict[str, Any]) -> tuple[list[An
 
 
 def _in_calibrated_range(compiled: CompiledModel, values: dict[str, Any]) -> dict[str, Any]:
-    """Moves each input that is quantized unchanged into its quantizer's range, since the float class clips nothing."""
+    """Rescales each input that goes straight to a quantizer to fit its range, since the float class does not clip."""
     moved: dict[str, Any] = {}
     for x, (scale, zero_point, dtype) in quantizer_inputs(compiled.copy(), "forward", *_arguments(compiled, values)):
         zero_point += 128 * dtype.is_signed

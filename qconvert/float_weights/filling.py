@@ -18,7 +18,7 @@ from qconvert.model.tree import join
 from qconvert.script.values import Instance
 from qconvert.torch_compat import buffers_of, parameters_of, unsaved_buffers_of
 
-# What only quantizing needs: observers, copies beside a packed weight, and the scales that FX keeps in its graph.
+# Matches keys that only quantization needs: observers, copies beside a packed weight, and the scales in an FX graph.
 QUANTIZING = re.compile(
     r"(^|\.)(activation_post_process|observer|weight_fake_quant|_packed_params)(\.|_\d)|_(scale|zero_point)_\d+$"
 )
@@ -35,7 +35,7 @@ Place = tuple[str, str]  # a module's path, and the key of one of its tensors
 def fill(saved: Saved, probe: Probe) -> list[str]:
     """Replaces the tensors of `saved.modules`. Returns the names of the batch norms that became identities."""
     entries, identities = saved.entries, fold_out(saved, probe)
-    places: dict[int, list[Place]] = {}  # tied weights, and those of a shared module, have several
+    places: dict[int, list[Place]] = {}  # a tied weight, or one in a shared module, has several places
     for path, module in saved.modules.items():
         name = saved.names[path]
         match_weight_norm(module, name, entries)

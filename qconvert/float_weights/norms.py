@@ -12,7 +12,7 @@ from qconvert.model.tree import join
 
 
 def fold_out(saved: Saved, probe: Probe) -> list[str]:
-    """Adds the entries of those batch norms, and returns their names. Others without entries stay missing."""
+    """Adds an identity's tensors to `saved` for each folded batch norm, and returns the names of those batch norms."""
     entries, modules = saved.entries, saved.modules
     paths: dict[Any, list[str]] = {}
     for path, module in modules.items():
@@ -51,7 +51,7 @@ def fold_out(saved: Saved, probe: Probe) -> list[str]:
 
 
 def _by_channels(norm: str, unknown: list[str], free: dict[str, Array], saved: Saved) -> set[str | None]:
-    """The layer that a batch norm was folded into, where the code does not show it. Only one answer may be possible."""
+    """Finds the layer that a batch norm was folded into by its channel count alone. Raises if that is ambiguous."""
     modules = saved.modules
     rivals = [each for each in unknown if modules[each].num_features == modules[norm].num_features]
     fitting = [layer for layer, bias in free.items() if bias.shape == (modules[norm].num_features,)]

@@ -26,7 +26,7 @@ GATES = ("input", "forget", "cell", "output")
 
 
 class Saved:
-    """`entries` has the tensors, and collects whatever does not fit the class."""
+    """The file's tensors, dequantized and renamed for the class. `entries` holds them, and records each mismatch."""
 
     def __init__(self, model: Model, architecture: nn.Module, called: list[str]) -> None:
         model = without_own_program(model)
@@ -51,7 +51,7 @@ class Saved:
         self.entries.exchange([], {join(name, "weight"): layer for name, layer in self._layers.items()})
 
     def _name_in_file(self, path: str) -> str:
-        """Fusing puts a layer first in a Sequential, on either side, and converting takes it out again."""
+        """Fusing renames `conv` to `conv.0`, and converting undoes that. The class or the file may be fused."""
         name, (parent, _, key) = self._plain(path), path.rpartition(".")
         is_first = key == "0" and ModuleInfo.of(parent, self.modules[parent]).module is self.modules[path]
         if is_first and not self._holds(name):
@@ -79,7 +79,7 @@ class Saved:
         return [self._layers.pop(each) for each in names] if all(each in self._layers for each in names) else []
 
     def _put(self, name: str, pattern: str, layers: list[Layer]) -> None:
-        """Adds the layers' weight and bias, one below the other if there are several."""
+        """Adds the weight and bias under keys made from `pattern`. Those of several layers are concatenated."""
         for part in ("weight", "bias") if layers else ():
             arrays = [_as_floats(getattr(layer, part)) for layer in layers]
             if all(each is not None and each.shape == arrays[0].shape for each in arrays):
@@ -162,7 +162,7 @@ def _as_floats(value: Any) -> Any:
 
 
 def _recurrent_weights(module: nn.RNNBase) -> Iterator[tuple[str, str]]:
-    """In torch's order: the pattern of each weight's and bias's key, and its name in a quantizable LSTM."""
+    """Yields, in torch's order, the key pattern of each weight and bias, and its layer's name in a quantizable LSTM."""
     for level in range(module.num_layers):
         for suffix, direction in [("", "fw"), ("_reverse", "bw")][: 1 + module.bidirectional]:
             for part in "ih":

@@ -126,7 +126,7 @@ def _holds_answers(got: NDArray[Any], wanted: NDArray[Any]) -> bool:
 def _compare_integers(got: NDArray[Any], wanted: NDArray[Any], tolerance: Tolerance, name: str) -> Agreement:
     """A neighbouring label is as wrong as a distant one, so the error is the share that differs."""
     differs = got != wanted
-    if differs.mean() < 0.5:  # if most are a little off, they were shifted and not rounded
+    if differs.mean() < 0.5:  # forgive rounding, but not a small shift of most of the values
         differs = differs & (np.abs(_real(got) - _real(wanted)) > NEAR_INTEGER * np.ptp(_real(wanted)))
     share = float(differs.mean())
     fault = f"{differs.sum()} of the {differs.size} integers of {name} differ" if share > tolerance.mean else None

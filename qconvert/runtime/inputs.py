@@ -1,7 +1,6 @@
 """Reads or generates a model's inputs, and matches them to a method's parameters."""
 
 import ast
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -10,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.errors import BadInput, QconvertWarning, about, printable, summary
+from qconvert.errors import BadInput, about, summary
 from qconvert.formats.tensor_files import are_numbered, is_unnamed, read_values
+from qconvert.runtime.failures import warn
 from qconvert.script.annotations import parts
 from qconvert.script.values import map_leaves
 
@@ -21,7 +21,7 @@ SIMILAR_NAMES = 0.7  # from this difflib ratio up, an input's name counts as a m
 
 
 def read_inputs(path: Path) -> dict[str, Any]:
-    """The values of an input file. NumPy's default float64 becomes the float32 that models take, and text str."""
+    """Reads an input file. NumPy's default float64 becomes float32, and an array of text becomes Python strings."""
     return {name: map_leaves(lambda leaf: narrowed(leaf, path), value) for name, value in read_values(path).items()}
 
 
@@ -60,7 +60,7 @@ def bind(values: dict[str, Any], parameters: Parameters) -> tuple[list[Any], dic
 
 
 def _with_dicts(values: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
-    """With several dict parameters, a name says which it is for, as in `batch.mask`."""
+    """Gathers the inputs that name no parameter into a dict parameter. A name such as `batch.mask` says which one."""
     unfilled = [name for name, annotation in parameters.items() if _is_dict(annotation) and name not in values]
     strays = [name for name in values if not (name in parameters or is_unnamed(name))]
     if not unfilled or any(isinstance(values[name], dict) for name in values if name not in parameters):
@@ -83,7 +83,7 @@ def _is_dict(annotation: ast.expr | None) -> bool:
 
 
 def _check_names(targets: dict[str, str], parameters: Parameters) -> None:
-    """`targets` has the parameter that each input would fill by position. Raises unless their names show that order."""
+    """`targets` maps each input to the parameter that it would fill. Raises unless the names confirm that order."""
     folded, unexplained = {parameter.casefold(): parameter for parameter in parameters}, []
     for name, target in targets.items():
         if name == target or is_unnamed(name):
@@ -124,8 +124,7 @@ def narrowed(value: Any, path: Path) -> Any:
     if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
         return value
     if np.isnan(value).any():
-        message = f"{printable(str(path))} holds NaN, which quantizes to an arbitrary integer."
-        warnings.warn(message, QconvertWarning, stacklevel=1)
+        warn("", f"{path} holds NaN, which quantizes to an arbitrary integer.")
     if value.dtype.itemsize <= 4:
         return value
     with np.errstate(over="ignore"):

@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 Values = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-SIZE_RATIO = 4  # values that are this many times larger than the rest are another kind of thing
-CHANCE = 1e-4  # of splitting off channels that are small by accident
-ADDED_MASK_RATIO = 100  # to the scores. A mask that is added to them leaves many distinct values.
-MOST_SPLITS = 4  # one inside the other
-FEW_VALUES = 8  # distinct ones
+SIZE_RATIO = 4  # values that are this many times larger than the rest form a part of their own
+CHANCE = 1e-4  # the accepted probability of splitting off channels that are small by accident
+ADDED_MASK_RATIO = 100  # values this many times larger than the scores are masked, even if they are not all equal
+MOST_SPLITS = 4  # how deeply a part may be split again
+FEW_VALUES = 8  # this many distinct values are too few to show a range
 ENOUGH_VALUES = 32  # a channel with so many distinct values shows how much it varies
 CHANNEL_SLACK = 2  # how much less a channel may vary than the others, and share their range
-GRID_SLACK = 3  # how many times its own range a channel of many quantization steps gets at most
+GRID_SLACK = 3  # a channel that spans many quantization steps is judged against at most this many times its range
 FLOAT32_NOISE = 1e-6
-FEWEST_STEPS = 32  # of a quantized output's range, so that one step is within the default tolerance
+FEWEST_STEPS = 32  # a range counts as at least this many steps, so that one step is within the default tolerance
 MOST_STEPS = 255
 LOW_CONFIDENCE = 0.1  # the least range of probabilities beside larger values, as when a detector sees nothing
 
@@ -31,12 +31,12 @@ LOW_CONFIDENCE = 0.1  # the least range of probabilities beside larger values, a
 @dataclass(frozen=True)
 class Part:
     where: Mask
-    ranges: Values  # one for each value in it
-    step: float  # of the grid that its values lie on, or 0
+    ranges: Values  # the range for each of the part's values
+    step: float  # the quantization step of its values, or 0 if they show none
 
 
 def parts(actual: Values, expected: Values) -> Iterator[Part]:
-    """Together they cover the finite values of `expected`."""
+    """Splits the finite values of `expected` into parts, and finds the ranges of each."""
     is_finite = np.isfinite(expected)
     errors = np.abs(np.subtract(actual, expected, out=np.zeros_like(expected), where=is_finite))
     common_step = _grid_step(actual[is_finite], expected[is_finite])
@@ -51,7 +51,7 @@ def parts(actual: Values, expected: Values) -> Iterator[Part]:
 def _split(expected: Values, errors: Values, where: Mask, splits_left: int) -> Iterator[Mask]:
     if not where.any():
         return
-    # Probabilities differ in size by many powers of ten, and are still one kind of thing.
+    # Probabilities differ in size by many powers of ten, and still belong in one part.
     if splits_left and not _are_probabilities(expected[where]):
         sizes = np.where(where, np.abs(expected), 0)
         channels = (_large_channels(sizes, errors * where, axis) for axis in _channel_axes(sizes))
@@ -64,7 +64,7 @@ def _split(expected: Values, errors: Values, where: Mask, splits_left: int) -> I
 
 
 def _masked(sizes: Values) -> Mask:
-    """The values that lie far out and close together. They need not be the same channels in every row."""
+    """Finds masked values, which are far larger than the rest and alike. Their channels may differ between rows."""
     is_far_out = sizes > sizes.max() / SIZE_RATIO
     far_out, rest = sizes[is_far_out], sizes[~is_far_out & (sizes > 0)]
     if far_out.size < 2 or _has_at_most(1, rest):
@@ -77,12 +77,12 @@ def _large_channels(sizes: Values, errors: Values, axis: int) -> Mask:
     of_channels, channel_errors = (_along(each, axis).max(axis=1) for each in (sizes, errors))
     ordered = np.unique(of_channels[of_channels > 0])
     small_counts = np.arange(1, ordered.size)  # one for each place to cut
-    # The median of as many channels again, so that one box near the picture's edge does not hide the gap.
+    # Compare with the median of equally many larger channels, so that one box near a picture's edge hides no gap.
     next_up = ordered[small_counts + np.minimum(small_counts, ordered.size - small_counts) // 2]
     ratios = ordered[:-1] / next_up
     # Among channels of one kind, each is that much smaller than the next with a chance of about its ratio.
     is_no_accident = ratios**small_counts <= CHANCE
-    # And they have errors of one size, which they do not if only the small ones differ.
+    # Channels of one kind also have errors of one size, so a cut is real if only the small channels have errors.
     is_no_accident |= ordered[:-1] >= of_channels[channel_errors > 0].max(initial=0)
     is_cut = (ratios <= 1 / SIZE_RATIO) & is_no_accident
     limit = ordered[np.where(is_cut, ratios, 1).argmin()] if is_cut.any() else np.inf
@@ -90,7 +90,7 @@ def _large_channels(sizes: Values, errors: Values, axis: int) -> Mask:
 
 
 def _ranges(expected: Values, where: Mask) -> Values:
-    """That of the part for each of its values, or less in a channel that is seen to vary little."""
+    """Returns each value's range: the range of the whole part, or a smaller one if its channel varies little."""
     values = expected[where]
     # A few values may lie close together by accident, and a quantized range always holds zero.
     whole = float(np.ptp(np.append(values, 0) if _has_at_most(FEW_VALUES, values) else values)) or 1.0
@@ -112,7 +112,7 @@ def _ranges(expected: Values, where: Mask) -> Values:
 
 
 def _has_at_most(count: int, values: Values) -> bool:
-    """Of distinct values. The first thousand usually tell, without sorting millions."""
+    """Whether there are at most `count` distinct values. Checking the first thousand often avoids sorting millions."""
     return all(np.unique(each).size <= count for each in (values[:1000], values))
 
 
@@ -152,7 +152,7 @@ def _channel_axes(array: Values) -> list[int]:
 
 
 def _along(array: Values, axis: int) -> Values:
-    """One row for each channel."""
+    """Reshapes the array to one row for each channel."""
     return np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
 
 

@@ -42,7 +42,7 @@ def comparison(
 
 
 def plan_difference(outputs: list[Output], checked: list[Output]) -> str | None:
-    """The plan and the interpreter run the same kernels, so only the order of float sums may differ."""
+    """Describes how a plan's outputs differ from the interpreter's. Only the order of float sums may differ."""
     if [each.name for each in outputs] != [each.name for each in checked]:
         return f"its outputs are {listed(outputs)}, and should be {listed(checked)}"
     for (name, values), (_, wanted) in zip(outputs, checked, strict=True):

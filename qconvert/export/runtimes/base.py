@@ -26,10 +26,10 @@ class ExportedFile(ABC):
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """With the runtime's default settings, as users will run it. Raises BadInput if the runtime fails."""
+        """Runs the file with the runtime's default settings, as users will. Raises BadInput if the runtime fails."""
 
     def run_layers(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[str, Array]] | None:
-        """The outputs, and each layer's output by the name that `layer_outputs` gave it. None if they are hidden.
+        """Returns the outputs, and each layer's output by its name from `layer_outputs`, or None if those are hidden.
 
         A layer's output is in torch's order of axes. It holds real values as floats, or else the model's own integers.
         """

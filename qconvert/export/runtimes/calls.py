@@ -28,7 +28,7 @@ class FileCall:
     path: Path
     file: ExportedFile
     inputs: list[Array]
-    state_count: int  # how many of the last inputs came from the file of state; as many outputs are new state
+    state_count: int  # how many of the last inputs came from NAME.state.npz; as many outputs are new state
 
     def outputs(self) -> list[Array]:
         with about(file=self.path):
@@ -56,20 +56,20 @@ def flat_inputs(model: CompiledModel, method: str, args: Sequence[Any], kwargs: 
 
 
 def call_in_order(path: Path, arrays: Sequence[Array]) -> FileCall:
-    """For arguments that a model has accepted. They are cast to the file's dtypes."""
+    """Opens the file for arrays that its model has already accepted. They are cast to the file's dtypes."""
     file = open_exported(path)
     with about(file=path):
         return _completed(path, file, dict(enumerate(arrays)))
 
 
 def call_with(path: Path, values: dict[str, Any], file: ExportedFile | None = None) -> FileCall:
-    """For the values of an input file, which are passed by name or in order as they are to a model."""
+    """Matches the values of an input file to the export's inputs, by name or in order, as for a model."""
     file = file or open_exported(path)
     names = [port.name for port in file.inputs]
     with about(file=path):
         arrays = _flattened(values, names)
         if not _has_names(file.inputs) and arrays.keys().isdisjoint(names):
-            names = [f"#{index + 1}" for index in range(len(names))]  # or input_ids would seem a misspelt input_1
+            names = [f"#{index + 1}" for index in range(len(names))]  # so input_ids is not read as a typo for input_1
         args, kwargs = bind(arrays, dict.fromkeys(names))
         given = dict(enumerate(args)) | {names.index(name): value for name, value in kwargs.items()}
         call = _completed(path, file, given)
@@ -100,7 +100,7 @@ def _flattened(values: dict[str, Any], names: list[str]) -> dict[str, Array]:
 
 
 def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileCall:
-    """`given` is by position. If it covers only the model's own inputs, the state's first values follow them."""
+    """`given` maps positions to arrays. If it has only the model's own inputs, the initial state is appended."""
     ports, state = file.inputs, list[Array]()
     if len(given) < len(ports) and state_path(path).exists():
         state = first_state(state_path(path), ports)
@@ -122,7 +122,7 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
 
 
 def first_state(path: Path, ports: list[Port]) -> list[Array]:
-    """Raises unless the file at `path` has values for the last of these inputs."""
+    """Reads the initial state from `path`. Raises unless its arrays fit the last of these inputs."""
     state = read_values(path)
     last = [port.name for port in ports[max(len(ports) - len(state), 0) :]]
     if not _has_names(ports) and len(state) == len(last):

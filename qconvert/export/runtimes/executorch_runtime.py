@@ -27,7 +27,7 @@ EXPORT_AGAIN = "Copy the file again, or export the model again."
 
 @cache
 def runtime() -> Any:
-    """Imports ExecuTorch, or says why it cannot be."""
+    """Imports ExecuTorch and returns its runtime. Raises Unsupported if it does not load."""
     require("executorch", "executorch", ".pte")
     is_first_use = "executorch.extension.pybindings.portable_lib" not in sys.modules
     try:
@@ -35,7 +35,8 @@ def runtime() -> Any:
             from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
             from executorch.runtime import Runtime
 
-            if is_first_use:  # it would take every core. A program that is already loaded would lose its threads.
+            # ExecuTorch uses every core by default. A later reset would take a loaded program's threads away.
+            if is_first_use:
                 _unsafe_reset_threadpool(torch.get_num_threads())
             return Runtime.get()
     except Exception as error:  # such as an undefined symbol, since it links to one release of torch
@@ -56,7 +57,7 @@ class PteFile(ExportedFile):
             data = file.read()
         if stopped_by := _crash_of(lambda: self._try(path, example)):
             raise BadFile(f"ExecuTorch crashes on it ({stopped_by})", EXPORT_AGAIN)
-        self._load(data)  # not by its path, which would keep the file open
+        self._load(data)  # loading by path would keep the file open
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if len(inputs) != len(self.inputs):
@@ -89,16 +90,16 @@ class PteFile(ExportedFile):
                 raise BadFile(f"ExecuTorch cannot open its forward ({_reason(error, log)})", EXPORT_AGAIN) from error
 
     def _try(self, path: Path, example: Sequence[Array] | None) -> None:
-        """By its path, as apps load it: only then does ExecuTorch release the weights that it thinks are packed."""
+        """Loads the file by path, as apps do, since only then does ExecuTorch free the weights that it has packed."""
         self._load(path)
         self.run(example or [np.zeros([size or 0 for size in port.shape], port.dtype) for port in self.inputs])
 
 
 def _crash_of(work: Callable[[], None]) -> str | None:
-    """The signal that ends `work` in a forked child. Its exceptions are dropped, since the caller meets them again."""
+    """Runs `work` in a forked child, and names any signal that kills it. The caller will meet any exception itself."""
     if not hasattr(os, "fork"):
         return None
-    with warnings.catch_warnings(action="ignore"):  # newer Pythons warn of any thread
+    with warnings.catch_warnings(action="ignore"):  # newer Pythons warn when a process with threads forks
         child = os.fork()
     if child == 0:
         try:

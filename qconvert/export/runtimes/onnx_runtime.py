@@ -20,7 +20,7 @@ KEEP_QPARAMS = ("Reshape", "Clip", "Max", "Transpose", "Identity")  # may follow
 
 class OnnxFile(ExportedFile):
     runtime = "onnxruntime"
-    settings: ClassVar[dict[str, str]] = {}  # of the session
+    settings: ClassVar[dict[str, str]] = {}  # config entries for the session
 
     def __init__(self, path: Path) -> None:
         self.path, self._session = path, _session(path, self.settings)
@@ -80,7 +80,7 @@ def _dtype(declared: str) -> str:
 
 
 def _exposed(graph: ir.Graph, value: ir.Value) -> ir.Value:
-    """Makes it an output. An image is given channels last, as onnxruntime computes it.
+    """Adds the value to the graph's outputs. An image is output channels last, as onnxruntime computes it.
 
     Otherwise onnxruntime would move the float operators around it to another layout, where they round differently.
     """
@@ -94,7 +94,7 @@ def _exposed(graph: ir.Graph, value: ir.Value) -> ir.Value:
 
 
 def _real(value: ir.Value, array: Array) -> Array:
-    """Dequantized with the file's own parameters, which for TensorRT are not the model's."""
+    """Dequantizes the array with the file's own scale and zero point, which for TensorRT differ from the model's."""
     node = value.producer()
     while node and node.op_type in KEEP_QPARAMS and node.inputs[0]:
         node = node.inputs[0].producer()

@@ -55,7 +55,7 @@ class Pt2File(ExportedFile):
             return flat_arrays(self._walk.run(call, [given[each.name] for each in self._walk.inputs])), call.layers
 
     def _check_sizes(self, inputs: Sequence[Array]) -> None:
-        """The graph holds only for the sizes that it declares, and may well run on others."""
+        """The graph is correct only for the sizes that it declares. On others it may run, and give wrong numbers."""
         symbols: dict[str, int] = {}
         for (name, _, shape), x in zip(self._declared, inputs, strict=True):
             if x.ndim != len(shape):
@@ -72,7 +72,7 @@ class Pt2File(ExportedFile):
 class _Call(NamedTuple):
     turns: limits.Budget
     wanted: dict[Value, str]  # the values to keep, with the names of their layers
-    layers: dict[str, Array]  # those that were kept
+    layers: dict[str, Array]  # the kept values, by their layers' names
 
 
 class _Walk:
