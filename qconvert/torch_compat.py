@@ -310,11 +310,11 @@ class SymbolicTensors:
         class WatchedShapeEnv(ShapeEnv):
             watcher: Watcher | None = None
 
-            def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-                answer = partial(super().evaluate_sym_node, node, *args, **kwargs)
-                return self.watcher.on_question(node.expr, answer) if self.watcher else answer()
+            def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+                answer = partial(super().evaluate_sym_node, sym_node, *args, **kwargs)
+                return self.watcher.on_question(sym_node.expr, answer) if self.watcher else answer()
 
-            def guard_or_defer_runtime_assert(self, formula: Any, *args: Any, **kwargs: Any) -> bool:
+            def guard_or_defer_runtime_assert(self, formula: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
                 if self.watcher:
                     self.watcher.on_assumption(formula)
                 return super().guard_or_defer_runtime_assert(formula, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Top-1 and top-5 accuracy, and the agreement of two models. Of equal scores the lowest index wins, as in argmax."""
+"""Top-1 and top-5 accuracy, and the agreement of two models. If scores tie, the lowest index wins, as in argmax."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,32 +16,26 @@ NO_ANSWER = -1  # the class of a sample whose scores hold NaN
 TOP_K = 5
 
 
-@dataclass(frozen=True)
-class ScoreChoice:
-    """Finds one row of class scores for each sample among a model's outputs."""
-
-    index: int | None = None
-    threshold: float | None = None  # above which a single score means class 1
-
-    def __call__(self, outputs: list[Array]) -> list[Array]:
-        if (self.index is None and len(outputs) > 1) or (self.index or 0) >= len(outputs):
-            shapes = listed(f"{index}: {array.shape}" for index, array in enumerate(outputs))
-            raise Unsupported(f"its outputs are {shapes or 'none'}", "Say which holds the scores, as in --scores 0.")
-        scores = outputs[self.index or 0]
-        if scores.dtype.kind != "f" or not scores.ndim or not scores.size or sum(n > 1 for n in scores.shape[1:]) > 1:
-            raise Unsupported(
-                f"its output is {scores.dtype} of shape {scores.shape}, not one row of float scores for each sample",
-                "Accuracy is for classifiers. For other models, use --float without --labels, or verify --against.",
-            )
-        scores = scores.reshape(len(scores), -1)
-        if self.threshold is None and scores.shape[1] == 1:
-            remedy = "Say above which it means class 1: --threshold 0 for a logit, or 0.5 for a probability."
-            raise Unsupported("it gives a single score for each sample", remedy)
-        if self.threshold is None:
-            return [scores]
-        if scores.shape[1] > 1:
-            raise Unsupported(f"it gives {scores.shape[1]} scores for each sample", "Leave out --threshold.")
-        return [np.hstack([np.full_like(scores, self.threshold), scores])]
+def class_scores(outputs: list[Array], index: int | None, threshold: float | None) -> list[Array]:
+    """Picks the output that has a row of class scores for each sample. A lone score above `threshold` means class 1."""
+    if (index is None and len(outputs) > 1) or (index or 0) >= len(outputs):
+        shapes = listed(f"{index}: {array.shape}" for index, array in enumerate(outputs))
+        raise Unsupported(f"its outputs are {shapes or 'none'}", "Say which holds the scores, as in --scores 0.")
+    scores = outputs[index or 0]
+    if scores.dtype.kind != "f" or not scores.ndim or not scores.size or sum(n > 1 for n in scores.shape[1:]) > 1:
+        raise Unsupported(
+            f"its output is {scores.dtype} of shape {scores.shape}, not one row of float scores for each sample",
+            "Accuracy is for classifiers. For other models, use --float without --labels, or verify --against.",
+        )
+    scores = scores.reshape(len(scores), -1)
+    if threshold is None and scores.shape[1] == 1:
+        remedy = "Say above which it means class 1: --threshold 0 for a logit, or 0.5 for a probability."
+        raise Unsupported("it gives a single score for each sample", remedy)
+    if threshold is None:
+        return [scores]
+    if scores.shape[1] > 1:
+        raise Unsupported(f"it gives {scores.shape[1]} scores for each sample", "Leave out --threshold.")
+    return [np.hstack([np.full_like(scores, threshold), scores])]
 
 
 @dataclass
@@ -53,7 +47,7 @@ class Accuracy:
     answers: Array  # each sample's class, or NO_ANSWER
     tied: int = 0  # samples whose highest score several classes share
     top1: float | None = None
-    top5: float | None = None  # it stays None if there are too few classes for it to fail
+    top5: float | None = None  # None with five classes or fewer, where every label is in the top five
 
     @property
     def with_nan(self) -> int:
@@ -85,13 +79,13 @@ def measure(batches: Batches, labels: Labels | None, advance: Callable[[], None]
 
 
 def _ranks(scores: Array, labels: Array) -> Array:
-    """How many classes come before each sample's label."""
+    """For each sample, counts the classes that rank above its label."""
     own, is_earlier = np.take_along_axis(scores, labels[:, None], 1), np.arange(scores.shape[1]) < labels[:, None]
     return np.sum((scores > own) | ((scores == own) & is_earlier), 1)
 
 
 def _warn_if_shifted(found: Accuracy, labels: Labels) -> None:
-    """Labels that count from 1, or a model with a background class, can stay within the range of the classes."""
+    """Warns if the labels seem off by one, as when they count from 1 or the model has a background class."""
     for shift in (-1, 1):
         share = np.mean((found.answers == labels.indices + shift) & (found.answers != NO_ANSWER))
         if share > 0.5 and found.classes > 2:

@@ -7,9 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 import torch
-from onnxscript import opset20 as op
 from torch import Tensor
 
 from qconvert.export.operators import traced_operator
@@ -49,15 +47,3 @@ def to_assertions(graph: torch.fx.Graph) -> None:
         with graph.inserting_before(node):
             graph.call_function(assertion_operator(), (condition, message)).meta["val"] = None
         node.target, node.args = torch.ops.aten.clone.default, (x,)
-
-
-def to_onnx(x: Any, condition: Any, message: str) -> Any:
-    """ONNX has no assertion, so this reads out of bounds, in a node whose name is the message.
-
-    A runtime that gives 0 for such a read still passes `x` on.
-    """
-    zeros: Any = op.Constant(value_ints=[0])
-    index: Any = op.Cast(op.Not(condition), to=ir.DataType.INT64)
-    zero: Any = op.Gather(zeros, index)
-    zero.producer().name = message
-    return op.Gather(op.Unsqueeze(x, zeros), zero)

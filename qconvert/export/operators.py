@@ -63,6 +63,14 @@ def floats_like(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.float32)
 
 
+def tensor_from(values: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.tensor`, which would fix a symbolic number to the example's value."""
+    if isinstance(values, list | tuple):
+        return torch.tensor(values, dtype=dtype)
+    kinds = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
+    return torch.scalar_tensor(values, dtype=dtype or kinds.get(type(values), torch.float32))
+
+
 def call_node(function: Callable[..., Any], args: Sequence[Any], outputs: list[Value], layer: str = "") -> Node:
     return Node(call.name, {"function": function, "args": list(args), "kwargs": {}}, outputs, layer)
 

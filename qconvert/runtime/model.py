@@ -26,10 +26,10 @@ from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.plans import Plan, Plans, optimized
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
 from qconvert.runtime.source import Call, Source
-from qconvert.runtime.tensors import data_of, is_plain_tensor, is_tensor, layouts_of, tensors_in
+from qconvert.runtime.tensors import is_plain_tensor, is_tensor, layouts_of, tensors_in
 from qconvert.script.tracked import Tracked, has_tracked, hint, replaced_within
 from qconvert.script.values import Device, EnumMember, map_leaves
-from qconvert.torch_compat import is_fake, tree_flatten, tree_unflatten
+from qconvert.torch_compat import tree_flatten, tree_unflatten
 
 LITERALS = bool | int | float | complex | str | Device | EnumMember | torch.dtype | torch.Size | None
 NEW_STATE = "it is the first call to change or return one of the model's attributes"
@@ -140,15 +140,11 @@ class CompiledModel:
             return "it changes the model's state or an argument"
         return lambda: plan.result(execution.run(tensors_in((call.args, call.kwargs, state))))
 
-    def interpret(
-        self, call: Call, interpreter: GraphInterpreter | None = None, dispatcher: type[Dispatcher] = Dispatcher
-    ) -> Any:
-        """Run the model's code. `interpreter` runs each node as it is made, so it serves a call of any kind."""
-        inputs = tensors_in((call.args, call.kwargs))
-        builder = GraphBuilder(interpreter, inputs, lambda x: not is_fake(data_of(x))) if interpreter else None
+    def interpret(self, call: Call, dispatcher: Callable[..., Dispatcher] = Dispatcher) -> Any:
+        """Run the model's code. `dispatcher` is the class that runs each of its operators."""
         lock = self._lock if self.source.can_be_replayed else nullcontext()
         with about(file=self.path), torch.no_grad(), without_tf32(self.device), lock:
-            return self.source.run(dispatcher(self.backend, self.names, builder), call)
+            return self.source.run(dispatcher(self.backend, self.names), call)
 
     def capture(self, call: Call) -> Capture:
         """Run the model's code, and build its graph."""

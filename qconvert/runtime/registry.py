@@ -5,8 +5,8 @@ An *operator* is what a node of the graph applies. An *adapter* implements one o
 """
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Protocol
@@ -54,7 +54,6 @@ class Operator:
     returns_kernel: bool = False  # `function` looks only at shapes and qparams, and returns a function of the tensors
     writes: tuple[str, ...] = ()  # the parameters whose tensors it changes in place
     float_op: Callable[..., Tensor] | None = None  # the float equivalent, which takes no `OUTPUT_ARGUMENTS`
-    modules: Mapping[str, str] = field(default_factory=dict)  # nn.Module class -> attributes to pass as arguments
     torch_names: tuple[str, ...] = ()  # torch's operators that take the same arguments
 
     def __call__(self, ops: OperatorRunner, /, *args: Any, **kwargs: Any) -> Any:

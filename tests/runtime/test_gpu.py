@@ -55,18 +55,18 @@ class GpuRules(TorchDispatchMode):
 def test_a_model_stays_on_a_fake_gpu(path, monkeypatch):
     model, inputs, numbers = qconvert.read(path), arrays(path.parent / "inputs.npz"), []
 
-    class Remembering(GraphInterpreter):
-        def run_node(self, node, args):
-            result = super().run_node(node, args)
-            numbers.extend([result] * (node.op in ON_THE_HOST))
+    class Remembering(Dispatcher):
+        def apply(self, operator, args, kwargs):
+            result = super().apply(operator, args, kwargs)
+            numbers.extend([result] * (operator.name in ON_THE_HOST))
             return result
 
-    class Recalling(GraphInterpreter):
-        def run_node(self, node, args):
-            return numbers.pop(0) if node.op in ON_THE_HOST else super().run_node(node, args)
+    class Recalling(Dispatcher):
+        def apply(self, operator, args, kwargs):
+            return numbers.pop(0) if operator.name in ON_THE_HOST else super().apply(operator, args, kwargs)
 
     on_cpu = compile_model(model, backend="exact")
-    expected = on_cpu.interpret(on_cpu.prepare("forward", inputs, {}), Remembering(on_cpu.backend))
+    expected = on_cpu.interpret(on_cpu.prepare("forward", inputs, {}), Remembering)
     # Those are sizes and the model's own scales and layers, which a plan does not read again.
     capture = on_cpu.graph_of("forward", inputs, {})
     assert not capture.unsupported_reason and not ON_THE_HOST & {node.op for node in capture.graph.nodes}
@@ -74,7 +74,7 @@ def test_a_model_stays_on_a_fake_gpu(path, monkeypatch):
     monkeypatch.setattr("qconvert.runtime.model.choose_device", torch.device)
     with FakeTensorMode(allow_non_fake_inputs=True), GpuRules():
         on_gpu = compile_model(model, device=FAKE_GPU)
-        result = on_gpu.interpret(on_gpu.prepare("forward", inputs, {}), Recalling(on_gpu.backend))
+        result = on_gpu.interpret(on_gpu.prepare("forward", inputs, {}), Recalling)
     assert [(data_of(x).device, x.shape) for x in tensors_in(result)] == [
         (FAKE_GPU, x.shape) for x in tensors_in(expected)
     ]

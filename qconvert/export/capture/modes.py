@@ -15,8 +15,8 @@ from qconvert.frontends.eager.scope import CURRENT
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import TORCH_ERRORS
+from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.sizes import NUMBER_CASTS
 from qconvert.runtime.tensors import storage_of
 from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion
 

@@ -87,7 +87,8 @@ class Recorder(GraphBuilder):
     # Nodes
 
     def add(self, operator: Operator, args: dict[str, Any], layer: str) -> Any:
-        self.layer, name, first = layer, operator.name, next(iter(args.values()), None)
+        self.layer, name = layer, operator.name
+        first: Any = next(iter(args.values()), None)
         packing = self.packings.get(storage_of(first)) if name in ("item", "tolist") else None
         if packing and (name == "tolist" or first.storage_offset() == 0):
             return packing if name == "tolist" else packing[0]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qconvert.errors import Unsupported
 from qconvert.export.failures import ANOTHER_PART
+from qconvert.export.operators import tensor_from
 from qconvert.export.passes.decompositions import FOR_ATEN, Decompositions
 from qconvert.ir import Node
 from qconvert.ir.ops import ops_where
@@ -34,14 +35,6 @@ def fake_result(backend: Backend, node: Node, args: dict[str, Any]) -> Any:
             *(_floats(each) if isinstance(each, QTensor) else each for each in tensors)
         )
     return _quantized(result, x.with_qparams(args["scale"], args["zero_point"]) if "scale" in args else x.qparams)
-
-
-def tensor_from(values: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """As `torch.tensor`, which would fix a symbolic number to the example's value."""
-    if isinstance(values, list | tuple):
-        return torch.tensor(values, dtype=dtype)
-    kinds = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
-    return torch.scalar_tensor(values, dtype=dtype or kinds.get(type(values), torch.float32))
 
 
 def _floats(like: AnyTensor, *shape: Any) -> Tensor:

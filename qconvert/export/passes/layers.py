@@ -12,7 +12,7 @@ from torch import Tensor
 from qconvert.engines.base import Dense, bias_in_accumulator_steps
 from qconvert.errors import Unsupported
 from qconvert.export.failures import OTHER_PARTS
-from qconvert.export.passes.rewrite import FLOATS, Rewriter, rewritten
+from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, Value
 from qconvert.ir.ops import layers_in, ops_where
 from qconvert.model import Convolution, Embedding, QuantizedArray
@@ -53,8 +53,8 @@ def settle_layers(graph: Graph, backend: Backend) -> Graph:
 
     evaluate = GraphInterpreter(backend).evaluate
     with_layer = (*ops_where(lambda op: op.mode), "rnn_layer", "packed_rnn_layer", "fake_quantize_dynamic")
-    embeddings = {"embedding": embedding, "embedding_fused": embedding, "embedding_bag": embedding_bag}
-    return rewritten(graph, dict.fromkeys(with_layer, with_plain_layer) | embeddings)
+    embeddings: dict[str, Rule] = {"embedding": embedding, "embedding_fused": embedding, "embedding_bag": embedding_bag}
+    return rewritten(graph, {**dict.fromkeys(with_layer, with_plain_layer), **embeddings})
 
 
 def _settled(emit: Rewriter, backend: Backend, args: dict[str, Any]) -> dict[str, Any]:

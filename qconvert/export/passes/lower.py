@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.engines.base import Dense
-from qconvert.export.capture.shapes import tensor_from
+from qconvert.export.operators import tensor_from
 from qconvert.export.passes import embeddings, recurrent
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, Value
@@ -120,7 +120,7 @@ def dynamic_linear(
 class Primitives(NamedTuple):
     """How a target stores weights, and the functions of tensors in which it computes."""
 
-    quantize: Callable[[Tensor, QParams], QTensor] = quantize
+    quantize: Callable[..., QTensor] = quantize
     dequantize: Callable[[QTensor], Tensor] = dequantize
     weights: Callable[[Dense], Weights] = stored_weights
     dequantize_weight: Callable[[Weights, int], Tensor] = dequantize_weight
@@ -129,7 +129,7 @@ class Primitives(NamedTuple):
     matrix: Callable[[Rewriter, Linear | HalfLinear], Any] = lambda emit, layer: emit.constants(
         stored_weights, layer, True
     )
-    dynamic_linear: Callable[[Tensor, Any, bool], Tensor] = dynamic_linear
+    dynamic_linear: Callable[..., Tensor] = dynamic_linear
 
 
 ATEN = Primitives()
@@ -179,6 +179,10 @@ def _quantize_linear(primitives: Primitives, emit: Rewriter, values: Value, resu
     return emit.call(partial(primitives.quantize, qparams=qparams_of(emit.node.result.type)), values)
 
 
+def _quantized_relu(x: QTensor) -> QTensor:
+    return x.with_data(x.data.clamp(min=x.zero_point))
+
+
 def rnn_layer(primitives: Primitives, emit: Rewriter, *_: Any, loop: Callable[..., Any] = recurrent.scanned) -> Any:
     args = emit.node.args
     product = partial(primitives.dynamic_linear, reduce_range=args["reduce_range"])
@@ -200,7 +204,7 @@ LAYER_RULES: dict[str, Callable[..., Any]] = {
     "packed_rnn_layer": partial(rnn_layer, loop=recurrent.scanned_packed),
 }
 RULES: dict[str, Rule] = {
-    "quantized_relu": lambda emit, x: emit.call(lambda x: x.with_data(x.data.clamp(min=x.zero_point)), x),
+    "quantized_relu": lambda emit, x: emit.call(_quantized_relu, x),
     "fake_quantize_dynamic": lambda emit, *args: emit.call(fake_quantize_dynamic, *args),
     "new_tensor": lambda emit, *args: emit.call(tensor_from, *args),
     "look_up": embeddings.look_up,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.engines.base import Dense
 from qconvert.export.passes.layers import QUANTIZED_INPUT, moved
-from qconvert.export.passes.rewrite import FLOATS, Rewriter, rewritten
+from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, TensorType, Value
 from qconvert.model import Linear
 from qconvert.runtime.registry import OPERATORS, OUTPUT_ARGUMENTS
@@ -18,13 +18,13 @@ from qconvert.runtime.tensors import qparams_of
 from qconvert.script.values import map_leaves
 
 # `clamp` stays as it is, since it gives the same result on the integers.
-THROUGH_FLOAT = [name for name, operator in OPERATORS.items() if operator.float_op and name != "clamp"]
+FLOAT_OPS = {name: operator.float_op for name, operator in OPERATORS.items() if operator.float_op and name != "clamp"}
 
 
 def to_qdq(graph: Graph) -> Graph:
-    rules = {
+    rules: dict[str, Rule] = {
         **dict.fromkeys(QUANTIZED_INPUT, _static_layer),
-        **dict.fromkeys(THROUGH_FLOAT, lambda emit, *_: quantized(emit, float_result(emit))),
+        **dict.fromkeys(FLOAT_OPS, lambda emit, *_: quantized(emit, float_result(emit))),
         "quantize": lambda emit, x, *_: quantized(emit, x),
         # The model's code may rely on the strides of the result, which were contiguous when it was captured.
         "dequantize": lambda emit, x: emit.call(Tensor.contiguous, dequantized(emit, x, is_for_model=True)),
@@ -53,7 +53,7 @@ def float_result(emit: Rewriter) -> Value:
     """Adds the float equivalent of the node that is being replaced, on its dequantized inputs."""
     operands = [value for name, value in emit.node.args.items() if name not in OUTPUT_ARGUMENTS]
     floats = map_leaves(lambda x: dequantized(emit, x) if isinstance(x, Value) and x.type.is_quantized else x, operands)
-    return emit.call(OPERATORS[emit.node.op].float_op, *floats, result=FLOATS)
+    return emit.call(FLOAT_OPS[emit.node.op], *floats, result=FLOATS)
 
 
 def _static_layer(emit: Rewriter, x: Value, layer: Dense, *output_qparams: Any) -> Value:

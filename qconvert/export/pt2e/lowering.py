@@ -46,15 +46,13 @@ def requantize_concatenated(graph: Graph) -> Graph:
 
 def stored_weights(layer: Dense) -> Any:
     """They are per channel where the layer allows it, since a dynamic layer is fused only then."""
-    weight = layer.weight
-    if not (isinstance(layer, Convolution) and layer.transposed):
-        scale, zero_point = per_output_channel(layer)
-        return Weights.of(weight.values, scale.astype(np.float32), zero_point.astype(np.int64), layer.bias)
-    stored = Weights.of(weight.values, weight.scale.astype(np.float32), weight.zero_point.astype(np.int64), layer.bias)
-    if weight.axis is not None:
+    weight, is_transposed = layer.weight, isinstance(layer, Convolution) and layer.transposed
+    scale, zero_point = (weight.scale, weight.zero_point) if is_transposed else per_output_channel(layer)
+    stored: Any = Weights.of(weight.values, scale.astype(np.float32), zero_point.astype(np.int64), layer.bias)
+    if scale.ndim:
         return stored
-    scale, zero_point = (each.item() for each in stored[1:3])  # the operator for one scale takes numbers
-    return stored._replace(weight_scale=scale, weight_zero_point=zero_point)
+    # The operator for a single scale takes numbers.
+    return stored._replace(weight_scale=stored.weight_scale.item(), weight_zero_point=int(zero_point))
 
 
 def _arguments(qparams: QParams) -> tuple[Any, ...]:

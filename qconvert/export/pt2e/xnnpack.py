@@ -39,7 +39,7 @@ def convolutions_in_2d(graph: Graph) -> Graph:
     def rule(emit: Rewriter, x: Value, layer: Convolution, *_: Any) -> Value | None:
         if layer.rank == 2:
             return None
-        shape, zero = layer.geometry or Geometry.plain(layer.rank), x.type.zero_point
+        shape, zero = layer.geometry or Geometry.plain(layer.rank), qparams_of(x.type).zero_point
         images = moved(emit, partial(volumes_as_images, kernel=layer.kernel, shape=shape, zero=zero), x)
         return moved(emit, images_as_volumes, emit.again(x=images, layer=emit.cached(_folded, layer)), x)
 
@@ -47,7 +47,7 @@ def convolutions_in_2d(graph: Graph) -> Graph:
 
 
 def within_int8_limits(graph: Graph) -> Graph:
-    rules = {
+    rules: dict[str, Rule] = {
         **dict.fromkeys(QUANTIZED_INPUT, _static_layer),
         "add": partial(_binary, lambda a, b, result: _within(ADD_RATIOS, [a / result, b / result])),
         "mul": partial(_binary, lambda a, b, result: _within(MUL_RATIOS, a * b / result)),
@@ -97,7 +97,8 @@ def _dynamic_matrix(layer: Linear) -> _DynamicMatrix:
     )
     offset = torch.tensor(scale * zero_point, dtype=torch.float32) if zero_point.any() else None
     ones = None if offset is None else torch.ones(1, layer.in_channels)
-    return _DynamicMatrix(*stored[:3], offset, ones, stored.bias, split.repeated_channels)
+    values, scales, zero_points, bias = stored
+    return _DynamicMatrix(values, scales, zero_points, offset, ones, bias, split.repeated_channels)
 
 
 def _matrix(emit: Rewriter, layer: Linear | HalfLinear) -> Any:
@@ -118,7 +119,9 @@ def _dynamic_linear(uint8_ends: Callable[[int], Tensor], x: Tensor, matrix: Any,
     integers, scale, zero_point = quantize_dynamic(rows, reduce_range)
     repeated = [] if matrix.repeated_channels is None else [integers[:, matrix.repeated_channels]]
     widened = torch.cat([integers, *repeated, uint8_ends(len(rows)) - zero_point], 1)
-    sums = PT2E.dynamic_linear(widened, Weights(*matrix[:3], None), False)
+    sums = PT2E.dynamic_linear(
+        widened, Weights(matrix.weight, matrix.weight_scale, matrix.weight_zero_point, None), False
+    )
     if matrix.weight_offset is not None:
         sums = sums - functional.linear(integers, matrix.ones) * matrix.weight_offset  # the delegate has no `sum`
     result = sums * scale if matrix.bias is None else sums * scale + matrix.bias

@@ -2,13 +2,11 @@
 
 import faulthandler
 import io
-import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +17,8 @@ import torch
 
 from qconvert.errors import BadFile, BadInput, Unsupported, summary
 from qconvert.export.runtimes.base import ExportedFile, Port, require
+from qconvert.formats.files import reading
+from qconvert.messages import quietly
 from qconvert.model.arrays import Array
 from qconvert.runtime.tensors import dtype_name, flat_arrays
 
@@ -27,7 +27,7 @@ EXPORT_AGAIN = "Copy the file again, or export the model again."
 
 @cache
 def runtime() -> Any:
-    """Imports ExecuTorch, or says why it cannot be."""
+    """Imports ExecuTorch and returns its runtime. Raises Unsupported if it does not load."""
     require("executorch", "executorch", ".pte")
     is_first_use = "executorch.extension.pybindings.portable_lib" not in sys.modules
     try:
@@ -35,7 +35,8 @@ def runtime() -> Any:
             from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
             from executorch.runtime import Runtime
 
-            if is_first_use:  # it would take every core. A program that is already loaded would lose its threads.
+            # ExecuTorch uses every core by default. A later reset would take a loaded program's threads away.
+            if is_first_use:
                 _unsafe_reset_threadpool(torch.get_num_threads())
             return Runtime.get()
     except Exception as error:  # such as an undefined symbol, since it links to one release of torch
@@ -46,31 +47,17 @@ def runtime() -> Any:
         ) from error
 
 
-@contextmanager
-def quietly() -> Iterator[io.StringIO]:
-    """Collects what ExecuTorch prints. Its C++ logs go through Python's streams too."""
-    log, level = io.StringIO(), logging.root.manager.disable
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(log), redirect_stderr(log):
-            yield log
-    finally:
-        logging.disable(level)
-
-
 class PteFile(ExportedFile):
     runtime = "executorch"
 
     def __init__(self, path: Path, example: Sequence[Array] | None = None) -> None:
         """ExecuTorch ends its process on some faults, so a child first tries the file on `example`, or on zeros."""
         runtime()
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise BadFile(f"it cannot be read ({error.strerror})", "Check the path.") from error
+        with reading(path) as file:
+            data = file.read()
         if stopped_by := _crash_of(lambda: self._try(path, example)):
             raise BadFile(f"ExecuTorch crashes on it ({stopped_by})", EXPORT_AGAIN)
-        self._load(data)  # not by its path, which would keep the file open
+        self._load(data)  # loading by path would keep the file open
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if len(inputs) != len(self.inputs):
@@ -103,16 +90,16 @@ class PteFile(ExportedFile):
                 raise BadFile(f"ExecuTorch cannot open its forward ({_reason(error, log)})", EXPORT_AGAIN) from error
 
     def _try(self, path: Path, example: Sequence[Array] | None) -> None:
-        """By its path, as apps load it: only then does ExecuTorch release the weights that it thinks are packed."""
+        """Loads the file by path, as apps do, since only then does ExecuTorch free the weights that it has packed."""
         self._load(path)
         self.run(example or [np.zeros([size or 0 for size in port.shape], port.dtype) for port in self.inputs])
 
 
 def _crash_of(work: Callable[[], None]) -> str | None:
-    """The signal that ends `work` in a forked child. Its exceptions are dropped, since the caller meets them again."""
+    """Runs `work` in a forked child, and names any signal that kills it. The caller will meet any exception itself."""
     if not hasattr(os, "fork"):
         return None
-    with warnings.catch_warnings(action="ignore"):  # newer Pythons warn of any thread
+    with warnings.catch_warnings(action="ignore"):  # newer Pythons warn when a process with threads forks
         child = os.fork()
     if child == 0:
         try:

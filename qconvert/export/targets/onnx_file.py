@@ -15,8 +15,8 @@ from onnx_ir.passes import common
 from onnxscript import opset20 as op
 
 from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
-from qconvert.export import input_checks
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
+from qconvert.export.input_checks import CHECKED
 from qconvert.export.layer_outputs import MARK
 from qconvert.export.passes.decompositions import FOR_ONNX
 from qconvert.export.passes.layers import fit_biases
@@ -71,7 +71,7 @@ def convert(trace: Trace) -> ir.Model:
             input_names=trace.inputs,
             output_names=trace.outputs,
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS | {MARK: _mark, input_checks.CHECKED: input_checks.to_onnx},
+            custom_translation_table=TRANSLATIONS | {MARK: _mark, CHECKED: _checked},
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -138,6 +138,18 @@ def _mark(x: Any, name: str) -> Any:
     copy: Any = op.Identity(x)
     copy.producer().metadata_props[LAYER_OUTPUT] = name
     return copy
+
+
+def _checked(x: Any, condition: Any, message: str) -> Any:
+    """ONNX has no assertion, so this reads out of bounds, in a node whose name is the message.
+
+    A runtime that gives 0 for such a read still passes `x` on.
+    """
+    zeros: Any = op.Constant(value_ints=[0])
+    index: Any = op.Cast(op.Not(condition), to=ir.DataType.INT64)
+    zero: Any = op.Gather(zeros, index)
+    zero.producer().name = message
+    return op.Gather(op.Unsqueeze(x, zeros), zero)
 
 
 def _name_layer_outputs(graph: ir.Graph) -> dict[int, str]:

@@ -18,14 +18,13 @@ from qconvert.export.input_checks import to_assertions
 from qconvert.export.layer_outputs import remove_marks
 from qconvert.export.passes.lower import lower
 from qconvert.export.passes.rewrite import Rewriter, rewritten
-from qconvert.export.passes.to_qdq import THROUGH_FLOAT, to_qdq
+from qconvert.export.passes.to_qdq import FLOAT_OPS, to_qdq
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.targets.base import Request, Target, Written
 from qconvert.formats.pt2_archive import LAYER_OUTPUT
 from qconvert.ir import Graph, Value
 from qconvert.model.arrays import Array
 from qconvert.runtime.backends import rounding
-from qconvert.runtime.registry import OPERATORS
 from qconvert.runtime.tensors import QTensor, flat_arrays
 from qconvert.torch_compat import is_metadata_assertion, symbols_in
 
@@ -41,9 +40,9 @@ def average_integers(graph: Graph) -> Graph:
         return x.with_data(rounding.to_integers(function(values, *others), x.qparams, shift=x.zero_point))
 
     def rule(emit: Rewriter, *args: Any) -> Value | None:
-        return None if "scale" in emit.node.args else emit.call(on_integers, OPERATORS[emit.node.op].float_op, *args)
+        return None if "scale" in emit.node.args else emit.call(on_integers, FLOAT_OPS[emit.node.op], *args)
 
-    return rewritten(graph, dict.fromkeys(THROUGH_FLOAT, rule))
+    return rewritten(graph, dict.fromkeys(FLOAT_OPS, rule))
 
 
 def write(request: Request) -> Written:

@@ -12,10 +12,10 @@ from qconvert.export.failures import reraise_own_bug, root_cause
 from qconvert.export.pt2e.notes import notes_on
 from qconvert.export.pt2e.portable import WHILE_TRACING
 from qconvert.export.pt2e.xnnpack import PASSES
-from qconvert.export.runtimes.executorch_runtime import PteFile, quietly, runtime
+from qconvert.export.runtimes.executorch_runtime import PteFile, runtime
 from qconvert.export.targets.base import Request, Target, Written
 from qconvert.formats.files import PRODUCER
-from qconvert.messages import listed
+from qconvert.messages import listed, quietly
 from qconvert.model.arrays import Array
 
 OTHER_FORMAT = "Export as ONNX or .pt2, or export a part without it with --module."

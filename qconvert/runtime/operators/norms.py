@@ -15,21 +15,17 @@ Affine = Tensor | None
 BATCH_NORMS = [f"quantized::batch_norm{rank}" for rank in ("", "1d", "2d", "3d")]
 
 
-@define_by_float_op(
-    *BATCH_NORMS,
-    "aten::quantized_batch_norm",
-    modules={f"BatchNorm{rank}d": "weight bias running_mean running_var eps" for rank in (1, 2, 3)},
-)
+@define_by_float_op(*BATCH_NORMS, "aten::quantized_batch_norm")
 def batch_norm(x: Tensor, weight: Affine, bias: Affine, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
     return functional.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
 
-@define_by_float_op("quantized::layer_norm", modules={"LayerNorm": "normalized_shape weight bias eps"})
+@define_by_float_op("quantized::layer_norm")
 def layer_norm(x: Tensor, shape: list[int], weight: Affine, bias: Affine, eps: float) -> Tensor:
     return functional.layer_norm(x, shape, weight, bias, eps)
 
 
-@define_by_float_op("quantized::group_norm", modules={"GroupNorm": "num_groups weight bias eps"})
+@define_by_float_op("quantized::group_norm")
 def group_norm(x: Tensor, groups: int, weight: Affine, bias: Affine, eps: float) -> Tensor:
     return torch.group_norm(x, groups, weight, bias, eps)
 
