@@ -35,15 +35,15 @@ from qconvert.cli import scan_output
 from qconvert.cli.inspect import show
 from qconvert.engines import ENGINES, choose_engine
 from qconvert.formats import artifact, read
-from qconvert.formats.containers import Storage, ZipContainer, open_container
+from qconvert.formats.checkpoint.flat_entries import flat_other_entries
+from qconvert.formats.checkpoint.prepared import outline
+from qconvert.formats.containers.files import write_safetensors
+from qconvert.formats.containers.pickler import dumps
+from qconvert.formats.containers.records import Global, Record
+from qconvert.formats.containers.torch_files import SavedStorage, ZipContainer, open_container
 from qconvert.formats.description import describe
-from qconvert.formats.files import write_safetensors
-from qconvert.formats.flat_entries import flat_other_entries
 from qconvert.formats.float_checkpoint import read_tensors
-from qconvert.formats.pickler import dumps
 from qconvert.formats.plain import plain_tensors, with_entries
-from qconvert.formats.prepared import outline
-from qconvert.formats.records import Global, Record
 from qconvert.formats.tensor_files import read_values
 from qconvert.migrate import migrate, write_torchscript
 from qconvert.migrate.state_dict import write_checkpoint
@@ -71,13 +71,13 @@ ODD_EXPRESSIONS = [
 # The functions that may turn another exception into a refusal. Each catches around one call that parses the file's
 # bytes, or around one TorchScript builtin.
 CATCHING_CHECKS = {
-    "containers.py": {"zip_errors"},
-    "pt2_container.py": {"parsed"},
-    "records.py": {"unpickle", "load"},
-    "archive.py": {"_source_text"},
-    "artifact.py": {"read", "parsed_header", "_tensor"},
-    "manifest.py": {"_number"},
-    "other_entries.py": {"_parsed"},
+    "containers/torch_files.py": {"zip_errors"},
+    "pt2/container.py": {"parsed"},
+    "containers/records.py": {"unpickle", "load"},
+    "torchscript/archive.py": {"_source_text"},
+    "artifact/__init__.py": {"read", "parsed_header", "_tensor"},
+    "artifact/manifest.py": {"_number"},
+    "checkpoint/other_entries.py": {"_parsed"},
     "checks.py": {"checked_call"},
     "source.py": {"_parse_python", "printed"},
     "interpreter.py": {"_builtin"},
@@ -195,10 +195,10 @@ def mutate_records(source, target, rng):
         found = list(record_places(root[0], partial(root.__setitem__, 0), set()))
         containers = [at for at, (value, _) in enumerate(found) if isinstance(value, tuple | list | dict | Record)]
         value, put = found[at := rng.choice(rng.choice([range(len(found)), containers]))]
-        if isinstance(value, Storage) and rng.random() < 0.5:
+        if isinstance(value, SavedStorage) and rng.random() < 0.5:
             data = value.read().tobytes()
             kind = Global("torch", rng.choice(["BoolStorage", "CharStorage", "QUInt4x2Storage", "ComplexFloatStorage"]))
-            put(Storage(kind, "", "cpu", len(data), lambda: data * 8))
+            put(SavedStorage(kind, "", "cpu", len(data), lambda: data * 8))
         else:
             put(mutated_value(value, [other for other, _ in found[: at + 1]], rng))  # a later one could make a cycle
         for record in [value for value, _ in found if isinstance(value, Record)]:
@@ -359,7 +359,8 @@ def hidden_error(refusal):
     while error := error.__cause__ or error.__context__:
         if not isinstance(error, QconvertError):
             catcher = error.__traceback__.tb_frame.f_code
-            return None if catcher.co_name in CATCHING_CHECKS.get(Path(catcher.co_filename).name, ()) else error
+            allowed = (names for file, names in CATCHING_CHECKS.items() if Path(catcher.co_filename).match(file))
+            return None if catcher.co_name in next(allowed, ()) else error
     return None
 
 

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from qconvert.formats.state_host import StateHost
+from qconvert.formats.torchscript.state_host import StateHost
 from qconvert.script.interpreter import Interpreter
 from qconvert.script.program import Program
 from qconvert.script.values import Instance

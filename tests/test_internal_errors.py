@@ -15,9 +15,9 @@ from scripts import run
 
 from qconvert.errors import BadFile, BadInput, QconvertError
 from qconvert.formats import read
-from qconvert.formats.containers import Storage
-from qconvert.formats.decoder import Decoder
-from qconvert.formats.records import Global, Record, unpickle
+from qconvert.formats.containers.decoder import Decoder
+from qconvert.formats.containers.records import Global, Record, unpickle
+from qconvert.formats.containers.torch_files import SavedStorage
 from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model.arrays import Array
 from qconvert.model.checks import fits
@@ -141,7 +141,7 @@ def test_a_pickle_with_a_wrong_instruction_is_refused(data):
 
 
 def tensor(*args, builder="_rebuild_tensor_v2", kind="FloatStorage"):
-    return Global("torch._utils", builder)(Storage(Global("torch", kind), "0", "cpu", 4, lambda: bytes(16)), *args)
+    return Global("torch._utils", builder)(SavedStorage(Global("torch", kind), "0", "cpu", 4, lambda: bytes(16)), *args)
 
 
 def quantized(*parameters):

@@ -12,7 +12,7 @@ import click
 from qconvert.cli import terminal
 from qconvert.cli.failures import InternalError, as_qconvert_error
 from qconvert.errors import BadFile, CheckFailed, QconvertError, about
-from qconvert.formats.pt2_model import holds_model
+from qconvert.formats.pt2.model import holds_model
 from qconvert.formats.suffixes import PYTORCH_SUFFIXES
 from qconvert.messages import counted, listed
 

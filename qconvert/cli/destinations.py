@@ -12,7 +12,7 @@ import click
 from qconvert.cli import batch
 from qconvert.errors import QconvertError
 from qconvert.formats.artifact import METADATA_KEY
-from qconvert.formats.files import head, is_safetensors, reading, replacing
+from qconvert.formats.containers.files import head, is_safetensors, reading, replacing
 
 
 @dataclass

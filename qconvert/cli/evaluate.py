@@ -12,7 +12,7 @@ from qconvert.cli import evaluate_output, options, terminal
 from qconvert.cli.evaluate_output import Evaluation
 from qconvert.engines import ENGINES
 from qconvert.errors import CheckFailed, Unsupported, about
-from qconvert.formats.files import is_same_file
+from qconvert.formats.containers.files import is_same_file
 
 if TYPE_CHECKING:
     from qconvert.evaluate.runners import Runner

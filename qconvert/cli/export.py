@@ -13,7 +13,7 @@ import click
 from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, in_folder
 from qconvert.errors import BadInput, QconvertWarning
-from qconvert.formats.files import is_same_file, reading
+from qconvert.formats.containers.files import is_same_file, reading
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 from qconvert.messages import counted
 

@@ -9,12 +9,12 @@ from click.core import ParameterSource
 
 from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, destinations
-from qconvert.formats.files import is_same_file
-from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
+from qconvert.formats.containers.files import is_same_file
+from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
 from qconvert.messages import counted
 
 if TYPE_CHECKING:
-    from qconvert.migrate import Report
+    from qconvert.migrate import MigrationReport
 
 conv_version_option = click.option(
     "--conv-version",
@@ -60,7 +60,7 @@ def migrate(
     return batch.finish(outcomes, "up to date" if check else "migrated", stale)
 
 
-def migrate_file(file: Path, destination: Destination | None, conv_version: int) -> "Report":
+def migrate_file(file: Path, destination: Destination | None, conv_version: int) -> "MigrationReport":
     from qconvert.migrate import migrate
 
     if destination is None or is_same_file(file, destination.path):
@@ -76,7 +76,7 @@ def migrate_file(file: Path, destination: Destination | None, conv_version: int)
     return report
 
 
-def show_report(report: "Report", with_losses: bool = True) -> None:
+def show_report(report: "MigrationReport", with_losses: bool = True) -> None:
     for rule, count in (+report.changes).items():
         terminal.say(f"{count:6,}  {rule}")
     for what in report.not_kept if with_losses else ():
@@ -88,12 +88,12 @@ def show_report(report: "Report", with_losses: bool = True) -> None:
         terminal.say("  --conv-version changed nothing: the file holds no packed convolution object")
 
 
-def _as_json(file: Path, output: Path | None, report: "Report") -> dict[str, Any]:
+def _as_json(file: Path, output: Path | None, report: "MigrationReport") -> dict[str, Any]:
     described = {name: value for name, value in vars(report).items() if name != "lost"}
     return {"file": str(file), "output": output and str(output), "stale": report.is_stale} | described
 
 
-def _headline(file: Path, output: Path | None, report: "Report") -> str:
+def _headline(file: Path, output: Path | None, report: "MigrationReport") -> str:
     if output is None:
         return f"{file}: {'stale' if report.is_stale else 'up to date'}"
     replaced = counted(report.changes.total(), "old form")

@@ -18,7 +18,7 @@ from qconvert.engines import ENGINES
 from qconvert.engines.releases import DEFAULT_RELEASE, release_of
 from qconvert.errors import BadFile, QconvertError
 from qconvert.formats import read
-from qconvert.formats.files import is_same_file
+from qconvert.formats.containers.files import is_same_file
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 # The reader checks that a file exists, so that a missing file exits as bad input (3), not as wrong usage (2).

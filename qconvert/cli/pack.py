@@ -10,8 +10,8 @@ from qconvert.cli.destinations import Destination, destinations, is_artifact
 from qconvert.engines import choose_engine
 from qconvert.errors import BadFile, QconvertError, about
 from qconvert.formats import artifact, read
-from qconvert.formats.files import is_same_file
-from qconvert.formats.prepared import outline
+from qconvert.formats.checkpoint.prepared import outline
+from qconvert.formats.containers.files import is_same_file
 from qconvert.formats.reader import collector_paused
 from qconvert.messages import counted
 from qconvert.model import Model

@@ -8,13 +8,13 @@ from qconvert.cli.migrate import conv_version_option, show_report
 from qconvert.cli.pack import read_converted
 from qconvert.errors import about
 from qconvert.formats import read
-from qconvert.formats.files import write_safetensors
-from qconvert.formats.flat_entries import FlatEntries, flat_other_entries
+from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_other_entries
+from qconvert.formats.checkpoint.folded_norms import has_folded_norms
+from qconvert.formats.containers.files import write_safetensors
 from qconvert.formats.float_checkpoint import read_tensors
-from qconvert.formats.folded_norms import has_folded_norms
 from qconvert.formats.plain import plain_tensors, with_entries
 from qconvert.messages import counted
-from qconvert.migrate import Report, write_torchscript
+from qconvert.migrate import MigrationReport, write_torchscript
 from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model import Model
 from qconvert.model.arrays import Array
@@ -88,7 +88,7 @@ def _write_tensors(tensors: dict[str, Array], others: FlatEntries, output: Path,
     write_safetensors(tensors, output, others.metadata)
     values = f", and {counted(len(others.values), 'plain value')} in its metadata" * bool(others.values)
     terminal.say(f"{output}: {counted(len(tensors), 'tensor')}{values}")
-    show_report(Report())
+    show_report(MigrationReport())
 
 
 def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int) -> None:

@@ -26,7 +26,7 @@ from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.targets.base import Request, Target
 from qconvert.export.tracing import trace
-from qconvert.formats.files import replacing
+from qconvert.formats.containers.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
 from qconvert.messages import quietly
 from qconvert.model import RecurrentCell

@@ -14,9 +14,9 @@ from qconvert.errors import QconvertError, Unsupported
 from qconvert.export.runtimes.calls import first_state, open_exported, state_path
 from qconvert.export.state.search import are_equal
 from qconvert.export.targets import SUFFIXES
-from qconvert.formats.files import PRODUCER, head, is_same_file, reading
-from qconvert.formats.pt2_container import Pt2Container, is_pt2
-from qconvert.formats.pt2_model import is_own_export
+from qconvert.formats.containers.files import PRODUCER, head, is_same_file, reading
+from qconvert.formats.pt2.container import Pt2Container, is_pt2
+from qconvert.formats.pt2.model import is_own_export
 from qconvert.formats.tensor_files import read_values
 
 ONNX_PRODUCER = re.compile(rb"\x08.\x12\x08" + PRODUCER, re.DOTALL)  # its first two fields: IR version and producer

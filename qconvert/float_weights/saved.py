@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from qconvert.formats.pickled_graph import without_own_program
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.rules import ModuleInfo

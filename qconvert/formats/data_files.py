@@ -15,8 +15,15 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.formats import tensor_files
-from qconvert.formats.containers import ZipContainer, check_inflated, member_errors, open_member, parse_zip, read_member
-from qconvert.formats.files import head, is_safetensors, reading
+from qconvert.formats.containers.files import head, is_safetensors, reading
+from qconvert.formats.containers.torch_files import (
+    ZipContainer,
+    check_inflated,
+    member_errors,
+    open_member,
+    parse_zip,
+    read_member,
+)
 from qconvert.formats.tensor_files import array_in, npy_header
 from qconvert.model.arrays import Array, require
 

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from qconvert.engines import ENGINES, unsupported_layers
-from qconvert.formats.manifest import described_input
-from qconvert.formats.prepared import outline
+from qconvert.formats.artifact.manifest import described_input
+from qconvert.formats.checkpoint.prepared import outline
 from qconvert.model import Convolution, HalfLinear, Layer, Model, TorchaoLinear
 from qconvert.model.catalog import unsupported_operators
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from qconvert.errors import Unsupported
 from qconvert.formats import artifact
-from qconvert.formats.checkpoint import is_quantized, models_by_key
-from qconvert.formats.containers import Container, open_container
-from qconvert.formats.decoder import Decoder
-from qconvert.formats.files import is_safetensors, reading
-from qconvert.formats.flat_entries import FlatEntries, flat_entries, flat_other_entries
-from qconvert.formats.other_entries import restored
-from qconvert.formats.package import Package, is_package
-from qconvert.formats.pickled_module import flatten_module, module_state
-from qconvert.formats.pt2_container import is_pt2
-from qconvert.formats.records import ORDERED_DICT
-from qconvert.formats.state_dict import decoded_entries, named_entries
+from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_entries, flat_other_entries
+from qconvert.formats.checkpoint.other_entries import restored
+from qconvert.formats.checkpoint.pickled_module import flatten_module, module_state
+from qconvert.formats.checkpoint.search import is_quantized, models_by_key
+from qconvert.formats.checkpoint.state_dict import decoded_entries, named_entries
+from qconvert.formats.containers.decoder import Decoder
+from qconvert.formats.containers.files import is_safetensors, reading
+from qconvert.formats.containers.package import Package, is_package
+from qconvert.formats.containers.records import ORDERED_DICT
+from qconvert.formats.containers.torch_files import Container, open_container
+from qconvert.formats.pt2.container import is_pt2
 from qconvert.formats.tensor_files import read_values
 from qconvert.messages import listed
 from qconvert.model import Model

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.formats.activation_scales import with_activation_scales
-from qconvert.formats.files import tensor_name
-from qconvert.formats.flat_entries import FlatEntries
-from qconvert.formats.pickled_module import OUTPUT_TYPES
+from qconvert.formats.checkpoint.flat_entries import FlatEntries
+from qconvert.formats.checkpoint.pickled_module import OUTPUT_TYPES
+from qconvert.formats.containers.files import tensor_name
+from qconvert.formats.torchscript.activation_scales import with_activation_scales
 from qconvert.model import Model, Origin, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join

@@ -14,14 +14,14 @@ from typing import IO
 from qconvert.errors import Unsupported, about
 from qconvert.folding import folded_program
 from qconvert.formats import artifact
-from qconvert.formats.archive import read_archive
-from qconvert.formats.checkpoint import read_checkpoint
-from qconvert.formats.containers import Container, StreamContainer, ZipContainer, open_container
-from qconvert.formats.files import is_safetensors, name_of, reading, remaining_bytes
-from qconvert.formats.other_entries import Checkpoint, kept_entries
-from qconvert.formats.package import Package, drop_others_constants, is_package
-from qconvert.formats.pt2_container import Pt2Container, is_pt2
-from qconvert.formats.pt2_model import read_model
+from qconvert.formats.checkpoint.other_entries import Checkpoint, kept_entries
+from qconvert.formats.checkpoint.search import read_checkpoint
+from qconvert.formats.containers.files import is_safetensors, name_of, reading, remaining_bytes
+from qconvert.formats.containers.package import Package, drop_others_constants, is_package
+from qconvert.formats.containers.torch_files import Container, StreamContainer, ZipContainer, open_container
+from qconvert.formats.pt2.container import Pt2Container, is_pt2
+from qconvert.formats.pt2.model import read_model
+from qconvert.formats.torchscript.archive import read_archive
 from qconvert.model import Model
 
 # Large, because the hashing thread must reacquire the GIL after each chunk.

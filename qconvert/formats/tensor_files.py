@@ -15,11 +15,18 @@ from typing import IO, Any
 import numpy as np
 
 from qconvert.errors import BadFile, Unsupported, about, summary
-from qconvert.formats.containers import STREAM_START, Container, open_container, open_zip, read_member
-from qconvert.formats.decoder import Decoder, ForeignObject
-from qconvert.formats.files import SAFETENSORS_DTYPES, head, is_safetensors, reading, replacing, write_safetensors
-from qconvert.formats.numpy_records import numpy_value
-from qconvert.formats.records import Record
+from qconvert.formats.containers.decoder import Decoder, ForeignObject
+from qconvert.formats.containers.files import (
+    SAFETENSORS_DTYPES,
+    head,
+    is_safetensors,
+    reading,
+    replacing,
+    write_safetensors,
+)
+from qconvert.formats.containers.numpy_records import numpy_value
+from qconvert.formats.containers.records import Record
+from qconvert.formats.containers.torch_files import STREAM_START, Container, open_container, open_zip, read_member
 from qconvert.model.arrays import Array, named_dtype, require
 
 OUTPUT_SUFFIXES = (".npz", ".npy", ".safetensors")

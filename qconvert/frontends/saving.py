@@ -9,7 +9,7 @@ from torch import nn
 from qconvert.engines import Engine
 from qconvert.errors import BadInput, about
 from qconvert.formats import artifact
-from qconvert.formats.files import is_same_file
+from qconvert.formats.containers.files import is_same_file
 from qconvert.frontends.eager.contents import CONTENTS
 from qconvert.frontends.torchscript_module import LoadedModule
 from qconvert.model import Model

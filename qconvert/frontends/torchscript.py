@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from qconvert.errors import BadInput, QconvertError, Unsupported, about
-from qconvert.formats.state_host import StateHost
+from qconvert.formats.torchscript.state_host import StateHost
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree
 from qconvert.frontends.watched_tensor import watched
 from qconvert.model import Layer, Model, RecurrentCell

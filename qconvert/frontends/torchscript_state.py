@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.formats.pickled_module import output_array
-from qconvert.formats.state_dict import PACKED_LINEAR, Entries, current_versions
+from qconvert.formats.checkpoint.pickled_module import output_array
+from qconvert.formats.checkpoint.state_dict import PACKED_LINEAR, Entries, current_versions
 from qconvert.frontends.torchscript import ScriptSource
 from qconvert.frontends.torchscript_calls import UNUSED, LiteralQParams, literal_qparams
 from qconvert.frontends.torchscript_tree import Inlined, ModuleTree

@@ -8,24 +8,24 @@ from pathlib import Path
 from qconvert.engines import ENGINES
 from qconvert.errors import Unsupported, about
 from qconvert.formats import artifact
-from qconvert.formats.containers import StreamContainer, ZipContainer, ZipMembers, open_container
-from qconvert.formats.files import is_safetensors, is_same_file, reading
-from qconvert.formats.package import is_package
-from qconvert.formats.pt2_container import Pt2Container, is_pt2
+from qconvert.formats.containers.files import is_safetensors, is_same_file, reading
+from qconvert.formats.containers.package import is_package
+from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
+from qconvert.formats.containers.torch_files import StreamContainer, ZipContainer, ZipMembers, open_container
+from qconvert.formats.containers.zip_writer import ZipContents, write_zip
+from qconvert.formats.pt2.container import Pt2Container, is_pt2
 from qconvert.formats.reader import collector_paused
-from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
-from qconvert.formats.zip_writer import ZipContents, write_zip
 from qconvert.migrate import leftovers
 from qconvert.migrate.archive import migrate_archive, new_archive
 from qconvert.migrate.checkpoint import migrate_checkpoint
 from qconvert.migrate.pt2 import migrate_pt2
-from qconvert.migrate.report import Report
+from qconvert.migrate.report import MigrationReport
 from qconvert.model import Model
 
-__all__ = ["Report", "migrate", "write_torchscript"]
+__all__ = ["MigrationReport", "migrate", "write_torchscript"]
 
 
-def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
+def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTION_VERSION) -> MigrationReport:
     """Rewrite a file in the current version of its format. Without an `output`, only report what would change.
 
     When `output` is `path`, an up-to-date file is left alone, and a file that would lose something is refused.
@@ -36,7 +36,7 @@ def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTI
             model = artifact.read(path)
             if output and not is_in_place:
                 artifact.write(model, ENGINES[str(model.engine)].like(model.like_torch), output)
-            return Report()
+            return MigrationReport()
         contents, report = _migrated(file, conv_version)
         if is_in_place and not report.is_stale:
             return replace(report, not_kept=[], lost=[])
@@ -50,7 +50,7 @@ def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTI
     return report
 
 
-def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, Report]:
+def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, MigrationReport]:
     if is_package(file):
         raise Unsupported(
             "it is a torch.package, which qconvert does not rewrite",
@@ -73,7 +73,7 @@ def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, Rep
     return contents, report
 
 
-def write_torchscript(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
+def write_torchscript(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> MigrationReport:
     """Write an archive for `torch.jit.load`. This modifies `model.program` in place."""
     with about(file=model.path):
         if model.program is None:

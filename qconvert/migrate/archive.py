@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.formats.archive import read_archive
-from qconvert.formats.containers import Storage, ZipContainer
-from qconvert.formats.encoder import Encoder
-from qconvert.formats.pickler import dumps
-from qconvert.formats.records import Global, Record
-from qconvert.formats.state_host import StateHost
-from qconvert.formats.zip_writer import USUAL_VERSION, ZipContents
+from qconvert.formats.containers.encoder import Encoder
+from qconvert.formats.containers.pickler import dumps
+from qconvert.formats.containers.records import Global, Record
+from qconvert.formats.containers.torch_files import SavedStorage, ZipContainer
+from qconvert.formats.containers.zip_writer import USUAL_VERSION, ZipContents
+from qconvert.formats.torchscript.archive import read_archive
+from qconvert.formats.torchscript.state_host import StateHost
 from qconvert.migrate.module_states import module_states
 from qconvert.migrate.repairs import repair
-from qconvert.migrate.report import Report
+from qconvert.migrate.report import MigrationReport
 from qconvert.model import Model, QuantizedArray
 from qconvert.model.arrays import require
 from qconvert.model.packing import packed_class
@@ -31,7 +31,7 @@ LIST_BUILDERS = {"int": "intlist", "float": "doublelist", "bool": "boollist", "T
 PLAIN_TYPES = {bool: "bool", int: "int", float: "float", complex: "complex", str: "str", Device: "Device"}
 
 
-def migrate_archive(container: ZipContainer, conv_version: int) -> tuple[ZipContents, Report]:
+def migrate_archive(container: ZipContainer, conv_version: int) -> tuple[ZipContents, MigrationReport]:
     model, decoder = read_archive(container)
     tensors = [(record, value) for record, value in decoder.decoded.items() if isinstance(value, np.ndarray)]
     contents, report = new_archive(model, conv_version, tensors)
@@ -47,9 +47,9 @@ def migrate_archive(container: ZipContainer, conv_version: int) -> tuple[ZipCont
 
 def new_archive(
     model: Model, conv_version: int, originals: Iterable[tuple[Record, Any]] = ()
-) -> tuple[ZipContents, Report]:
+) -> tuple[ZipContents, MigrationReport]:
     assert model.program
-    program, report = model.program, Report(repair(model), notes=[NO_LOADER])
+    program, report = model.program, MigrationReport(repair(model), notes=[NO_LOADER])
     encoder = _ArchiveEncoder(program, module_states(model, report), conv_version, originals)
     constants = tuple(encoder.typed(value, None, f"CONSTANTS.c{index}") for index, value in enumerate(model.constants))
     pickles = {
@@ -120,12 +120,12 @@ class _ArchiveEncoder(Encoder):
     def typed_list(self, item_type: str, items: Iterable[Any]) -> Any:
         return _list(super().typed_list(item_type, items), item_type)
 
-    def storage(self, kind: str, array: QuantizedArray) -> Storage:
+    def storage(self, kind: str, array: QuantizedArray) -> SavedStorage:
         """Pad a 4-bit or 2-bit storage to one byte per value, which torch's loader requires but never reads."""
         storage, size = super().storage(kind, array), prod(array.shape)
         if array.bits == 8:
             return storage
-        return Storage(storage.kind, "", "cpu", size, lambda: bytes(storage.load()).ljust(size, b"\0"))
+        return SavedStorage(storage.kind, "", "cpu", size, lambda: bytes(storage.load()).ljust(size, b"\0"))
 
 
 def _class(name: str) -> Global:

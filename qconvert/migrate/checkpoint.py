@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from qconvert.formats import states
-from qconvert.formats.checkpoint import quantized_models
-from qconvert.formats.containers import Container, StreamContainer
-from qconvert.formats.decoder import SCRIPT_OBJECTS, Decoder
-from qconvert.formats.encoder import SCRIPT_OBJECT, Encoder
-from qconvert.formats.pickled_module import CONVOLUTION_STATE_LENGTH, flatten_module, module_state
-from qconvert.formats.pickler import dumps
-from qconvert.formats.records import ORDERED_DICT, Global, Record
-from qconvert.formats.zip_writer import ZipContents
-from qconvert.migrate.report import Report
+from qconvert.formats.checkpoint.pickled_module import CONVOLUTION_STATE_LENGTH, flatten_module, module_state
+from qconvert.formats.checkpoint.search import quantized_models
+from qconvert.formats.containers import states
+from qconvert.formats.containers.decoder import SCRIPT_OBJECTS, Decoder
+from qconvert.formats.containers.encoder import SCRIPT_OBJECT, Encoder
+from qconvert.formats.containers.pickler import dumps
+from qconvert.formats.containers.records import ORDERED_DICT, Global, Record
+from qconvert.formats.containers.torch_files import Container, StreamContainer
+from qconvert.formats.containers.zip_writer import ZipContents
+from qconvert.migrate.report import MigrationReport
 from qconvert.migrate.state_dict import migrated_state_dict
 from qconvert.model import Model, Origin
 from qconvert.model.arrays import require
@@ -24,7 +24,7 @@ from qconvert.script.values import Instance
 MODULE_DICTS = ("_parameters", "_buffers", "_backward_hooks", "_forward_hooks", "_forward_pre_hooks", "_modules")
 
 
-def migrate_checkpoint(container: Container, conv_version: int) -> tuple[ZipContents, Report]:
+def migrate_checkpoint(container: Container, conv_version: int) -> tuple[ZipContents, MigrationReport]:
     saved, rewriter = container.unpickle(), _RecordRewriter(conv_version)
     report, decoder = rewriter.report, rewriter.decoder
     for model in quantized_models(saved).values():
@@ -42,7 +42,7 @@ def migrate_checkpoint(container: Container, conv_version: int) -> tuple[ZipCont
 
 class _RecordRewriter:
     def __init__(self, conv_version: int) -> None:
-        self.report, self.decoder, self.encoder = Report(), Decoder(), Encoder(conv_version)
+        self.report, self.decoder, self.encoder = MigrationReport(), Decoder(), Encoder(conv_version)
         self.state_dicts: dict[int, Record] = {}
 
     def rewrite(self, value: Any) -> Any:

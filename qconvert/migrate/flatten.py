@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import Unsupported
-from qconvert.formats.pickled_module import CLASSES_WITHOUT_STATE, OUTPUT_TYPES, output_array, reduces_range
-from qconvert.formats.state_dict import LINEAR_VERSION, PACKED_LINEAR, REDUCE_RANGE_VERSION, Entries, current_versions
+from qconvert.formats.checkpoint.pickled_module import CLASSES_WITHOUT_STATE, OUTPUT_TYPES, output_array, reduces_range
+from qconvert.formats.checkpoint.state_dict import (
+    LINEAR_VERSION,
+    PACKED_LINEAR,
+    REDUCE_RANGE_VERSION,
+    Entries,
+    current_versions,
+)
 from qconvert.messages import listed
 from qconvert.migrate.folded import is_folded
 from qconvert.model import Convolution, HalfLinear, Layer, Linear, Model, Origin, RecurrentCell

@@ -2,11 +2,11 @@
 
 import re
 
-from qconvert.formats.containers import StreamContainer, ZipContainer, ZipMembers
-from qconvert.formats.pt2_container import Pt2Container
-from qconvert.formats.zip_writer import ZipContents
+from qconvert.formats.containers.torch_files import StreamContainer, ZipContainer, ZipMembers
+from qconvert.formats.containers.zip_writer import ZipContents
+from qconvert.formats.pt2.container import Pt2Container
 from qconvert.messages import listed
-from qconvert.migrate.report import Report
+from qconvert.migrate.report import MigrationReport
 
 # The members that are written anew, and torch's own notes on how it laid out the old file.
 REWRITTEN = re.compile(
@@ -18,7 +18,7 @@ BYTECODE = "the mobile bytecode: for the lite interpreter, load the result and s
 DEBUG_RECORDS = "the debug records of the code that was rewritten, which show the original Python in error messages"
 
 
-def check_top_folder(container: ZipMembers, report: Report) -> None:
+def check_top_folder(container: ZipMembers, report: MigrationReport) -> None:
     inside = {member.filename for member in container.members.values()}
     if outside := [name for name in container.names if name not in inside]:
         report.lose(f"what lies outside the model's folder in the zip file: {listed(outside, 5)}")
@@ -26,7 +26,7 @@ def check_top_folder(container: ZipMembers, report: Report) -> None:
         report.changes["zip file that torch does not open"] += bool(container.zip_fault())
 
 
-def copy_other_members(container: ZipContainer, contents: ZipContents, report: Report) -> None:
+def copy_other_members(container: ZipContainer, contents: ZipContents, report: MigrationReport) -> None:
     """Copies members such as a trace's example inputs, or a file that someone added."""
     for name in sorted(container.members):
         if REWRITTEN.fullmatch(name) or name in contents.members:
@@ -41,7 +41,7 @@ def copy_other_members(container: ZipContainer, contents: ZipContents, report: R
             contents.members[name] = container.read(name)
 
 
-def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContents, report: Report) -> None:
+def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContents, report: MigrationReport) -> None:
     """Debug records hold offsets in a source file, so they fit only the same text. Empty sources are not written."""
     source = name.removesuffix(".debug_pkl")
     if source not in contents.members or source not in container.members:
@@ -52,7 +52,7 @@ def _copy_debug_records(name: str, container: ZipContainer, contents: ZipContent
         report.leave_out(DEBUG_RECORDS)
 
 
-def check_stream(container: StreamContainer, report: Report) -> None:
+def check_stream(container: StreamContainer, report: MigrationReport) -> None:
     """Reports what a pickle stream would lose. The container must have been unpickled."""
     if container.unread_bytes:
         report.lose(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadFile, BadInput, Unsupported
-from qconvert.formats.state_host import StateHost
-from qconvert.migrate.report import Report
+from qconvert.formats.torchscript.state_host import StateHost
+from qconvert.migrate.report import MigrationReport
 from qconvert.model import Model
 from qconvert.script.interpreter import Interpreter
 from qconvert.script.program import ScriptClass
@@ -17,7 +17,7 @@ from qconvert.script.values import Instance
 STATE_METHODS = ("__getstate__", "__setstate__")
 
 
-def module_states(model: Model, report: Report) -> dict[Instance, Any]:
+def module_states(model: Model, report: MigrationReport) -> dict[Instance, Any]:
     """Returns each module's state. If a round trip fails, the class loses both methods and saves its attributes."""
     assert model.program
     program, states = model.program, {}

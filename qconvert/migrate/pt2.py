@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qconvert.errors import BadFile, Unsupported
-from qconvert.formats.containers import VERSION_MEMBERS, Storage
-from qconvert.formats.pt2_archive import NEWEST_SCHEMA, check_schema
-from qconvert.formats.pt2_container import (
+from qconvert.formats.containers.records import Record
+from qconvert.formats.containers.torch_files import VERSION_MEMBERS, SavedStorage
+from qconvert.formats.containers.zip_writer import ZipContents
+from qconvert.formats.pt2.container import (
     DTYPES,
     FOLDERS,
     FORMAT,
@@ -20,10 +21,9 @@ from qconvert.formats.pt2_container import (
     Pt2Container,
     config_of,
 )
-from qconvert.formats.pt2_higher_order import in_todays_form, old_nodes
-from qconvert.formats.records import Record
-from qconvert.formats.zip_writer import ZipContents
-from qconvert.migrate.report import Report
+from qconvert.formats.pt2.higher_order import in_todays_form, old_nodes
+from qconvert.formats.pt2.program import NEWEST_SCHEMA, check_schema
+from qconvert.migrate.report import MigrationReport
 from qconvert.model.arrays import Array, contiguous_strides
 from qconvert.model.checks import entry
 
@@ -33,8 +33,8 @@ REWRITTEN = ("byteorder", *VERSION_MEMBERS)  # the zip writer makes these anew
 NEEDS_IMPORT = "torch loads its quantized_decomposed operators only after `import torchao.quantization.pt2e`."
 
 
-def migrate_pt2(container: Pt2Container) -> tuple[ZipContents, Report]:
-    report, schema = Report(), container.schema
+def migrate_pt2(container: Pt2Container) -> tuple[ZipContents, MigrationReport]:
+    report, schema = MigrationReport(), container.schema
     check_schema(schema)
     pickled = [folder for folder in FOLDERS if container.is_pickled(folder)]
     replaced = {*REWRITTEN, *(f"data/{folder}/model.pt" for folder in pickled)}
@@ -95,7 +95,7 @@ def _raw_tensors(container: Pt2Container, folder: str) -> dict[str, bytes]:
 def _layout(saved: Any, array: Array) -> _Layout:
     tensor = saved.args[0] if isinstance(saved, Record) and "_rebuild_parameter" in saved.name else saved
     match tensor:
-        case Record(args=(Storage() as storage, offset, _, strides, *_)):
+        case Record(args=(SavedStorage() as storage, offset, _, strides, *_)):
             if np.may_share_memory(array, storage.data):  # unless it is empty, or marked as negated or conjugated
                 return _Layout(storage.data, offset, strides, storage.location)
             return _Layout(array, 0, contiguous_strides(array.shape), storage.location)

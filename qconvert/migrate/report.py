@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from qconvert.formats import states
-from qconvert.formats.containers import Storage
-from qconvert.formats.decoder import Decoder
+from qconvert.formats.containers import states
+from qconvert.formats.containers.decoder import Decoder
+from qconvert.formats.containers.torch_files import SavedStorage
 from qconvert.messages import listed
 
 
 @dataclass
-class Report:
+class MigrationReport:
     changes: Counter[str] = field(default_factory=Counter)  # how often each rule applied
     not_kept: list[str] = field(default_factory=list)
     convolution_states: int = 0  # packed convolution objects written; only these are affected by --conv-version
@@ -33,7 +33,7 @@ class Report:
         if what not in self.lost:
             self.lost.append(what)
 
-    def note_devices(self, storages: Iterable[Storage]) -> None:
+    def note_devices(self, storages: Iterable[SavedStorage]) -> None:
         """Report tensors that move to the CPU. All are saved for the CPU, so that any machine can load the file."""
         if devices := sorted({storage.location for storage in storages} - {"cpu"}):
             self.lose(f"the device of the tensors on {listed(devices)}: they now load on the CPU")

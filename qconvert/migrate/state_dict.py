@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.errors import Unsupported, about
-from qconvert.formats.decoder import Decoder
-from qconvert.formats.encoder import Encoder
-from qconvert.formats.other_entries import restored
-from qconvert.formats.pickled_graph import without_own_program
-from qconvert.formats.pickler import dumps
-from qconvert.formats.records import ORDERED_DICT, Global, Record, mapping
-from qconvert.formats.state_dict import (
+from qconvert.formats.checkpoint.other_entries import restored
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
+from qconvert.formats.checkpoint.state_dict import (
     PACKED_LINEAR,
     Entries,
     decoded_entries,
@@ -21,10 +17,14 @@ from qconvert.formats.state_dict import (
     named_entries,
     saved_metadata,
 )
-from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
-from qconvert.formats.zip_writer import ZipContents, write_zip
+from qconvert.formats.containers.decoder import Decoder
+from qconvert.formats.containers.encoder import Encoder
+from qconvert.formats.containers.pickler import dumps
+from qconvert.formats.containers.records import ORDERED_DICT, Global, Record, mapping
+from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
+from qconvert.formats.containers.zip_writer import ZipContents, write_zip
 from qconvert.migrate.flatten import flatten_program
-from qconvert.migrate.report import Report
+from qconvert.migrate.report import MigrationReport
 from qconvert.model import Convolution, Embedding, HalfLinear, Linear, Model, Origin, SparseLinear, TorchaoLinear
 from qconvert.model.tree import join, layer_name
 from qconvert.script.source import operator_name
@@ -34,7 +34,7 @@ BAG_LOOKUP = re.compile(r"quantized::embedding_bag_(byte|4bit)")  # its ninth ar
 TABLE_DTYPES = {8: "quint8", 4: "quint4x2", 2: "quint2x4"}
 
 
-def write_checkpoint(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> Report:
+def write_checkpoint(model: Model, output: Path, conv_version: int = USUAL_CONVOLUTION_VERSION) -> MigrationReport:
     """Write a state dict for `torch.load` and `load_state_dict`, within the model's checkpoint if it has one."""
     model.require_converted()
     with about(file=model.path):
@@ -63,7 +63,7 @@ def _ignores_last_offset(model: Model) -> bool:
     return not any(flag is True for flag in traced + scripted)
 
 
-def new_state_dict(model: Model, conv_version: int) -> tuple[Record, Report]:
+def new_state_dict(model: Model, conv_version: int) -> tuple[Record, MigrationReport]:
     """Encode a model that has no TorchScript program as a state dict."""
     encoder, prefix, unsaved = Encoder(conv_version), model.origin.prefix, set(model.origin.unsaved)
     entries = {
@@ -74,10 +74,10 @@ def new_state_dict(model: Model, conv_version: int) -> tuple[Record, Report]:
     }
     metadata = {join(prefix[:-1], name): {"version": version} for name, version in model.versions.items()}
     saved = Record(ORDERED_DICT, (), entries=entries, state={"_metadata": Record(ORDERED_DICT, (), entries=metadata)})
-    return saved, Report(convolution_states=encoder.convolutions)
+    return saved, MigrationReport(convolution_states=encoder.convolutions)
 
 
-def migrated_state_dict(saved: Any, decoder: Decoder, conv_version: int, report: Report) -> Record:
+def migrated_state_dict(saved: Any, decoder: Decoder, conv_version: int, report: MigrationReport) -> Record:
     """Update the layers' keys and `_metadata` in a saved state dict. Every other entry is kept as it was read."""
     records, metadata = named_entries(saved), saved_metadata(saved)
     values = dict.fromkeys(records) | decoded_entries(saved, decoder)  # an unknown object keeps its place, as None

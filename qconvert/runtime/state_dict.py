@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.formats.encoder import Encoder
-from qconvert.formats.records import Global
-from qconvert.formats.state_dict import INPUT_QUANTIZER
-from qconvert.formats.states import USUAL_CONVOLUTION_VERSION
+from qconvert.formats.checkpoint.state_dict import INPUT_QUANTIZER
+from qconvert.formats.containers.encoder import Encoder
+from qconvert.formats.containers.records import Global
+from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
 from qconvert.migrate.state_dict import TABLE_DTYPES, state_dict_entries
 from qconvert.model import QuantizedArray, TorchaoLinear
 from qconvert.model.tree import join

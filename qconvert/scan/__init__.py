@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from qconvert.errors import QconvertError
-from qconvert.formats.containers import STREAM_START, StreamContainer
-from qconvert.formats.files import head, reading
+from qconvert.formats.containers.files import head, reading
+from qconvert.formats.containers.torch_files import STREAM_START, StreamContainer
 from qconvert.formats.reader import collector_paused
 from qconvert.scan.checkpoints import examine_checkpoint
 from qconvert.scan.findings import Finding, NoModel, is_named_as_model, unreadable

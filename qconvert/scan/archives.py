@@ -14,9 +14,9 @@ from typing import IO, Any
 
 from qconvert import limits
 from qconvert.errors import BadFile
-from qconvert.formats import wrong_format
-from qconvert.formats.containers import STREAM_START, ZIP_ERRORS, open_member
-from qconvert.formats.files import head
+from qconvert.formats.containers import wrong_format
+from qconvert.formats.containers.files import head
+from qconvert.formats.containers.torch_files import STREAM_START, ZIP_ERRORS, open_member
 from qconvert.scan import commands
 from qconvert.scan.commands import Command
 from qconvert.scan.findings import Examiner, Finding, NoModel, is_named_as_model, unread, unreadable

@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadFile, QconvertError, Unsupported
-from qconvert.formats import torchao
-from qconvert.formats.checkpoint import is_fake_quantized, is_quantized, is_saved_weight, models_by_key, parameters
-from qconvert.formats.containers import Container, Storage, StreamContainer, ZipContainer
-from qconvert.formats.decoder import Decoder
+from qconvert.formats.checkpoint.pickled_module import PICKLED_MODULE, module_state
+from qconvert.formats.checkpoint.search import (
+    is_fake_quantized,
+    is_quantized,
+    is_saved_weight,
+    models_by_key,
+    parameters,
+)
+from qconvert.formats.containers import torchao
+from qconvert.formats.containers.decoder import Decoder
+from qconvert.formats.containers.package import Package
+from qconvert.formats.containers.records import Global, Record, mapping
+from qconvert.formats.containers.torch_files import Container, SavedStorage, StreamContainer, ZipContainer
 from qconvert.formats.float_checkpoint import is_model
-from qconvert.formats.package import Package
-from qconvert.formats.pickled_module import PICKLED_MODULE, module_state
-from qconvert.formats.records import Global, Record, mapping
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import fits
 from qconvert.scan import weights_only
@@ -76,7 +82,7 @@ def _is_data(saved: Any) -> bool:
     """Whether the file looks like a model's input or output: a tensor, or a sequence that holds no parameters."""
     if isinstance(saved, list | tuple):
         return not any(isinstance(item, Record) and "_rebuild_parameter" in item.name for item in saved)
-    return isinstance(saved, Storage) or is_saved_weight(saved)
+    return isinstance(saved, SavedStorage) or is_saved_weight(saved)
 
 
 def _kind(models: dict[str, Any]) -> str:
@@ -116,8 +122,8 @@ def _with_the_rest(found: Finding, saved: Any) -> Finding:
 class _ShapeDecoder(Decoder):
     """Decodes dtypes and shapes without reading values. Floats become 1 and integers 0, which are valid qparams."""
 
-    def _view(self, storage: Storage, offset: int, shape: Any, strides: Any, dtype: Any = None) -> Array:
-        is_valid = isinstance(storage, Storage) and fits(shape, list[int]) and len(shape) < 32
+    def _view(self, storage: SavedStorage, offset: int, shape: Any, strides: Any, dtype: Any = None) -> Array:
+        is_valid = isinstance(storage, SavedStorage) and fits(shape, list[int]) and len(shape) < 32
         if not is_valid or not all(0 <= size <= storage.count for size in (*shape, prod(shape))):
             raise BadFile("it is damaged: a tensor's shape does not fit its storage")
         dtype = storage.dtype if dtype is None else dtype

@@ -7,7 +7,7 @@ from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 from qconvert.errors import BadFile, QconvertError
-from qconvert.formats.containers import ZIP_ERRORS
+from qconvert.formats.containers.torch_files import ZIP_ERRORS
 from qconvert.scan.findings import Examiner, Finding, NoModel, unreadable
 
 NEW_STATE_PREFIX = b"next_"  # `export` returns the new value of the state input x as next_x

@@ -3,7 +3,7 @@
 from mmap import mmap
 from pathlib import Path
 
-from qconvert.formats.files import PRODUCER
+from qconvert.formats.containers.files import PRODUCER
 from qconvert.scan.exports import whole_export
 from qconvert.scan.findings import NEWEST_TORCH, Finding
 from qconvert.scan.flatbuffers import STRING, Layout, Union, checked_root, require_bytes

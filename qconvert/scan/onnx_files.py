@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from qconvert import limits
 from qconvert.errors import BadFile
-from qconvert.formats.files import PRODUCER
+from qconvert.formats.containers.files import PRODUCER
 from qconvert.model.arrays import require
 from qconvert.scan.exports import whole_export
 from qconvert.scan.findings import Finding, NoModel, is_named_as_model

@@ -5,10 +5,10 @@ from typing import Any
 
 from qconvert import limits
 from qconvert.errors import Unsupported
-from qconvert.formats.pt2_archive import NEWEST_SCHEMA, OLDEST_SCHEMA
-from qconvert.formats.pt2_container import DTYPES, FOLDERS, PROGRAM, Pt2Container, raw_layout, tensor_member
-from qconvert.formats.pt2_higher_order import old_nodes
-from qconvert.formats.pt2_model import is_own_export
+from qconvert.formats.pt2.container import DTYPES, FOLDERS, PROGRAM, Pt2Container, raw_layout, tensor_member
+from qconvert.formats.pt2.higher_order import old_nodes
+from qconvert.formats.pt2.model import is_own_export
+from qconvert.formats.pt2.program import NEWEST_SCHEMA, OLDEST_SCHEMA
 from qconvert.messages import listed
 from qconvert.model.arrays import named_dtype, require
 from qconvert.model.checks import entry

@@ -7,8 +7,8 @@ import zlib
 from io import BufferedReader
 from pathlib import Path
 
-from qconvert.formats import wrong_format
-from qconvert.formats.files import head
+from qconvert.formats.containers import wrong_format
+from qconvert.formats.containers.files import head
 from qconvert.scan import commands
 from qconvert.scan.archives import ONNX, SAFETENSORS, TAR, compressed, examine_tar
 from qconvert.scan.artifacts import examine_safetensors

@@ -3,8 +3,8 @@
 import pickle
 import pickletools
 
-from qconvert.formats.containers import FLOAT8_DTYPES, STORAGE_TYPES
-from qconvert.formats.records import Global, Vocabulary
+from qconvert.formats.containers.records import Global, Vocabulary
+from qconvert.formats.containers.torch_files import FLOAT8_DTYPES, STORAGE_TYPES
 from qconvert.messages import listed
 
 OPCODES = {

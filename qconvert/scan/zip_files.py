@@ -5,10 +5,10 @@ from io import BufferedReader
 
 from qconvert import limits
 from qconvert.errors import BadFile, QconvertError
-from qconvert.formats.containers import VERSION_MEMBERS, ZipContainer, is_ignored_member, parse_zip
-from qconvert.formats.files import head
-from qconvert.formats.package import MARKER, Package
-from qconvert.formats.pt2_container import FLAT_PROGRAM, FORMAT, Pt2Container
+from qconvert.formats.containers.files import head
+from qconvert.formats.containers.package import MARKER, Package
+from qconvert.formats.containers.torch_files import VERSION_MEMBERS, ZipContainer, is_ignored_member, parse_zip
+from qconvert.formats.pt2.container import FLAT_PROGRAM, FORMAT, Pt2Container
 from qconvert.scan.archives import ZIP_OF_TORCH, examine_ordinary_zip
 from qconvert.scan.checkpoints import examine_checkpoint, examine_package
 from qconvert.scan.commands import PACK

@@ -17,7 +17,7 @@ import os, shutil, signal, sys, time
 from pathlib import Path
 from qconvert.cli import batch
 from qconvert.cli.signals import exit_on_stop
-from qconvert.formats.files import replacing
+from qconvert.formats.containers.files import replacing
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 

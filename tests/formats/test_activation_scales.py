@@ -9,8 +9,8 @@ from cases import CASES, ROOT, members
 from torch import nn
 
 import qconvert
-from qconvert.formats.activation_scales import SCALE_POSITIONS
 from qconvert.formats.plain import plain_tensors
+from qconvert.formats.torchscript.activation_scales import SCALE_POSITIONS
 from qconvert.model.catalog import SUPPORTED
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from qconvert import read
+from qconvert.formats.checkpoint.prepared import converted
 from qconvert.formats.plain import plain_tensors
-from qconvert.formats.prepared import converted
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

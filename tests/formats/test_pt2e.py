@@ -13,7 +13,7 @@ from cases import CASES, members, write_zip
 
 import qconvert
 from qconvert.errors import BadFile, BadInput, OverLimit, Unsupported
-from qconvert.formats.pt2_container import RENAMED
+from qconvert.formats.pt2.container import RENAMED
 from qconvert.migrate import migrate
 from qconvert.torch_compat import quantized_decomposed
 

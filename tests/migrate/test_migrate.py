@@ -28,11 +28,11 @@ from cases import (
 
 import qconvert
 from qconvert.engines import ENGINES
-from qconvert.formats.containers import open_container
-from qconvert.formats.pickler import dumps
-from qconvert.formats.records import Global, Record
-from qconvert.formats.zip_writer import ZipContents
-from qconvert.formats.zip_writer import write_zip as write_checkpoint
+from qconvert.formats.containers.pickler import dumps
+from qconvert.formats.containers.records import Global, Record
+from qconvert.formats.containers.torch_files import open_container
+from qconvert.formats.containers.zip_writer import ZipContents
+from qconvert.formats.containers.zip_writer import write_zip as write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 OLD_SCRIPT, OLD_STATE = CASES / "torch-1.3/convnet/scripted.pt", CASES / "torch-1.3/convnet/state_dict.pt"

@@ -12,7 +12,7 @@ from cases import members
 from scripts import run
 
 from qconvert.errors import BadFile, BadInput, OverLimit, Unsupported
-from qconvert.formats.state_host import StateHost
+from qconvert.formats.torchscript.state_host import StateHost
 from qconvert.script.interpreter import Interpreter
 from qconvert.script.program import Program
 from qconvert.script.source import Source, printed

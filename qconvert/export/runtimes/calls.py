@@ -11,7 +11,7 @@ from qconvert.errors import BadInput, about
 from qconvert.export.runtimes import RUNTIMES
 from qconvert.export.runtimes.base import ExportedFile, Port
 from qconvert.export.signature import Example, identifier
-from qconvert.formats.files import reading
+from qconvert.formats.containers.files import reading
 from qconvert.formats.tensor_files import is_unnamed, read_values
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array, named_dtype

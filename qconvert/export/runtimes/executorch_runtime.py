@@ -17,7 +17,7 @@ import torch
 
 from qconvert.errors import BadFile, BadInput, Unsupported, summary
 from qconvert.export.runtimes.base import ExportedFile, Port, require
-from qconvert.formats.files import reading
+from qconvert.formats.containers.files import reading
 from qconvert.messages import quietly
 from qconvert.model.arrays import Array
 from qconvert.runtime.tensors import dtype_name, flat_arrays

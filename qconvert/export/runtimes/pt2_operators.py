@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qconvert.errors import Unsupported
-from qconvert.formats.pt2_archive import EXPORT_AGAIN, LIST_ITEM
+from qconvert.formats.pt2.program import EXPORT_AGAIN, LIST_ITEM
 from qconvert.script.values import leaves
 from qconvert.torch_compat import has_kernel, quantized_decomposed, schema_of
 

@@ -13,8 +13,8 @@ from qconvert import limits
 from qconvert.errors import BadFile, BadInput, QconvertError, summary
 from qconvert.export.runtimes.base import ExportedFile, Port
 from qconvert.export.runtimes.pt2_operators import function_named
-from qconvert.formats.pt2_archive import TorchConstant, read_pt2
-from qconvert.formats.pt2_sizes import SMALLEST_TRACED
+from qconvert.formats.pt2.program import TorchConstant, read_pt2
+from qconvert.formats.pt2.sizes import SMALLEST_TRACED
 from qconvert.ir import Graph, Node, Value
 from qconvert.model.arrays import Array, named_dtype
 from qconvert.runtime.tensors import flat_arrays, from_array

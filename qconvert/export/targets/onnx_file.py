@@ -33,7 +33,7 @@ from qconvert.export.targets.onnx_saturation import (
     saturating_nodes,
 )
 from qconvert.export.tracing import Trace
-from qconvert.formats.pt2_archive import LAYER_OUTPUT
+from qconvert.formats.pt2.program import LAYER_OUTPUT
 
 LARGEST_WEIGHTS = 2**31 - 2**26  # a protobuf is limited to 2 GiB, including the graph
 COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)

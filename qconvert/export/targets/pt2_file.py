@@ -21,7 +21,7 @@ from qconvert.export.passes.rewrite import Rewriter, rewritten
 from qconvert.export.passes.to_qdq import FLOAT_OPS, to_qdq
 from qconvert.export.runtimes.base import ExportedFile
 from qconvert.export.targets.base import Request, Target, Written
-from qconvert.formats.pt2_archive import LAYER_OUTPUT
+from qconvert.formats.pt2.program import LAYER_OUTPUT
 from qconvert.ir import Graph, Value
 from qconvert.model.arrays import Array
 from qconvert.runtime.backends import rounding

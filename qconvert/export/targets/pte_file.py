@@ -14,7 +14,7 @@ from qconvert.export.pt2e.portable import WHILE_TRACING
 from qconvert.export.pt2e.xnnpack import PASSES
 from qconvert.export.runtimes.executorch_runtime import PteFile, runtime
 from qconvert.export.targets.base import Request, Target, Written
-from qconvert.formats.files import PRODUCER
+from qconvert.formats.containers.files import PRODUCER
 from qconvert.messages import listed, quietly
 from qconvert.model.arrays import Array
 

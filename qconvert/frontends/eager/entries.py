@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from qconvert.errors import QconvertError, about
-from qconvert.formats.state_dict import BATCH_NORM_VERSION
+from qconvert.formats.checkpoint.state_dict import BATCH_NORM_VERSION
 from qconvert.matching import owners
 from qconvert.messages import listed
 from qconvert.model import Model

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from torch import nn
 
-from qconvert.formats.pickled_module import PICKLED_MODULE
-from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE, converted, outline
-from qconvert.formats.saved_quantizers import Settings
+from qconvert.formats.checkpoint.pickled_module import PICKLED_MODULE
+from qconvert.formats.checkpoint.prepared import FOLDED_EPS, OUTPUT_DTYPE, converted, outline
+from qconvert.formats.checkpoint.saved_quantizers import Settings
 from qconvert.frontends.eager.entries import MOST_LISTED, Mismatch
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
 from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from qconvert.formats.prepared import OUTPUT_DTYPE
-from qconvert.formats.state_dict import PACKED_LINEAR, REDUCE_RANGE_VERSION
+from qconvert.formats.checkpoint.prepared import OUTPUT_DTYPE
+from qconvert.formats.checkpoint.state_dict import PACKED_LINEAR, REDUCE_RANGE_VERSION
 from qconvert.frontends.eager import quantized_modules
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import KEEP_THE_SCALES, RESCALING, Dequantize, QuantizedModule

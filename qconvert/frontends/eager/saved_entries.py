@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from qconvert.errors import Unsupported
-from qconvert.formats.prepared import FOLDED_EPS, OUTPUT_DTYPE
+from qconvert.formats.checkpoint.prepared import FOLDED_EPS, OUTPUT_DTYPE
 from qconvert.frontends.eager.assembly import OBSERVERS
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import QuantizedModule

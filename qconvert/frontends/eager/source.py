@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from qconvert.errors import BadInput, QconvertError, Unsupported
-from qconvert.formats.pickled_graph import without_own_program
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.frontends.eager.calls import Setup, for_user
 from qconvert.frontends.eager.capture import float_operators_sent_to

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadFile, summary
-from qconvert.formats.sparse import is_sparse, sparse_parts
+from qconvert.formats.containers.sparse import is_sparse, sparse_parts
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.rules import CPU
 from qconvert.model.tree import join

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from qconvert.formats.state_dict import PACKED_LINEAR
+from qconvert.formats.checkpoint.state_dict import PACKED_LINEAR
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fx import patterns
 from qconvert.frontends.eager.fx.patterns import target_of

@@ -1,0 +1,1 @@
+"""The files of `torch.save`: state dicts, pickled modules, and the entries beside them."""

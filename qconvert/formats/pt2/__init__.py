@@ -1,0 +1,1 @@
+"""The .pt2 files of `torch.export.save`."""
