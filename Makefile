@@ -3,7 +3,7 @@ BIN = .venv/bin
 PARALLEL = -n auto --dist worksteal
 # A process has either Triton's interpreter or its compiler, so the tests that run kernels get their own.
 INTERPRETED = TRITON_INTERPRET=1
-TRITON_TESTS = tests/gpu/test_triton_kernels.py tests/gpu/test_triton_models.py
+TRITON_TESTS = tests/backends/triton/test_triton_kernels.py tests/backends/triton/test_triton_models.py
 export ORT_DISABLE_TELEMETRY = 1
 # Most installed modules are never imported, so bytecode is written on first use. Without it, each process that a test
 # starts would compile torch again.
@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint test test-newest test-lowest test-sanitized test-all gpu fuzz
 
-KERNEL_SOURCES = setup.py $(wildcard qconvert/native/csrc/*)
+KERNEL_SOURCES = setup.py $(wildcard qconvert/backends/native/programs/csrc/*)
 
 install: .venv/installed
 
@@ -20,7 +20,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
 	@# The kernels are optional to pip, so it would not report that they failed to compile.
-	$(BIN)/python -c "import qconvert.native._kernels"
+	$(BIN)/python -c "import qconvert.backends.native.programs._kernels"
 	touch $@
 
 demo: install
@@ -42,14 +42,14 @@ test: lint
 	touch $@
 
 # CI has time for those that depend most on the release. `make test-newest ON_NEWEST=` runs them all.
-ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py runtime/test_loaded_module.py \
-	runtime/test_forward_hooks.py runtime/test_load_arguments.py native/test_native_backend.py::test_every_operator \
+ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py module/test_loaded_module.py \
+	module/test_forward_hooks.py module/test_load_arguments.py backends/native/test_native_backend.py::test_every_operator \
 	frontends/test_state_dicts.py frontends/test_float_class.py frontends/test_torchao_weights.py \
-	frontends/test_repeated_calls.py frontends/test_saving.py native/test_native_sequences.py engines/test_releases.py \
+	frontends/test_repeated_calls.py module/test_saving.py backends/native/test_native_sequences.py engines/test_releases.py \
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \
 	formats/test_pt2e.py verify/test_verify_command.py::test_every_step_of_a_correct_model_is_checked_and_passes \
-	scan evaluate float_weights gpu runtime/test_gpu.py::test_a_model_on_a_gpu_may_set_flags_of_cudnn \
+	scan evaluate float_weights backends/triton runtime/test_gpu.py::test_a_model_on_a_gpu_may_set_flags_of_cudnn \
 	runtime/test_gpu.py::test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -q $(PARALLEL) -m "not old_kernels" $(addprefix tests/,$(ON_NEWEST))
@@ -57,7 +57,7 @@ test-newest: .venv-newest/installed
 
 # The kernels' own tests, on a copy of the package that is built with AddressSanitizer and UBSan. It needs GCC.
 SANITIZERS = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZED_TESTS = $(addprefix tests/native/test_native_,weighted.py operators.py programs.py routes.py sequences.py)
+SANITIZED_TESTS = $(addprefix tests/backends/native/test_native_,weighted.py operators.py programs.py routes.py sequences.py)
 test-sanitized: install
 	rm -rf build/sanitized
 	QCONVERT_CFLAGS="$(SANITIZERS) -O1 -g1 -fno-wrapv -Werror" \
@@ -83,7 +83,7 @@ test-lowest: .venv-lowest/installed
 
 # On a machine with a GPU, in any environment that has a CUDA build of torch, its Triton, and torchvision.
 gpu:
-	PYTHONPATH=.:tests:tests/gpu:$$PYTHONPATH $(PYTHON) -u benchmarks/gpu.py
+	PYTHONPATH=.:tests/support:tests/backends/triton:$$PYTHONPATH $(PYTHON) -u benchmarks/gpu.py
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

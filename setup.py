@@ -27,9 +27,9 @@ class BuildKernels(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "qconvert.native._kernels",
-            sources=sorted(glob("qconvert/native/csrc/*.c")),
-            depends=sorted(glob("qconvert/native/csrc/*.h")),
+            "qconvert.backends.native.programs._kernels",
+            sources=sorted(glob("qconvert/backends/native/programs/csrc/*.c")),
+            depends=sorted(glob("qconvert/backends/native/programs/csrc/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_LIMITED else [],
             py_limited_api=IS_LIMITED,
             optional=True,

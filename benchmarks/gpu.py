@@ -31,9 +31,9 @@ from torch.nn import functional
 from torchvision.models import quantization as quantizable
 
 import qconvert
+from qconvert.backends.triton.cuda_graphs import CALLS_FOR_A_GRAPH, Captured
+from qconvert.backends.triton.fusion import Triton
 from qconvert.engines import ENGINES
-from qconvert.runtime.backends.cuda_graphs import CALLS_FOR_A_GRAPH, Captured
-from qconvert.runtime.backends.triton.fusion import Triton
 
 warnings.simplefilter("ignore")
 warnings.filterwarnings("error", "a CUDA graph")

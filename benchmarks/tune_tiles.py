@@ -1,10 +1,10 @@
-"""Times each candidate tile on a GPU, and prints the table for qconvert/runtime/backends/triton/tiles.py.
+"""Times each candidate tile on a GPU, and prints the table for qconvert/backends/triton/tiles.py.
 
 usage: python benchmarks/tune_tiles.py [ROW...]
 
 A ROW is a key of the table, such as 128. Most of the time goes into compiling, which all the CPU's cores share.
 
-Afterwards run tests/gpu/test_machine_code.py, which refuses a tile that spills or needs too much shared memory.
+Afterwards run tests/backends/triton/test_machine_code.py. It refuses a tile that spills or needs too much memory.
 """
 
 import itertools
@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from triton.testing import do_bench_cudagraph
 
+from qconvert.backends.triton import formulas, tiles
+from qconvert.backends.triton.fusion import Triton
+from qconvert.backends.triton.tiles import Tile, Tiles
 from qconvert.engines import ENGINES
 from qconvert.model import Convolution, Geometry, QuantizedArray
-from qconvert.runtime.backends.triton import formulas, tiles
-from qconvert.runtime.backends.triton.fusion import Triton
-from qconvert.runtime.backends.triton.tiles import Tile, Tiles
-from qconvert.runtime.tensors import QParams
+from qconvert.tensors import QParams
 
 # Layers of ResNet-50, MobileNetV2 and DistilBERT, for each row of the table: inputs, outputs, kernel, image, residual.
 LAYERS = {

@@ -46,7 +46,8 @@ def load(
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
     `like_torch` names the release of torch, such as "2.16", whose rounding of float inputs to follow.
     """
-    from qconvert.frontends import compile_model, loaded_module
+    from qconvert.frontends import compile_model
+    from qconvert.module import loaded_module
 
     if not isinstance(_extra_files, MutableMapping | None):
         remedy = 'Give a dict to fill, such as {"labels.txt": ""}.'
@@ -60,7 +61,7 @@ def load(
 
 def save(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
     """Write a model that `load` returned as an artifact, for its engine, with the values that it has now."""
-    from qconvert.frontends.saving import save_loaded
+    from qconvert.module.saving import save_loaded
 
     save_loaded(model, path)
 
@@ -68,7 +69,7 @@ def save(model: "torch.nn.Module", path: str | os.PathLike[str]) -> None:
 def _device(map_location: Any, device: Any) -> "str | torch.device":
     import torch
 
-    from qconvert.runtime.backends import choose_device
+    from qconvert.backends import choose_device
 
     if map_location is None:
         return "cpu" if device is None else device

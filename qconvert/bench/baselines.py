@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from qconvert.backends import available_backends
+from qconvert.backends.stock.engines import stock_engines, with_engine
+from qconvert.backends.stock.torch_qtensor import to_torch
 from qconvert.bench.exported import ONNX_RUNTIMES, ExportedModel
 from qconvert.bench.half import in_float16
 from qconvert.bench.requests import Contender, Once, Request
@@ -18,9 +21,6 @@ from qconvert.migrate import write_torchscript
 from qconvert.model import Model
 from qconvert.model.catalog import unsupported_operators
 from qconvert.runtime import CompiledModel, QTensor
-from qconvert.runtime.backends import available_backends
-from qconvert.runtime.backends.stock_engines import stock_engines, with_engine
-from qconvert.runtime.backends.torch_qtensor import to_torch
 from qconvert.script.values import map_leaves
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from qconvert.agreement import Tolerance
 from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import about
 from qconvert.export import export
-from qconvert.export.runtimes.calls import FileCall, call_in_order, flat_inputs
-from qconvert.export.signature import Example
+from qconvert.export.example import Example
+from qconvert.export.file_calls import FileCall, call_in_order, flat_inputs
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Tolerance
 
 ANY_ERROR = Tolerance(math.inf, math.inf)  # the file is only timed, and the table shows its error
 

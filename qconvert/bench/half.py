@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend, Kernel
+from qconvert.backends.exact import float_layer
+from qconvert.backends.triton.cuda_graphs import GraphPool, Run
 from qconvert.errors import Unsupported
 from qconvert.ir import Node
 from qconvert.ir.ops import op_def
 from qconvert.model import Convolution, HalfLinear
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.backends.cuda_graphs import GraphPool, Run
-from qconvert.runtime.backends.exact import float_layer
 from qconvert.runtime.executor import ExecutionPlan, bind_kernel, operator_of, with_tensors
-from qconvert.runtime.tensors import from_array, placeholder
+from qconvert.tensors import from_array, placeholder
 
 
 def in_float16(compiled: CompiledModel, method: str, args: list[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from qconvert.backends import Backend, Kernel
+from qconvert.backends.native.subgraphs import Subgraph
 from qconvert.bench.baselines import Job
 from qconvert.bench.timing import timed
 from qconvert.ir import Node
 from qconvert.ir.ops import op_def, reported_name
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.backends.native.subgraphs import Subgraph
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter, bind_kernel
 from qconvert.runtime.registry import Operator
-from qconvert.runtime.tensors import tensors_in
+from qconvert.tensors import tensors_in
 
 ROUNDS = 9
 CALLS = "calls of the C kernels"  # the row for the time of those calls that is not spent in a node

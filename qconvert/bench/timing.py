@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.agreement import compare
 from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import QconvertError, summary
-from qconvert.runtime.agreement import compare
-from qconvert.runtime.tensors import flat_arrays, to_runtime
 from qconvert.script.values import map_leaves
+from qconvert.tensors import flat_arrays, to_runtime
 
 WARM_UPS = 3  # TorchScript optimizes on its second call
 FEWEST_ROUNDS = 5

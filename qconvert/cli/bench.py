@@ -15,7 +15,7 @@ from qconvert.messages import counted
 if TYPE_CHECKING:
     from qconvert.bench import LayerTime, Timing
     from qconvert.bench.requests import Request
-    from qconvert.export.runtimes.calls import FileCall
+    from qconvert.export.file_calls import FileCall
 
 SLOWEST_LAYERS = 30
 
@@ -123,13 +123,13 @@ def _show_timings(found: Race, has_changing_shapes: bool) -> None:
 
 
 def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Race:
+    from qconvert.backends import BACKENDS, available_backends
+    from qconvert.backends.native.programs import peak_rate
     from qconvert.bench import Job, baselines, race, time_layers
     from qconvert.bench.requests import changing_axes
     from qconvert.cli import opening
-    from qconvert.export.runtimes.calls import call_in_order, flat_inputs
-    from qconvert.native import peak_rate
+    from qconvert.export.file_calls import call_in_order, flat_inputs
     from qconvert.runtime import CompiledModel
-    from qconvert.runtime.backends import BACKENDS, available_backends
 
     def reopen(backend: str | None) -> CompiledModel:
         return opening.open_model(file, replace(chosen, backend=backend))
@@ -159,7 +159,7 @@ def _race_exports(paths: list[Path], chosen: BenchOptions) -> Race:
     import torch
 
     from qconvert.bench import race
-    from qconvert.export.runtimes.calls import call_in_order, call_with
+    from qconvert.export.file_calls import call_in_order, call_with
 
     with terminal.progress("Timing"):
         example, requests = _requests(chosen)

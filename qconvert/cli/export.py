@@ -2,7 +2,8 @@ import gc
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # A process needs torch and the runtime, and several float copies of the int8 weights.
 PROCESS_BYTES, BYTES_PER_FILE_BYTE = 1 << 30, 40
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,17 @@ class ExportOptions(options.SharedOptions):
     target: str | None
     weights: Literal["int8", "uint8", "float"] | None
     output_names: list[str]
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Torch's exporters make many lasting objects. Searching them for garbage would slow a small export by 30%."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _parse_axes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, int]]:
@@ -83,6 +96,7 @@ def _parse_names(context: click.Context, option: click.Parameter, text: str | No
 @options.engine
 @options.key
 @options.jobs
+@_seldom_collecting()
 def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | None, **values: Any) -> int:
     """Export a model to ONNX, torch.export, ExecuTorch or LiteRT.
 
@@ -142,9 +156,9 @@ def export_file(
     file: Path, output: Path, request: ExportOptions, others: Sequence[Path] = (), in_batch: bool = False
 ) -> list[str]:
     """Export one file, and return the lines to print. `others` are further inputs that must not be replaced."""
+    from qconvert.agreement import Tolerance
     from qconvert.cli.opening import open_model, required_call
     from qconvert.export import export
-    from qconvert.runtime.agreement import Tolerance
 
     compiled = open_model(file, request, is_one_of_several=in_batch)
     done = export(
@@ -188,6 +202,7 @@ def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: Expor
     return batch.finish(outcomes, "exported")
 
 
+@_seldom_collecting()
 def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, inputs: list[Path]) -> list[str]:
     from qconvert.export.side_files import is_ours
 

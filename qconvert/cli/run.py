@@ -40,7 +40,7 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
     from qconvert.evaluate.samples import open_samples
 
     if options.is_export(file):
-        from qconvert.export.runtimes.calls import state_path
+        from qconvert.export.file_calls import state_path
 
         options.refuse_model_options(file)
         options.protect(output, state_path(file))

@@ -103,10 +103,10 @@ def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int)
 
 
 def _for_float_class(model: Model, output: Path, architecture: str, shared: options.SharedOptions) -> None:
+    from qconvert.agreement import Tolerance
     from qconvert.cli.opening import example_values
     from qconvert.float_weights import float_weights
     from qconvert.frontends.eager import import_architecture
-    from qconvert.runtime.agreement import Tolerance
 
     example, tolerance = example_values(shared), Tolerance(**shared.error_limits)
     with terminal.progress("Unpacking"):

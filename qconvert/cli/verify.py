@@ -106,8 +106,8 @@ def _check_usage(shared: options.SharedOptions, expect: Path | None) -> None:
 
 
 def verify_file(file: Path, shared: options.SharedOptions, **checks: Any) -> Report:
+    from qconvert.agreement import Tolerance
     from qconvert.cli import opening
-    from qconvert.runtime.agreement import Tolerance
     from qconvert.verify.check import ModelCall, verify
 
     def example_of(model: Model, engine: str | None, is_other_file: bool = False) -> ModelCall:

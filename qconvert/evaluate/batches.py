@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from qconvert.agreement import Tolerance, compare
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.runners import Runner
 from qconvert.evaluate.samples import SampleFile
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import Tolerance, compare
 from qconvert.runtime.failures import warn
 from qconvert.script.values import leaves
 

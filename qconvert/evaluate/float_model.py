@@ -22,8 +22,8 @@ from qconvert.messages import listed
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join
 from qconvert.runtime.submodules import missing_submodule
-from qconvert.runtime.tensors import storage_of, to_runtime
 from qconvert.script.values import map_leaves
+from qconvert.tensors import storage_of, to_runtime
 
 NO_WEIGHT = re.compile(r"activation_post_process|fake_quant|num_batches_tracked")
 REMEDY = "Give the state dict of the float model that --model makes, from before it was fused or quantized."

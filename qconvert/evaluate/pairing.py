@@ -19,7 +19,7 @@ from qconvert.evaluate.weights import WeightMatcher
 from qconvert.ir import Graph, Node, Value
 from qconvert.runtime import QTensor
 from qconvert.runtime.executor import GraphInterpreter, with_tensors
-from qconvert.runtime.tensors import tensors_in
+from qconvert.tensors import tensors_in
 
 
 @dataclass

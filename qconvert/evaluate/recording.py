@@ -17,8 +17,8 @@ from qconvert.runtime import CompiledModel, QTensor
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.registry import Operator
-from qconvert.runtime.tensors import AnyTensor, is_plain_tensor, storage_of, tensors_in, type_of
 from qconvert.script.values import map_leaves
+from qconvert.tensors import AnyTensor, is_plain_tensor, storage_of, tensors_in, type_of
 from qconvert.torch_compat import DispatchMode, below_autograd, schema_of, without_dispatch_modes
 
 OVERWRITTEN = "overwritten"  # the operator of a node that gives a view its new value, when its storage is written

@@ -16,8 +16,8 @@ from qconvert.messages import listed
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.failures import warn
-from qconvert.runtime.tensors import output_arrays
 from qconvert.script.values import leaves, named_leaves
+from qconvert.tensors import output_arrays
 
 
 class Runner(ABC):
@@ -50,7 +50,7 @@ class ModelRunner(Runner):
 
 class ExportRunner(Runner):
     def __init__(self, path: Path) -> None:
-        from qconvert.export.runtimes import calls  # only now, since the runtimes are slow to import
+        from qconvert.export import file_calls as calls  # only now, since the runtimes are slow to import
 
         exported = calls.open_exported(path)
         self._call_with, self._state_path = partial(calls.call_with, path, file=exported), calls.state_path(path)

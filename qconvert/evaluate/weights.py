@@ -12,8 +12,8 @@ from qconvert.ir import Node
 from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.runtime.failures import warn
-from qconvert.runtime.tensors import storage_of, to_numpy
 from qconvert.script.values import leaves
+from qconvert.tensors import storage_of, to_numpy
 
 COMPARED_ROWS = 32
 ALIKE, UNLIKE = 0.9, 0.3  # Cosine similarities. Coarse rounding leaves some real layers between the two.

@@ -11,20 +11,21 @@ from typing import Any, Literal
 
 import torch
 
+from qconvert.agreement import Agreement, Tolerance
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
-from qconvert.export.analysis import repeatable_outputs
 from qconvert.export.capture import CapturedModel, capture
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
 from qconvert.export.checks.self_check import SelfCheck
+from qconvert.export.example import Axis, Example
 from qconvert.export.input_checks import SizeCheck
+from qconvert.export.model_outputs import repeatable_outputs
 from qconvert.export.passes.layers import settle_layers
 from qconvert.export.side_files import check_side_file, own_side_files
-from qconvert.export.signature import Axis, Example
 from qconvert.export.sizes.dynamic import free_axes
-from qconvert.export.state.search import with_state
 from qconvert.export.state.values import MoreState, UnfitState
+from qconvert.export.state_search import with_state
+from qconvert.export.target import Request, Target
 from qconvert.export.targets import SUFFIXES, TARGETS
-from qconvert.export.targets.base import Request, Target
 from qconvert.export.tracing import trace
 from qconvert.formats.containers.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
@@ -32,8 +33,7 @@ from qconvert.messages import quietly
 from qconvert.model import RecurrentCell
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Agreement, Tolerance
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 from qconvert.torch_compat import symbolic_ones
 
 FIXED_BY_MODEL = "the model hard-codes that size, or loops over that axis"

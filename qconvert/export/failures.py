@@ -3,7 +3,7 @@
 import traceback
 
 from qconvert.errors import QconvertError, Unsupported, summary
-from qconvert.runtime.tensors import SYMBOLS
+from qconvert.tensors import SYMBOLS
 
 LIBRARIES = ("torch", "sympy", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "executorch")
 OTHER_PARTS = "Export the other parts with --module or --method, or run the model with qconvert."

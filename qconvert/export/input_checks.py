@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qconvert.export.example import Axis
 from qconvert.export.operators import traced_operator
-from qconvert.export.signature import Axis
 from qconvert.torch_compat import assertion_operator, evaluated
 
 FAILED = "the model's own check of its input failed"

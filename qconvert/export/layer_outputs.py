@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from qconvert.export.operators import layer_output, traced_operator
 from qconvert.ir import Graph, Node, Value
 from qconvert.ir.ops import op_def
-from qconvert.runtime.tensors import QTensor
+from qconvert.tensors import QTensor
 
 MARK = traced_operator("layer_output(Tensor x, str name) -> Tensor", lambda x, name: torch.empty_like(x))
 torch.library.register_kernel(MARK, "cpu", lambda x, name: x.clone())  # torch.export computes constants as it traces

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
 from qconvert.ir import Graph, Node, Value
 from qconvert.model import HalfLinear, Linear
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.operators.recurrent import State, rnn_layer
 from qconvert.runtime.registry import define
-from qconvert.runtime.tensors import AnyTensor
+from qconvert.tensors import AnyTensor
 
 _LIBRARY = torch.library.Library("qconvert", "DEF")
 

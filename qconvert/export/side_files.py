@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from qconvert.errors import QconvertError, Unsupported
-from qconvert.export.runtimes.calls import first_state, open_exported, state_path
-from qconvert.export.state.search import are_equal
+from qconvert.export.file_calls import first_state, open_exported, state_path
+from qconvert.export.state_search import are_equal
 from qconvert.export.targets import SUFFIXES
 from qconvert.formats.containers.files import PRODUCER, head, is_same_file, reading
 from qconvert.formats.pt2.container import Pt2Container, is_pt2

@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from qconvert.backends import Backend
 from qconvert.errors import Unsupported
+from qconvert.export.example import Axis, Example, identifier, unique_name
 from qconvert.export.failures import reraise_own_bug, untraceable
 from qconvert.export.input_checks import SIZES_REFUSED, SizeCheck, checked
 from qconvert.export.layer_outputs import marked
 from qconvert.export.operators import cond, layer_output
 from qconvert.export.passes.decompositions import Decompositions
-from qconvert.export.signature import Axis, Example, identifier, unique_name
 from qconvert.export.sizes.dynamic import DynamicSizes
 from qconvert.ir import Graph, Node
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import SYMBOLS, QTensor, storage_of
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import SYMBOLS, QTensor, storage_of
 from qconvert.torch_compat import cond_operator, is_fake
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qconvert.agreement import Tolerance
 from qconvert.errors import CheckFailed, Unsupported, about
 from qconvert.float_weights.comparison import FloatCheck, NotCompared
 from qconvert.float_weights.filling import fill
@@ -15,8 +16,7 @@ from qconvert.frontends.eager.fx.tracing import for_evaluation
 from qconvert.frontends.eager.rules import ModuleInfo
 from qconvert.model import Model
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import Tolerance
-from qconvert.runtime.tensors import to_numpy
+from qconvert.tensors import to_numpy
 
 __all__ = ["FloatWeights", "float_weights"]
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from qconvert.agreement import Agreement, Tolerance, compare
 from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.float_weights.probe import Shape, call_on
 from qconvert.frontends import compile_model
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Agreement, Tolerance, compare
 from qconvert.runtime.inputs import bind, seeded_inputs
 from qconvert.runtime.quantizers import quantizer_inputs
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 
 MOST_TRIES = 3
 DEVIATIONS = 8  # how many standard deviations of a seeded input fill the range that was calibrated

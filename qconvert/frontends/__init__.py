@@ -3,9 +3,8 @@
 import torch
 
 from qconvert.errors import Unsupported, about
-from qconvert.frontends.torchscript import ScriptSource
-from qconvert.frontends.torchscript_module import LoadedModule
-from qconvert.model import Layer, Model
+from qconvert.frontends.torchscript.source import ScriptSource
+from qconvert.model import Model
 from qconvert.runtime import CompiledModel
 
 
@@ -34,11 +33,3 @@ def compile_model(
     compiled = CompiledModel(model, source, device, backend, engine, module, like_torch)
     source.setup.engine, source.setup.backend_name, source.setup.backend = compiled.engine, backend, compiled.backend
     return compiled
-
-
-def loaded_module(compiled: CompiledModel) -> torch.nn.Module:
-    """Packs the weights, and makes what `qconvert.load` returns. For a state dict it is a copy of the user's module."""
-    for layer, _ in compiled.source.named:
-        if isinstance(layer, Layer):
-            compiled.backend.prepare(layer)
-    return LoadedModule(compiled) if isinstance(compiled.source, ScriptSource) else compiled.source.root

@@ -20,8 +20,8 @@ from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.inputs import seeded_inputs
 from qconvert.runtime.registry import Operator
 from qconvert.runtime.submodules import is_within
-from qconvert.runtime.tensors import QParams, tensors_in
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import QParams, tensors_in
 
 Arguments = tuple[list[Any], dict[str, Any]]
 ANY_QPARAMS = QParams(1 / 32, 128)

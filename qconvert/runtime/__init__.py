@@ -2,6 +2,6 @@
 
 from qconvert.runtime import operators  # noqa: F401  # importing them registers them
 from qconvert.runtime.model import CompiledModel
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.tensors import QParams, QTensor
 
 __all__ = ["CompiledModel", "QParams", "QTensor"]

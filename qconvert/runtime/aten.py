@@ -9,14 +9,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
 from qconvert.errors import Unsupported
 from qconvert.ir.ops import op_def
 from qconvert.model import Layer, RecurrentCell, catalog
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.registry import Operator, OperatorRunner, define
-from qconvert.runtime.tensors import dtype_name, is_tensor
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import Device, map_leaves
+from qconvert.tensors import dtype_name, is_tensor
 from qconvert.torch_compat import has_kernel, schema_of, schemas_named
 
 INTEGERS, FLOATS = (int, torch.SymInt), (float, torch.SymFloat)

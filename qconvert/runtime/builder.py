@@ -11,8 +11,8 @@ from qconvert.ir import Graph, Node, Storage, Value
 from qconvert.runtime.aten import has_data_dependent_shape, is_random
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.registry import Operator
-from qconvert.runtime.tensors import SYMBOLS, QTensor, data_of, is_tensor, storage_of, tensors_in, type_of
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import SYMBOLS, QTensor, data_of, is_tensor, storage_of, tensors_in, type_of
 
 MOST_NODES = 50_000
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from qconvert.backends import Backend
 from qconvert.errors import Unsupported
 from qconvert.model import catalog
 from qconvert.runtime.aten import call_float
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.registry import ADAPTERS, OPERATORS, QUANTIZED_ADAPTERS, Operator
-from qconvert.runtime.tensors import QTensor, is_tensor, tensors_in
 from qconvert.script.values import leaves
+from qconvert.tensors import QTensor, is_tensor, tensors_in
 
 
 class UnknownOperator(Unsupported):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qconvert.backends import Backend, Kernel
+from qconvert.backends.graphs import GuardFailed, ranks_of
 from qconvert.ir import Graph, Node, TensorType, Value
 from qconvert.runtime.aten import aten_operator
-from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.backends.graphs import GuardFailed, ranks_of
 from qconvert.runtime.failures import explained
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.tensors import data_of, placeholder, tensors_in, type_of, without_repeats
 from qconvert.script.values import CONTAINERS, leaves, map_leaves
+from qconvert.tensors import data_of, placeholder, tensors_in, type_of, without_repeats
 
 
 def operator_of(node: Node) -> Operator:

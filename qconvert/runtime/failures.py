@@ -7,7 +7,7 @@ from typing import Any
 
 from qconvert.errors import BadInput, QconvertError, QconvertWarning, printable, summary
 from qconvert.runtime.aten import fits
-from qconvert.runtime.tensors import is_tensor, tensors_in
+from qconvert.tensors import is_tensor, tensors_in
 
 # What torch's C++ checks raise.
 TORCH_ERRORS = (RuntimeError, IndexError, NotImplementedError, ValueError)

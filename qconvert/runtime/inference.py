@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from qconvert.runtime.forking import ForkSafeLock
+from qconvert.forking import ForkSafeLock
 from qconvert.torch_compat import has_autocast, has_function_modes, set_grad_enabled
 
 

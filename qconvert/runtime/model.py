@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import choose_backend, choose_device
 from qconvert.engines import choose_engine
 from qconvert.errors import QconvertError, about
+from qconvert.forking import ForkSafeLock
 from qconvert.ir import Graph
 from qconvert.model import Layer, Model, RecurrentCell
-from qconvert.runtime.backends import choose_backend, choose_device
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
-from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.hooks import has_hooks
 from qconvert.runtime.inference import call_for_inference, without_tf32
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.plans import Plan, Plans, optimized
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
 from qconvert.runtime.source import Call, Source
-from qconvert.runtime.tensors import is_plain_tensor, is_tensor, layouts_of, tensors_in
 from qconvert.script.tracked import Tracked, has_tracked, hint, replaced_within
 from qconvert.script.values import Device, EnumMember, map_leaves
+from qconvert.tensors import is_plain_tensor, is_tensor, layouts_of, tensors_in
 from qconvert.torch_compat import tree_flatten, tree_unflatten
 
 LITERALS = bool | int | float | complex | str | Device | EnumMember | torch.dtype | torch.Size | None

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from qconvert import passes
+from qconvert.backends import Backend
+from qconvert.backends.budget import CompileBudget
+from qconvert.backends.graphs import GuardFailed
+from qconvert.forking import ForkSafeLock
 from qconvert.ir import Graph
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.graphs import GuardFailed
-from qconvert.runtime.budget import CompileBudget
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
-from qconvert.runtime.forking import ForkSafeLock
 from qconvert.runtime.sizes import SizeTracker
-from qconvert.runtime.tensors import layouts_of
+from qconvert.tensors import layouts_of
 
 MOST_KEYS, PLANS_PER_KEY = 64, 16
 REPEATS_FOR_A_PLAN_OF_ITS_OWN = 8

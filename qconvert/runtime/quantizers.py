@@ -11,7 +11,7 @@ from qconvert.ir import Graph, Node
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.model import CompiledModel
-from qconvert.runtime.tensors import QParams, tensors_in
+from qconvert.tensors import QParams, tensors_in
 
 
 def quantizer_inputs(

@@ -14,11 +14,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
 from qconvert.ir.ops import OPS
-from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QTensor, data_of, is_tensor, tensors_in
 
 Adapter = Callable[..., Any]
 OPERATORS: dict[str, "Operator"] = {}

@@ -13,21 +13,21 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from qconvert.backends import Backend
+from qconvert.backends.graphs import GuardFailed
 from qconvert.ir import NUMBER, Graph, Node, Storage, TensorType, Value
 from qconvert.ir.ops import REARRANGING, VIEWING
 from qconvert.passes import fix_sizes
 from qconvert.runtime.aten import changes_shape_in_place, has_data_dependent_shape, may_return_view
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.graphs import GuardFailed
 from qconvert.runtime.builder import GraphBuilder, varies
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator, define
-from qconvert.runtime.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.script.builtins import ARGUMENT_ERRORS, BUILTINS
 from qconvert.script.tracked import SCALARS, Tracked, has_tracked, hint
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.torch_compat import with_function_modes, without_function_modes
 
 # The code may ask a tensor for these, since the answer is the same at every call of a plan.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.frontends.torchscript_calls import literal_qparams
+from qconvert.frontends.torchscript.calls import literal_qparams
 from qconvert.model import Convolution, Linear, Model
 from qconvert.script.program import Program
 from qconvert.script.source import operator_name

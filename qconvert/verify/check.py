@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.agreement import Tolerance
+from qconvert.backends import choose_backend, choose_device
 from qconvert.engines import choose_engine
 from qconvert.engines.releases import ROUNDINGS, input_rounding
 from qconvert.errors import QconvertError, QconvertWarning, about
@@ -19,8 +21,6 @@ from qconvert.formats.tensor_files import read_values
 from qconvert.model import Convolution, Layer, Linear, Model
 from qconvert.model.catalog import unsupported_operators
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import Tolerance
-from qconvert.runtime.backends import choose_backend, choose_device
 from qconvert.runtime.dispatcher import Dispatcher, WatchedDispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.submodules import is_within, layers_within

@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
+from qconvert.agreement import Tolerance, compare
 from qconvert.model import Convolution, HalfLinear, Layer, Model
-from qconvert.runtime.agreement import Tolerance, compare
 from qconvert.runtime.submodules import is_within, layers_within
 from qconvert.verify.oracles.weighted import FLOAT_NOISE
 from qconvert.verify.outputs import NameMismatch, Output, by_name, has_names, listed

@@ -7,8 +7,8 @@ from inspect import signature
 from typing import Any
 
 from qconvert.model import Convolution
-from qconvert.runtime.tensors import QTensor, is_tensor
 from qconvert.script.values import leaves
+from qconvert.tensors import QTensor, is_tensor
 from qconvert.verify.oracles import ORACLES
 
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from qconvert.agreement import DEFAULT_TOLERANCE, Tolerance
 from qconvert.errors import Unsupported, about
 from qconvert.export.capture import capture
 from qconvert.export.checks.layers import check_layers
-from qconvert.export.runtimes.calls import call_in_order
-from qconvert.export.signature import Example
+from qconvert.export.example import Example
+from qconvert.export.file_calls import call_in_order
 from qconvert.messages import quietly
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Tolerance
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 from qconvert.verify.end_to_end import comparison
 from qconvert.verify.outputs import Output, named_outputs
 from qconvert.verify.report import Comparison, Difference

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from qconvert.agreement import Tolerance, compare
+from qconvert.backends import Backend
 from qconvert.ir.ops import op_def
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import Tolerance, compare
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.dispatcher import ExecutedNode
-from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, flat_arrays, tensors_in
+from qconvert.tensors import AnyTensor, QTensor, data_of, flat_arrays, tensors_in
 from qconvert.verify.judge import FLOAT_STEP
 from qconvert.verify.nodes import is_empty, label, layer_of
 from qconvert.verify.report import Difference, percent

@@ -15,8 +15,8 @@ from qconvert.ir.ops import op_def
 from qconvert.model import Layer, catalog
 from qconvert.runtime.dispatcher import ExecutedNode
 from qconvert.runtime.operators.prim_ops import DROPOUTS
-from qconvert.runtime.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.script.values import leaves
+from qconvert.tensors import QTensor, data_of, is_tensor, tensors_in
 from qconvert.verify.expected_nodes import rule_of
 
 FUSED_FLOAT_OPERATORS = ("aten::add", "aten::leaky_relu", "aten::linear", "aten::relu", "aten::tanh")

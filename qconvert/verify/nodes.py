@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.backends import Backend
 from qconvert.errors import summary
 from qconvert.ir.ops import op_def, reported_name
 from qconvert.model import Convolution, Layer
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.dispatcher import ExecutedNode, WatchedDispatcher
-from qconvert.runtime.tensors import QTensor, data_of, dtype_name, tensors_in, to_numpy
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import QTensor, data_of, dtype_name, tensors_in, to_numpy
 from qconvert.verify import calibration, hazards, mapping
 from qconvert.verify.judge import measure
 from qconvert.verify.oracles import ORACLES

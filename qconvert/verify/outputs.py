@@ -8,8 +8,8 @@ import numpy as np
 
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array
-from qconvert.runtime.tensors import output_arrays
 from qconvert.script.values import named_leaves
+from qconvert.tensors import output_arrays
 
 
 class Output(NamedTuple):

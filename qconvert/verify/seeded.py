@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qconvert import limits
+from qconvert.backends import Backend
 from qconvert.ir.ops import op_def
 from qconvert.model import (
     Convolution,
@@ -22,11 +23,10 @@ from qconvert.model import (
 from qconvert.model.arrays import Array
 from qconvert.model.own_operators import own_calls
 from qconvert.model.tree import join
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.operators.embedding import embedding
 from qconvert.runtime.operators.weighted import conv, conv_dynamic, linear, linear_dynamic
 from qconvert.runtime.registry import OPERATORS
-from qconvert.runtime.tensors import QTensor, from_array
+from qconvert.tensors import QTensor, from_array
 
 ZERO_POINT = 119  # odd and off-centre, so that a kernel that ignores it or assumes 128 is caught
 RANDOM_ITEMS, MOST_ROWS = 3, 4096

@@ -13,7 +13,7 @@ from cases import CASES, ROOT, arrays, assert_recorded_outputs
 from qconvert import export
 from qconvert.cli import batch, workers
 from qconvert.errors import Unsupported
-from qconvert.export.runtimes import base
+from qconvert.export import runner
 from qconvert.export.state.values import UnfitState
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
@@ -88,7 +88,7 @@ def test_only_an_export_of_our_own_is_replaced(cli, monkeypatch):
 
 def test_a_missing_extra_is_said_once(cli, monkeypatch):
     put("traced.pt", "zoo/a.pt", "zoo/b.pt")
-    monkeypatch.setattr(base, "find_spec", lambda name: None)
+    monkeypatch.setattr(runner, "find_spec", lambda name: None)
     assert cli("export", "zoo", "--to", "tflite", "-o", "out", status=3).err.count("qconvert[litert]") == 1
     assert not Path("out").exists()
 

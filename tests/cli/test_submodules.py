@@ -8,7 +8,7 @@ import torch
 from cases import CONVNET, arrays
 from torch import nn
 
-from qconvert.runtime.agreement import compare
+from qconvert.agreement import compare
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

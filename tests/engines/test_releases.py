@@ -12,11 +12,11 @@ from cases import CASES, ROOT, arrays, inputs_of
 from graphs import plan_of
 
 import qconvert
+from qconvert.backends import available_backends, choose_backend
 from qconvert.engines import ENGINES
 from qconvert.engines.releases import ROUNDINGS
 from qconvert.model import Linear, QuantizedArray
 from qconvert.runtime import QTensor
-from qconvert.runtime.backends import available_backends, choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
 
 CPU, QUINT8 = torch.device("cpu"), 13

@@ -12,8 +12,3 @@ def plant(monkeypatch, suffix, rules):
     monkeypatch.setitem(
         TARGETS, (suffix, None), target._replace(passes=[*first, partial(rewritten, rules=rules), last])
     )
-
-
-def computing(function):
-    """A rule that replaces a node with this function of its arguments."""
-    return lambda emit, *args: emit.call(function, *args)

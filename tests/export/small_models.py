@@ -6,7 +6,7 @@ from torch import nn
 
 import qconvert
 from qconvert.frontends import compile_model
-from qconvert.runtime.tensors import tensors_in
+from qconvert.tensors import tensors_in
 
 X = torch.linspace(-0.5, 0.5, 8).reshape(2, 4)  # too small to change a running peak of 1
 

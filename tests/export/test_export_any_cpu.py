@@ -19,7 +19,7 @@ from torch.ao.nn.quantized import dynamic as nnqd
 
 import qconvert
 from qconvert.export import export
-from qconvert.export.targets import onnx_file
+from qconvert.export.onnx import writer as onnx_writer
 from qconvert.frontends import compile_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
@@ -70,7 +70,7 @@ def every_kind(tmp_path_factory):
     """The file, with its weights beside it, and stock torch's outputs. Only qnnpack gives dynamic layers all 8 bits."""
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+        patch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
         patch.setattr(torch.backends.quantized, "engine", "qnnpack")
         model, path = EveryKind(), tmp_path_factory.mktemp("any_cpu") / "model.onnx"
         torch.jit.script(model).save(source := path.with_name("source.pt"))

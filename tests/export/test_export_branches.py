@@ -3,13 +3,14 @@
 import onnx
 import pytest
 import torch
-from planted_faults import computing, plant
+from planted_faults import plant
 from small_models import Base, X, opened, runner
 from torch import nn
 
 from qconvert.errors import BadInput, CheckFailed, Unsupported
 from qconvert.export import TARGETS, export
-from qconvert.export.runtimes.calls import open_exported
+from qconvert.export.file_calls import open_exported
+from qconvert.export.passes.rewrite import calling
 
 pytestmark = [
     pytest.mark.old_kernels,
@@ -167,6 +168,6 @@ def test_a_format_without_branches_refuses_one(monkeypatch, tmp_path):
 
 
 def test_a_fault_on_the_side_that_the_example_does_not_take_is_found(monkeypatch, tmp_path):
-    plant(monkeypatch, ".pt2", {"aten::relu_": computing(lambda x: x)})
+    plant(monkeypatch, ".pt2", {"aten::relu_": calling(lambda x: x)})
     with pytest.raises(CheckFailed):
         export(opened(InARow, "script", tmp_path)[0], tmp_path / "model.pt2", [X])

@@ -17,8 +17,9 @@ from torch.nn import functional
 from wide_integers import INT64_OPERATORS, LARGE_INTEGERS
 
 from qconvert.errors import BadFile, BadInput
-from qconvert.export.runtimes import base, executorch_runtime
-from qconvert.export.runtimes.executorch_runtime import PteFile
+from qconvert.export import runner
+from qconvert.export.executorch import runner as pte_runner
+from qconvert.export.executorch.runner import PteFile
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:torch", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
@@ -30,7 +31,7 @@ STEP = 0.03
 
 
 def run_file(path, inputs):
-    program = executorch_runtime.runtime().load_program(path)
+    program = pte_runner.runtime().load_program(path)
     return program.load_method("forward").execute(list(inputs))
 
 
@@ -178,7 +179,7 @@ def test_a_static_model_is_all_in_the_delegate_and_damage_to_it_is_refused(expor
     assert_recorded_outputs(MLP, [each.numpy() for each in run_file(output, inputs_of(MLP))], tolerance=0.05)
     data = output.read_bytes()
     assert b".py" not in data and data.endswith(b"qconvert") and data.count(b"qconvert") == 1
-    assert executorch_runtime.runtime().load_program(data).method_names == {"forward"}
+    assert pte_runner.runtime().load_program(data).method_names == {"forward"}
     with pytest.raises(BadInput, match=r"exported for \(4, 24\)"):
         PteFile(output).run([np.zeros((5, 24), np.float32)])
     for damaged in b"", data[: len(data) // 2], data[:40] + b"\xff" * 200 + data[240:]:
@@ -207,7 +208,7 @@ def test_a_model_that_xnnpack_rejects_runs_without_it(export, monkeypatch):
     def preprocess(*_):
         raise RuntimeError("not today")
 
-    executorch_runtime.runtime()
+    pte_runner.runtime()
     monkeypatch.setattr("executorch.backends.xnnpack.xnnpack_preprocess.XnnpackBackend.preprocess", preprocess)
     source = CASES / "torch-2.13/mlp_dynamic/traced.pt"
     output, finished = export(source)
@@ -238,7 +239,7 @@ def test_an_operator_without_a_right_kernel_is_named(export, function, message):
     [(False, "pip install 'qconvert[executorch]'"), pytest.param(True, "beside torch", marks=needs_executorch)],
 )
 def test_a_missing_or_unfit_executorch_is_explained(export, monkeypatch, is_installed, message):
-    executorch_runtime.runtime.cache_clear()
-    monkeypatch.setattr(base, "find_spec", lambda name: is_installed or None)
+    pte_runner.runtime.cache_clear()
+    monkeypatch.setattr(runner, "find_spec", lambda name: is_installed or None)
     monkeypatch.setitem(sys.modules, "executorch.extension.pybindings.portable_lib", None)  # its import then fails
     assert message in export(MLP, status=3)[1].err

@@ -15,7 +15,7 @@ from planted_faults import plant
 from torch import nn
 
 import qconvert
-from qconvert.export.targets import onnx_file
+from qconvert.export.onnx import writer as onnx_writer
 
 NEWEST = CASES / "torch-2.13"
 MLP = NEWEST / "mlp_static/traced.pt"
@@ -133,7 +133,7 @@ def test_a_table_of_four_bits_stays_packed(export):
 
 
 def test_a_large_model_keeps_its_weights_in_a_second_file(export, monkeypatch, tmp_path):
-    monkeypatch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+    monkeypatch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
     output, _ = export(MLP, ".onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert_recorded_outputs(MLP, run_file(output, inputs_of(MLP)), tolerance=0.05)

@@ -7,11 +7,11 @@ from small_models import Base, X, opened, runner
 
 from qconvert.errors import QconvertWarning, Unsupported
 from qconvert.export import export
-from qconvert.export.analysis import outputs_of
-from qconvert.export.signature import Example
-from qconvert.export.state.search import with_state
+from qconvert.export.example import Example
+from qconvert.export.model_outputs import outputs_of
 from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import MoreState
+from qconvert.export.state_search import with_state
 
 pytestmark = [
     pytest.mark.old_kernels,

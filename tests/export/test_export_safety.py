@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from planted_faults import computing, plant
+from planted_faults import plant
 from small_models import Base, X, from_both_sources, opened, run_file
 from torch import nn
 from torch.nn import functional
@@ -15,7 +15,8 @@ from torch.nn import functional
 import qconvert
 from qconvert.errors import QconvertWarning, Unsupported
 from qconvert.export import export
-from qconvert.export.targets import onnx_file
+from qconvert.export.onnx import writer as onnx_writer
+from qconvert.export.passes.rewrite import calling
 from qconvert.frontends import compile_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
@@ -143,7 +144,7 @@ def test_the_name_of_a_link_chooses_the_format(cli, tmp_path):
 
 @pytest.mark.parametrize("victim", ["model", "input"])
 def test_external_data_does_not_replace_an_input(cli, monkeypatch, tmp_path, victim):
-    monkeypatch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+    monkeypatch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
     files, data = {"model": MLP, "input": MLP.with_name("inputs.npz")}, tmp_path / "model.onnx.data"
     data.write_bytes(before := files[victim].read_bytes())
     files[victim] = data
@@ -153,7 +154,7 @@ def test_external_data_does_not_replace_an_input(cli, monkeypatch, tmp_path, vic
 
 
 def test_external_data_is_not_left_where_a_link_cannot_find_it(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+    monkeypatch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
     (tmp_path / "store").mkdir()
     (link := tmp_path / "model.onnx").symlink_to("store/blob")
     assert "through the link" in cli("export", MLP, "--shape", "2x24", "-o", link, status=3).err
@@ -173,6 +174,6 @@ main(sys.argv[1:])"""
 
 
 def test_a_bug_in_the_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):
-    plant(monkeypatch, ".pt2", {"dequantize_linear": computing(lambda x, is_for_model: x.misspelt)})
+    plant(monkeypatch, ".pt2", {"dequantize_linear": calling(lambda x, is_for_model: x.misspelt)})
     with pytest.raises(AttributeError, match="misspelt"):
         export(compile_model(qconvert.read(MLP)), tmp_path / "model.pt2", [np.ones((2, 24), np.float32)])

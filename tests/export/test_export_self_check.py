@@ -5,9 +5,11 @@ import onnx
 import pytest
 import torch
 from cases import CASES
-from planted_faults import computing, plant
+from planted_faults import plant
 from torch import nn
 from torch.ao.nn import quantized
+
+from qconvert.export.passes.rewrite import calling
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 CONVNET = CASES / "torch-2.13/convnet"
@@ -54,7 +56,7 @@ def test_a_constant_output_is_named_and_checked_on_an_input_that_moves_it(cli, m
     arguments = "export", source, "--shape", "2x8", "-o", tmp_path / "model.pt2"
     warning = cli(*arguments).err
     assert "output is constant on the example" in warning and "inputs that move it" in warning
-    plant(monkeypatch, ".pt2", {"aten::relu": computing(lambda x: x.relu() * 3)})
+    plant(monkeypatch, ".pt2", {"aten::relu": calling(lambda x: x.relu() * 3)})
     assert "disagrees" in cli(*arguments, status=1).err
 
 

@@ -9,9 +9,9 @@ import torch
 from cases import CASES
 from torch import nn
 
-from qconvert.export.runtimes.calls import open_exported
+from qconvert.export.file_calls import open_exported
+from qconvert.export.onnx import writer as onnx_writer
 from qconvert.export.side_files import is_ours
-from qconvert.export.targets import onnx_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")
 MLP = "export", CASES / "torch-2.13/mlp_static/traced.pt", "--shape", "2x24"
@@ -28,7 +28,7 @@ def test_another_programs_side_files_are_neither_removed_nor_replaced(cli, monke
     for _ in range(2):
         cli(*MLP, "-o", "m.onnx")
     before = Path("m.onnx").read_bytes()
-    monkeypatch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+    monkeypatch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
     assert "m.onnx.data, which another file may need" in cli(*MLP, "-o", "m.onnx", status=3).err
     assert Path("m.onnx.data").read_bytes() == b"weights" and Path("m.onnx").read_bytes() == before
     assert Path("m.state.npz").exists()
@@ -36,7 +36,7 @@ def test_another_programs_side_files_are_neither_removed_nor_replaced(cli, monke
 
 def test_our_own_weights_go_with_the_last_file_that_uses_them(cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_file, "LARGEST_WEIGHTS", 100)
+        patch.setattr(onnx_writer, "LARGEST_WEIGHTS", 100)
         for _ in range(2):
             cli(*MLP, "-o", "m.onnx")
     shutil.copy("m.onnx", "backup.onnx")

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from planted_faults import computing, plant
+from planted_faults import plant
 from small_models import Base, X, from_both_sources, opened, run_file, runner
 from torch import Tensor, nn
 
 from qconvert.errors import CheckFailed, Unsupported
 from qconvert.export import export
+from qconvert.export.passes.rewrite import calling
 
 pytestmark = [
     pytest.mark.old_kernels,
@@ -191,7 +192,7 @@ def test_state_that_no_inputs_can_hold_is_refused_by_name(architecture, message,
 def test_a_wrong_new_state_is_not_written(monkeypatch, tmp_path):
     """The example's values leave this state as it is, so only further calls can show the fault."""
     compiled, _ = opened(Assigned, "script", tmp_path)
-    plant(monkeypatch, ".pt2", {"aten::maximum": computing(lambda peak, other: peak.clone())})
+    plant(monkeypatch, ".pt2", {"aten::maximum": calling(lambda peak, other: peak.clone())})
     with pytest.raises(CheckFailed):
         export(compiled, tmp_path / "model.pt2", [X])
 

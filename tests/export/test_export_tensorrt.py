@@ -12,7 +12,8 @@ from torch.ao.nn import quantized as nnq
 from torch.nn import functional
 
 from qconvert.errors import Unsupported
-from qconvert.export.targets import symmetric, tensorrt_rules
+from qconvert.export.onnx.tensorrt import rules as tensorrt_rules
+from qconvert.export.onnx.tensorrt import symmetric
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:torch", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"

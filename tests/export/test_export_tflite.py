@@ -14,7 +14,7 @@ from torch.nn import functional
 from wide_integers import INT64_OPERATORS, LARGE_INTEGERS
 
 from qconvert.errors import BadFile, BadInput
-from qconvert.export.runtimes.litert_runtime import LiteRtFile
+from qconvert.export.litert.runner import LiteRtFile
 from qconvert.script.values import leaves
 
 litert = pytest.importorskip("ai_edge_litert.interpreter")

@@ -11,7 +11,7 @@ from cases import members, write_zip
 from torch.export import Dim
 
 from qconvert.errors import BadFile, BadInput, OverLimit, QconvertError, Unsupported
-from qconvert.export.runtimes.calls import open_exported
+from qconvert.export.file_calls import open_exported
 from qconvert.torch_compat import quantized_decomposed, scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor")  # torch says so of buffers that share a storage

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import qconvert
+from qconvert.agreement import compare
 from qconvert.float_weights import probe
-from qconvert.runtime.agreement import compare
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import qconvert
 from qconvert import QconvertError
-from qconvert.native import program
+from qconvert.backends.native.programs import program
 
 STATE_DICT = CONVNET / "state_dict.pt"
 (X,) = inputs_of(STATE_DICT)

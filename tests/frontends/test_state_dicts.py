@@ -392,7 +392,7 @@ def test_a_bug_in_an_operator_is_not_blamed_on_the_input(path, architecture, bug
     def broken(*_):
         raise bug
 
-    monkeypatch.setattr("qconvert.runtime.backends.rounding.add", broken)
+    monkeypatch.setattr("qconvert.backends.rounding.add", broken)
     with pytest.raises(bug):
         qconvert.load(path, model=architecture(), backend="exact")(*inputs_of(path))
 

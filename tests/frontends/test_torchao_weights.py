@@ -11,7 +11,7 @@ import torch
 from torchao_weights.record import CASES, FOLDER, Net, example
 
 import qconvert
-from qconvert.runtime.backends import available_backends, torchao_dynamic
+from qconvert.backends import available_backends, torchao_dynamic
 
 MODEL = "--model", "torchao_weights.record:Net"
 REFUSED = ("int4", "float8", "group-wise")

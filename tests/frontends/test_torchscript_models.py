@@ -218,5 +218,5 @@ def test_a_model_with_state_runs_as_a_plan(tmp_path, monkeypatch):
     assert_same(models, stream)
     assert_same(models, stream)
     assert_same(models, stream)
-    monkeypatch.setattr("qconvert.frontends.torchscript.ScriptSource.run", None)
+    monkeypatch.setattr("qconvert.frontends.torchscript.source.ScriptSource.run", None)
     assert_same(models, stream)

@@ -13,7 +13,7 @@ from qconvert.runtime import QTensor
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
-from qconvert.runtime.tensors import data_of, tensors_in
+from qconvert.tensors import data_of, tensors_in
 
 fold_constants = partial(passes.fold_constants, evaluate=lambda value: GraphInterpreter(BACKEND).evaluate(value))
 

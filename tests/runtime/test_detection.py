@@ -11,11 +11,11 @@ from draws import call_ours
 from verify_calls import checked
 
 import qconvert
+from qconvert.backends import boxes
 from qconvert.errors import BadInput
 from qconvert.model.catalog import TORCHVISION
 from qconvert.runtime import QTensor
-from qconvert.runtime.backends import boxes
-from qconvert.runtime.tensors import data_of
+from qconvert.tensors import data_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FOLDER = ROOT / "fixtures/detection"

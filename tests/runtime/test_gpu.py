@@ -11,16 +11,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qconvert
+from qconvert.backends import Backend, choose_backend
 from qconvert.engines import ENGINES
 from qconvert.frontends import compile_model
 from qconvert.model.packing import PACKING
 from qconvert.runtime import QTensor
-from qconvert.runtime.backends import Backend, choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.inference import call_for_inference
-from qconvert.runtime.tensors import data_of, tensors_in
 from qconvert.script.values import map_leaves
+from qconvert.tensors import data_of, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # A CPU build of torch cannot index even a fake CUDA tensor, so the meta device is used there.
@@ -153,7 +153,7 @@ def test_a_model_on_a_gpu_may_set_flags_of_cudnn(precisions):
 def test_triton_is_refused_where_it_cannot_run(capability, has_triton, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr("qconvert.runtime.backends.triton.find_spec", lambda name: has_triton or None)
+    monkeypatch.setattr("qconvert.backends.triton.find_spec", lambda name: has_triton or None)
     with pytest.raises(qconvert.QconvertError, match=r"needs Triton .* capability 8\.0.* use exact"):
         choose_backend("triton", ENGINES["x86"], torch.device("cuda:0"))
     assert choose_backend(None, ENGINES["x86"], torch.device("cuda:0")).name == "exact"

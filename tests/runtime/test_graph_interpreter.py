@@ -7,7 +7,7 @@ from cases import RUNNABLE, case_id, inputs_of
 import qconvert
 from qconvert.frontends import compile_model
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import tensors_in
+from qconvert.tensors import tensors_in
 
 
 @pytest.mark.parametrize("path", [path for path in RUNNABLE if path.stem == "scripted"], ids=case_id)

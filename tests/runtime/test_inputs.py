@@ -12,9 +12,9 @@ from cases import CONVNET, arrays, write_zip
 from qconvert import QconvertError
 from qconvert.formats.tensor_files import read_values, write_arrays
 from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
-from qconvert.runtime.tensors import QTensor, flat_arrays
 from qconvert.script.annotations import conform
 from qconvert.script.program import Program
+from qconvert.tensors import QTensor, flat_arrays
 
 MODEL = CONVNET / "scripted.pt"
 PARAMETERS = dict.fromkeys(["x", "gain", "shift"])

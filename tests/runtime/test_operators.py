@@ -5,11 +5,11 @@ import torch
 from draws import CPU, Made, call_ours
 from golden import golden_rows, parse_rows, row_id
 
+from qconvert.backends import available_backends
 from qconvert.model import catalog
 from qconvert.model.catalog import QUANTIZED_ONLY
-from qconvert.runtime.backends import available_backends
-from qconvert.runtime.tensors import QTensor, data_of
 from qconvert.script.values import leaves
+from qconvert.tensors import QTensor, data_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LEFT_OUT = frozenset().union(*catalog.LEFT_OUT.values())

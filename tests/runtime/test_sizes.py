@@ -15,8 +15,8 @@ import qconvert
 from qconvert import QconvertError
 from qconvert.frontends import compile_model
 from qconvert.runtime import plans
-from qconvert.runtime.tensors import data_of, is_tensor, to_numpy
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import data_of, is_tensor, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

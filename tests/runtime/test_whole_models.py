@@ -16,13 +16,14 @@ from cases import CASES, CONVNET, ROOT, RUNNABLE, arrays, assert_recorded_output
 from draws import CPU
 
 import qconvert
+from qconvert import backends
+from qconvert.backends import available_backends, choose_backend
 from qconvert.engines import ENGINES
 from qconvert.model import catalog
-from qconvert.runtime import QTensor, backends
-from qconvert.runtime.backends import available_backends, choose_backend
+from qconvert.runtime import QTensor
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS
-from qconvert.runtime.tensors import tensors_in
+from qconvert.tensors import tensors_in
 
 MODEL, DIGITS = CONVNET / "scripted.pt", ROOT / "fixtures/digits"
 # The old kernels saturate without VNNI, unlike those that computed the expected outputs.

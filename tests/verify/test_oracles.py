@@ -22,10 +22,10 @@ from verify_calls import (
     weight,
 )
 
+from qconvert.backends.exact import ACTIVATIONS
 from qconvert.ir.ops import OPS, ops_where
 from qconvert.model import HalfLinear, Linear, QuantizedArray
 from qconvert.runtime import QTensor
-from qconvert.runtime.backends.exact import ACTIVATIONS
 from qconvert.runtime.registry import OPERATORS
 from qconvert.verify import oracles
 

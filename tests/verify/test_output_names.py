@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from qconvert.runtime.agreement import Tolerance
+from qconvert.agreement import Tolerance
 from qconvert.script.values import NamedValues
 from qconvert.verify.end_to_end import comparison
 from qconvert.verify.outputs import named_outputs

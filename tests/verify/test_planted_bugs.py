@@ -10,10 +10,10 @@ from draws import CPU, call_with
 from golden import golden_rows, row_id
 from verify_calls import OUT, STATE, X, Y, checked, linear, normal
 
+from qconvert.backends import available_backends, choose_backend
 from qconvert.engines import ENGINES
 from qconvert.model.catalog import QUANTIZED_ONLY
 from qconvert.runtime import operators
-from qconvert.runtime.backends import available_backends, choose_backend
 from qconvert.runtime.executor import ExecutionPlan
 from qconvert.runtime.model import CompiledModel
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator

@@ -13,10 +13,10 @@ from architectures import ARCHITECTURE
 from cases import CASES, CONVNET, MODELS, RUNNABLE, arrays, case_id, settings_of
 
 from qconvert import read
+from qconvert.backends import exact, int_gemm, rounding
 from qconvert.engines import ENGINES, unsupported_layers
 from qconvert.engines.qnnpack import Qnnpack
 from qconvert.formats import artifact
-from qconvert.runtime.backends import exact, int_gemm, rounding
 from qconvert.verify import oracles
 
 MODEL, INPUT, OUTPUTS = CONVNET / "scripted.pt", ("--input", CONVNET / "inputs.npz"), CONVNET / "outputs.npz"

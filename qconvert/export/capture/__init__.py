@@ -15,20 +15,20 @@ from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.export.capture.modes import CapturingDispatcher, recording
 from qconvert.export.capture.paths import Path, joined_paths, with_own_copies
 from qconvert.export.capture.recorder import Recorder
+from qconvert.export.example import Axis, Example, identifier, unique_name
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause, untraceable
 from qconvert.export.layer_outputs import name_layer_outputs
 from qconvert.export.operators import tensor_from
-from qconvert.export.signature import Axis, Example, identifier, unique_name
 from qconvert.export.sizes.dynamic import DynamicSizes
 from qconvert.export.sizes.shared_axes import assume_shared
-from qconvert.export.state.search import attributes_read
 from qconvert.export.state.snapshot import Attribute
 from qconvert.export.state.values import FROM_SIZES, MoreState, UnfitState
+from qconvert.export.state_search import attributes_read
 from qconvert.ir import Graph, Value
 from qconvert.passes import eliminate_dead_code
 from qconvert.runtime.operators import conversion
-from qconvert.runtime.tensors import SYMBOLS, QTensor, is_tensor, storage_of
 from qconvert.script.values import leaves, named_leaves
+from qconvert.tensors import SYMBOLS, QTensor, is_tensor, storage_of
 from qconvert.torch_compat import SymbolicTensors, depends_on_values, is_data_dependent_error, untraced
 
 

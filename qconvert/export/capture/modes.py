@@ -8,16 +8,16 @@ from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import BadInput
 from qconvert.export import operators
-from qconvert.export.capture import packed
 from qconvert.export.capture.recorder import Recorder
 from qconvert.export.input_checks import FAILED
+from qconvert.export.packed_sequences import PACK, PAD, pack, pad
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import TORCH_ERRORS
 from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import OPERATORS, Operator
-from qconvert.runtime.tensors import storage_of
+from qconvert.tensors import storage_of
 from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion
 
 # A view may fail in the file, whose tensors can have other strides. And `lift_fresh` would share a constant's memory.
@@ -41,7 +41,7 @@ class CapturingDispatcher(Dispatcher):
             return super().call(name, *args, **kwargs)
 
     def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if operator.name in (packed.PACK, packed.PAD):  # `_TorchFunctions` replaces these with other operators
+        if operator.name in (PACK, PAD):  # `_TorchFunctions` replaces these with other operators
             return operator.function(*args, **kwargs)
         return super().apply(operator, args, kwargs)
 
@@ -61,12 +61,12 @@ class _TorchFunctions(TorchFunctionMode):
             return None
         name = f"aten::{getattr(func, '__name__', '').partition('.')[0]}"
         with recorder.in_operator():
-            if name == packed.PACK:
-                data, packing = packed.pack(*args)
+            if name == PACK:
+                data, packing = pack(*args)
                 recorder.packings[storage_of(packing.batch_sizes)] = packing
                 return data, packing.batch_sizes
-            if name == packed.PAD and storage_of(args[1]) in recorder.packings:
-                return packed.pad(recorder.packings[storage_of(args[1])], args[0], *args[2:])
+            if name == PAD and storage_of(args[1]) in recorder.packings:
+                return pad(recorder.packings[storage_of(args[1])], args[0], *args[2:])
             return func(*args, **kwargs or {})
 
 

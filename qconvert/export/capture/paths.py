@@ -17,7 +17,7 @@ from qconvert.export.operators import call_node, cond_node, free_values
 from qconvert.export.passes.rewrite import substituted
 from qconvert.ir import Graph, Node, Value
 from qconvert.passes import eliminate_dead_code
-from qconvert.runtime.tensors import cloned
+from qconvert.tensors import cloned
 
 MOST_PATHS = 64
 

@@ -12,23 +12,23 @@ import sympy
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
 from qconvert.errors import BadInput, Unsupported, summary
 from qconvert.export import operators
-from qconvert.export.capture.packed import Packing
 from qconvert.export.capture.paths import Branch, Path
 from qconvert.export.capture.shapes import fake_result
 from qconvert.export.capture.sizes_in_tensors import SizesInTensors
 from qconvert.export.failures import ANOTHER_PART, OTHER_PARTS, root_cause
 from qconvert.export.input_checks import FAILED
+from qconvert.export.packed_sequences import Packing
 from qconvert.ir import NUMBER, Node, TensorType, Value
 from qconvert.ir.ops import op_def
 from qconvert.runtime.aten import aten_operator
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.registry import Operator
-from qconvert.runtime.tensors import SYMBOLS, QTensor, data_of, storage_of
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import SYMBOLS, QTensor, data_of, storage_of
 from qconvert.torch_compat import (
     SymbolicTensors,
     assume,

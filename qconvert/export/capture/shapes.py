@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends.embedding_tables import fused_table
+from qconvert.backends.windows import Window
 from qconvert.errors import Unsupported
 from qconvert.export.failures import ANOTHER_PART
 from qconvert.export.operators import tensor_from
@@ -14,11 +17,8 @@ from qconvert.export.passes.decompositions import FOR_ATEN, Decompositions
 from qconvert.ir import Node
 from qconvert.ir.ops import ops_where
 from qconvert.model import Convolution, Embedding, Layer
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.embedding_tables import fused_table
-from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.executor import operator_of
-from qconvert.runtime.tensors import AnyTensor, QParams, QTensor, data_of, tensors_in
+from qconvert.tensors import AnyTensor, QParams, QTensor, data_of, tensors_in
 from qconvert.torch_compat import with_function_modes
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.agreement import Tolerance, compare
+from qconvert.backends import Backend
 from qconvert.errors import BadInput
 from qconvert.export.operators import layer_output
-from qconvert.export.runtimes.base import ExportedFile
+from qconvert.export.runner import ExportedFile
 from qconvert.ir import Graph, Node
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import Tolerance, compare
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.failures import explained
-from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, flat_arrays, to_numpy
+from qconvert.tensors import AnyTensor, QTensor, data_of, flat_arrays, to_numpy
 
 # In steps. Runtimes break ties in their own ways, and a quarter of a 2x2 average's values are ties.
 SAME_ROUNDING = Tolerance(mean=0.3, worst=1)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 
 from qconvert.errors import BadInput, Unsupported
-from qconvert.export.analysis import outputs_of
 from qconvert.export.capture import CapturedModel
 from qconvert.export.checks.self_check import SelfCheck
 from qconvert.export.checks.size_branches import compute_the_same, thresholds_in
+from qconvert.export.example import Axis, Example
 from qconvert.export.failures import root_cause
 from qconvert.export.input_checks import SizeCheck
-from qconvert.export.signature import Axis, Example
+from qconvert.export.model_outputs import outputs_of
 from qconvert.export.sizes.dynamic import DynamicSizes, Trial
 from qconvert.model.arrays import Array
 

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qconvert.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
 from qconvert.errors import BadInput
-from qconvert.export.analysis import outputs_of
 from qconvert.export.checks.layers import check_layers, graph_outputs
-from qconvert.export.checks.variations import variations
-from qconvert.export.runtimes.base import ExportedFile
-from qconvert.export.signature import Example
-from qconvert.export.targets.base import Target
+from qconvert.export.example import Example
+from qconvert.export.model_outputs import outputs_of
+from qconvert.export.runner import ExportedFile
+from qconvert.export.target import Target
+from qconvert.export.variations import variations
 from qconvert.ir import Graph
 from qconvert.model.arrays import Array
-from qconvert.runtime.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from qconvert.backends import Backend
 from qconvert.export.checks.layers import graph_outputs
-from qconvert.export.checks.variations import variations
+from qconvert.export.variations import variations
 from qconvert.ir import Graph
 from qconvert.model.arrays import Array
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import flat_arrays
+from qconvert.tensors import flat_arrays
 
 FLOAT_NOISE = 1e-5
 # These may change only values that no trial has.

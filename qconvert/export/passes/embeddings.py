@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qconvert.backends.embedding_tables import Table
 from qconvert.export.passes.rewrite import Rewriter
 from qconvert.ir import Value
-from qconvert.runtime.backends.embedding_tables import Table
 
 
 class Rows(NamedTuple):

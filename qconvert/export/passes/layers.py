@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends.embedding_tables import Table, fused_table, table_of
 from qconvert.engines.base import Dense, bias_in_accumulator_steps
 from qconvert.errors import Unsupported
 from qconvert.export.failures import OTHER_PARTS
@@ -17,10 +19,8 @@ from qconvert.ir import Graph, Value
 from qconvert.ir.ops import layers_in, ops_where
 from qconvert.model import Convolution, Embedding, QuantizedArray
 from qconvert.model.layers import per_output_channel
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.embedding_tables import Table, fused_table, table_of
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.tensors import QTensor
+from qconvert.tensors import QTensor
 
 LARGEST_BIAS = 2**30  # in units of the int32 accumulator, leaving room for the products
 QUANTIZED_INPUT = (*layers_in("static"), *layers_in("static_to_float"))

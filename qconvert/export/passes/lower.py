@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qconvert.backends import rounding
+from qconvert.backends.torchao_dynamic import quantize_rows
 from qconvert.engines.base import Dense
 from qconvert.export.operators import tensor_from
 from qconvert.export.passes import embeddings, recurrent
-from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
+from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, calling, rewritten
 from qconvert.ir import Graph, Value
 from qconvert.model import Convolution, Geometry, HalfLinear, Linear, TorchaoLinear
 from qconvert.model.arrays import Array, along_axis
-from qconvert.runtime.backends import rounding
-from qconvert.runtime.backends.torchao_dynamic import quantize_rows
-from qconvert.runtime.tensors import QParams, QTensor, from_array, qparams_of
+from qconvert.tensors import QParams, QTensor, from_array, qparams_of
 
 
 class Weights(NamedTuple):
@@ -204,9 +204,9 @@ LAYER_RULES: dict[str, Callable[..., Any]] = {
     "packed_rnn_layer": partial(rnn_layer, loop=recurrent.scanned_packed),
 }
 RULES: dict[str, Rule] = {
-    "quantized_relu": lambda emit, x: emit.call(_quantized_relu, x),
-    "fake_quantize_dynamic": lambda emit, *args: emit.call(fake_quantize_dynamic, *args),
-    "new_tensor": lambda emit, *args: emit.call(tensor_from, *args),
+    "quantized_relu": calling(_quantized_relu),
+    "fake_quantize_dynamic": calling(fake_quantize_dynamic),
+    "new_tensor": calling(tensor_from),
     "look_up": embeddings.look_up,
-    "sum_bags": lambda emit, *args: emit.call(embeddings.sum_bags, *args),
+    "sum_bags": calling(embeddings.sum_bags),
 }

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qconvert.runtime.backends.averages import AVERAGE_POOLS
-from qconvert.runtime.backends.exact import MAX_POOLS
+from qconvert.backends.averages import AVERAGE_POOLS
+from qconvert.backends.exact import MAX_POOLS
 from qconvert.script.values import leaves
 
 

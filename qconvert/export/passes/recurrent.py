@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.export.capture.packed import Packing
+from qconvert.export.packed_sequences import Packing
 from qconvert.runtime.operators.recurrent import GATES, State, each_time_step
-from qconvert.runtime.tensors import tensors_in
 from qconvert.script.values import map_leaves
+from qconvert.tensors import tensors_in
 from qconvert.torch_compat import scan
 
 Product = Callable[[Tensor, Any], Tensor]

@@ -6,8 +6,8 @@ from typing import Any
 
 from qconvert.export.operators import call_node, cond, cond_node
 from qconvert.ir import Graph, Node, TensorType, Value, values_in
-from qconvert.runtime.tensors import is_tensor, type_of
 from qconvert.script.values import NamedValues, map_leaves
+from qconvert.tensors import is_tensor, type_of
 
 # A rule takes the `Rewriter` and then the node's arguments. It returns the values that replace the node's outputs, or
 # None to keep the node.
@@ -22,6 +22,11 @@ def rewritten(graph: Graph, rules: Mapping[str, Rule], otherwise: Rule | None = 
 
 def substituted(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
     return Rewriter({}, None).graph(graph, replacements)
+
+
+def calling(function: Callable[..., Any]) -> Rule:
+    """The rule that replaces a node with this function of its arguments."""
+    return lambda emit, *args: emit.call(function, *args)
 
 
 class Rewriter:

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qconvert.backends.embedding_tables import Table
+from qconvert.backends.rounding import quantize_scalar
 from qconvert.engines.base import Dense
 from qconvert.errors import Unsupported
-from qconvert.export.passes.lower import Primitives, Weights
-from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
+from qconvert.export.passes.lower import Primitives, Weights, lower
+from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, calling, rewritten
 from qconvert.ir import Graph, Value
 from qconvert.ir.ops import op_def
 from qconvert.model import HalfLinear
 from qconvert.model.arrays import along_axis
-from qconvert.runtime.backends.embedding_tables import Table
-from qconvert.runtime.backends.rounding import quantize_scalar
-from qconvert.runtime.tensors import QParams, QTensor, qparams_of
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QParams, QTensor, qparams_of
 
 FILLING = ("aten::constant_pad_nd", "aten::fill_", "aten::masked_fill_")  # adapters give these an integer as `value`
 
@@ -155,15 +155,15 @@ RULES: dict[str, Rule] = {
     "dequantize_linear": lambda emit, x, is_for_model: emit.call(
         torch.clone if is_for_model else _same, x, result=FLOATS
     ),
-    "quantized_relu": lambda emit, x: emit.call(torch.relu, x),
+    "quantized_relu": calling(torch.relu),
     "clamp": _clamp,
-    "quantize_per_channel": lambda emit, *args: emit.call(_clamp_per_channel, *args),
-    "fake_quantize_dynamic": lambda emit, *args: emit.call(_clamp_dynamic, *args),
+    "quantize_per_channel": calling(_clamp_per_channel),
+    "fake_quantize_dynamic": calling(_clamp_dynamic),
     "conv_dynamic": lambda emit, x, layer, reduce_range: emit.add("conv_weight_only", x=x, layer=layer),
     "linear_torchao_dynamic": lambda emit, x, layer: emit.add("linear_weight_only", x=x, layer=layer),
     "int_repr": lambda emit, x: x,
-    "assemble": lambda emit, *args: emit.call(_from_integers, *args),
-    "assign": lambda emit, *args: emit.call(_assign, *args),
+    "assemble": calling(_from_integers),
+    "assign": calling(_assign),
     "part": _part,
 }
 
@@ -186,3 +186,4 @@ FLOAT_TABLES: dict[str, Rule] = {
         functional.embedding, indices, *emit.constants(_whole_table, table)
     )
 }
+lower_to_float = partial(lower, primitives=FLOAT_WEIGHTS, rules=FLOAT_TABLES)

@@ -4,32 +4,44 @@ The qparams of those two are in the types of their values. The float operator of
 whose weight is still packed, and a fused ReLU becomes a `quantized_relu` after the rounding.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from qconvert.backends import rounding
 from qconvert.engines.base import Dense
 from qconvert.export.passes.layers import QUANTIZED_INPUT, moved
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
 from qconvert.ir import Graph, TensorType, Value
 from qconvert.model import Linear
 from qconvert.runtime.registry import OPERATORS, OUTPUT_ARGUMENTS
-from qconvert.runtime.tensors import qparams_of
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QTensor, qparams_of
 
 # `clamp` stays as it is, since it gives the same result on the integers.
 FLOAT_OPS = {name: operator.float_op for name, operator in OPERATORS.items() if operator.float_op and name != "clamp"}
 
 
 def to_qdq(graph: Graph) -> Graph:
-    rules: dict[str, Rule] = {
-        **dict.fromkeys(QUANTIZED_INPUT, _static_layer),
-        **dict.fromkeys(FLOAT_OPS, lambda emit, *_: quantized(emit, float_result(emit))),
-        "quantize": lambda emit, x, *_: quantized(emit, x),
-        # The model's code may rely on the strides of the result, which were contiguous when it was captured.
-        "dequantize": lambda emit, x: emit.call(Tensor.contiguous, dequantized(emit, x, is_for_model=True)),
-    }
+    rules: dict[str, Rule] = {"quantize": lambda emit, x, *_: quantized(emit, x), "dequantize": _dequantize}
+    rules |= dict.fromkeys(QUANTIZED_INPUT, _static_layer)
+    rules |= dict.fromkeys(FLOAT_OPS, lambda emit, *_: quantized(emit, float_result(emit)))
     return rewritten(graph, rules)
+
+
+def average_integers(graph: Graph) -> Graph:
+    """Applies an operator that keeps its input's qparams to the integers. Dequantizing changes how ties round."""
+
+    def on_integers(function: Callable[..., Tensor], x: QTensor, *others: Any) -> QTensor:
+        values = x.data.to(torch.float64 if x.data.dtype == torch.int32 else torch.float32) - x.zero_point
+        return x.with_data(rounding.to_integers(function(values, *others), x.qparams, shift=x.zero_point))
+
+    def rule(emit: Rewriter, *args: Any) -> Value | None:
+        return None if "scale" in emit.node.args else emit.call(on_integers, FLOAT_OPS[emit.node.op], *args)
+
+    return rewritten(graph, dict.fromkeys(FLOAT_OPS, rule))
 
 
 def dequantized(emit: Rewriter, x: Value, is_for_model: bool = False) -> Value:
@@ -54,6 +66,11 @@ def float_result(emit: Rewriter) -> Value:
     operands = [value for name, value in emit.node.args.items() if name not in OUTPUT_ARGUMENTS]
     floats = map_leaves(lambda x: dequantized(emit, x) if isinstance(x, Value) and x.type.is_quantized else x, operands)
     return emit.call(FLOAT_OPS[emit.node.op], *floats, result=FLOATS)
+
+
+def _dequantize(emit: Rewriter, x: Value) -> Value:
+    """The model's code may rely on the strides of the result, which were contiguous when it was captured."""
+    return emit.call(Tensor.contiguous, dequantized(emit, x, is_for_model=True))
 
 
 def _static_layer(emit: Rewriter, x: Value, layer: Dense, *output_qparams: Any) -> Value:

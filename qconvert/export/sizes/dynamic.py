@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from qconvert.errors import BadInput
-from qconvert.export.analysis import outputs_of
+from qconvert.export.example import Axis, Example
 from qconvert.export.input_checks import SizeCheck
-from qconvert.export.signature import Axis, Example
+from qconvert.export.model_outputs import outputs_of
 from qconvert.export.sizes.shared_axes import shared_axes, with_size
 from qconvert.torch_compat import assume, evaluated, formula_of, guards_behind
 

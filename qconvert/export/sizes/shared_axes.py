@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
-from qconvert.export.analysis import outputs_of
-from qconvert.export.signature import Axis, Example
+from qconvert.export.example import Axis, Example
+from qconvert.export.model_outputs import outputs_of
 from qconvert.torch_compat import assume
 
 MOST_GUESSES = 32  # for each axis and size

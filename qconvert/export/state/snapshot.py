@@ -15,8 +15,8 @@ from qconvert.export.state.outside import Outside, Variables, is_the_users, slot
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.tensors import QTensor, storage_of, tensors_in, to_numpy
 from qconvert.script.values import Instance, leaves
+from qconvert.tensors import QTensor, storage_of, tensors_in, to_numpy
 from qconvert.torch_compat import DispatchMode, buffers_of, children_of, parameters_of, schema_of
 
 MISSING = object()

@@ -13,8 +13,8 @@ from qconvert.export.failures import ANOTHER_PART
 from qconvert.export.state.snapshot import MISSING, Attribute, Snapshot
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.tensors import QParams, QTensor
 from qconvert.script.values import leaves, map_leaves
+from qconvert.tensors import QParams, QTensor
 from qconvert.torch_compat import is_fake, untraced
 
 FROM_SIZES = "which depends on the sizes of its inputs"

@@ -12,7 +12,7 @@ from qconvert.errors import Unsupported
 from qconvert.frontends.eager.quantized_modules import Quantize, QuantizedModule, Weighted, is_static
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.model import Convolution, Linear
-from qconvert.runtime.tensors import INTEGERS_OF, dtype_name
+from qconvert.tensors import INTEGERS_OF, dtype_name
 
 STATED_TYPES = INTEGERS_OF | {"uint8": torch.uint8, "int8": torch.int8}
 SETTLED_BY_STUB = "Set this QuantStub's dtype to torch.uint8 or torch.int8, or give the model its qconfig."

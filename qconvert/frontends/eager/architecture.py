@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from qconvert.errors import BadInput, summary
 from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.inputs import Parameters, bind
-from qconvert.runtime.tensors import QTensor, to_runtime
 from qconvert.script.source import expression
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QTensor, to_runtime
 
 DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 MAKE_A_FUNCTION = "Name a class or a function that takes no arguments and returns the float module."

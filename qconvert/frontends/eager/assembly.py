@@ -21,7 +21,7 @@ from qconvert.frontends.eager.torchao_modules import in_float32, torchao_module
 from qconvert.frontends.eager.weight_norm import match_weight_norm
 from qconvert.model import Layer
 from qconvert.model.tree import join
-from qconvert.runtime.tensors import to_runtime
+from qconvert.tensors import to_runtime
 from qconvert.torch_compat import (
     COMPILED_MODULE,
     buffers_of,

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from qconvert.backends import Backend, choose_backend
 from qconvert.engines import Engine
 from qconvert.errors import BadInput, QconvertError, Unsupported, about, summary
+from qconvert.frontends import tracers
 from qconvert.frontends.eager.noted import compute_readers_of
 from qconvert.frontends.eager.scope import CURRENT, Scope
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, QuantizingCalls
-from qconvert.runtime import tracers
-from qconvert.runtime.backends import Backend, choose_backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.plans import Plans
 from qconvert.runtime.registry import Operator
-from qconvert.runtime.tensors import QTensor, tensors_in
+from qconvert.tensors import QTensor, tensors_in
 from qconvert.torch_compat import outside_dynamo, without_any_modes
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.tensors import is_plain_tensor, tensors_in
+from qconvert.tensors import is_plain_tensor, tensors_in
 from qconvert.torch_compat import DispatchMode, below_autograd, without_dispatch_modes
 
 

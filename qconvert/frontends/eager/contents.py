@@ -11,8 +11,8 @@ from qconvert.frontends.eager.calls import Setup
 from qconvert.frontends.eager.quantized_modules import QuantizedModule
 from qconvert.model import Model
 from qconvert.model.tree import join
-from qconvert.runtime.tensors import to_saved
 from qconvert.script.values import Instance, map_leaves
+from qconvert.tensors import to_saved
 from qconvert.torch_compat import buffers_of, parameters_of
 
 CONTENTS = "_qconvert_contents"  # the attribute in which the loaded module keeps its `Contents`

@@ -17,8 +17,8 @@ from qconvert.model import Model
 from qconvert.model.arrays import require
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.failures import warn
-from qconvert.runtime.tensors import to_runtime
 from qconvert.script.values import map_leaves
+from qconvert.tensors import to_runtime
 
 MOST_LISTED = 20
 # Old releases left observers in converted models. Their statistics do not affect results.

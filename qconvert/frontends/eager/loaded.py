@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from qconvert.backends import device_after
 from qconvert.errors import Unsupported, about
+from qconvert.frontends import tracers
 from qconvert.frontends.eager.calls import LoadedMethod, Setup
 from qconvert.frontends.eager.quantized_modules import QuantizedModule
-from qconvert.runtime import tracers
-from qconvert.runtime.backends import device_after
 from qconvert.torch_compat import apply_to_tensors
 
 REFUSED = {"__prepare_scriptable__": tracers.NOT_SCRIPTED, "_replicate_for_data_parallel": tracers.NOT_REPLICATED}

@@ -10,14 +10,14 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from qconvert.backends import Backend
 from qconvert.errors import QconvertError
 from qconvert.model import Convolution, Linear
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.plans import Plans
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
-from qconvert.runtime.tensors import QTensor, layouts_of, storage_of
+from qconvert.tensors import QTensor, layouts_of, storage_of
 
 AS_INPUT, FIXED = -1, -2
 LAYERS = ["linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]

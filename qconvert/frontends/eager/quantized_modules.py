@@ -12,7 +12,7 @@ from qconvert.frontends.eager.tensor_subclass import apply
 from qconvert.model import Embedding, Linear
 from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 from qconvert.runtime.operators.conversion import quantize
-from qconvert.runtime.tensors import QTensor, to_runtime
+from qconvert.tensors import QTensor, to_runtime
 
 Output = tuple[float, int]  # a result's scale and zero point
 UNIT_OUTPUT = (1.0, 0)  # the default, which a dynamic layer saves but never uses

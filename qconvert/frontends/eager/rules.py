@@ -26,7 +26,7 @@ from qconvert.model import (
 )
 from qconvert.model.tree import join
 from qconvert.runtime.failures import warn
-from qconvert.runtime.tensors import to_runtime
+from qconvert.tensors import to_runtime
 
 CPU = torch.device("cpu")
 # On a torch without these classes, users define their own with the same names.

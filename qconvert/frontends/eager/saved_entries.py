@@ -12,8 +12,8 @@ from qconvert.frontends.eager.assembly import OBSERVERS
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import QuantizedModule
 from qconvert.frontends.eager.scope import CURRENT
+from qconvert.frontends.state_dict import QuantizedWeight, are_equal, cannot_load, set_versions, torch_entries
 from qconvert.model import Layer
-from qconvert.runtime.state_dict import QuantizedWeight, are_equal, cannot_load, set_versions, torch_entries
 from qconvert.runtime.submodules import parents
 from qconvert.torch_compat import buffers_of, parameters_of
 

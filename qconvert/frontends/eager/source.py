@@ -29,8 +29,8 @@ from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.source import Call, Source
-from qconvert.runtime.tensors import map_tree, to_runtime
 from qconvert.script.values import Instance
+from qconvert.tensors import map_tree, to_runtime
 
 
 class EagerSource(Source):

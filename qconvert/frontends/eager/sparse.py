@@ -11,7 +11,7 @@ from qconvert.formats.containers.sparse import is_sparse, sparse_parts
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.rules import CPU
 from qconvert.model.tree import join
-from qconvert.runtime.tensors import to_runtime
+from qconvert.tensors import to_runtime
 
 
 def take_tensor(entries: Entries, name: str, key: str) -> Tensor | None:

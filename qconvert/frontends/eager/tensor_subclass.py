@@ -16,8 +16,8 @@ from qconvert.ir.ops import REARRANGING
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.operators import movement
-from qconvert.runtime.tensors import QUANTIZED_NAMES, QTensor, tensors_in, to_runtime
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QUANTIZED_NAMES, QTensor, tensors_in, to_runtime
 from qconvert.torch_compat import qualified_name, schema_of, wrapper_tensor
 
 

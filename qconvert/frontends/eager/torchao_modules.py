@@ -14,7 +14,7 @@ from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
 from qconvert.model import Embedding, QuantizedArray, TorchaoLinear
 from qconvert.runtime.operators.weighted import linear_torchao_dynamic, linear_weight_only
-from qconvert.runtime.tensors import to_runtime
+from qconvert.tensors import to_runtime
 
 
 class WeightMetadata(NamedTuple):

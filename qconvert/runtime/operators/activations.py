@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qconvert.runtime.backends import Backend, Kernel
-from qconvert.runtime.backends.exact import ACTIVATIONS
-from qconvert.runtime.backends.rounding import clamp_bounds, quantize_scalar
+from qconvert.backends import Backend, Kernel
+from qconvert.backends.exact import ACTIVATIONS
+from qconvert.backends.rounding import clamp_bounds, quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
 from qconvert.runtime.operators.movement import in_place, int_repr, make_quantized, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define, define_by_float_op
-from qconvert.runtime.tensors import QTensor
+from qconvert.tensors import QTensor
 
 # Torch's fixed output scale and zero point for functions whose range is 0..1 (sigmoid) and -1..1 (tanh).
 UNIT_QPARAMS = {torch.uint8: (2**-8, 0), torch.int8: (2**-8, -128), torch.int32: (2**-32, 0)}

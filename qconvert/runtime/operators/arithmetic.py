@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
-from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
 from qconvert.runtime.operators import activations
 from qconvert.runtime.operators.movement import assign, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, Operator, define
-from qconvert.runtime.tensors import QParams, QTensor
+from qconvert.tensors import QParams, QTensor
 
 SCALE_TOLERANCE = 1e-4  # torch.cat takes scales that are this close for equal
 

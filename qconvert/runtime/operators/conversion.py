@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend, rounding
 from qconvert.errors import BadInput
 from qconvert.model.arrays import along_axis
 from qconvert.model.packing import PACKING
-from qconvert.runtime.backends import Backend, rounding
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, define
-from qconvert.runtime.tensors import QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
 from qconvert.script.values import map_leaves
+from qconvert.tensors import QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
 
 PER_TENSOR_AFFINE, PER_CHANNEL_AFFINE, PER_CHANNEL_AFFINE_FLOAT_QPARAMS = 0, 1, 4  # torch.qscheme in TorchScript
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends import boxes as kernels
 from qconvert.errors import BadInput
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends import boxes as kernels
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.movement import int_repr, make_quantized
 from qconvert.runtime.registry import ADAPTERS, define
-from qconvert.runtime.tensors import AnyTensor, QTensor, data_of, type_of
+from qconvert.tensors import AnyTensor, QTensor, data_of, type_of
 
 
 @define("torchvision::nms", "torchvision::qnms")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends.embedding_tables import Bags, fused_table, qparams_dtype, table_of
 from qconvert.errors import BadInput, Unsupported
 from qconvert.model import Embedding
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.embedding_tables import Bags, fused_table, qparams_dtype, table_of
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, define
 

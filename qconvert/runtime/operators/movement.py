@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends.rounding import quantize_scalar
 from qconvert.errors import BadInput, Unsupported
 from qconvert.ir.ops import REARRANGING
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.rounding import quantize_scalar
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define
-from qconvert.runtime.tensors import INTEGERS_OF, QParams, QTensor, data_of, dtype_name, integer_type
 from qconvert.script.values import map_leaves
+from qconvert.tensors import INTEGERS_OF, QParams, QTensor, data_of, dtype_name, integer_type
 
 RESHAPING_IN_PLACE = "squeeze_ t_ transpose_ unsqueeze_".split()
 # These return values, which keep the input's qparams, and may also return indices.

@@ -9,7 +9,7 @@ from torch.nn import functional
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators import activations
 from qconvert.runtime.registry import ADAPTERS, define_by_float_op
-from qconvert.runtime.tensors import QTensor
+from qconvert.tensors import QTensor
 
 Affine = Tensor | None
 BATCH_NORMS = [f"quantized::batch_norm{rank}" for rank in ("", "1d", "2d", "3d")]

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
+from qconvert.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS, Windows
+from qconvert.backends.exact import MAX_POOLS
 from qconvert.errors import BadInput
 from qconvert.ir.ops import NEAREST
-from qconvert.runtime.backends import Backend
-from qconvert.runtime.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS, Windows
-from qconvert.runtime.backends.exact import MAX_POOLS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.movement import int_repr, make_quantized, move, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, define, define_by_float_op
-from qconvert.runtime.tensors import QTensor
 from qconvert.script.values import leaves
+from qconvert.tensors import QTensor
 
 Sizes = list[int]
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend
 from qconvert.errors import BadInput
 from qconvert.runtime.aten import MEMORY_FORMATS, call_float, plain_dtype
-from qconvert.runtime.backends import Backend
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import warn
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
-from qconvert.runtime.tensors import QUANTIZED_NAMES, QTensor, data_of, dtype_name, is_tensor
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import DTYPE_NAMES, Device
+from qconvert.tensors import QUANTIZED_NAMES, QTensor, data_of, dtype_name, is_tensor
 
 RESAMPLERS = {
     "nearest": "upsample_nearest{}d",

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
 from qconvert.model import RecurrentCell
-from qconvert.runtime.backends import Backend, Kernel
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.prim_ops import tolist
 from qconvert.runtime.operators.weighted import linear_dynamic

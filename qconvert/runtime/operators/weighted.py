@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.backends import Backend, Kernel, rounding
+from qconvert.backends.exact import Weighted
+from qconvert.backends.windows import Window
 from qconvert.errors import BadInput
 from qconvert.model import Convolution, HalfLinear, SparseLinear, TorchaoLinear
-from qconvert.runtime.backends import Backend, Kernel, rounding
-from qconvert.runtime.backends.exact import Weighted
-from qconvert.runtime.backends.windows import Window
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
-from qconvert.runtime.tensors import QParams, QTensor, as_unsigned
+from qconvert.tensors import QParams, QTensor, as_unsigned
 
 HALF_MAX = torch.finfo(torch.float16).max
 DYNAMIC_LINEAR_NAMES = "quantized::linear_dynamic", "quantized::linear_dynamic_fp16", "sparse::qlinear_dynamic"

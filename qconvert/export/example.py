@@ -1,0 +1,106 @@
+"""An exported model's signature: the arguments of a call, flattened to named tensors."""
+
+import keyword
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from qconvert.errors import BadInput
+from qconvert.export.state.snapshot import Snapshot
+from qconvert.export.state.values import Quantize, State
+from qconvert.runtime import CompiledModel
+from qconvert.runtime.source import Call
+from qconvert.script.values import map_leaves, named_leaves
+from qconvert.tensors import QTensor, is_tensor
+
+Axis = tuple[str, int]  # an input's name, and one of its axes
+
+
+@dataclass(frozen=True)
+class Example:
+    """One call of a model. Its tensors become inputs, and its other arguments become constants."""
+
+    model: CompiledModel
+    call: Call
+    inputs: dict[str, Tensor]  # quantized arguments are dequantized; the state's tensors come last
+    state: State = field(default_factory=State)
+
+    @classmethod
+    def of(cls, model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        module, _, listed, given = model.prepare(method, args, kwargs)
+        parameters = list(model.parameters(method))
+        named = {name: given[name] for name in parameters if name in given} | dict(given)
+        names = [*parameters, *["input"] * len(listed)]
+        inputs: dict[str, Tensor] = {}
+        for parameter, value in (*zip(names, listed, strict=False), *named.items()):
+            for name, leaf in named_leaves(parameter, value):
+                if is_tensor(leaf):
+                    plain = leaf.dequantize() if isinstance(leaf, QTensor) else leaf.detach()
+                    inputs[unique_name(identifier(name), inputs)] = plain.clone(memory_format=torch.contiguous_format)
+        return cls(model, Call(module, method, listed, named), inputs)
+
+    def with_state(self, state: State) -> Self:
+        """The state's inputs are named after its attributes, and start with their present values."""
+        names = [
+            name
+            for attribute, template in state.templates.items()
+            for name, leaf in named_leaves(re.sub(r"\W+", "_", attribute).strip("_"), template)
+            if leaf is not None
+        ]
+        inputs = dict(self.inputs)
+        for name, tensor in zip([*names, "has_started"], state.read(self.model), strict=False):
+            inputs[unique_name(identifier(name), inputs)] = tensor
+        return replace(self, inputs=inputs, state=state)
+
+    @property
+    def own_inputs(self) -> list[Tensor]:
+        return list(self.inputs.values())[: len(self.inputs) - len(self.state.first_values)]
+
+    @property
+    def state_inputs(self) -> list[str]:
+        return list(self.inputs)[len(self.own_inputs) :]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model, self.call.method)
+
+    def call_with(self, inputs: Sequence[Tensor], quantize: Quantize) -> Call:
+        """Gives the model its state from `inputs`, and returns the call with the others in place of the example's.
+
+        The tensors are copied, since a model may write to its arguments.
+        """
+        self.state.load(self.model, inputs[len(self.own_inputs) :], quantize)
+        pending = iter(inputs)
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, QTensor):
+                return quantize(next(pending), leaf.qparams)
+            return next(pending).clone() if isinstance(leaf, Tensor) else leaf
+
+        return Call(*self.call[:2], *map_leaves(fill, self.call[2:]))
+
+    def axis(self, name: str, index: int) -> Axis:
+        """Validate an axis that the user named, and make its index non-negative."""
+        if name not in self.inputs:
+            raise BadInput(f"the model has no input {name}", f"It has {', '.join(self.inputs) or 'none'}.")
+        rank = self.inputs[name].ndim
+        if not -rank <= index < rank:
+            raise BadInput(f"the input {name} has no axis {index}", f"Its shape is {tuple(self.inputs[name].shape)}.")
+        return name, index % rank
+
+
+def identifier(name: str) -> str:
+    """A safe identifier. Torch puts names into Python source that it executes, and these come from untrusted files."""
+    word = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"_{word}" if not word.isidentifier() or keyword.iskeyword(word) or word in ("self", "torch") else word
+
+
+def unique_name(name: str, taken: Container[str]) -> str:
+    found, count = name, 0
+    while found in taken:
+        count += 1
+        found = f"{name}_{count}"
+    return found

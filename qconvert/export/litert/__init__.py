@@ -1,0 +1,1 @@
+""".tflite files, for LiteRT."""

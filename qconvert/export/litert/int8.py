@@ -1,0 +1,81 @@
+"""The operators that run in int8 where they stand between a dequantize and a quantize.
+
+XNNPACK takes only some ratios of scales. Outside those, an operator runs in float.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from qconvert.export.litert import pooling, weighted
+from qconvert.export.litert.elementwise import broadcast, dequantized, quantized
+from qconvert.export.litert.graph import Element, Graph, Value
+from qconvert.export.litert.movement import concatenate, non_empty
+from qconvert.export.litert.reductions import reduce
+from qconvert.export.litert.rules import NoInt8, Result, Weight
+
+NO_OPERATOR = "LiteRT has no int8 operator like torch's"
+
+
+def _check_ratio(ratio: float, lowest: float, highest: float) -> None:
+    if not lowest * 1.001 < ratio < highest / 1.001:
+        raise NoInt8("the scales are too far apart")
+
+
+def _add(graph: Graph, target: Element, result: Result, a: Value, b: Any) -> Value:
+    if not isinstance(b, Value):
+        raise NoInt8(NO_OPERATOR)
+    for each in a, b:
+        _check_ratio(each.element.scale / target.scale, 2**-10, 2**8)
+    return broadcast(graph, "ADD", [a, b], target)
+
+
+def _mul(graph: Graph, target: Element, result: Result, a: Value, b: Any) -> Value:
+    if not isinstance(b, Value):
+        raise NoInt8(NO_OPERATOR)
+    _check_ratio(a.element.scale * b.element.scale / target.scale, 2**-16, 2**8)
+    return broadcast(graph, "MUL", [a, b], target)
+
+
+def _cat(graph: Graph, target: Element, result: Result, tensors: list[Value], dim: int = 0) -> Value:
+    """The inputs of CONCATENATION must have the scale and zero point of its output."""
+    parts = [x if x.element == target else quantized(graph, dequantized(graph, x), target) for x in non_empty(tensors)]
+    return concatenate(graph, parts, dim % len(result.shape))
+
+
+def _mean(graph: Graph, result: Result, x: Value, *axes: Any) -> Value:
+    return reduce(graph, "MEAN", x, *axes)
+
+
+def _keeping_qparams(rule: Any, graph: Graph, target: Element, result: Result, x: Value, *args: Any) -> Value:
+    if x.element != target:
+        raise NoInt8(NO_OPERATOR)
+    return rule(graph, result, x, *args)
+
+
+def _with_fixed_range(code: str, low: float, graph: Graph, target: Element, result: Result, x: Value) -> Value:
+    """LiteRT demands the output scale and zero point that span `low` to 1. They are torch's too, by default."""
+    lowest = (torch.iinfo(target.dtype).min - target.zero_point) * target.scale
+    if (lowest, target.scale) != (low, (1 - low) / 256):
+        raise NoInt8(NO_OPERATOR)
+    return graph.like(x, code, element=target)
+
+
+def _layer(layer: Any, graph: Graph, target: Element, result: Result, x: Value, weight: Any, *args: Any) -> Value:
+    if not isinstance(weight, Weight) or weight.scale is None:
+        raise NoInt8("the weight is not a constant in int8")
+    return layer(graph, target, x, weight, *args)
+
+
+RULES: dict[str, Callable[..., Value]] = {
+    **{name: partial(_keeping_qparams, rule) for name, rule in (pooling.KEEPING_QPARAMS | {"mean": _mean}).items()},
+    "add": _add,
+    "cat": _cat,
+    "convolution": partial(_layer, weighted.convolution),
+    "linear": partial(_layer, weighted.linear),
+    "mul": _mul,
+    "sigmoid": partial(_with_fixed_range, "LOGISTIC", 0.0),
+    "tanh": partial(_with_fixed_range, "TANH", -1.0),
+}

@@ -1,0 +1,71 @@
+"""What is done to a finished graph before it is written."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from qconvert.export.litert.elementwise import ACTIVATIONS
+from qconvert.export.litert.graph import BYTES, FLOAT, INT32, Graph, Tensor, constant
+
+WITH_ACTIVATION = ("ADD", "MUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+
+
+def subgraphs(graph: Graph) -> Iterator[Graph]:
+    """The graph, and then those of its loops."""
+    yield graph
+    for operator in graph.operators:
+        for option in operator.options.values():
+            if isinstance(option, Graph):
+                yield from subgraphs(option)
+
+
+def tensors_of(graph: Graph) -> list[Tensor]:
+    used = [tensor for operator in graph.operators for tensor in (*operator.inputs, *operator.outputs) if tensor]
+    return list(dict.fromkeys([*graph.inputs, *used, *graph.outputs]))
+
+
+def eliminate_dead_code(graph: Graph) -> None:
+    needed: set[Tensor | None] = set(graph.outputs)
+    kept = []
+    for operator in reversed(graph.operators):
+        if needed.intersection(operator.outputs):
+            needed.update(operator.inputs)
+            kept.append(operator)
+    graph.operators = kept[::-1]
+
+
+def fuse_activations(graph: Graph) -> None:
+    """A layer's output that is named for the self-check has to stay as it is."""
+    uses = Counter([*(tensor for operator in graph.operators for tensor in operator.inputs), *graph.outputs])
+    uses.update(value.tensor for value in graph.layer_outputs.values())
+    producers = {operator.outputs[0]: operator for operator in graph.operators if operator.code in WITH_ACTIVATION}
+    kept = []
+    for operator in graph.operators:
+        source = operator.inputs[0]
+        if operator.code in ACTIVATIONS.values() and source in producers and uses[source] == 1:
+            producers[source].outputs = operator.outputs
+            producers[source].options["fusedActivationFunction"] = operator.code
+            continue
+        if operator.code in ACTIVATIONS.values() and source and source.element.dtype in BYTES:
+            # XNNPACK takes an int8 activation only as part of another operator.
+            operator.inputs.append(constant([source.element.zero_point], source.element).tensor)
+            operator.code, operator.options = "ADD", {"fusedActivationFunction": operator.code}
+        kept.append(operator)
+    graph.operators = kept
+
+
+def remove_quantization(graph: Graph) -> None:
+    """The model's own 8-bit tensors, such as an image, are quantized ones with a scale of 1. They become floats."""
+    for operator in graph.operators:
+        for tensor in (*operator.inputs, *operator.outputs):
+            if tensor and tensor.element.dtype in BYTES and not tensor.is_plain:
+                tensor.element, tensor.data = FLOAT, None if tensor.data is None else tensor.data.float()
+    sources: dict[Tensor | None, Tensor | None] = {}
+    for operator in graph.operators:
+        operator.inputs = [sources.get(tensor, tensor) for tensor in operator.inputs]
+        if operator.code in ("QUANTIZE", "DEQUANTIZE"):
+            sources[operator.outputs[0]] = operator.inputs[0]
+            shape = constant(operator.outputs[0].shape, INT32).tensor
+            operator.code, operator.inputs = "RESHAPE", [operator.inputs[0], shape]  # dead code, unless it is an output
+    for name, value in graph.layer_outputs.items():
+        graph.layer_outputs[name] = replace(value, tensor=sources.get(value.tensor) or value.tensor)

@@ -1,0 +1,1 @@
+"""ONNX files, for onnxruntime and its like."""

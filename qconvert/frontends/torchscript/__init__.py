@@ -1,0 +1,1 @@
+"""Runs a file's own TorchScript."""
