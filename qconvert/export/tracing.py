@@ -47,7 +47,7 @@ def trace(
     """`sizes` are those that the graph was captured with. Of its dynamic axes, `axes` stay dynamic."""
     tracer, axes = _Tracer(example.model.backend, decompositions), axes & sizes.formulas.keys()
 
-    class Exported(torch.nn.Module):
+    class Traced(torch.nn.Module):
         def forward(self, *inputs: Tensor) -> Any:
             sizes.assume_relations(named := dict(zip(example.inputs, inputs, strict=True)))
             conditions = [each.condition(named) for each in size_checks]
@@ -59,11 +59,11 @@ def trace(
     # Torch names a program's inputs after the parameters of `forward`.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kind) for name in ("self", *example.inputs)]
-    Exported.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    Traced.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     shapes = tuple({index: Dim.AUTO for owner, index in axes if owner == name} for name in example.inputs)
     inputs = tuple(each.detach() for each in example.inputs.values())  # a failed trace leaves its marks on them
     try:
-        program = torch.export.export(Exported().eval(), inputs, dynamic_shapes=shapes if axes else None, strict=False)
+        program = torch.export.export(Traced().eval(), inputs, dynamic_shapes=shapes if axes else None, strict=False)
     except Unsupported:
         raise
     except Exception as error:

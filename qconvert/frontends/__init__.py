@@ -1,4 +1,4 @@
-"""A frontend is a `Source`, which runs one kind of model and sends its operators to the runtime."""
+"""A frontend is a `ModelSource`, which runs one kind of model and sends its operators to the runtime."""
 
 import torch
 

@@ -25,7 +25,7 @@ from qconvert.runtime.inference import call_for_inference, without_tf32
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.plans import Plan, Plans, optimized
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
-from qconvert.runtime.source import Call, Source
+from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.tracked import Tracked, has_tracked, hint, replaced_within
 from qconvert.script.values import Device, EnumMember, map_leaves
 from qconvert.tensors import is_plain_tensor, is_tensor, layouts_of, tensors_in
@@ -49,7 +49,7 @@ class CompiledModel:
     def __init__(
         self,
         model: Model,
-        source: Source,
+        source: ModelSource,
         device: str | torch.device = "cpu",
         backend: str | None = None,
         engine: str | None = None,

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-class Source(ABC):
+class ModelSource(ABC):
     root: Any  # the module that is called: the whole model, or the submodule that `select` chose
     root_name = ""
     named: list[tuple[Any, str]]  # each packed layer with its name, and each module that the dispatcher must name

@@ -122,10 +122,20 @@ def test_state_outside_the_model_is_refused_by_name(remember, name, tmp_path):
     assert (MEMORY, FIRST, CALLS, PEAK, Shared.first) == ({}, None, 0, 1, None)
 
 
+class Registry(dict):
+    """As one in transformers, it changes what `get` takes."""
+
+    def get(self, key):
+        return self[key]
+
+
+REGISTRY = Registry(gain=1.0)
+
+
 def cached_and_logged(x):
     LOG.append(x)
     if "ramp" not in CACHE:
-        CACHE["ramp"] = torch.arange(4.0)
+        CACHE["ramp"] = torch.arange(4.0) * REGISTRY.get("gain")
     return CACHE["ramp"]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.export.capture.modes import CapturingDispatcher, recording
 from qconvert.export.capture.paths import Path, joined_paths, with_own_copies
-from qconvert.export.capture.recorder import Recorder
+from qconvert.export.capture.recorder import PathRecorder
 from qconvert.export.example import Axis, Example, identifier, unique_name
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause, untraceable
 from qconvert.export.layer_outputs import name_layer_outputs
@@ -103,14 +103,14 @@ class _Capturer:
             name: self.symbolic.input(tensor, name, {index for owner, index in axes if owner == name})
             for name, tensor in example.inputs.items()
         }
-        self.recorders: list[Recorder] = []  # one for each path
+        self.recorders: list[PathRecorder] = []  # one for each path
         self.returning_paths, self.changes = 0, StateChanges()
         self.left_out: list[str] = []
 
     def run_path(self, choices: list[bool]) -> Path:
         """Runs the model, whose first branches on values take these sides. Any later one takes its true side."""
         model = self.example.model
-        recorder = Recorder(model.backend, self.symbolic, list(self.inputs.values()), choices, self.may_branch)
+        recorder = PathRecorder(model.backend, self.symbolic, list(self.inputs.values()), choices, self.may_branch)
         self.recorders.append(recorder)
         try:
             with recording(recorder):

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import BadInput
 from qconvert.export import operators
-from qconvert.export.capture.recorder import Recorder
+from qconvert.export.capture.recorder import PathRecorder
 from qconvert.export.input_checks import FAILED
 from qconvert.export.packed_sequences import PACK, PAD, pack, pad
 from qconvert.frontends.eager.scope import CURRENT
@@ -25,14 +25,14 @@ RECORDED_AS = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as
 
 
 @contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
+def recording(recorder: PathRecorder) -> Iterator[None]:
     """Below autograd, an operator such as `aten::linear` is recorded whole."""
     with recorder.symbolic.watched_by(recorder), _TorchFunctions(recorder), _AtenOperators(recorder), below_autograd():
         yield
 
 
 class CapturingDispatcher(Dispatcher):
-    builder: Recorder
+    builder: PathRecorder
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name in NUMBER_CASTS:  # as in `if bool(size > 3)`, which is the model's own branch
@@ -47,7 +47,7 @@ class CapturingDispatcher(Dispatcher):
 
 
 class _TorchFunctions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: PathRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -73,7 +73,7 @@ class _TorchFunctions(TorchFunctionMode):
 class _AtenOperators(DispatchMode):
     """Records the operators that do not come through the dispatcher, such as those of a float class's own code."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: PathRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 

@@ -47,7 +47,7 @@ FOLDED = ("assemble", "item", "part", "quantize_per_channel")
 ACCIDENTS = (TypeError, AttributeError, LookupError, NameError, ArithmeticError)
 
 
-class Recorder(GraphBuilder):
+class PathRecorder(GraphBuilder):
     def __init__(
         self, backend: Backend, symbolic: SymbolicTensors, inputs: list[Tensor], choices: list[bool], may_branch: bool
     ) -> None:

@@ -15,7 +15,7 @@ from qconvert.export.layer_outputs import MARK
 from qconvert.export.litert import elementwise, float64, int8, loops, movement, pooling, reductions, weighted
 from qconvert.export.litert.decompositions import name_of
 from qconvert.export.litert.elementwise import cast, dequantized, quantized
-from qconvert.export.litert.graph import BYTES, FLOAT, Element, Graph, Value, constant
+from qconvert.export.litert.graph import BYTES, FLOAT, Element, LiteGraph, LiteValue, constant
 from qconvert.export.litert.lowering import DEQUANTIZE, QUANTIZE, WEIGHT
 from qconvert.export.litert.reductions import Complex
 from qconvert.export.litert.rules import NoInt8, NoOperator, Result, Weight, element_of
@@ -30,9 +30,9 @@ TRY_ANOTHER_FORMAT = "Export it as .onnx or .pt2, or one of its parts with --mod
 
 
 class Converter:
-    """A node's value is a tensor of torch if it is constant, and otherwise a `Value`."""
+    """A node's value is a tensor of torch if it is constant, and otherwise a `LiteValue`."""
 
-    def __init__(self, graph: Graph, names: dict[int, str]) -> None:
+    def __init__(self, graph: LiteGraph, names: dict[int, str]) -> None:
         self.graph, self.names = graph, names  # the name of each constant, by its storage
         self._values: dict[Node, Any] = {}
         self._causes: dict[Node, str] = {}
@@ -43,7 +43,7 @@ class Converter:
             MARK: self._mark,
         }
 
-    def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Value]:
+    def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[LiteValue]:
         self._values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         *nodes, output = module.graph.nodes
         for node in nodes:
@@ -93,7 +93,7 @@ class Converter:
     def _is_constant(self, node: Node) -> bool:
         """A weight that is widened to floats does not count, or the file would hold the floats."""
         given = list(leaves([self._values[each] for each in node.all_input_nodes]))
-        if any(isinstance(each, Value | GraphModule) for each in given):
+        if any(isinstance(each, LiteValue | GraphModule) for each in given):
             return False
         is_narrow = any(getattr(each, "dtype", None) in NARROW_TYPES for each in given)
         is_widened = is_narrow and getattr(node.meta.get("val"), "dtype", None) == torch.float32
@@ -113,7 +113,7 @@ class Converter:
             return dequantized(self.graph, constant(given, Element(torch.float16), name))
         return constant(given, element_of(given.dtype), name)
 
-    def _in_int8(self, node: Node, result: Result) -> Value | None:
+    def _in_int8(self, node: Node, result: Result) -> LiteValue | None:
         """The quantize node's result, if this node stands between dequantizing and quantizing and LiteRT can do it."""
         rule = int8.RULES.get(name_of(node.target))
         users = [each for each in node.users if not is_metadata_assertion(each.target)]
@@ -144,18 +144,20 @@ class Converter:
             raise NoOperator("on complex numbers")
         return Complex(*(RULES[name](self.graph, result, part, *args[1:], **kwargs) for part in args[0]))
 
-    def _body(self, module: GraphModule, constants: Sequence[Any], graph: Graph, inputs: list[Value]) -> list[Value]:
-        if any(isinstance(each, Value) for each in constants):
+    def _body(
+        self, module: GraphModule, constants: Sequence[Any], graph: LiteGraph, inputs: list[LiteValue]
+    ) -> list[LiteValue]:
+        if any(isinstance(each, LiteValue) for each in constants):
             raise NoOperator("with weights that depend on the input")
         return Converter(graph, self.names).run(module, [*inputs, *constants])
 
-    def _integers(self, x: Any, scale: float, zero_point: int) -> Value:
+    def _integers(self, x: Any, scale: float, zero_point: int) -> LiteValue:
         x = self._as_values(x)
         return cast(self.graph, x, _target(scale, zero_point, x.element.dtype))
 
     # The primitives
 
-    def _quantize(self, node: Node, x: Any, scale: float, zero_point: int, dtype: torch.dtype, layer: str) -> Value:
+    def _quantize(self, node: Node, x: Any, scale: float, zero_point: int, dtype: torch.dtype, layer: str) -> LiteValue:
         if (x := self._as_values(x)).element != FLOAT:  # an int8 operator has already done it
             return x
         if layer and node.all_input_nodes[0].op != "placeholder":
@@ -174,7 +176,7 @@ class Converter:
         return Weight(constant(values, Element(values.dtype), name), *qparams)
 
     def _mark(self, node: Node, x: Any, name: str) -> Any:
-        if isinstance(x, Value):
+        if isinstance(x, LiteValue):
             self.graph.layer_outputs[name] = x
         return x
 

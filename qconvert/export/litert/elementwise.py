@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from qconvert.export.litert.graph import BOOL, BYTES, FLOAT, INT32, Element, Graph, Value, arranged, constant
+from qconvert.export.litert.graph import BOOL, BYTES, FLOAT, INT32, Element, LiteGraph, LiteValue, arranged, constant
 from qconvert.export.litert.rules import NoOperator, Result, element_of
 
 ACTIVATIONS = {(0.0, math.inf): "RELU", (0.0, 6.0): "RELU6", (-1.0, 1.0): "RELU_N1_TO_1"}
 JUST_BELOW_ONE = 1 - 2**-21  # keeps a float32 quotient below the true one, whose product cannot overflow
 
 
-def broadcast(graph: Graph, code: str, operands: Sequence[Any], element: Element | None = None) -> Value:
+def broadcast(graph: LiteGraph, code: str, operands: Sequence[Any], element: Element | None = None) -> LiteValue:
     """Works in the order of axes of the largest operand. A number takes the type of the first."""
-    values = [each if isinstance(each, Value) else constant(each, operands[0].element) for each in operands]
+    values = [each if isinstance(each, LiteValue) else constant(each, operands[0].element) for each in operands]
     shape = tuple(torch.broadcast_shapes(*(each.shape for each in values)))
     values = [graph.reshape(each, (1,) * (len(shape) - each.rank) + each.shape) for each in values]
     largest = max(values, key=lambda each: (each.tensor.data is None, math.prod(each.shape)))
     inputs = [graph.stored(each if each is largest else _shrunk(each, largest.shape), largest.order) for each in values]
     output = graph.add(code, inputs, arranged(shape, largest.order), element or values[0].element)
-    return Value.of(output, largest.order)
+    return LiteValue.of(output, largest.order)
 
 
-def _shrunk(x: Value, other: Sequence[int]) -> Value:
+def _shrunk(x: LiteValue, other: Sequence[int]) -> LiteValue:
     """A constant is not stored along the axes where broadcasting against the shape `other` restores it."""
     if (data := x.constant) is None:
         return x
@@ -35,18 +35,18 @@ def _shrunk(x: Value, other: Sequence[int]) -> Value:
     return constant(data, x.element, x.tensor.name)
 
 
-def dequantized(graph: Graph, x: Value) -> Value:
+def dequantized(graph: LiteGraph, x: LiteValue) -> LiteValue:
     """The floats that an 8-bit or float16 tensor stands for."""
     return graph.like(x, "DEQUANTIZE", element=FLOAT)
 
 
-def quantized(graph: Graph, x: Value, target: Element) -> Value:
+def quantized(graph: LiteGraph, x: LiteValue, target: Element) -> LiteValue:
     return graph.like(x, "QUANTIZE", element=target)
 
 
-def cast(graph: Graph, x: Any, target: Element) -> Value:
+def cast(graph: LiteGraph, x: Any, target: Element) -> LiteValue:
     """As torch converts a type. The integers of an 8-bit tensor stay the same, whatever their scale."""
-    if not isinstance(x, Value):
+    if not isinstance(x, LiteValue):
         return constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None), target)
     if x.element == target:
         return x
@@ -68,9 +68,9 @@ def cast(graph: Graph, x: Any, target: Element) -> Value:
     return quantized(graph, broadcast(graph, "MUL", [steps, target.scale]), target)
 
 
-def alike(graph: Graph, operands: Sequence[Any], dtype: torch.dtype) -> list[Value]:
+def alike(graph: LiteGraph, operands: Sequence[Any], dtype: torch.dtype) -> list[LiteValue]:
     """The operands in one type. 8-bit ones take the scale of the first that is computed."""
-    computed = [x.element for x in operands if isinstance(x, Value) and x.tensor.data is None]
+    computed = [x.element for x in operands if isinstance(x, LiteValue) and x.tensor.data is None]
     element = next((each for each in computed if each.dtype == dtype), element_of(dtype))
     return [cast(graph, each, element) for each in operands]
 
@@ -79,7 +79,7 @@ def for_arithmetic(dtype: torch.dtype) -> Element:
     return INT32 if dtype in (*BYTES, torch.int16, torch.bool) else element_of(dtype)
 
 
-def clamp(graph: Graph, x: Value, low: Any = None, high: Any = None) -> Value:
+def clamp(graph: LiteGraph, x: LiteValue, low: Any = None, high: Any = None) -> LiteValue:
     if x.element.dtype in BYTES:
         return _clamp_integers(graph, x, low, high)
     bounds = (-math.inf if low is None else low, math.inf if high is None else high)
@@ -89,9 +89,9 @@ def clamp(graph: Graph, x: Value, low: Any = None, high: Any = None) -> Value:
     return x if high is None else broadcast(graph, "MINIMUM", [x, cast(graph, high, x.element)])
 
 
-def _clamp_integers(graph: Graph, x: Value, low: Any, high: Any) -> Value:
+def _clamp_integers(graph: LiteGraph, x: LiteValue, low: Any, high: Any) -> LiteValue:
     info, (_, scale, zero_point, _) = torch.iinfo(x.element.dtype), x.element
-    if isinstance(low, Value) or isinstance(high, Value):
+    if isinstance(low, LiteValue) or isinstance(high, LiteValue):
         return cast(graph, clamp(graph, cast(graph, x, INT32), low, high), x.element)
     bounds = [info.min if low is None else max(low, info.min), info.max if high is None else min(high, info.max)]
     if bounds == [info.min, info.max]:
@@ -104,7 +104,7 @@ def _clamp_integers(graph: Graph, x: Value, low: Any, high: Any) -> Value:
     return quantized(graph, clamp(graph, dequantized(graph, x), *reals), x.element)
 
 
-def _arithmetic(code: str, graph: Graph, result: Result, *operands: Any, alpha: float = 1) -> Value:
+def _arithmetic(code: str, graph: LiteGraph, result: Result, *operands: Any, alpha: float = 1) -> LiteValue:
     element = for_arithmetic(result.dtype)
     values = [cast(graph, each, element) for each in operands]
     if alpha != 1:
@@ -112,7 +112,7 @@ def _arithmetic(code: str, graph: Graph, result: Result, *operands: Any, alpha: 
     return cast(graph, broadcast(graph, code, values), element_of(result.dtype))
 
 
-def _divide(graph: Graph, result: Result, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+def _divide(graph: LiteGraph, result: Result, a: Any, b: Any, rounding_mode: str | None = None) -> LiteValue:
     if rounding_mode is None:
         return _arithmetic("DIV", graph, result, a, b)
     a, b = (cast(graph, each, for_arithmetic(result.dtype)) for each in (a, b))
@@ -124,7 +124,7 @@ def _divide(graph: Graph, result: Result, a: Any, b: Any, rounding_mode: str | N
     return cast(graph, quotient, element_of(result.dtype))
 
 
-def _floor_divide(graph: Graph, a: Value, b: Value) -> Value:
+def _floor_divide(graph: LiteGraph, a: LiteValue, b: LiteValue) -> LiteValue:
     if a.element.dtype != torch.int64:
         return broadcast(graph, "FLOOR_DIV", [a, b])
     # LiteRT has no division of int64. This is a long division, whose digits of 20 bits are estimated in float32.
@@ -141,53 +141,53 @@ def _floor_divide(graph: Graph, a: Value, b: Value) -> Value:
     return quotient
 
 
-def _abs(graph: Graph, result: Result, x: Value) -> Value:
+def _abs(graph: LiteGraph, result: Result, x: LiteValue) -> LiteValue:
     x = cast(graph, x, for_arithmetic(result.dtype))
     size = graph.like(x, "ABS") if x.element == FLOAT else broadcast(graph, "MAXIMUM", [x, graph.like(x, "NEG")])
     return cast(graph, size, element_of(result.dtype))
 
 
-def arctangent(graph: Graph, y: Value, x: Value) -> Value:
+def arctangent(graph: LiteGraph, y: LiteValue, x: LiteValue) -> LiteValue:
     """ATAN2 does not broadcast."""
     shape = torch.broadcast_shapes(y.shape, x.shape)
     y, x = (graph.expand(cast(graph, each, FLOAT), shape) for each in (y, x))
     return graph.like(y, "ATAN2", [graph.stored(x, y.order)])
 
 
-def _power(graph: Graph, result: Result, x: Any, exponent: Any) -> Value:
+def _power(graph: LiteGraph, result: Result, x: Any, exponent: Any) -> LiteValue:
     if isinstance(exponent, int | float) and exponent == 2:
         return _arithmetic("MUL", graph, result, x, x)
     return _arithmetic("POW", graph, result, x, exponent)
 
 
-def _compare(code: str, graph: Graph, result: Result, *operands: Any) -> Value:
-    samples = [torch.empty([1] * x.rank, dtype=x.element.dtype) if isinstance(x, Value) else x for x in operands]
+def _compare(code: str, graph: LiteGraph, result: Result, *operands: Any) -> LiteValue:
+    samples = [torch.empty([1] * x.rank, dtype=x.element.dtype) if isinstance(x, LiteValue) else x for x in operands]
     element = for_arithmetic(torch.result_type(*samples))
     return broadcast(graph, code, [cast(graph, each, element) for each in operands], BOOL)
 
 
-def _logical(code: str, graph: Graph, result: Result, *operands: Any) -> Value:
+def _logical(code: str, graph: LiteGraph, result: Result, *operands: Any) -> LiteValue:
     if result.dtype != torch.bool:
         raise NoOperator("on integers")
     return broadcast(graph, code, [cast(graph, each, BOOL) for each in operands])
 
 
-def _where(graph: Graph, result: Result, condition: Value, *choices: Any) -> Value:
+def _where(graph: LiteGraph, result: Result, condition: LiteValue, *choices: Any) -> LiteValue:
     a, b = alike(graph, choices, result.dtype)
     return broadcast(graph, "SELECT_V2", [cast(graph, condition, BOOL), a, b], a.element)
 
 
-def _clamp(graph: Graph, result: Result, x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(graph: LiteGraph, result: Result, x: LiteValue, min: Any = None, max: Any = None) -> LiteValue:
     return clamp(graph, alike(graph, [x], result.dtype)[0], min, max)
 
 
-def _to_copy(graph: Graph, result: Result, x: Value, **_: Any) -> Value:
+def _to_copy(graph: LiteGraph, result: Result, x: LiteValue, **_: Any) -> LiteValue:
     if result.dtype in (torch.float16, torch.bfloat16):
         raise NoOperator("to 16-bit floats")
     return alike(graph, [x], result.dtype)[0]
 
 
-def _rounding(code: str, graph: Graph, result: Result, x: Value, decimals: int = 0) -> Value:
+def _rounding(code: str, graph: LiteGraph, result: Result, x: LiteValue, decimals: int = 0) -> LiteValue:
     if decimals:
         raise NoOperator("with decimals")
     return graph.like(x, code) if x.element == FLOAT else x

@@ -9,7 +9,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from qconvert.errors import Unsupported
-from qconvert.export.litert.graph import BYTES, Graph, Operator, Tensor
+from qconvert.export.litert.graph import BYTES, BuiltinOperator, LiteGraph, Tensor
 from qconvert.export.litert.passes import subgraphs, tensors_of
 from qconvert.export.litert.runner import LAYER_OUTPUTS, serialized
 from qconvert.export.litert.versions import version_of
@@ -29,7 +29,7 @@ ENUMS = {
 }
 
 
-def flatbuffer(graph: Graph, inputs: list[str], outputs: list[str]) -> bytes:
+def flatbuffer(graph: LiteGraph, inputs: list[str], outputs: list[str]) -> bytes:
     writer = _Writer(graph)
     places = {tensor: index for index, tensor in enumerate(tensors_of(graph))}
     layers = {
@@ -55,7 +55,7 @@ def flatbuffer(graph: Graph, inputs: list[str], outputs: list[str]) -> bytes:
 
 
 class _Writer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: LiteGraph) -> None:
         self.graphs = list(subgraphs(graph))
         self.operators = [operator for each in self.graphs for operator in each.operators]
         self.codes = sorted({operator.code for operator in self.operators})
@@ -75,7 +75,7 @@ class _Writer:
         version = max(version_of(operator) for operator in self.operators if operator.code == code)
         return schema.OperatorCodeT(deprecatedBuiltinCode=small, builtinCode=number, version=version)
 
-    def subgraph(self, graph: Graph) -> Any:
+    def subgraph(self, graph: LiteGraph) -> Any:
         places: dict[Tensor | None, int] = {tensor: index for index, tensor in enumerate(tensors_of(graph))}
         return schema.SubGraphT(
             name=f"loop_{self.graphs.index(graph)}" if self.graphs.index(graph) else "main",
@@ -101,7 +101,7 @@ class _Writer:
             )
         return written
 
-    def _operator(self, operator: Operator, places: dict[Tensor | None, int]) -> Any:
+    def _operator(self, operator: BuiltinOperator, places: dict[Tensor | None, int]) -> Any:
         written = schema.OperatorT(
             opcodeIndex=self.codes.index(operator.code),
             inputs=[places.get(tensor, -1) for tensor in operator.inputs],
@@ -115,6 +115,6 @@ class _Writer:
         return written
 
     def _option(self, name: str, value: Any) -> Any:
-        if isinstance(value, Graph):
+        if isinstance(value, LiteGraph):
             return self.graphs.index(value)
         return getattr(ENUMS[name], value) if name in ENUMS else value

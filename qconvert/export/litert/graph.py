@@ -39,7 +39,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Value:
+class LiteValue:
     """A tensor of torch. `tensor` has any shape, and holds the elements of `value.permute(order)` in turn."""
 
     tensor: Tensor
@@ -47,7 +47,7 @@ class Value:
     order: Shape
 
     @classmethod
-    def of(cls, tensor: Tensor, order: Sequence[int] | None = None) -> "Value":
+    def of(cls, tensor: Tensor, order: Sequence[int] | None = None) -> "LiteValue":
         order = tuple(range(len(tensor.shape)) if order is None else order)
         return cls(tensor, tuple(tensor.shape[order.index(axis)] for axis in range(len(order))), order)
 
@@ -66,16 +66,16 @@ class Value:
         stored = self.tensor.data.reshape(arranged(self.shape, self.order))
         return stored.permute([self.order.index(axis) for axis in range(self.rank)])
 
-    def permute(self, axes: Sequence[int]) -> "Value":
+    def permute(self, axes: Sequence[int]) -> "LiteValue":
         axes = [axis % self.rank for axis in axes]
-        return Value(self.tensor, arranged(self.shape, axes), tuple(map(axes.index, self.order)))
+        return LiteValue(self.tensor, arranged(self.shape, axes), tuple(map(axes.index, self.order)))
 
     def resized(self, axis: int, size: int) -> Shape:
         return (*self.shape[:axis], size, *self.shape[axis + 1 :])
 
 
 @dataclass(eq=False)
-class Operator:
+class BuiltinOperator:
     code: str  # a builtin operator's name
     inputs: list[Tensor | None]
     outputs: list[Tensor]
@@ -83,28 +83,28 @@ class Operator:
 
 
 @dataclass(eq=False)
-class Graph:
+class LiteGraph:
     keeps_integers: bool  # if not, an 8-bit tensor is written as the floats that it stands for
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
-    operators: list[Operator] = field(default_factory=list)
-    layer_outputs: dict[str, Value] = field(default_factory=dict)
+    operators: list[BuiltinOperator] = field(default_factory=list)
+    layer_outputs: dict[str, LiteValue] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # with the layers of each
     _copies: dict[Any, Tensor] = field(default_factory=dict)
 
     def add(self, code: str, inputs: Sequence[Any], shape: Sequence[int], element: Element, **options: Any) -> Tensor:
         """An input is a tensor, None if it is left out, or the numbers of an int32 constant."""
         tensors = [each if isinstance(each, Tensor | None) else constant(each, INT32).tensor for each in inputs]
-        self.operators.append(Operator(code, tensors, [output := Tensor(tuple(shape), element)], options))
+        self.operators.append(BuiltinOperator(code, tensors, [output := Tensor(tuple(shape), element)], options))
         return output
 
-    def like(self, x: Value, code: str, others: Sequence[Any] = (), shape: Any = None, **options: Any) -> Value:
+    def like(self, x: LiteValue, code: str, others: Sequence[Any] = (), shape: Any = None, **options: Any) -> LiteValue:
         """Applies an operator to `x` in the order of axes that it has. The result has that order too."""
         element = options.pop("element", x.element)
         shape = arranged(x.shape if shape is None else shape, x.order)
-        return Value.of(self.add(code, [self.stored(x, x.order), *others], shape, element, **options), x.order)
+        return LiteValue.of(self.add(code, [self.stored(x, x.order), *others], shape, element, **options), x.order)
 
-    def stored(self, x: Value, order: Sequence[int] | None = None) -> Tensor:
+    def stored(self, x: LiteValue, order: Sequence[int] | None = None) -> Tensor:
         """The tensor `x.permute(order)`."""
         order = tuple(range(x.rank) if order is None else order)
         shape = arranged(x.shape, order)
@@ -118,19 +118,19 @@ class Graph:
         source, axes = self._reshaped(x.tensor, arranged(x.shape, before)), tuple(map(before.index, after))
         return self._reshaped(self._copy("TRANSPOSE", source, axes, arranged(x.shape, after)), shape)
 
-    def in_order(self, x: Value, order: Sequence[int]) -> Value:
-        return Value.of(self.stored(x, order), order)
+    def in_order(self, x: LiteValue, order: Sequence[int]) -> LiteValue:
+        return LiteValue.of(self.stored(x, order), order)
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: LiteValue, shape: Sequence[int]) -> LiteValue:
         shape = tuple(math.prod(x.shape) // -math.prod(shape) if size == -1 else size for size in shape)
         if shape == x.shape:
             return x
         order = _order_after_reshape(x, shape)
         if order is None:
-            return Value(self.stored(x), shape, tuple(range(len(shape))))
-        return Value(x.tensor, shape, order)
+            return LiteValue(self.stored(x), shape, tuple(range(len(shape))))
+        return LiteValue(x.tensor, shape, order)
 
-    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+    def expand(self, x: LiteValue, shape: Sequence[int]) -> LiteValue:
         x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
         return x if x.shape == tuple(shape) else self.like(x, "BROADCAST_TO", [arranged(shape, x.order)], shape)
 
@@ -143,21 +143,21 @@ class Graph:
         return self._copies[code, tensor, argument]
 
 
-def constant(data: Any, element: Element, name: str = "") -> Value:
+def constant(data: Any, element: Element, name: str = "") -> LiteValue:
     data = torch.as_tensor(data, dtype=element.dtype)
-    return Value.of(Tensor(tuple(data.shape), element, data, name))
+    return LiteValue.of(Tensor(tuple(data.shape), element, data, name))
 
 
 def arranged(items: Sequence[int], order: Sequence[int]) -> Shape:
     return tuple(items[axis] for axis in order)
 
 
-def last(x: Value, axis: int) -> Shape:
+def last(x: LiteValue, axis: int) -> Shape:
     """The order of `x`, with this axis moved to the end."""
     return (*(each for each in x.order if each != axis), axis)
 
 
-def _order_after_reshape(x: Value, shape: Shape) -> Shape | None:
+def _order_after_reshape(x: LiteValue, shape: Shape) -> Shape | None:
     """None if the reshape merges axes that are not stored next to each other, so that elements have to move."""
     stored = [axis for axis in x.order if x.shape[axis] != 1]
     old, new = sorted(stored), [axis for axis, size in enumerate(shape) if size != 1]

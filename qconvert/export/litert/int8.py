@@ -11,7 +11,7 @@ import torch
 
 from qconvert.export.litert import pooling, weighted
 from qconvert.export.litert.elementwise import broadcast, dequantized, quantized
-from qconvert.export.litert.graph import Element, Graph, Value
+from qconvert.export.litert.graph import Element, LiteGraph, LiteValue
 from qconvert.export.litert.movement import concatenate, non_empty
 from qconvert.export.litert.reductions import reduce
 from qconvert.export.litert.rules import NoInt8, Result, Weight
@@ -24,38 +24,42 @@ def _check_ratio(ratio: float, lowest: float, highest: float) -> None:
         raise NoInt8("the scales are too far apart")
 
 
-def _add(graph: Graph, target: Element, result: Result, a: Value, b: Any) -> Value:
-    if not isinstance(b, Value):
+def _add(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: Any) -> LiteValue:
+    if not isinstance(b, LiteValue):
         raise NoInt8(NO_OPERATOR)
     for each in a, b:
         _check_ratio(each.element.scale / target.scale, 2**-10, 2**8)
     return broadcast(graph, "ADD", [a, b], target)
 
 
-def _mul(graph: Graph, target: Element, result: Result, a: Value, b: Any) -> Value:
-    if not isinstance(b, Value):
+def _mul(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: Any) -> LiteValue:
+    if not isinstance(b, LiteValue):
         raise NoInt8(NO_OPERATOR)
     _check_ratio(a.element.scale * b.element.scale / target.scale, 2**-16, 2**8)
     return broadcast(graph, "MUL", [a, b], target)
 
 
-def _cat(graph: Graph, target: Element, result: Result, tensors: list[Value], dim: int = 0) -> Value:
+def _cat(graph: LiteGraph, target: Element, result: Result, tensors: list[LiteValue], dim: int = 0) -> LiteValue:
     """The inputs of CONCATENATION must have the scale and zero point of its output."""
     parts = [x if x.element == target else quantized(graph, dequantized(graph, x), target) for x in non_empty(tensors)]
     return concatenate(graph, parts, dim % len(result.shape))
 
 
-def _mean(graph: Graph, result: Result, x: Value, *axes: Any) -> Value:
+def _mean(graph: LiteGraph, result: Result, x: LiteValue, *axes: Any) -> LiteValue:
     return reduce(graph, "MEAN", x, *axes)
 
 
-def _keeping_qparams(rule: Any, graph: Graph, target: Element, result: Result, x: Value, *args: Any) -> Value:
+def _keeping_qparams(
+    rule: Any, graph: LiteGraph, target: Element, result: Result, x: LiteValue, *args: Any
+) -> LiteValue:
     if x.element != target:
         raise NoInt8(NO_OPERATOR)
     return rule(graph, result, x, *args)
 
 
-def _with_fixed_range(code: str, low: float, graph: Graph, target: Element, result: Result, x: Value) -> Value:
+def _with_fixed_range(
+    code: str, low: float, graph: LiteGraph, target: Element, result: Result, x: LiteValue
+) -> LiteValue:
     """LiteRT demands the output scale and zero point that span `low` to 1. They are torch's too, by default."""
     lowest = (torch.iinfo(target.dtype).min - target.zero_point) * target.scale
     if (lowest, target.scale) != (low, (1 - low) / 256):
@@ -63,13 +67,15 @@ def _with_fixed_range(code: str, low: float, graph: Graph, target: Element, resu
     return graph.like(x, code, element=target)
 
 
-def _layer(layer: Any, graph: Graph, target: Element, result: Result, x: Value, weight: Any, *args: Any) -> Value:
+def _layer(
+    layer: Any, graph: LiteGraph, target: Element, result: Result, x: LiteValue, weight: Any, *args: Any
+) -> LiteValue:
     if not isinstance(weight, Weight) or weight.scale is None:
         raise NoInt8("the weight is not a constant in int8")
     return layer(graph, target, x, weight, *args)
 
 
-RULES: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., LiteValue]] = {
     **{name: partial(_keeping_qparams, rule) for name, rule in (pooling.KEEPING_QPARAMS | {"mean": _mean}).items()},
     "add": _add,
     "cat": _cat,

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from qconvert.export.litert.graph import BOOL, INT32, Graph, Operator, Tensor, Value, constant
+from qconvert.export.litert.graph import BOOL, INT32, BuiltinOperator, LiteGraph, LiteValue, Tensor, constant
 from qconvert.export.litert.movement import gather
 
 Step = Callable[
-    [Graph, list[Value]], list[Value]
+    [LiteGraph, list[LiteValue]], list[LiteValue]
 ]  # from the state and each sequence's item, to the state and an output
 
 
-def scan(graph: Graph, step: Step, state: list[Value], sequences: list[Value]) -> list[Value]:
+def scan(graph: LiteGraph, step: Step, state: list[LiteValue], sequences: list[LiteValue]) -> list[LiteValue]:
     """The loop carries the step's number, the state, the outputs so far and the sequences.
 
     A step's output has the shape of the first part of the state, as in every recurrent layer.
@@ -19,11 +19,11 @@ def scan(graph: Graph, step: Step, state: list[Value], sequences: list[Value]) -
     blank = graph.expand(constant(0, state[0].element), (length, *state[0].shape))
     first = [graph.stored(each) for each in (constant([0], INT32), *state, blank, *sequences)]
 
-    condition = Graph(graph.keeps_integers, _like(first))
+    condition = LiteGraph(graph.keeps_integers, _like(first))
     condition.outputs = [condition.add("LESS", [condition.inputs[0], [length]], [1], BOOL)]
 
-    body = Graph(graph.keeps_integers, _like(first), notes=graph.notes)
-    index, *carried = map(Value.of, body.inputs)
+    body = LiteGraph(graph.keeps_integers, _like(first), notes=graph.notes)
+    index, *carried = map(LiteValue.of, body.inputs)
     items = [gather(body, each, 0, body.reshape(index, [])) for each in carried[count + 1 :]]
     *after, output = step(body, [*carried[:count], *items])
     start = body.add("PAD", [index.tensor, [[0, output.rank]]], [output.rank + 1], INT32)
@@ -37,9 +37,9 @@ def scan(graph: Graph, step: Step, state: list[Value], sequences: list[Value]) -
 
     final = _like(first)
     graph.operators.append(
-        Operator("WHILE", [*first], final, {"condSubgraphIndex": condition, "bodySubgraphIndex": body})
+        BuiltinOperator("WHILE", [*first], final, {"condSubgraphIndex": condition, "bodySubgraphIndex": body})
     )
-    return [Value.of(each) for each in final[1 : count + 2]]
+    return [LiteValue.of(each) for each in final[1 : count + 2]]
 
 
 def _like(tensors: list[Tensor]) -> list[Tensor]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from qconvert.export.litert.elementwise import alike, broadcast, cast
-from qconvert.export.litert.graph import BOOL, INT32, Graph, Value, arranged, constant
+from qconvert.export.litert.graph import BOOL, INT32, LiteGraph, LiteValue, arranged, constant
 from qconvert.export.litert.rules import NoOperator, Result
 
 
-def narrow(graph: Graph, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+def narrow(graph: LiteGraph, x: LiteValue, axis: int, start: int, count: int, step: int = 1) -> LiteValue:
     if count == x.shape[axis]:
         return x
     shape, starts = x.resized(axis, count), [start * (each == axis) for each in x.order]
@@ -22,7 +22,7 @@ def narrow(graph: Graph, x: Value, axis: int, start: int, count: int, step: int 
     return graph.like(x, "STRIDED_SLICE", [starts, ends, [step if each == axis else 1 for each in x.order]], shape)
 
 
-def pad(graph: Graph, x: Value, margins: Sequence[tuple[int, int]], fill: Any = None) -> Value:
+def pad(graph: LiteGraph, x: LiteValue, margins: Sequence[tuple[int, int]], fill: Any = None) -> LiteValue:
     """`margins` are for the last axes, and crop where they are negative. `fill` defaults to the zero point."""
     margins = [(0, 0)] * (x.rank - len(margins)) + list(margins)
     added = [(max(before, 0), max(after, 0)) for before, after in margins]
@@ -38,19 +38,21 @@ def pad(graph: Graph, x: Value, margins: Sequence[tuple[int, int]], fill: Any = 
     return x
 
 
-def concatenate(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
+def concatenate(graph: LiteGraph, parts: Sequence[LiteValue], axis: int) -> LiteValue:
     """The parts have one element type."""
     if len(parts) == 1:
         return parts[0]
     first = next((each for each in parts if each.tensor.data is None), parts[0])
     shape = arranged(first.resized(axis, sum(each.shape[axis] for each in parts)), first.order)
     inputs = [graph.stored(each, first.order) for each in parts]
-    return Value.of(graph.add("CONCATENATION", inputs, shape, first.element, axis=first.order.index(axis)), first.order)
+    return LiteValue.of(
+        graph.add("CONCATENATION", inputs, shape, first.element, axis=first.order.index(axis)), first.order
+    )
 
 
-def gather(graph: Graph, x: Value, axis: int, indices: Value | Sequence[int]) -> Value:
+def gather(graph: LiteGraph, x: LiteValue, axis: int, indices: LiteValue | Sequence[int]) -> LiteValue:
     """Replaces the axis with those of `indices`."""
-    indices = indices if isinstance(indices, Value) else constant(indices, INT32)
+    indices = indices if isinstance(indices, LiteValue) else constant(indices, INT32)
     if indices.constant is not None or indices.element.dtype != torch.int64:
         indices = cast(graph, indices, INT32)
     flat = graph.stored(graph.reshape(indices, [-1]))
@@ -58,7 +60,7 @@ def gather(graph: Graph, x: Value, axis: int, indices: Value | Sequence[int]) ->
     return graph.reshape(rows, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def flip(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
+def flip(graph: LiteGraph, x: LiteValue, axes: Sequence[int]) -> LiteValue:
     if x.constant is not None:
         return constant(x.constant.flip(list(axes)), x.element, x.tensor.name)
     for axis in axes:
@@ -66,49 +68,49 @@ def flip(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
     return x
 
 
-def non_empty(parts: Sequence[Value]) -> list[Value]:
+def non_empty(parts: Sequence[LiteValue]) -> list[LiteValue]:
     return [each for each in parts if math.prod(each.shape)]
 
 
 def _slice(
-    graph: Graph, result: Result, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Value:
+    graph: LiteGraph, result: Result, x: LiteValue, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> LiteValue:
     kept = range(x.shape[dim])[start:end:step]
     return narrow(graph, x, dim % x.rank, kept.start, len(kept), step)
 
 
-def _select(graph: Graph, result: Result, x: Value, dim: int, index: int) -> Value:
+def _select(graph: LiteGraph, result: Result, x: LiteValue, dim: int, index: int) -> LiteValue:
     return graph.reshape(narrow(graph, x, dim % x.rank, index % x.shape[dim], 1), result.shape)
 
 
-def _split(graph: Graph, result: Result, x: Value, sizes: list[int], dim: int = 0) -> list[Value]:
+def _split(graph: LiteGraph, result: Result, x: LiteValue, sizes: list[int], dim: int = 0) -> list[LiteValue]:
     starts = accumulate(sizes, initial=0)
     return [narrow(graph, x, dim % x.rank, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def _cat(graph: Graph, result: Result, tensors: list[Value], dim: int = 0) -> Value:
+def _cat(graph: LiteGraph, result: Result, tensors: list[LiteValue], dim: int = 0) -> LiteValue:
     return concatenate(graph, alike(graph, non_empty(tensors), result.dtype), dim % len(result.shape))
 
 
-def _constant_pad(graph: Graph, result: Result, x: Value, sizes: list[int], value: Any = 0) -> Value:
+def _constant_pad(graph: LiteGraph, result: Result, x: LiteValue, sizes: list[int], value: Any = 0) -> LiteValue:
     return pad(graph, x, list(zip(sizes[::2], sizes[1::2], strict=True))[::-1], value)
 
 
-def _repeat(graph: Graph, result: Result, x: Value, repeats: list[int]) -> Value:
+def _repeat(graph: LiteGraph, result: Result, x: LiteValue, repeats: list[int]) -> LiteValue:
     x = graph.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape)
     return graph.like(x, "TILE", [arranged(repeats, x.order)], result.shape)
 
 
 def _slice_scatter(
-    graph: Graph,
+    graph: LiteGraph,
     result: Result,
-    x: Value,
-    source: Value,
+    x: LiteValue,
+    source: LiteValue,
     dim: int = 0,
     start: Any = None,
     end: Any = None,
     step: int = 1,
-) -> Value:
+) -> LiteValue:
     (x, source), axis, size = alike(graph, [x, source], result.dtype), dim % x.rank, x.shape[dim]
     places = range(size)[start:end:step]
     if step == 1:
@@ -118,16 +120,18 @@ def _slice_scatter(
     return gather(graph, concatenate(graph, [x, source], axis), axis, sources)
 
 
-def _select_scatter(graph: Graph, result: Result, x: Value, source: Value, dim: int, index: int) -> Value:
+def _select_scatter(
+    graph: LiteGraph, result: Result, x: LiteValue, source: LiteValue, dim: int, index: int
+) -> LiteValue:
     source, index = graph.reshape(source, x.resized(dim % x.rank, 1)), index % x.shape[dim]
     return _slice_scatter(graph, result, x, source, dim, index, index + 1)
 
 
-def _copy(graph: Graph, result: Result, target: Value, source: Any, non_blocking: bool = False) -> Value:
+def _copy(graph: LiteGraph, result: Result, target: LiteValue, source: Any, non_blocking: bool = False) -> LiteValue:
     return graph.expand(alike(graph, [source], result.dtype)[0], result.shape)
 
 
-def _index(graph: Graph, result: Result, x: Value, indices: list[Value | None]) -> Value:
+def _index(graph: LiteGraph, result: Result, x: LiteValue, indices: list[LiteValue | None]) -> LiteValue:
     """Merges the indexed axes into one, and gathers from that."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.element.dtype in (torch.bool, torch.uint8) for index in given.values()):
@@ -144,14 +148,14 @@ def _index(graph: Graph, result: Result, x: Value, indices: list[Value | None]) 
     return gather(graph, merged, place, flat)
 
 
-def _from_start(graph: Graph, index: Value, size: int) -> Value:
+def _from_start(graph: LiteGraph, index: LiteValue, size: int) -> LiteValue:
     if index.constant is not None:
         return constant(index.constant % size, INT32)
     is_negative = broadcast(graph, "LESS", [index, 0], BOOL)
     return broadcast(graph, "SELECT_V2", [is_negative, broadcast(graph, "ADD", [index, size]), index], INT32)
 
 
-def _sum(graph: Graph, a: Value, factor: int, b: Value) -> Value:
+def _sum(graph: LiteGraph, a: LiteValue, factor: int, b: LiteValue) -> LiteValue:
     """`a * factor + b`, for indices."""
     if a.constant is None:
         return broadcast(graph, "ADD", [broadcast(graph, "MUL", [a, factor]), b])
@@ -161,30 +165,30 @@ def _sum(graph: Graph, a: Value, factor: int, b: Value) -> Value:
 
 
 def _gather_elements(
-    graph: Graph, result: Result, x: Value, dim: int, index: Value, sparse_grad: bool = False
-) -> Value:
+    graph: LiteGraph, result: Result, x: LiteValue, dim: int, index: LiteValue, sparse_grad: bool = False
+) -> LiteValue:
     places = [torch.arange(size).view(-1, *[1] * (x.rank - axis - 1)) for axis, size in enumerate(index.shape)]
     indices = [index if axis == dim % x.rank else constant(each, INT32) for axis, each in enumerate(places)]
     return _index(graph, result, x, list(indices))
 
 
-def _rearranged(function: Callable[..., torch.Tensor]) -> Callable[..., Value]:
+def _rearranged(function: Callable[..., torch.Tensor]) -> Callable[..., LiteValue]:
     """Finds where each element comes from by applying torch's operator to the elements' numbers."""
 
-    def rule(graph: Graph, result: Result, x: Value, *args: Any) -> Value:
+    def rule(graph: LiteGraph, result: Result, x: LiteValue, *args: Any) -> LiteValue:
         sources = function(torch.arange(math.prod(x.shape)).view(x.shape), *args)
         return gather(graph, graph.reshape(x, [-1]), 0, constant(sources, INT32))
 
     return rule
 
 
-def _unfold(graph: Graph, result: Result, x: Value, dim: int, size: int, step: int) -> Value:
+def _unfold(graph: LiteGraph, result: Result, x: LiteValue, dim: int, size: int, step: int) -> LiteValue:
     axis = dim % x.rank
     windows = gather(graph, x, axis, constant(torch.arange(x.shape[axis]).unfold(0, size, step), INT32))
     return windows.permute([*(each for each in range(windows.rank) if each != axis + 1), axis + 1])
 
 
-def _reshape(graph: Graph, result: Result, x: Value, shape: Any = None) -> Value:
+def _reshape(graph: LiteGraph, result: Result, x: LiteValue, shape: Any = None) -> LiteValue:
     if isinstance(shape, torch.dtype):
         raise NoOperator("as another type")
     return graph.reshape(x, result.shape)

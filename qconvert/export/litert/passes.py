@@ -5,26 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert.export.litert.elementwise import ACTIVATIONS
-from qconvert.export.litert.graph import BYTES, FLOAT, INT32, Graph, Tensor, constant
+from qconvert.export.litert.graph import BYTES, FLOAT, INT32, LiteGraph, Tensor, constant
 
 WITH_ACTIVATION = ("ADD", "MUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
 
-def subgraphs(graph: Graph) -> Iterator[Graph]:
+def subgraphs(graph: LiteGraph) -> Iterator[LiteGraph]:
     """The graph, and then those of its loops."""
     yield graph
     for operator in graph.operators:
         for option in operator.options.values():
-            if isinstance(option, Graph):
+            if isinstance(option, LiteGraph):
                 yield from subgraphs(option)
 
 
-def tensors_of(graph: Graph) -> list[Tensor]:
+def tensors_of(graph: LiteGraph) -> list[Tensor]:
     used = [tensor for operator in graph.operators for tensor in (*operator.inputs, *operator.outputs) if tensor]
     return list(dict.fromkeys([*graph.inputs, *used, *graph.outputs]))
 
 
-def eliminate_dead_code(graph: Graph) -> None:
+def eliminate_dead_code(graph: LiteGraph) -> None:
     needed: set[Tensor | None] = set(graph.outputs)
     kept = []
     for operator in reversed(graph.operators):
@@ -34,7 +34,7 @@ def eliminate_dead_code(graph: Graph) -> None:
     graph.operators = kept[::-1]
 
 
-def fuse_activations(graph: Graph) -> None:
+def fuse_activations(graph: LiteGraph) -> None:
     """A layer's output that is named for the self-check has to stay as it is."""
     uses = Counter([*(tensor for operator in graph.operators for tensor in operator.inputs), *graph.outputs])
     uses.update(value.tensor for value in graph.layer_outputs.values())
@@ -54,7 +54,7 @@ def fuse_activations(graph: Graph) -> None:
     graph.operators = kept
 
 
-def remove_quantization(graph: Graph) -> None:
+def remove_quantization(graph: LiteGraph) -> None:
     """The model's own 8-bit tensors, such as an image, are quantized ones with a scale of 1. They become floats."""
     for operator in graph.operators:
         for tensor in (*operator.inputs, *operator.outputs):

@@ -10,7 +10,7 @@ import torch
 
 from qconvert.export.litert import reductions
 from qconvert.export.litert.elementwise import broadcast
-from qconvert.export.litert.graph import FLOAT, INT32, Element, Graph, Value, constant
+from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, constant
 from qconvert.export.litert.movement import concatenate, gather, narrow, pad
 from qconvert.export.litert.rules import NoInt8, Result, Weight
 from qconvert.export.litert.weighted import NHWC, along_axis, convolution, margins, windowed
@@ -24,7 +24,9 @@ def _per_axis(rank: int, *lists: Any) -> list[list[int]]:
     return [list(leaves(each)) * (rank // len(list(leaves(each)))) for each in lists]
 
 
-def _pool(graph: Graph, code: str, x: Value, sizes: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes) -> Value:
+def _pool(
+    graph: LiteGraph, code: str, x: LiteValue, sizes: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes
+) -> LiteValue:
     """Pools the last axes. An average counts no padding, so the caller adds that."""
     rank, leading = len(sizes), x.shape[: -len(sizes)]
     if rank == 3:
@@ -44,7 +46,7 @@ def _pool(graph: Graph, code: str, x: Value, sizes: Sizes, kernel: Sizes, stride
     return graph.reshape(pooled, (*leading, *sizes))
 
 
-def _with_edges(graph: Graph, x: Value, sizes: list[tuple[int, int]]) -> Value:
+def _with_edges(graph: LiteGraph, x: LiteValue, sizes: list[tuple[int, int]]) -> LiteValue:
     """Repeating an edge changes no window's maximum. XNNPACK takes that, but not padding with the lowest value."""
     for axis, (before, after) in enumerate(sizes, 2):
         first, final = (narrow(graph, x, axis, index, 1) for index in (0, x.shape[axis] - 1))
@@ -52,21 +54,21 @@ def _with_edges(graph: Graph, x: Value, sizes: list[tuple[int, int]]) -> Value:
     return x
 
 
-def _lowest(x: Value) -> float:
+def _lowest(x: LiteValue) -> float:
     return -math.inf if x.element == FLOAT else torch.iinfo(x.element.dtype).min
 
 
 def _max_pool(
     rank: int,
-    graph: Graph,
+    graph: LiteGraph,
     result: Result,
-    x: Value,
+    x: LiteValue,
     kernel: Any,
     stride: Any = (),
     padding: Any = 0,
     dilation: Any = 1,
     *_: Any,
-) -> Value:
+) -> LiteValue:
     kernel, stride, padding, dilation = _per_axis(rank, kernel, stride or kernel, padding, dilation)
     sizes = result.shape[-rank:]
     if max(dilation) == 1:
@@ -81,16 +83,16 @@ def _max_pool(
 
 def _avg_pool(
     rank: int,
-    graph: Graph,
+    graph: LiteGraph,
     result: Result,
-    x: Value,
+    x: LiteValue,
     kernel: Any,
     stride: Any = (),
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Value:
+) -> LiteValue:
     kernel, stride, padding = _per_axis(rank, kernel, stride or kernel, padding)
     lengths, sizes, counts = x.shape[-rank:], result.shape[-rank:], []
     if tuple(kernel) == lengths and not any(padding) and not divisor_override:
@@ -121,7 +123,7 @@ def _adaptive_windows(length: int, size: int) -> list[range]:
     return [range(index * length // size, -(-(index + 1) * length // size)) for index in range(size)]
 
 
-def _adaptive_avg_pool(rank: int, graph: Graph, result: Result, x: Value, size: Any) -> Value:
+def _adaptive_avg_pool(rank: int, graph: LiteGraph, result: Result, x: LiteValue, size: Any) -> LiteValue:
     windows = {axis: _adaptive_windows(x.shape[axis], result.shape[axis]) for axis in range(x.rank - rank, x.rank)}
     if all(len(set(map(len, each))) == 1 for each in windows.values()):
         kernel, stride = [len(each[0]) for each in windows.values()], []
@@ -139,7 +141,7 @@ def _adaptive_avg_pool(rank: int, graph: Graph, result: Result, x: Value, size: 
     return x
 
 
-def _adaptive_max_pool(rank: int, graph: Graph, result: Result, x: Value, size: Any) -> tuple[Value, None]:
+def _adaptive_max_pool(rank: int, graph: LiteGraph, result: Result, x: LiteValue, size: Any) -> tuple[LiteValue, None]:
     kernel = []
     for axis in range(x.rank - rank, x.rank):
         windows = _adaptive_windows(x.shape[axis], result.shape[axis])
@@ -154,7 +156,7 @@ def _scales(rank: int, given: Any) -> list[float | None]:
     return [*leaves(given), *[None] * rank][:rank]
 
 
-def _nearest(resample: Any, graph: Graph, result: Result, x: Value, size: Any, *given: Any) -> Value:
+def _nearest(resample: Any, graph: LiteGraph, result: Result, x: LiteValue, size: Any, *given: Any) -> LiteValue:
     """Torch has several rules for where an element comes from, so its operator is applied to the coordinates."""
     scales, sources = _scales(x.rank - 2, given), {}
     grids = torch.meshgrid(*(torch.arange(float(length)) for length in x.shape[2:]), indexing="ij")
@@ -170,7 +172,7 @@ def _nearest(resample: Any, graph: Graph, result: Result, x: Value, size: Any, *
     return x
 
 
-def _bilinear(graph: Graph, result: Result, x: Value, size: Any, align_corners: bool, *given: Any) -> Value:
+def _bilinear(graph: LiteGraph, result: Result, x: LiteValue, size: Any, align_corners: bool, *given: Any) -> LiteValue:
     scales = dict(enumerate(_scales(2, given), 2))
     if align_corners or all(not scale or x.shape[axis] * scale == result.shape[axis] for axis, scale in scales.items()):
         options = {"alignCorners": align_corners, "halfPixelCenters": not align_corners}
@@ -183,7 +185,7 @@ def _bilinear(graph: Graph, result: Result, x: Value, size: Any, align_corners: 
     return x
 
 
-def _without_indices(rule: Callable[..., Value]) -> Callable[..., tuple[Value, None]]:
+def _without_indices(rule: Callable[..., LiteValue]) -> Callable[..., tuple[LiteValue, None]]:
     return lambda *args: (rule(*args), None)
 
 

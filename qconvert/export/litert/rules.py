@@ -1,6 +1,6 @@
 """What the rules have in common.
 
-A rule takes the graph, the `Result` that torch expects, and the arguments of an ATen operator with `Value`s for
+A rule takes the graph, the `Result` that torch expects, and the arguments of an ATen operator with `LiteValue`s for
 tensors. An int8 rule takes the `Element` of its output before the result, and integers in place of floats.
 """
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from qconvert.export.litert.graph import FLOAT, Element, Shape, Value
+from qconvert.export.litert.graph import FLOAT, Element, LiteValue, Shape
 from qconvert.model.arrays import Array
 
 
@@ -22,7 +22,7 @@ class Result(NamedTuple):
 class Weight(NamedTuple):
     """A layer's int8 or float16 weight. Scale and zero point are one for all channels, or one for each."""
 
-    values: Value
+    values: LiteValue
     scale: Array | None = None
     zero_point: Array | None = None
 

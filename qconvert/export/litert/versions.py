@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from qconvert.export.litert.graph import BYTES, Operator
+from qconvert.export.litert.graph import BYTES, BuiltinOperator
 
 Condition = Callable[[Any], bool]  # on an operator
 
@@ -95,6 +95,6 @@ VERSIONS: dict[str, dict[int, Condition]] = {
 }
 
 
-def version_of(operator: Operator) -> int:
+def version_of(operator: BuiltinOperator) -> int:
     conditions = VERSIONS.get(operator.code, {})
     return max((version for version, holds in conditions.items() if holds(operator)), default=1)

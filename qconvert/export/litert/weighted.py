@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from qconvert.export.litert.elementwise import broadcast
-from qconvert.export.litert.graph import FLOAT, INT32, Element, Graph, Tensor, Value, constant, last
+from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, Tensor, constant, last
 from qconvert.export.litert.movement import concatenate, flip, gather, pad
 from qconvert.export.litert.rules import NoInt8, NoOperator, Result, Weight
 
@@ -19,7 +19,9 @@ LARGEST_MULTIPLIER = 255  # XNNPACK refuses a whole model for a step of the accu
 Sizes = Sequence[int]
 
 
-def linear(graph: Graph, target: Element, x: Value, weight: Weight | Value, bias: Value | None = None) -> Value:
+def linear(
+    graph: LiteGraph, target: Element, x: LiteValue, weight: Weight | LiteValue, bias: LiteValue | None = None
+) -> LiteValue:
     weight = _as_weight(weight)
     if weight.values.rank == 1:
         column = linear(graph, target, x, graph.reshape(weight.values, [1, -1]), bias)
@@ -29,21 +31,23 @@ def linear(graph: Graph, target: Element, x: Value, weight: Weight | Value, bias
     return _fully_connected(graph, target, x, *_parameters(graph, target, x, weight, bias, (0, 1)))
 
 
-def along_axis(graph: Graph, x: Value, axis: int, matrix: torch.Tensor) -> Value:
+def along_axis(graph: LiteGraph, x: LiteValue, axis: int, matrix: torch.Tensor) -> LiteValue:
     """Multiplies each line of `x` along the axis by a constant matrix of (outputs, inputs)."""
     order = last(x, axis)
     product = linear(graph, FLOAT, x.permute(order), constant(matrix, FLOAT))
     return product.permute([order.index(each) for each in range(x.rank)])
 
 
-def _fully_connected(graph: Graph, target: Element, x: Value, weight: Tensor, bias: Any, **options: Any) -> Value:
+def _fully_connected(
+    graph: LiteGraph, target: Element, x: LiteValue, weight: Tensor, bias: Any, **options: Any
+) -> LiteValue:
     order, channels = last(x, x.rank - 1), weight.shape[0]
     rows = graph.stored(graph.reshape(x.permute(order), [-1, x.shape[-1]]))
     output = graph.add("FULLY_CONNECTED", [rows, weight, bias], (rows.shape[0], channels), target, **options)
-    return Value(output, (*x.shape[:-1], channels), order)
+    return LiteValue(output, (*x.shape[:-1], channels), order)
 
 
-def _hybrid_product(graph: Graph, result: Result, x: Value, zero_point: Value, weight: Weight) -> Value:
+def _hybrid_product(graph: LiteGraph, result: Result, x: LiteValue, zero_point: LiteValue, weight: Weight) -> LiteValue:
     """A dynamic layer's product. LiteRT takes floats, quantizes each row over its own range, and multiplies in int8.
 
     `x` holds torch's integers. Two more columns, with weights of zero, hold the lowest and the highest integer. So
@@ -62,15 +66,21 @@ def _hybrid_product(graph: Graph, result: Result, x: Value, zero_point: Value, w
     return _fully_connected(graph, FLOAT, x, widened.tensor, None, asymmetricQuantizeInputs=True)
 
 
-def _batch_matmul(graph: Graph, result: Result, a: Value, b: Value) -> Value:
+def _batch_matmul(graph: LiteGraph, result: Result, a: LiteValue, b: LiteValue) -> LiteValue:
     if a.element != FLOAT:
         raise NoOperator("on integers")
-    return Value.of(graph.add("BATCH_MATMUL", [graph.stored(a), graph.stored(b)], result.shape, FLOAT, adjX=False))
+    return LiteValue.of(graph.add("BATCH_MATMUL", [graph.stored(a), graph.stored(b)], result.shape, FLOAT, adjX=False))
 
 
 def _addmm(
-    graph: Graph, result: Result, bias: Value | None, a: Value, b: Value, beta: float = 1, alpha: float = 1
-) -> Value:
+    graph: LiteGraph,
+    result: Result,
+    bias: LiteValue | None,
+    a: LiteValue,
+    b: LiteValue,
+    beta: float = 1,
+    alpha: float = 1,
+) -> LiteValue:
     if a.element != FLOAT:
         raise NoOperator("on integers")
     a = a if alpha == 1 else broadcast(graph, "MUL", [a, alpha])
@@ -79,18 +89,18 @@ def _addmm(
 
 
 def convolution(
-    graph: Graph,
+    graph: LiteGraph,
     target: Element,
-    x: Value,
-    weight: Weight | Value,
-    bias: Value | None,
+    x: LiteValue,
+    weight: Weight | LiteValue,
+    bias: LiteValue | None,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
     transposed: bool = False,
     output_padding: Sizes = (0,),
     groups: int = 1,
-) -> Value:
+) -> LiteValue:
     weight, rank = _as_weight(weight), x.rank - 2
     window = [list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)]
     if rank == 1:
@@ -104,7 +114,7 @@ def convolution(
     return (_planar if rank == 2 else _volumetric)(graph, target, x, weight, bias, *window[:3], groups)
 
 
-def _planar(graph: Graph, target: Element, x: Value, weight: Weight, bias: Any, *window: Any) -> Value:
+def _planar(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
     (stride, padding, dilation, groups), (channels, inputs, *kernel) = window, weight.values.shape
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
     sizes = [(n + 2 * p - k) // s + 1 for n, p, k, s in zip(x.shape[2:], padding, spans, stride, strict=True)]
@@ -118,14 +128,14 @@ def _planar(graph: Graph, target: Element, x: Value, weight: Weight, bias: Any, 
 
 
 def windowed(
-    graph: Graph,
-    x: Value,
+    graph: LiteGraph,
+    x: LiteValue,
     sizes: Sizes,
     spans: Sizes,
     stride: Sizes,
     padding: Sizes,
-    padded: Callable[..., Value] = pad,
-) -> tuple[Value, dict[str, Any]]:
+    padded: Callable[..., LiteValue] = pad,
+) -> tuple[LiteValue, dict[str, Any]]:
     """An image as NHWC and the options of an operator that gives `sizes`. It is padded unless SAME does just that."""
     x, needed = graph.in_order(x, NHWC), margins(x.shape[2:], sizes, spans, stride, padding)
     options = {"strideH": stride[0], "strideW": stride[1], "padding": "VALID"}
@@ -144,7 +154,7 @@ def margins(lengths: Sizes, sizes: Sizes, spans: Sizes, stride: Sizes, padding: 
     return [(before, max((size - 1) * step + span - length - before, 0)) for length, size, span, step, before in axes]
 
 
-def _volumetric(graph: Graph, target: Element, x: Value, weight: Weight, bias: Any, *window: Any) -> Value:
+def _volumetric(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
     """LiteRT's CONV_3D has no int8 and no groups. So each window of planes becomes an image with more channels."""
     (stride, padding, dilation, groups), (batch, _, _, *plane) = window, x.shape
     channels, _, depth, *kernel = weight.values.shape
@@ -157,7 +167,7 @@ def _volumetric(graph: Graph, target: Element, x: Value, weight: Weight, bias: A
     return graph.reshape(images, (batch, -1, *images.shape[1:])).permute([0, 2, 1, 3, 4])
 
 
-def _transposed(graph: Graph, target: Element, x: Value, weight: Weight, bias: Any, *window: Any) -> Value:
+def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
     (stride, padding, dilation, extra, groups), (inputs, outputs, *kernel) = window, weight.values.shape
     grouped = graph.reshape(weight.values, (groups, inputs // groups, outputs, -1)).permute([0, 2, 1, 3])
     weight = weight._replace(values=graph.reshape(grouped, (groups * outputs, -1, *kernel)))
@@ -170,7 +180,7 @@ def _transposed(graph: Graph, target: Element, x: Value, weight: Weight, bias: A
         sizes = [(n - 1) * s + k for n, s, k in zip(padded.shape[1:3], stride, kernel, strict=True)]
         shape, (stored, bias) = (x.shape[0], *sizes, outputs), _parameters(graph, target, x, weight, bias, NHWC)
         options = {"strideH": stride[0], "strideW": stride[1], "padding": "VALID"}
-        whole = Value.of(graph.add("TRANSPOSE_CONV", [shape, stored, padded, bias], shape, target, **options), NHWC)
+        whole = LiteValue.of(graph.add("TRANSPOSE_CONV", [shape, stored, padded, bias], shape, target, **options), NHWC)
         crops = [(-p, e - p - added * s) for p, e, (_, added), s in zip(padding, extra, rows, stride, strict=True)]
         return pad(graph, whole, crops)
     # TRANSPOSE_CONV has no groups and no dilation. Spread the input out, and convolve it with the flipped kernel.
@@ -184,7 +194,7 @@ def _transposed(graph: Graph, target: Element, x: Value, weight: Weight, bias: A
 
 
 def _parameters(
-    graph: Graph, target: Element, x: Value, weight: Weight, bias: Value | None, order: Sizes
+    graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: LiteValue | None, order: Sizes
 ) -> list[Tensor]:
     """The weight with its axes in this order, and the bias."""
     stored, channels = graph.stored(weight.values, order), weight.values.shape[0]
@@ -200,7 +210,7 @@ def _parameters(
     return [stored, graph.stored(bias)]
 
 
-def _int8_parameters(target: Element, x: Value, weight: Tensor, bias: Value, element: Element) -> list[Tensor]:
+def _int8_parameters(target: Element, x: LiteValue, weight: Tensor, bias: LiteValue, element: Element) -> list[Tensor]:
     assert bias.constant is not None
     if element.zero_point.any():
         raise NoInt8("the weight has a zero point")
@@ -213,11 +223,11 @@ def _int8_parameters(target: Element, x: Value, weight: Tensor, bias: Value, ele
     return [replace(weight, element=element), constant(steps, Element(torch.int32, step), bias.tensor.name).tensor]
 
 
-def _as_weight(weight: Weight | Value) -> Weight:
+def _as_weight(weight: Weight | LiteValue) -> Weight:
     return weight if isinstance(weight, Weight) else Weight(weight)
 
 
-def _with_height(graph: Graph, x: Value) -> Value:
+def _with_height(graph: LiteGraph, x: LiteValue) -> LiteValue:
     return graph.reshape(x, (*x.shape[:2], 1, x.shape[2]))
 
 

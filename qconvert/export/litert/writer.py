@@ -10,7 +10,7 @@ from qconvert.errors import BadFile, Unsupported
 from qconvert.export.litert import decompositions, passes
 from qconvert.export.litert.converter import RULES, TRY_ANOTHER_FORMAT, Converter
 from qconvert.export.litert.elementwise import cast
-from qconvert.export.litert.graph import BYTES, FLOAT, INT32, Element, Graph, Tensor, Value
+from qconvert.export.litert.graph import BYTES, FLOAT, INT32, Element, LiteGraph, LiteValue, Tensor
 from qconvert.export.litert.rules import element_of
 from qconvert.export.litert.runner import LiteRtFile
 from qconvert.export.pt2.writer import decomposed
@@ -27,7 +27,7 @@ TRANSPOSE WHILE""".split()
 def write(request: Request, keeps_integers: bool) -> Written:
     from qconvert.export.litert.flatbuffer import flatbuffer  # it imports LiteRT
 
-    graph = Graph(keeps_integers)
+    graph = LiteGraph(keeps_integers)
     _convert(request.trace, graph)
     for each in list(passes.subgraphs(graph)):
         if not keeps_integers:
@@ -45,7 +45,7 @@ def write(request: Request, keeps_integers: bool) -> Written:
     return Written(file, notes=[*notes, *(_float_operators(graph) if keeps_integers else [])])
 
 
-def _convert(trace: Trace, graph: Graph) -> None:
+def _convert(trace: Trace, graph: LiteGraph) -> None:
     program = decomposed(trace.program, decompositions.table(RULES))
     constants, port_names = program.state_dict | program.constants, iter(trace.inputs)
     nodes, specs = program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
@@ -65,15 +65,15 @@ def _convert(trace: Trace, graph: Graph) -> None:
         _output(graph, name, value, node.meta["val"].dtype)
 
 
-def _input(graph: Graph, name: str, example: torch.Tensor) -> Value:
+def _input(graph: LiteGraph, name: str, example: torch.Tensor) -> LiteValue:
     _check_port(name, example.dtype)
     graph.inputs.append(port := Tensor(tuple(example.shape), Element(example.dtype), name=name, is_plain=True))
     if example.dtype in (*BYTES, torch.float64):
-        return cast(graph, graph.like(Value.of(port), "CAST", element=FLOAT), element_of(example.dtype))
-    return Value.of(port)
+        return cast(graph, graph.like(LiteValue.of(port), "CAST", element=FLOAT), element_of(example.dtype))
+    return LiteValue.of(port)
 
 
-def _output(graph: Graph, name: str, value: Value, dtype: torch.dtype) -> None:
+def _output(graph: LiteGraph, name: str, value: LiteValue, dtype: torch.dtype) -> None:
     _check_port(name, dtype)
     if dtype in (*BYTES, torch.float64):
         numbers = graph.stored(cast(graph, value, INT32 if dtype in BYTES else FLOAT))
@@ -89,7 +89,7 @@ def _check_port(name: str, dtype: torch.dtype) -> None:
         raise Unsupported(f"{name} is {dtype}, which a .tflite cannot take or return", TRY_ANOTHER_FORMAT)
 
 
-def _float_operators(graph: Graph) -> Iterator[str]:
+def _float_operators(graph: LiteGraph) -> Iterator[str]:
     operators = [operator for each in passes.subgraphs(graph) for operator in each.operators]
     counts = Counter(
         each.code

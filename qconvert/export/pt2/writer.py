@@ -79,14 +79,14 @@ class _LoadedByTorch(ExportedFile):
     def run_layers(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[str, Array]]:
         layers = {}
 
-        class Recorder(torch.fx.Interpreter):
+        class LayerRecorder(torch.fx.Interpreter):
             def run_node(self, node: torch.fx.Node) -> Any:
                 result = super().run_node(node)
                 if name := node.meta.get("custom", {}).get(LAYER_OUTPUT):
                     layers[name] = result.numpy().copy()
                 return result
 
-        return self._run(Recorder(self._module).run, inputs), layers
+        return self._run(LayerRecorder(self._module).run, inputs), layers
 
     def _run(self, call: Callable[..., Any], inputs: Sequence[Array]) -> list[Array]:
         try:

@@ -190,7 +190,9 @@ def _has_moved_items(old: dict[int, Any], new: dict[int, Any]) -> bool:
 def _items(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, Variables):
         return holder.read()
-    return holder if isinstance(holder, dict) else dict(enumerate(holder))
+    if type(holder) is dict:
+        return holder
+    return dict(holder.items() if isinstance(holder, dict) else enumerate(holder))  # a subclass may redefine `get`
 
 
 def _attribute_dicts(value: Any, is_searched: Callable[[str], bool]) -> list[dict[str, Any] | Variables]:

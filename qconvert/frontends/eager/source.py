@@ -28,12 +28,12 @@ from qconvert.model.tree import layer_name
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.inputs import Parameters
-from qconvert.runtime.source import Call, Source
+from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.values import Instance
 from qconvert.tensors import map_tree, to_runtime
 
 
-class EagerSource(Source):
+class EagerSource(ModelSource):
     """Python code may behave differently each time, so it runs at every call and no graph replaces it."""
 
     can_be_replayed = False

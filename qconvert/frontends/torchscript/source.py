@@ -24,7 +24,7 @@ from qconvert.runtime.dispatcher import Dispatcher, UnknownOperator
 from qconvert.runtime.failures import explained
 from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.sizes import SizeTracker
-from qconvert.runtime.source import Call, Source
+from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.annotations import conform, parts
 from qconvert.script.interpreter import Interpreter
 from qconvert.script.tracked import TrackingInterpreter
@@ -35,7 +35,7 @@ Slot = tuple[Any, Any]  # an object's attributes and one name, or the program's 
 MISSING = object()
 
 
-class ScriptSource(Source):
+class ScriptSource(ModelSource):
     can_be_replayed = True
 
     def open(self, model: Model) -> Model:
