@@ -3,7 +3,7 @@ BIN = .venv/bin
 PARALLEL = -n auto --dist worksteal
 # A process has either Triton's interpreter or its compiler, so the tests that run kernels get their own.
 INTERPRETED = TRITON_INTERPRET=1
-TRITON_TESTS = tests/backends/triton/test_triton_kernels.py tests/backends/triton/test_triton_models.py
+TRITON_TESTS = tests/backends/gpu/test_triton_kernels.py tests/backends/gpu/test_triton_models.py
 export ORT_DISABLE_TELEMETRY = 1
 # Most installed modules are never imported, so bytecode is written on first use. Without it, each process that a test
 # starts would compile torch again.
@@ -49,7 +49,7 @@ ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py module/test_l
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \
 	formats/test_pt2e.py verify/test_verify_command.py::test_every_step_of_a_correct_model_is_checked_and_passes \
-	scan evaluate float_weights backends/triton runtime/test_gpu.py::test_a_model_on_a_gpu_may_set_flags_of_cudnn \
+	scan evaluate float_weights backends/gpu runtime/test_gpu.py::test_a_model_on_a_gpu_may_set_flags_of_cudnn \
 	runtime/test_gpu.py::test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -q $(PARALLEL) -m "not old_kernels" $(addprefix tests/,$(ON_NEWEST))
@@ -83,7 +83,7 @@ test-lowest: .venv-lowest/installed
 
 # On a machine with a GPU, in any environment that has a CUDA build of torch, its Triton, and torchvision.
 gpu:
-	PYTHONPATH=.:tests/support:tests/backends/triton:$$PYTHONPATH $(PYTHON) -u benchmarks/gpu.py
+	PYTHONPATH=.:tests/support:tests/backends/gpu:$$PYTHONPATH $(PYTHON) -u benchmarks/gpu.py
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

@@ -4,7 +4,7 @@ usage: python benchmarks/tune_tiles.py [ROW...]
 
 A ROW is a key of the table, such as 128. Most of the time goes into compiling, which all the CPU's cores share.
 
-Afterwards run tests/backends/triton/test_machine_code.py. It refuses a tile that spills or needs too much memory.
+Afterwards run tests/backends/gpu/test_machine_code.py. It refuses a tile that spills or needs too much memory.
 """
 
 import itertools
