@@ -174,7 +174,7 @@ def placeholder(tensor: TensorType) -> AnyTensor:
         return torch.empty((), device="meta")
     dtype = INTEGERS_OF.get(tensor.dtype) or getattr(torch, tensor.dtype.removeprefix("q"))
     data = torch.empty_strided(tensor.shape, tensor.strides, dtype=dtype, device="meta")
-    return QTensor(data, tensor.scale, tensor.zero_point, tensor.channel_axis) if tensor.dtype[0] == "q" else data
+    return QTensor(data, tensor.scale, tensor.zero_point, tensor.channel_axis) if tensor.is_quantized else data
 
 
 def map_tree(change: Callable[[Any], Any], value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qconvert.backends.rounding import clamp_bounds
 from qconvert.ir import Node, Value
-from qconvert.tensors import INTEGERS_OF, QParams
+from qconvert.tensors import QParams, qparams_of
 
 Bounds = tuple[int, int]
 
@@ -19,7 +19,7 @@ class Clamped(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, clamp: Node | None = None) -> "Clamped":
-        qparams = qparams_of(node.outputs[0])
+        qparams = qparams_of(node.result.type)
         bounds = relu_bounds(qparams, node.args.get("relu", False))
         if clamp is not None:
             low, high = clamp_bounds(qparams, clamp.args["low"], clamp.args["high"])
@@ -51,13 +51,8 @@ class FloatResidual(NamedTuple):
     @classmethod
     def of(cls, node: Node) -> "FloatResidual":
         layer, dequantize, _add, *relu, quantize = node.args["graph"].nodes
-        qparams = qparams_of(quantize.outputs[0])
+        qparams = qparams_of(quantize.result.type)
         return cls(layer, dequantize.inputs[0], qparams, relu_bounds(qparams, bool(relu)))
-
-
-def qparams_of(value: Value) -> QParams:
-    assert value.type.scale is not None and value.type.zero_point is not None
-    return QParams(value.type.scale, value.type.zero_point, INTEGERS_OF[value.type.dtype])
 
 
 def relu_bounds(qparams: QParams, relu: bool) -> Bounds:

@@ -24,7 +24,7 @@ def in_float16(compiled: CompiledModel, method: str, args: list[Any], kwargs: di
     if capture.unsupported_reason:
         raise Unsupported(f"the call has no graph, since {capture.unsupported_reason}")
     graph = capture.graph
-    if any(value.storage.is_external and value.type.dtype[0] == "q" for value in graph.last_uses()):
+    if any(value.storage.is_external and value.type.is_quantized for value in graph.last_uses()):
         raise Unsupported("it needs float inputs and constants")
     run: Run = ExecutionPlan(graph, partial(_bind_float16, compiled.backend)).run
     if compiled.device.type == "cuda":
@@ -45,7 +45,7 @@ def _bind_float16(backend: Backend, node: Node) -> Kernel:
     elif operator.float_op:
         float_kernel = operator.float_kernel(args)
         kernel = lambda *tensors: float_kernel(*map(Tensor.half, tensors))  # noqa: E731
-    elif any(value.type.dtype[0] == "q" for value in (*node.inputs, *node.outputs)):
+    elif any(value.type.is_quantized for value in (*node.inputs, *node.outputs)):
         raise Unsupported(f"there is no float16 form of {node.op}")
     else:
         return bind_kernel(backend, node)

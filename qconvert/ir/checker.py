@@ -27,7 +27,7 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
     for output in (value.type for value in node.outputs):
         if len(output.shape) != len(output.strides):
             return "has an output whose strides do not fit its shape"
-        if output.dtype.startswith("q") != (output.scale is not None or output.channel_axis is not None):
+        if output.is_quantized != (output.scale is not None or output.channel_axis is not None):
             return "has an output whose qparams do not fit its dtype"
         asked = node.args.get("scale", output.scale), node.args.get("zero_point", output.zero_point)
         if output.scale is not None and asked != (output.scale, output.zero_point):

@@ -107,7 +107,6 @@ replication_pad3d reshape roll rot90 select slice split split_with_sizes squeeze
 tile transpose unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze vsplit""".split()
 VIEWING = ["view", "_unsafe_view"]  # the runtime runs these as `reshape`
 NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
-ONLY_MOVES_DATA = frozenset({*REARRANGING, *VIEWING, *NEAREST})
 
 
 def op_def(name: str) -> OpDef:

@@ -4,7 +4,7 @@
 give `z` itself. Any other write stays, and later passes must not move a node across it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from qconvert.ir import Graph, Node, Storage, Value
 from qconvert.ir.ops import op_def
@@ -12,7 +12,7 @@ from qconvert.ir.ops import op_def
 
 def functionalize(graph: Graph) -> Graph:
     last_uses = graph.last_uses()
-    use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    use_counts = graph.use_counts()
     views: dict[Storage, list[Value]] = defaultdict(list)  # the values that each storage has so far
     viewed: set[Storage] = set()
     elementwise_of = {node.outputs[0]: node.inputs for node in graph.nodes if op_def(node.op).is_elementwise}

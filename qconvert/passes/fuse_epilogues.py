@@ -3,8 +3,6 @@
 The result is one `fused` node. It holds the original nodes, so a kernel for it keeps each of their roundings.
 """
 
-from collections import Counter
-
 from qconvert.ir import Graph, Node
 from qconvert.ir.ops import layers_in
 from qconvert.passes.subgraphs import subgraph_node
@@ -14,7 +12,7 @@ PATTERNS = {("add", "clamp"), *((layer, *epilogue) for layer in layers_in("stati
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    use_counts = graph.use_counts()
 
     def continues(chain: list[Node], node: Node) -> bool:
         if tuple(each.op for each in (*chain, node)) not in PATTERNS:

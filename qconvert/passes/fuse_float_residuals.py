@@ -4,7 +4,6 @@ PT2E's x86 quantizer and torch's `conv2d_add` round only once in a residual bloc
 node, whose graph is the layer, the dequantizer of the other input, the add, any ReLU, and the quantizer.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from qconvert.passes.subgraphs import subgraph_node
 def fuse_float_residuals(graph: Graph, can_compile: Callable[[Node], bool]) -> Graph:
     if any(node.writes for node in graph.nodes):  # fusing moves the layer down to the quantizer, perhaps across a write
         return graph
-    use_counts = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    use_counts = graph.use_counts()
     producers = {value: node for node in graph.nodes for value in node.outputs}
 
     def sole_producer(value: Value, *ops: str) -> Node | None:

@@ -54,7 +54,6 @@ class Operator:
     returns_kernel: bool = False  # `function` looks only at shapes and qparams, and returns a function of the tensors
     writes: tuple[str, ...] = ()  # the parameters whose tensors it changes in place
     float_op: Callable[..., Tensor] | None = None  # the float equivalent, which takes no `OUTPUT_ARGUMENTS`
-    torch_names: tuple[str, ...] = ()  # torch's operators that take the same arguments
 
     def __call__(self, ops: OperatorRunner, /, *args: Any, **kwargs: Any) -> Any:
         """Applies the operator. TorchScript may pass a one-element tensor where a number is expected."""
@@ -123,9 +122,7 @@ def define(*torch_names: str, name: str = "", **traits: Any) -> Callable[[Callab
     return decorate
 
 
-def define_by_float_op(
-    *torch_names: str, keeps_qparams: bool = False, **traits: Any
-) -> Callable[[Callable[..., Tensor]], Operator]:
+def define_by_float_op(*torch_names: str, keeps_qparams: bool = False) -> Callable[[Callable[..., Tensor]], Operator]:
     """Registers a float function as a kernel. The operator takes its arguments, and then `scale` and `zero_point`.
 
     With `keeps_qparams` the input's are used instead, and the function must commute with scaling, as a mean does.
@@ -136,15 +133,14 @@ def define_by_float_op(
             return operator.through_float(backend, operator.named(args, kwargs))
 
         parameters = [*inspect.signature(float_op).parameters.values(), *([] if keeps_qparams else OUTPUT_QPARAMS)]
-        operator = _register(float_op.__name__, function, parameters, torch_names, float_op=float_op, **traits)
+        operator = _register(float_op.__name__, function, parameters, torch_names, float_op=float_op)
         return operator
 
     return decorate
 
 
 def _register(name: str, function: Any, parameters: list[Any], torch_names: tuple[str, ...], **traits: Any) -> Operator:
-    traits |= {"torch_names": torch_names, "writes": OPS[name].writes}
-    operator = OPERATORS[name] = Operator(name, function, tuple(parameters), **traits)
+    operator = OPERATORS[name] = Operator(name, function, tuple(parameters), writes=OPS[name].writes, **traits)
     ADAPTERS.update(dict.fromkeys(torch_names, operator))
     return operator
 

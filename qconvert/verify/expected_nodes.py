@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 from qconvert.model import Convolution
+from qconvert.runtime.operators.pooling import RANKS
 from qconvert.script.values import leaves
 from qconvert.tensors import QTensor, is_tensor
 from qconvert.verify.oracles import ORACLES
@@ -162,7 +163,6 @@ def _always(*nodes: Expected) -> Rule:
     return lambda *_: list(nodes)
 
 
-RANKS = (1, 2, 3)
 WITH_IN_PLACE_VARIANT: dict[str, Rule] = {
     "relu": lambda x: _clamp(x, 0),
     "relu6": lambda x: _clamp(x, 0, 6),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qconvert.backends.exact import ACTIVATIONS, Backend
-from qconvert.backends.fused import Clamped, FloatResidual, Fused, qparams_of
+from qconvert.backends.fused import Clamped, FloatResidual, Fused
 from qconvert.backends.graphs import ranks_of
 from qconvert.backends.native import programs
 from qconvert.backends.native.backend import NativeOperators
@@ -25,7 +25,7 @@ from qconvert.engines.pooling import ON_QNNPACK, PoolInput, mean_rule
 from qconvert.ir import Node, TensorType, Value
 from qconvert.ir.ops import layers_in
 from qconvert.model import HalfLinear
-from qconvert.tensors import QTensor, is_channels_last, placeholder
+from qconvert.tensors import QTensor, is_channels_last, placeholder, qparams_of
 
 
 class NativeLowering:
@@ -73,7 +73,7 @@ class NativeLowering:
 
 
 def _qparams(node: Node) -> programs.ByteQParams:
-    return programs.ByteQParams(*qparams_of(node.outputs[0])[:2])
+    return programs.ByteQParams(*qparams_of(node.result.type)[:2])
 
 
 def _target(clamped: Clamped) -> tuple[programs.ByteQParams, Bounds]:
@@ -131,13 +131,13 @@ def _quantize(lowering: NativeLowering, node: Node) -> programs.View:
 
 
 def _clamp(lowering: NativeLowering, node: Node) -> programs.View:
-    bounds = clamp_bounds(qparams_of(node.outputs[0]), node.args["low"], node.args["high"])
+    bounds = clamp_bounds(qparams_of(node.result.type), node.args["low"], node.args["high"])
     return elementwise.clamp(lowering.builder, lowering.input(node), bounds)
 
 
 def _activation(lowering: NativeLowering, node: Node) -> programs.View:
     source, function = lowering.every_byte(node.inputs[0]), ACTIVATIONS[node.args["function"]]
-    kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.outputs[0]))
+    kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.result.type))
     table = kernel(source).data.numpy()
     return elementwise.look_up(lowering.builder, lowering.input(node), table, _qparams(node))
 
@@ -149,7 +149,7 @@ def _cat(lowering: NativeLowering, node: Node) -> programs.View:
     parts = []
     for x in node.inputs:
         source = lowering.every_byte(x, (1, 256, 1, 1) if is_along_channels else (1, 256))
-        kernel = lowering.exact.cat([source], 1, qparams_of(node.outputs[0]), node.args["relu"])
+        kernel = lowering.exact.cat([source], 1, qparams_of(node.result.type), node.args["relu"])
         table = kernel(source).data.flatten().numpy()
         part = replace(lowering.values[x], qparams=_qparams(node))
         is_identity = np.array_equal(table, np.arange(256))

@@ -125,9 +125,7 @@ class Subgraph:
             largest_sample = maximum(math.prod(layouts[0][0][1:]) * largest // first, 1)
             in_pairs = (PAIRED_WEIGHTS * largest_sample < _weight_count(self._graph)) * (batch >= 2 * builder.threads)
             samples = builder.slice_batch(batch, maximum(SLICE_BYTES // largest_sample, 1 + in_pairs))
-            is_dense = (
-                strides[0] == math.prod(shape[1:]) == extent(shape[1:], strides[1:]) for shape, strides in layouts
-            )
+            is_dense = (_has_batch_outermost(*layout) for layout in layouts)
             supported(all(shape[0] == batch for shape, _ in layouts) and all(is_dense), "a sample is not a whole slice")
             layouts = [((samples, *shape[1:]), strides) for shape, strides in layouts]
         inputs = zip(graph.inputs, layouts, strict=True)
@@ -176,13 +174,12 @@ def _is_sliceable(graph: Graph, types: Types) -> bool:
         batch > 1
         and _weight_count(graph) <= MOST_SLICED_WEIGHTS
         and all(len(each.shape) > 1 and each.shape[0] == batch for each in types.values())
-        and all(_has_batch_outermost(types[value]) for value in (*graph.inputs, *graph.outputs))
+        and all(_has_batch_outermost(types[x].shape, types[x].strides) for x in (*graph.inputs, *graph.outputs))
         and not any(map(_mixes_samples, graph.nodes))
     )
 
 
-def _has_batch_outermost(tensor: TensorType) -> bool:
-    shape, strides = tensor.shape, tensor.strides
+def _has_batch_outermost(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return strides[0] == math.prod(shape[1:]) == extent(shape[1:], strides[1:])
 
 

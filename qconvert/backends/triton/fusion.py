@@ -10,7 +10,7 @@ import torch
 from qconvert import passes
 from qconvert.backends import rounding
 from qconvert.backends.exact import Kernel
-from qconvert.backends.fused import FloatResidual, Fused, qparams_of
+from qconvert.backends.fused import FloatResidual, Fused
 from qconvert.backends.graphs import NodeByNode
 from qconvert.backends.triton import elementwise, formulas, strides
 from qconvert.backends.triton.backend import TritonOperators
@@ -18,7 +18,7 @@ from qconvert.backends.triton.formulas import Binary, Operand, Quantizing
 from qconvert.ir import Graph, Node, Value
 from qconvert.ir.ops import op_def
 from qconvert.passes.subgraphs import subgraph_node
-from qconvert.tensors import QTensor, as_unsigned
+from qconvert.tensors import QTensor, as_unsigned, qparams_of
 
 FUSED_OPS = ("fused", "float_residual")
 
@@ -87,9 +87,10 @@ class _FusedKernel:
 def _add_kernel(backend: TritonOperators, node: Node) -> Attempt:
     add, rule = Fused.of(node).first, backend.engine.rounding()
     a, b = add.node.inputs
+    left, right = qparams_of(a.type), qparams_of(b.type)
 
     def attempt(given: dict[Value, torch.Tensor]) -> QTensor:
-        how = formulas.addition(qparams_of(a), qparams_of(b), *add[1:], rule, given[a].shape != given[b].shape)
+        how = formulas.addition(left, right, *add[1:], rule, given[a].shape != given[b].shape)
         return QTensor.of(add.qparams, elementwise.binary(given[a], given[b], *how))
 
     return attempt
@@ -97,19 +98,20 @@ def _add_kernel(backend: TritonOperators, node: Node) -> Attempt:
 
 def _layer_kernel(backend: TritonOperators, node: Node) -> Attempt:
     first, *followers = node.args["graph"].nodes
-    x, target = first.inputs[0], qparams_of(node.outputs[0])
-    (packed, layer), source = backend.packed(first.args["layer"], len(x.type.shape) - 2), qparams_of(x)
+    x, target = first.inputs[0], qparams_of(node.result.type)
+    (packed, layer), source = backend.packed(first.args["layer"], len(x.type.shape) - 2), qparams_of(x.type)
     rule, other = backend.engine.rounding(layer), None
     if node.op == "float_residual":
         _, other, _, bounds = FloatResidual.of(node)
-        residual = Operand(rounding.single(qparams_of(other).scale), float(qparams_of(other).zero_point))
+        scale, zero_point, _dtype = qparams_of(other.type)
+        residual = Operand(rounding.single(scale), float(zero_point))
         constants = Binary(Operand(1.0, 0.0), residual, Quantizing.of(target, bounds, backend.engine.input_rounding()))
         finish = packed.to_float(source.scale, rule).with_residual(constants, "float add")
     else:
         own, add, other = Fused.of(node)
         finish = packed.requantizing(source, own.qparams, own.bounds, rule)
         if add and other:
-            how = formulas.addition(own.qparams, qparams_of(other), target, add.bounds, backend.engine.rounding())
+            how = formulas.addition(own.qparams, qparams_of(other.type), target, add.bounds, backend.engine.rounding())
             finish = finish.with_residual(*how)
     dtype, shift = (torch.int8, -128) if node.args["as_int8"] else (torch.uint8, 0)
 

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qconvert.backends.rounding import SMALLEST_DYNAMIC_SCALE
-
-ONLY_INTEGERS = 1.5 * 2**23  # a float32 near this has no fraction
+from qconvert.backends.rounding import ROUNDER, SMALLEST_DYNAMIC_SCALE
 
 
 def quantize_dynamic(x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,4 +28,4 @@ def _largest(images: Tensor) -> Tensor:
 
 
 def _rounded(x: Tensor) -> Tensor:
-    return x + ONLY_INTEGERS - ONLY_INTEGERS
+    return x + ROUNDER - ROUNDER

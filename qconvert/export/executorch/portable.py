@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from qconvert.export.executorch import wide_types
 from qconvert.export.passes.decompositions import from_result
+from qconvert.export.passes.pooling import each_axis
 from qconvert.ir.ops import NEAREST
 from qconvert.model import Geometry
 from qconvert.model.arrays import along_axis
@@ -62,7 +63,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -
     if weight.ndim != 5:
         return NotImplemented
     *sizes, transposed, output_padding, groups = window
-    stride, padding, dilation, output_padding = (tuple(each) * (3 // len(each)) for each in (*sizes, output_padding))
+    stride, padding, dilation, output_padding = (tuple(each_axis(3, each)) for each in (*sizes, output_padding))
     folded = weight.transpose(1, 2).flatten(0, 1) if transposed else weight.flatten(1, 2)
     rest = stride[1:], padding[1:], dilation[1:], transposed, output_padding[1:], groups
     shape = Geometry(stride, padding, dilation, output_padding, groups, transposed)
@@ -117,8 +118,8 @@ def _pool3d(pool: Any, blanks: Sequence[int], x: Tensor, *arguments: Any) -> Any
     """Pools each plane, and then across the planes. `blanks` are the sizes that leave an axis; -1 is its own."""
     if len(arguments) == 6 and arguments[5] is not None and pool is aten.avg_pool2d:  # a divisor does not separate
         return NotImplemented
-    sizes = [list(each or arguments[0]) for each in arguments[: len(blanks)]]
-    sizes, flags = [each * (3 // len(each)) for each in sizes], arguments[len(blanks) :]
+    sizes = [each_axis(3, each or arguments[0]) for each in arguments[: len(blanks)]]
+    flags = arguments[len(blanks) :]
     planes = pool(x.reshape(1, -1, *x.shape[-2:]), *(each[1:] for each in sizes), *flags)
     columns = planes.reshape(1, -1, x.shape[-3], planes.shape[2] * planes.shape[3])
     across = ([each[0], columns.shape[3] if blank < 0 else blank] for each, blank in zip(sizes, blanks, strict=False))

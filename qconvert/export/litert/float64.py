@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qconvert.export.litert import movement, pooling
+from qconvert.export.litert import movement
 from qconvert.export.litert.decompositions import name_of
 from qconvert.export.litert.rules import NoOperator
+from qconvert.ir.ops import NEAREST
 from qconvert.script.values import leaves
 
-COPYING = {*movement.RULES, *(name for name in pooling.RULES if "nearest" in name), "_to_copy"}
+COPYING = {*movement.RULES, *NEAREST, "_to_copy"}
 
 
 def check_operator(node: Node, values: Mapping[Node, Any]) -> None:

@@ -1,7 +1,7 @@
 """Pooling and resampling. In int8, each result keeps its input's scale and zero point."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -13,15 +13,11 @@ from qconvert.export.litert.elementwise import broadcast
 from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, constant
 from qconvert.export.litert.movement import concatenate, gather, narrow, pad
 from qconvert.export.litert.rules import NoInt8, Result, Weight
-from qconvert.export.litert.weighted import NHWC, along_axis, convolution, margins, windowed
+from qconvert.export.litert.weighted import NHWC, Sizes, along_axis, convolution, margins, windowed
+from qconvert.export.passes.pooling import each_axis
+from qconvert.ir.ops import NEAREST
+from qconvert.runtime.operators.pooling import RANKS
 from qconvert.script.values import leaves
-
-Sizes = Sequence[int]
-RANKS = (1, 2, 3)
-
-
-def _per_axis(rank: int, *lists: Any) -> list[list[int]]:
-    return [list(leaves(each)) * (rank // len(list(leaves(each)))) for each in lists]
 
 
 def _pool(
@@ -69,7 +65,8 @@ def _max_pool(
     dilation: Any = 1,
     *_: Any,
 ) -> LiteValue:
-    kernel, stride, padding, dilation = _per_axis(rank, kernel, stride or kernel, padding, dilation)
+    window = kernel, stride or kernel, padding, dilation
+    kernel, stride, padding, dilation = (each_axis(rank, each) for each in window)
     sizes = result.shape[-rank:]
     if max(dilation) == 1:
         return _pool(graph, "MAX_POOL_2D", x, sizes, kernel, stride, padding)
@@ -93,7 +90,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> LiteValue:
-    kernel, stride, padding = _per_axis(rank, kernel, stride or kernel, padding)
+    kernel, stride, padding = (each_axis(rank, each) for each in (kernel, stride or kernel, padding))
     lengths, sizes, counts = x.shape[-rank:], result.shape[-rank:], []
     if tuple(kernel) == lengths and not any(padding) and not divisor_override:
         return reductions.reduce(graph, "MEAN", x, range(-rank, 0), keepdim=True)
@@ -200,9 +197,5 @@ RULES: dict[str, Callable[..., Any]] = {
     **KEEPING_QPARAMS,
     **{f"max_pool{rank}d_with_indices": _without_indices(partial(_max_pool, rank)) for rank in RANKS},
     **{f"adaptive_max_pool{rank}d": partial(_adaptive_max_pool, rank) for rank in RANKS},
-    **{
-        f"{name}{rank}d": partial(_nearest, getattr(torch.ops.aten, f"{name}{rank}d").default)
-        for name in ("upsample_nearest", "_upsample_nearest_exact")
-        for rank in RANKS
-    },
+    **{name: partial(_nearest, getattr(torch.ops.aten, name).default) for name in NEAREST},
 }

@@ -12,6 +12,7 @@ from qconvert.export.litert.elementwise import broadcast
 from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, Tensor, constant, last
 from qconvert.export.litert.movement import concatenate, flip, gather, pad
 from qconvert.export.litert.rules import NoInt8, NoOperator, Result, Weight
+from qconvert.export.passes.pooling import each_axis
 
 NHWC = (0, 2, 3, 1)
 LARGEST_BIAS = 1.5 * 2**30  # in steps of the int32 accumulator
@@ -102,7 +103,7 @@ def convolution(
     groups: int = 1,
 ) -> LiteValue:
     weight, rank = _as_weight(weight), x.rank - 2
-    window = [list(each) * (rank // len(each)) for each in (stride, padding, dilation, output_padding)]
+    window = [each_axis(rank, each) for each in (stride, padding, dilation, output_padding)]
     if rank == 1:
         weight = weight._replace(values=_with_height(graph, weight.values))
         stride, padding, dilation, extra = ([first, *each] for first, each in zip((1, 0, 1, 0), window, strict=True))

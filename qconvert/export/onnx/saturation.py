@@ -38,7 +38,7 @@ def choose_weights_by_cpu(model: ir.Model) -> None:
     graph = model.graph
     if not (nodes := saturating_nodes(graph)):
         return
-    is_exact, sign_bit = _probe(graph), _initializer(graph, "sign_bit", np.array(128, np.uint8))
+    is_exact, sign_bit = _probe(graph), add_initializer(graph, "sign_bit", np.array(128, np.uint8))
     for node in nodes:
         (result,), owner = node.outputs, node.graph
         assert owner is not None
@@ -105,10 +105,10 @@ def _probe(graph: ir.Graph) -> ir.Value:
     """Adds the nodes that tell whether this CPU sums the largest products exactly."""
     row, column = np.full((1, PROBE_LENGTH), UINT8_MAX, np.uint8), np.full((PROBE_LENGTH, 1), 127, np.int8)
     product = ir.node(
-        "MatMulInteger", [_initializer(graph, "probe.input", row), _initializer(graph, "probe.column", column)]
+        "MatMulInteger", [add_initializer(graph, "probe.input", row), add_initializer(graph, "probe.column", column)]
     )
     number = ir.node("Squeeze", product.outputs)
-    exact_sum = _initializer(graph, "probe.exact_sum", np.array(PROBE_LENGTH * UINT8_MAX * 127, np.int32))
+    exact_sum = add_initializer(graph, "probe.exact_sum", np.array(PROBE_LENGTH * UINT8_MAX * 127, np.int32))
     is_exact = ir.node("Equal", [*number.outputs, exact_sum])
     graph.insert_before(graph[0], [product, number, is_exact])
     is_exact.outputs[0].name = "int8_is_exact"
@@ -135,7 +135,7 @@ def _side(node: ir.Node, inputs: Sequence[ir.Value | None], name: str) -> ir.Gra
     return ir.Graph([], copy.outputs, nodes=[copy], name=name)
 
 
-def _initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
-    value = ir.val(unique_name(name, graph.initializers), const_value=ir.tensor(array))
+def add_initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
+    value = ir.val(unique_name(name, graph.initializers), const_value=ir.tensor(np.asarray(array)))
     graph.register_initializer(value)
     return value

@@ -36,12 +36,6 @@ def run(operator: str, *inputs: Any, **attributes: Any) -> Array:
     return _session(operator, types, settings).run(None, arrays)[0]
 
 
-def quiet_options() -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = FATAL_ONLY
-    return options
-
-
 @lru_cache(256)
 def _session(operator: str, types: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> Any:
     names = [each[0] if each else "" for each in types]
@@ -55,7 +49,8 @@ def _session(operator: str, types: tuple[Any, ...], attributes: tuple[tuple[str,
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(MICROSOFT, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
     # Many sessions stay open, so none may keep threads or memory of its own.
-    options = quiet_options()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
     options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

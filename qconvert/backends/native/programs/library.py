@@ -18,7 +18,7 @@ except ImportError:  # qconvert was installed without a C compiler
     kernels = None  # type: ignore[assignment]
 
 # QCONVERT_ISA allows the instruction sets of at most its own rank.
-RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
+ISA_RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
 BLOCK_VECTORS = 4
 QPARAMS_BYTES = 8
 STALE_BUILD = "the native kernels were built from another version of qconvert", "Install qconvert again."
@@ -89,9 +89,9 @@ def available_isas() -> tuple[Isa, ...]:
 def choose_isa() -> Isa:
     """The fastest instruction set that the CPU has and that the environment variable QCONVERT_ISA allows."""
     cap = os.environ.get("QCONVERT_ISA") or "avx512vnni"
-    if cap not in RANKS:
-        raise Unsupported(f"QCONVERT_ISA is {cap!r}", f"Set it to one of {', '.join(RANKS)}, or unset it.")
-    return [isa for isa in available_isas() if RANKS[isa.name] <= RANKS[cap]][-1]
+    if cap not in ISA_RANKS:
+        raise Unsupported(f"QCONVERT_ISA is {cap!r}", f"Set it to one of {', '.join(ISA_RANKS)}, or unset it.")
+    return [isa for isa in available_isas() if ISA_RANKS[isa.name] <= ISA_RANKS[cap]][-1]
 
 
 def torch_threads() -> int:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 
 from qconvert.export.example import unique_name
+from qconvert.export.onnx.saturation import add_initializer
 from qconvert.model.arrays import Array
 from qconvert.runtime.operators.activations import SIGNED_UNIT_QPARAMS, UNIT_QPARAMS
 
@@ -104,7 +105,7 @@ def move_weights(graph: ir.Graph) -> list[float]:
             factor = scales / np.expand_dims(scale, others)
         name = weight.name
         weight.name = unique_name(f"{name}_asymmetric", graph.initializers)
-        node.replace_input_with(0, _initializer(graph, name, np.rint(centered / factor).astype(np.int8)))
+        node.replace_input_with(0, add_initializer(graph, name, np.rint(centered / factor).astype(np.int8)))
         _set_qparams(graph, [node], scales, name)
         factors.append(float(factor.max()))
     return factors
@@ -116,17 +117,11 @@ def constant(value: ir.Value | None) -> Array:
 
 
 def _set_qparams(graph: ir.Graph, nodes: list[ir.Node], scale: Array, name: str) -> None:
-    scales = _initializer(graph, f"{name}_scale", scale.astype(np.float32))
-    zero_points = _initializer(graph, f"{name}_zero_point", np.zeros(scale.shape, np.int8))
+    scales = add_initializer(graph, f"{name}_scale", scale.astype(np.float32))
+    zero_points = add_initializer(graph, f"{name}_zero_point", np.zeros(scale.shape, np.int8))
     for node in nodes:
         node.replace_input_with(1, scales)
         node.replace_input_with(2, zero_points)
-
-
-def _initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
-    value = ir.val(unique_name(name, graph.initializers), const_value=ir.tensor(np.asarray(array)))
-    graph.register_initializer(value)
-    return value
 
 
 def _simplify_clip(quantize: ir.Node, scale: float) -> None:
