@@ -102,14 +102,15 @@ class QTensor:
 
 
 AnyTensor = Tensor | QTensor
+Dtype = int | torch.dtype  # TorchScript gives a dtype as a number
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return isinstance(value, AnyTensor)
 
 
-def tensors_in(value: Any) -> list[Any]:
+def tensors_in(value: object) -> list[Any]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, AnyTensor)]
 
 
@@ -133,7 +134,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether this tensor can be a value of a graph. That takes one strided storage, and no subclass."""
+    """Whether this tensor can be a value of a graph: it must be strided, not nested, and of no subclass."""
     if type(value) in PLAIN_TYPES:
         return value.layout is torch.strided and not value.is_nested and not value.is_quantized
     return isinstance(value, QTensor)
@@ -163,13 +164,14 @@ def cloned(x: AnyTensor) -> AnyTensor:
     return replace(x, data=x.data.clone()) if isinstance(x, QTensor) else x.clone()
 
 
-def layouts_of(inputs: Iterable[Any]) -> Hashable:
+def layouts_of(inputs: Iterable[object]) -> Hashable:
+    """The shape and strides of each tensor, and the value of each number."""
     tensors = [x.data if type(x) is QTensor else x for x in inputs]
     return tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else repr(x) for x in tensors])
 
 
 def placeholder(tensor: TensorType) -> AnyTensor:
-    """A meta tensor of this type, which also stands for a number."""
+    """A meta tensor of this type. A number gets a 0-d one."""
     if tensor.dtype == NUMBER:
         return torch.empty((), device="meta")
     dtype = INTEGERS_OF.get(tensor.dtype) or getattr(torch, tensor.dtype.removeprefix("q"))
@@ -184,11 +186,11 @@ def map_tree(change: Callable[[Any], Any], value: Any) -> Any:
     return value if all(a is b for a, b in zip(old, new, strict=True)) else tree_unflatten(new, structure)
 
 
-def dtype_name(dtype: int | torch.dtype) -> str:
+def dtype_name(dtype: Dtype) -> str:
     return DTYPE_NAMES[dtype] if isinstance(dtype, int) else str(dtype).removeprefix("torch.")
 
 
-def integer_type(dtype: int | torch.dtype) -> torch.dtype:
+def integer_type(dtype: Dtype) -> torch.dtype:
     """The integer dtype that stores a quantized dtype, such as uint8 for quint8."""
     if dtype_name(dtype) not in INTEGERS_OF:
         raise Unsupported(f"it quantizes activations to {dtype_name(dtype)}", "Use quint8, qint8 or qint32.")
@@ -245,7 +247,7 @@ def to_saved(value: Any) -> Any:
     return to_numpy(to_runtime(value, torch.device("cpu")) if isinstance(value, Tensor) else value)
 
 
-def flat_arrays(result: Any) -> list[Array]:
+def flat_arrays(result: object) -> list[Array]:
     """The tensors and numbers of a call's result, in order and dequantized."""
     tensors = list(map(data_of, tensors_in(result)))  # copying an `expand`ed view could take terabytes
     limits.VIEW_BYTES.check(sum(tensor.nbytes - 2 * tensor.untyped_storage().nbytes() for tensor in tensors))
@@ -253,7 +255,7 @@ def flat_arrays(result: Any) -> list[Array]:
     return [np.asarray(to_numpy(value)) for value in values if isinstance(value, Tensor | int | float | complex)]
 
 
-def output_arrays(leaf: Any) -> list[Array]:
-    """As `flat_arrays`, for one leaf of a result, and with text. It is empty for None and for an object."""
+def output_arrays(leaf: object) -> list[Array]:
+    """Like `flat_arrays` for one leaf of a result, but also takes text. None and other objects give no arrays."""
     value = leaf.value if isinstance(leaf, EnumMember) else leaf
     return [np.asarray(value)] if isinstance(value, str) else flat_arrays(value)

@@ -60,7 +60,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 
 
 def device_after(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> torch.device:
-    """Where the function that `Module.to`, `cuda` or `half` applies would put a tensor. A cast is refused."""
+    """The device on which `convert`, the function that `Module.to` applies, puts a tensor. A cast is refused."""
     probe = convert(torch.empty(0, dtype=torch.float32, device=device))
     if probe.dtype != torch.float32:
         raise Unsupported(f"a quantized model cannot be cast to {probe.dtype}", "Cast its outputs instead.")
@@ -69,7 +69,7 @@ def device_after(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.
 
 def _default_backend(available: list[str], device: torch.device) -> str:
     isas = [isa.name for isa in available_isas()]
-    if "fast" in available and isas == ["plain"]:  # as Microsoft's compiler builds it, tens of times slower than oneDNN
+    if "fast" in available and isas == ["plain"]:  # as in an MSVC build; it is tens of times slower than oneDNN
         _warn_once("the native kernels have no vector instructions on this machine, so this falls back to fast.")
         return "fast"
     name = available[0]  # never `legacy`, whose kernels saturate on x86, and on ARM round as qnnpack for any engine

@@ -21,7 +21,7 @@ MOST_GLOBAL_PIXELS = 1 << 16  # float32 holds the sum of so many bytes exactly
 
 
 class Windows(NamedTuple):
-    """The arguments of `avg_pool2d` and its like."""
+    """The arguments of `avg_pool1d`, `avg_pool2d` or `avg_pool3d`."""
 
     kernel: Sequence[int]
     stride: Sequence[int]
@@ -111,7 +111,7 @@ def _is_small_and_vectorized(x: Tensor) -> bool:
 
 
 def _global_average(x: QTensor) -> Tensor:
-    """The end of most image models, with the same result as the general case in a quarter of its operations."""
+    """Global average pooling, with the result of the general case in a quarter of its operations."""
     pixels, zero_point = x.shape[2] * x.shape[3], x.zero_point
     multiplier, sums = inverse(inverse(inverse(pixels))), x.data.sum((2, 3), keepdim=True, dtype=torch.float32)
     # float64 holds this product and sum exactly, so the cast is their only rounding, as in a fused multiply-add.

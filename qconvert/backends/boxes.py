@@ -72,7 +72,7 @@ def roi_align(
 
 
 def _by_grid(bins: Tensor, size: tuple[int, int], sampling_ratio: int) -> dict[tuple[int, int], list[int]]:
-    """The boxes, by the numbers of rows and columns of samples in each bin. Without a ratio, there is one a pixel."""
+    """Groups boxes by the rows and columns of samples in a bin. Without a `sampling_ratio`, each pixel is a sample."""
     grids = torch.full_like(bins, sampling_ratio) if sampling_ratio > 0 else bins.ceil().nan_to_num().clamp(min=0)
     groups = defaultdict(list)
     for index, (rows, columns) in enumerate(grids.tolist()):

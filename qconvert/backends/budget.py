@@ -1,4 +1,4 @@
-"""Bounds the time that goes into compiling, where every call is of a new kind."""
+"""Limits the time spent compiling when every call is of a new kind."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -7,7 +7,7 @@ REFUSALS_FOR_ONE_MORE = 64  # so that a kind of call which appears late is not s
 
 
 class CompileBudget:
-    """Compiling pays only if the result is used again. After `free` times, it is mostly for cases that come back."""
+    """Allows the first `free` compilations. After those it allows a case that keeps coming back, and few others."""
 
     def __init__(self, free: int) -> None:
         self._free, self._recent = float(free), deque[int](maxlen=16)

@@ -61,7 +61,7 @@ def table_of(layer: Embedding, device: torch.device) -> Table:
     weight = layer.weight
     scale = weight.scale.astype(np.float32)
     pairs = np.stack([scale, -weight.zero_point.astype(np.float32) * scale], 1)
-    with warnings.catch_warnings(action="ignore"):  # that the array is read-only. Nothing writes to it.
+    with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array, but nothing writes to it
         values = torch.from_numpy(np.ascontiguousarray(weight.values))
     qparams = torch.from_numpy(pairs.astype(np.float32 if weight.bits == 8 else np.float16, copy=False).view(np.uint8))
     return Table(values.to(device), qparams.to(device), weight.bits)
@@ -82,8 +82,8 @@ def sum_in_any_order(table: Table, bags: Bags) -> Tensor:
 
 
 def sum_as_fbgemm(table: Table, bags: Bags) -> Tensor:
-    """For each index in turn, `sum = fma(scale, integers, sum + offset)`. All bags take a turn at once."""
-    sums = torch.zeros_like(sum_in_any_order(table, bags))  # which checks the indices and the offsets
+    """Adds each index in fbgemm's order, as `sum = fma(scale, integers, sum + offset)`. All bags advance together."""
+    sums = torch.zeros_like(sum_in_any_order(table, bags))  # this call checks the indices and the offsets
     values, scale, offset = table.as_floats(bags.indices.clamp(min=0))
     if bags.weights is not None:
         scale, offset = scale * bags.weights[:, None], offset * bags.weights[:, None]

@@ -19,7 +19,7 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
 from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
-from qconvert.tensors import QParams, QTensor, from_array
+from qconvert.tensors import AnyTensor, QParams, QTensor, from_array
 from qconvert.torch_compat import is_recording
 
 PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
@@ -62,7 +62,7 @@ class Backend:
         return plans(make, *key)
 
     def prepare(self, layer: Layer) -> None:
-        """Makes now what the layer's kernels will share, so that processes which are forked later share it too."""
+        """Packs the layer's weights now and not at the first call, so that processes forked later share them."""
         if isinstance(layer, Embedding):
             self.plan(layer, table_of, self.device)
         elif isinstance(layer, HalfLinear):
@@ -71,7 +71,7 @@ class Backend:
             self.torchao_dynamic(layer) if layer.quantizer else self.plan(layer, self._weight_only_plan)
 
     def optimize(self, graph: Graph) -> Graph:
-        """The backend's own passes, which follow the common ones."""
+        """Runs the backend's own passes, which follow the common ones."""
         return graph
 
     def bind(self, node: Node, fallback: NodeByNode) -> Kernel | None:
@@ -79,7 +79,7 @@ class Backend:
         return None
 
     def replaying(self, graph: Graph, run: Kernel) -> Kernel:
-        """`run` takes the list of a graph's inputs, and reads no value on the host. The result does the same."""
+        """Wraps `run`, which runs the graph and reads no value on the host, so that a GPU can replay its calls."""
         return run
 
     # Layers
@@ -97,7 +97,7 @@ class Backend:
         return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
 
     def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
-        """The result, if the backend has a kernel that checks its own input, and takes this one."""
+        """A shortcut: runs the layer if a kernel that checks its own input is ready for `x`. Otherwise returns None."""
         return None
 
     def time_steps(self, layer: Linear | HalfLinear, reduce_range: bool, *args: Any) -> Any:
@@ -105,7 +105,7 @@ class Backend:
         return None
 
     def sum_bags(self, table: Table, bags: Bags) -> Tensor:
-        """Summing in fbgemm's order loops over the indices of the longest bag, and so has to read the offsets."""
+        """Only fbgemm's order gives its bits. It reads the offsets on the host, which would stall a GPU or a tracer."""
         is_exact = self.precision == torch.float64 and self.device.type == "cpu" and not is_recording()
         return (sum_as_fbgemm if is_exact else sum_in_any_order)(table, bags)
 
@@ -218,7 +218,7 @@ class Backend:
 
         return kernel
 
-    def in_float(self, function: Kernel, target: QParams, *operands: Any) -> QTensor:
+    def in_float(self, function: Kernel, target: QParams, *operands: AnyTensor) -> QTensor:
         """Dequantize, apply a float function, and quantize."""
         values = (self.dequantize(x) if isinstance(x, QTensor) else x for x in operands)
         return self.quantize(function(*(x.to(self.precision) for x in values)).float(), target)
@@ -233,7 +233,7 @@ class Backend:
         """`window` is the kernel size, stride, padding, dilation and ceil_mode."""
         pool = MAX_POOLS[rank - 1]
         values = x.data.double() if x.qparams.dtype == torch.int32 else x.data.float()
-        if (rank, x.ndim) == (3, 4):  # torch would take a channels-last one for a batch of images, and refuse it
+        if (rank, x.ndim) == (3, 4):  # torch would mistake a channels-last volume for a batch of images, and refuse it
             values = values.contiguous()
         return x.with_data(pool(values, *window).clamp_(min=x.qparams.bounds[0]).to(x.data.dtype))
 

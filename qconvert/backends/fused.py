@@ -11,7 +11,7 @@ Bounds = tuple[int, int]
 
 
 class Clamped(NamedTuple):
-    """A node with a quantized result, and the integers that its own ReLU and any clamp after it leave."""
+    """A node with a quantized result, and the range of integers left by its own ReLU and any clamp after it."""
 
     node: Node
     qparams: QParams
@@ -29,7 +29,7 @@ class Clamped(NamedTuple):
 
 class Fused(NamedTuple):
     first: Clamped  # a layer, or an add
-    add: Clamped | None  # of the layer's result and `other`
+    add: Clamped | None  # adds `other` to the layer's result
     other: Value | None
 
     @classmethod

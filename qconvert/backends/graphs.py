@@ -1,4 +1,4 @@
-"""What a backend that compiles graphs shares with the runtime, which lies above it."""
+"""The types that the runtime shares with backends that compile graphs. Backends cannot import the runtime."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

@@ -3,7 +3,6 @@
 import itertools
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ def cpu_has_integer_product() -> bool:
 
 
 def _in_float64(left: Tensor, right: Tensor) -> Tensor:
-    """Exact, since every sum is far below 2**53."""
+    """An int8 matrix product in float64. It is exact, since every sum is far below 2**53."""
     return (left.double() @ right.double()).int()
 
 
@@ -62,7 +61,7 @@ class Accumulator:
         self.row_sums = from_array(packed["row_sums"] - zero_point * self.depth, device)
         self.zero_point = from_array(zero_point.reshape(self.groups, -1), device) if zero_point.any() else None
 
-    def __call__(self, x: Tensor, zero_point: Any) -> Tensor:
+    def __call__(self, x: Tensor, zero_point: int | Tensor) -> Tensor:
         if self.window is None:
             return self._product(_signed(x).reshape(-1, 1, self.depth), zero_point).view(*x.shape[:-1], self.outputs)
         padded = self.window.padded(x, zero_point)
@@ -73,7 +72,7 @@ class Accumulator:
         sums = self._product(rows.reshape(-1, self.groups, self.depth), zero_point)
         return sums.view(*windows.shape[: rank + 1], self.groups * self.outputs)
 
-    def _product(self, rows: Tensor, zero_point: Any) -> Tensor:
+    def _product(self, rows: Tensor, zero_point: int | Tensor) -> Tensor:
         """`rows` is (count, groups, depth), and holds `x - 128`."""
         count = len(rows)
         margins = (0, -self.depth % ALIGNMENT, 0, max(FEWEST_ROWS - count, 0))

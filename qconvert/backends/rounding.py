@@ -1,11 +1,11 @@
 """Requantization for each engine, with every intermediate result rounded as that engine's kernels round it.
 
-Each is a separate torch operation, and none divides by a scalar, so that all devices give the same bits.
+Each rounding is a separate torch operation, and none divides by a scalar, so that all devices give the same bits.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ ROUNDER = 1.5 * 2**23
 
 
 def single(value: float) -> float:
+    """Rounds to float32."""
     return float(np.float32(value))
 
 
@@ -31,9 +32,9 @@ def inverse(value: float) -> float:
     return float(ONE / np.float32(value))
 
 
-def fma(factor: Tensor, other: Any, addend: Any) -> Tensor:
+def fma(factor: Tensor, other: Tensor | float, addend: Tensor | float) -> Tensor:
     """`factor * other + addend` of float32 values, rounded once, as a CPU's fused multiply-add does."""
-    product = factor.double() * other  # which is exact
+    product = factor.double() * other  # the product is exact
     total = product + addend
     # The float64 sum may round onto a tie between two float32. So if it is inexact, take its odd neighbor.
     part = total - product
@@ -53,7 +54,7 @@ def to_integers(steps: Tensor, qparams: QParams, *, shift: int = 0, relu: bool =
 
 
 def quantize(values: Tensor, qparams: QParams, zero_point: ZeroPoint = "fused") -> Tensor:
-    if zero_point == "after":  # as a fused sum too, so that the result has the same strides
+    if zero_point == "after":  # `fma` is used here too, so that the result has the same strides
         return to_integers(fma(values.float(), inverse(qparams.scale), 0), qparams, shift=qparams.zero_point)
     return to_integers(fma(values.float(), inverse(qparams.scale), qparams.zero_point), qparams)
 
@@ -112,12 +113,12 @@ class Channels:
 
 
 class Scaling(NamedTuple):
-    """What takes a layer's sums to steps of its result's scale. `requantize` has each rule's formula."""
+    """The constants that turn a layer's int32 sums into steps of its output scale. `requantize` has the formulas."""
 
     multiplier: Tensor
     bias: Tensor
-    bias_factor: Tensor | None = None  # fbgemm's, where the weight has one scale
-    input_scale: float = 1.0  # oneDNN's
+    bias_factor: Tensor | None = None  # used by fbgemm, if the weight has one scale
+    input_scale: float = 1.0  # used by oneDNN
 
 
 def _fbgemm(channels: Channels, source: QParams, target: QParams) -> Scaling:
@@ -156,7 +157,7 @@ def requantize(sums: Tensor, scaling: Scaling, target: QParams, relu: bool, roun
     return to_integers(with_bias.mul_(multiplier), target, shift=target.zero_point, relu=relu)
 
 
-def to_float(sums: Tensor, channels: Channels, input_scale: Any, rounding: Rounding) -> Tensor:
+def to_float(sums: Tensor, channels: Channels, input_scale: Tensor | float, rounding: Rounding) -> Tensor:
     scale = channels.scale * input_scale
     return fma(sums.float(), scale, channels.bias) if rounding == "fbgemm" else sums * scale + channels.bias
 

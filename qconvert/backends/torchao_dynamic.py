@@ -14,7 +14,7 @@ from qconvert.tensors import QTensor, from_array
 
 
 class QuantizedRows(NamedTuple):
-    """All are float32. The scale and zero point broadcast along the last axis."""
+    """A quantized input, held in float32. The scale and zero point broadcast along the last axis."""
 
     integers: Tensor
     scale: Tensor
@@ -75,5 +75,5 @@ def quantize_rows(x: Tensor, quantizer: InputQuantizer) -> QuantizedRows:
 
 
 def _divided(values: Tensor, divisor: float) -> Tensor:
-    """CUDA would multiply by a number's reciprocal. The last bit matters, since a row's largest value is a tie."""
+    """Divides exactly. CUDA would multiply by the reciprocal, and the last bit matters: a row's maximum is a tie."""
     return values / (torch.full_like(values, divisor) if values.is_cuda else divisor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class Window:
         axes = zip(self.padded_size(size), self.extent, self.stride, strict=True)
         return [(length - extent) // stride + 1 for length, extent, stride in axes]
 
-    def padded(self, x: Tensor, fill: Any) -> Tensor:
+    def padded(self, x: Tensor, fill: int | Tensor) -> Tensor:
         """Dilates and pads (batch, channels, *size) with `fill`. If that makes a copy, the copy is channels-last."""
         size = self.padded_size(x.shape[2:])
         if not any(self.before + self.after) and size == list(x.shape[2:]):

@@ -1,4 +1,4 @@
-"""Each way to run a model."""
+"""The contenders of `bench`: each of qconvert's backends, and the other runtimes (its peers)."""
 
 import warnings
 from collections.abc import Callable
@@ -26,8 +26,10 @@ from qconvert.script.values import map_leaves
 
 @dataclass(frozen=True)
 class Job:
+    """The model to time, and how to call it."""
+
     read: Callable[[], Model]
-    open: Callable[[str | None], CompiledModel]  # with this backend
+    open: Callable[[str | None], CompiledModel]  # takes a backend's name, or None for the default
     method: str
     bind: Callable[[Request], tuple[list[Any], dict[str, Any]]]  # gives the method's args and kwargs
     example: Request
@@ -54,7 +56,7 @@ def _backend(job: Job, compiled: CompiledModel, name: str) -> Contender:
 
 
 def _stock(job: Job, compiled: CompiledModel, engine: str, folder: Path) -> Contender:
-    """Frozen TorchScript. Torch loads code that qconvert has checked and printed, and never the untrusted file."""
+    """Runs frozen TorchScript. Torch loads code that qconvert has checked and printed, never the untrusted file."""
     model = job.read()
     if model.program is None or not hasattr(torch.jit, "load"):
         raise Unsupported("it needs a TorchScript file, and a torch that still opens them")

@@ -51,8 +51,10 @@ class ExportedModel:
         return flat_inputs(self.compiled, self.method, *self.bind(request))
 
 
-def in_own_runtime(first: FileCall, inputs: Callable[[Request], list[Array]], run: Any = None) -> Contender:
-    """Every call starts from the same state. `run` stands for that of the file."""
+def in_own_runtime(
+    first: FileCall, inputs: Callable[[Request], list[Array]], run: Callable[..., Any] | None = None
+) -> Contender:
+    """A contender that runs an exported file, always from the same state. `run` replaces the file's own runtime."""
 
     def contender(request: Request) -> Once:
         with about(file=first.path):

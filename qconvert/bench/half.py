@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert.backends import Backend, Kernel
-from qconvert.backends.exact import float_layer
+from qconvert.backends.exact import Weighted, float_layer
 from qconvert.backends.triton.cuda_graphs import GraphPool, Run
 from qconvert.errors import Unsupported
 from qconvert.ir import Node
@@ -33,7 +33,7 @@ def in_float16(compiled: CompiledModel, method: str, args: list[Any], kwargs: di
 
 
 def _bind_float16(backend: Backend, node: Node) -> Kernel:
-    """Where the node has a quantized tensor, the kernel has a float16 one."""
+    """Returns a kernel that takes and returns float16 wherever the node has a quantized tensor."""
     operator, args = operator_of(node), with_tensors(node, lambda value: placeholder(value.type))
     if node.op in KERNELS:
         return KERNELS[node.op]
@@ -52,19 +52,19 @@ def _bind_float16(backend: Backend, node: Node) -> Kernel:
     return (lambda *tensors: kernel(*tensors).relu_()) if args.get("relu") else kernel
 
 
-def _laid_out(values: Tensor) -> Tensor:
+def _as_half(values: Tensor) -> Tensor:
     return values.to(torch.float16, memory_format=torch.channels_last if values.ndim == 4 else torch.preserve_format)
 
 
-def _layer_kernel(layer: Any, rank: int, device: torch.device) -> Kernel:
+def _layer_kernel(layer: Weighted | HalfLinear, rank: int, device: torch.device) -> Kernel:
     layer = layer.with_rank(rank) if isinstance(layer, Convolution) else layer
-    weight = _laid_out(from_array(layer.weight if isinstance(layer, HalfLinear) else layer.weight.dequantize(), device))
+    weight = _as_half(from_array(layer.weight if isinstance(layer, HalfLinear) else layer.weight.dequantize(), device))
     bias = None if layer.bias is None else from_array(layer.bias, device).half()
     return float_layer(layer, weight, bias)
 
 
 KERNELS: dict[str, Kernel] = {
-    "quantize": _laid_out,
+    "quantize": _as_half,
     "dequantize": Tensor.float,
     "assign": Tensor.copy_,
     **dict.fromkeys(["int_repr", "make_quantized"], lambda x: x),

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,25 +12,25 @@ from qconvert.backends import Backend, Kernel
 from qconvert.backends.native.subgraphs import Subgraph
 from qconvert.bench.baselines import Job
 from qconvert.bench.timing import timed
-from qconvert.ir import Node
+from qconvert.ir import Node, TensorType
 from qconvert.ir.ops import op_def, reported_name
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import GraphInterpreter, bind_kernel
 from qconvert.runtime.registry import Operator
-from qconvert.tensors import tensors_in
+from qconvert.tensors import AnyTensor, tensors_in
 
 ROUNDS = 9
-CALLS = "calls of the C kernels"  # the row for the time of those calls that is not spent in a node
+CALLS = "calls of the C kernels"  # the row for the time that those calls spend outside any node
 
 
 @dataclass
 class LayerTime:
     layer: str
-    operator: str  # those of a fused node are joined by +
+    operator: str  # the operators of a fused node are joined by +
     milliseconds: float
-    multiply_adds: int | None  # of an int8 convolution or linear layer
+    multiply_adds: int | None  # None unless it is an int8 convolution or linear layer
     share_of_peak: float | None
 
 
@@ -76,7 +76,7 @@ class _TimedDispatcher(Dispatcher):
 
 
 def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[LayerTime]:
-    """Slowest first. `peak` is in multiply-adds a second."""
+    """Returns each layer's median time, slowest first. `peak` is in multiply-adds a second."""
     args, kwargs = job.bind(job.example)
     capture = compiled.graph_of(job.method, args, kwargs)
     # A float class calls its dynamic layers one by one, and only its static ones are fused.
@@ -87,7 +87,7 @@ def time_layers(job: Job, compiled: CompiledModel, peak: float | None) -> list[L
     timers = [Timer(compiled.backend, bind) for _ in range(ROUNDS)]
     for timer in timers:
         if capture.unsupported_reason:
-            dispatcher: Any = partial(_TimedDispatcher, timer=timer)
+            dispatcher = partial(_TimedDispatcher, timer=timer)
             compiled.interpret(compiled.prepare(job.method, args, kwargs), dispatcher=dispatcher)
         else:
             timer.run(graph, capture.inputs)
@@ -112,7 +112,7 @@ def _multiply_adds_of_parts(node: Node) -> int:
     return sum(_multiply_adds(part.args, [x.type for x in (*part.inputs, *part.outputs)]) for part in _parts(node))
 
 
-def _multiply_adds(args: dict[str, Any], inputs_and_outputs: list[Any]) -> int:
+def _multiply_adds(args: dict[str, Any], inputs_and_outputs: Sequence[AnyTensor | TensorType]) -> int:
     """Each output element takes one slice of the weight. In a transposed convolution, each input element does."""
     if not isinstance(layer := args.get("layer"), Convolution | Linear):
         return 0

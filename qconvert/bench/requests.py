@@ -6,10 +6,10 @@ from typing import Any
 
 from qconvert.runtime.inputs import seeded_inputs
 
-Request = dict[str, Any]  # as the values of an input file
-Once = Callable[[], Any]
-Contender = Callable[[Request], Once]  # it prepares a call, which alone is timed
-Shapes = Sequence[tuple[tuple[int | range, ...], str]]  # with each input's dtype
+Request = dict[str, Any]  # a call's inputs by name, as an input file holds them
+Once = Callable[[], Any]  # one call, with its inputs ready
+Contender = Callable[[Request], Once]  # prepares a call; only the call itself is timed
+Shapes = Sequence[tuple[tuple[int | range, ...], str]]  # each input's shape and dtype
 
 
 def changing_axes(shapes: Shapes) -> list[tuple[int, int]]:

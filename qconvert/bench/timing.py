@@ -20,7 +20,7 @@ WARM_UPS = 3  # TorchScript optimizes on its second call
 FEWEST_ROUNDS = 5
 PAUSE_SECONDS = 0.01  # before a turn, since the idle threads of the previous contender spin for a while
 TURN_SECONDS = 0.02
-REQUESTS_PER_TURN = 10  # where the shapes change
+REQUESTS_PER_TURN = 10  # used only if the shapes change
 
 
 @dataclass
@@ -43,9 +43,9 @@ def race(
     seconds: float,
     requests: Request | Iterator[Request],
 ) -> tuple[list[Timing], str]:
-    """The timings, and the name of the contender that their ratios refer to.
+    """Returns the timings, and the name of the contender that their ratios refer to.
 
-    Of a stream of `requests`, every contender gets the same ones, and each once.
+    If `requests` is a stream, every contender gets the same requests from it, and runs each one once.
     """
     timings = {name: Timing(name) for name in makers}
     warm_ups = [requests] * WARM_UPS if isinstance(requests, dict) else list(islice(requests, WARM_UPS))
@@ -71,7 +71,7 @@ def race(
 def _warmed_up(
     makers: Mapping[str, Callable[[], Contender]], requests: list[Request], timings: dict[str, Timing]
 ) -> dict[str, tuple[Contender, Once]]:
-    """The contenders that can run the model, each with its last call. `timings` gets the errors of all."""
+    """Returns the contenders that can run the model, each with its last call. Notes the errors in `timings`."""
     ready, first = {}, None
     for name, make in makers.items():
         try:
@@ -89,7 +89,7 @@ def _warmed_up(
 
 
 def _take_turn(once: Once, others: list[Once], device: torch.device) -> list[float]:
-    """Times the `others`, or without any repeats `once`."""
+    """Times each of `others`. If there are none, it repeats `once` for the length of a turn."""
     time.sleep(PAUSE_SECONDS)
     once()  # wakes its threads, and brings its weights back into the caches
     if others:
@@ -110,10 +110,10 @@ def timed(once: Once, device: torch.device) -> tuple[float, Any]:
     return (time.perf_counter() - start) * 1000, result
 
 
-def _arrays(result: Any) -> list[np.ndarray]:
+def _arrays(result: object) -> list[np.ndarray]:
     return flat_arrays(map_leaves(lambda leaf: to_runtime(leaf, torch.device("cpu")), result))
 
 
 def _last_line(error: Exception) -> str:
-    """TorchScript puts its cause after a trace."""
+    """The last line of the message, since TorchScript prints a trace before the cause."""
     return summary(Exception(str(error).strip().rpartition("\n")[2] or type(error).__name__))

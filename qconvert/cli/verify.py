@@ -12,7 +12,7 @@ from qconvert.formats import read
 from qconvert.messages import counted
 from qconvert.model import Model
 from qconvert.verify.report import Report
-from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
+from qconvert.verify.reports import HEADINGS, Results, row, shown_checks
 
 COLOURS = {"passed": "green", "failed": "bold red", "unchecked": "yellow"}
 MAX_LINES = 5  # the most failures that are shown, and the most hazards of one kind
@@ -141,7 +141,7 @@ def _show(report: Report, show_all: bool, is_brief: bool) -> None:
     """Print one file's report. With `is_brief`, as in a batch, a file that passed gets no table."""
     has_table = bool(report.steps) and (show_all or not (is_brief and report.passed))
     if has_table:
-        checks = report.worst_first() if show_all else shown_steps(report)
+        checks = report.worst_first() if show_all else shown_checks(report)
         terminal.show_table(HEADINGS, map(row, checks), COLOURS)
         if rest := len(report.steps) - len(checks):
             terminal.say(f"and {counted(rest, 'more operator')} that passed; --all lists them")

@@ -1,6 +1,6 @@
-"""The files beside an export: NAME.state.npz and NAME.onnx.data. Neither says whose it is.
+"""The files beside an export: NAME.state.npz and NAME.onnx.data. Neither records which export it belongs to.
 
-One is replaced or removed only if the export that is being replaced uses it, and no other file may.
+So such a file is replaced or removed only if the export being replaced uses it, and no other file can be using it.
 """
 
 import mmap
@@ -25,7 +25,7 @@ ONNX_PRODUCER = re.compile(rb"\x08.\x12\x08" + PRODUCER, re.DOTALL)  # its first
 def is_ours(path: Path) -> bool:
     """Whether `export` wrote the file."""
     with suppress(QconvertError), reading(path) as file:
-        if path.suffix == ".onnx":  # torch's own hold source paths, which may have any word in them
+        if path.suffix == ".onnx":  # torch's exports hold source paths, which may contain our name
             return ONNX_PRODUCER.match(head(file)) is not None
         if path.suffix == ".pt2":
             return is_pt2(file) and is_own_export(Pt2Container(file))
@@ -34,7 +34,7 @@ def is_ours(path: Path) -> bool:
 
 
 def own_side_files(path: Path, sources: Sequence[Path]) -> list[Path]:
-    """Those that only the earlier export at `path` uses. `sources` are the inputs of the new one."""
+    """The side files that only the earlier export at `path` uses. `sources` are the new export's input files."""
     users = {state_path(path): _only_user_of_state, path.with_name(f"{path.name}.data"): _only_user_of_weights}
     return [
         side

@@ -1,7 +1,7 @@
 """A flat list of nodes in SSA form, as one call ran them. Each type has that call's shape and strides.
 
-In a graph that is to serve other calls, those are only an example. Sizes are then values, and `guard` nodes say for
-which of them it holds. Ranks, dtypes and scales are the same at every call.
+If the graph is to be reused for other calls, those shapes are only an example. Sizes are then values, and `guard` nodes
+check that the graph holds for them. Ranks, dtypes and scales are the same at every call.
 
 A graph that is read from a file has no types, since nothing has run. Nor are its operators' parameters known, so each
 node has just the two arguments `args` and `kwargs`. It has no outputs: its last node is a RETURN of the nested result.
@@ -23,9 +23,9 @@ class TensorType:
     dtype: str  # torch's name, such as float32 or quint8, or NUMBER
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # some of torch's kernels round differently in each memory format
-    scale: float | None = None  # with `zero_point`, of a tensor that is quantized per tensor
+    scale: float | None = None  # set, like `zero_point`, if the tensor is quantized per tensor
     zero_point: int | None = None
-    channel_axis: int | None = None  # of a tensor that is quantized per channel
+    channel_axis: int | None = None  # set if the tensor is quantized per channel
 
     @property
     def is_quantized(self) -> bool:
@@ -34,7 +34,7 @@ class TensorType:
 
 @dataclass(eq=False)
 class Storage:
-    """Shared by values that are views of each other."""
+    """A tensor's memory. Values that are views of each other share one `Storage`."""
 
     depends_on_input: bool
     is_external: bool = False  # it belongs to the caller or to the model, and so outlives the call
@@ -46,8 +46,8 @@ class Value:
     type: TensorType = TensorType("", (), ())  # empty in a graph without types
     storage: Storage = field(default_factory=lambda: Storage(depends_on_input=True))
     const: Any = None  # the tensor itself, if it is the model's own or was folded
-    producer: "Node | None" = field(default=None, repr=False)  # only if that node is constant
-    name: str = ""  # what a file calls it
+    producer: "Node | None" = field(default=None, repr=False)  # set only if the producing node is constant
+    name: str = ""  # its name in the file that the graph was read from
 
     @property
     def is_number(self) -> bool:
@@ -89,7 +89,7 @@ class Node:
 
     @property
     def operands(self) -> Iterator[Any]:
-        """Its inputs, and also its literals and layers."""
+        """All of the node's arguments, flattened: its input values, literals and packed layers."""
         return leaves(self.args)
 
     # The following are for a graph without types.
@@ -132,5 +132,5 @@ class Graph:
         return found | dict.fromkeys(self.outputs, len(self.nodes))
 
 
-def values_in(arguments: Any) -> list[Value]:
+def values_in(arguments: object) -> list[Value]:
     return [leaf for leaf in leaves(arguments) if isinstance(leaf, Value)]

@@ -16,14 +16,14 @@ LayerMode = Literal["static", "static_to_float", "dynamic", "weight_only"]
 @dataclass(frozen=True)
 class OpDef:
     name: str
-    computes: bool = True  # it does arithmetic of our own, so it has an oracle. If not, it moves or relabels values.
+    computes: bool = True  # it does qconvert's own arithmetic, and so has an oracle; if not, it only moves values
     rounds: bool = True  # its result has been rounded to integers, so an export names it as a layer's output
     mode: LayerMode | None = None  # set for a convolution or a linear layer, whose `layer` argument is packed
     is_elementwise: bool = False  # each element of the result depends only on the same element of each input
     stays_in_range: bool = False  # its result keeps its input's qparams, and never needs a clamp
     is_shaped_by_values: bool = False  # the shape of its result depends on the values of its inputs
     writes: tuple[str, ...] = ()  # the arguments whose tensors it changes in place
-    needs_constants: str = ""  # set if it cannot be traced: what a model does when the arguments are not constant
+    needs_constants: str = ""  # if export needs its arguments to be constant: the cause to report when they are not
     reported_as: str = ""  # its name in the reports of `verify` and `bench`. Programs read those, so it is fixed.
 
     @property
@@ -33,6 +33,7 @@ class OpDef:
 
 
 def _moving(name: str, **traits: Any) -> OpDef:
+    """An operator that moves or relabels values, and does no arithmetic."""
     return OpDef(name, computes=False, rounds=False, **traits)
 
 

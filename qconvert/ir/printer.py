@@ -1,7 +1,5 @@
 """A graph as text, one node to a line."""
 
-from typing import Any
-
 from qconvert.ir.graph import Graph, TensorType, Value
 from qconvert.model import Layer
 
@@ -14,7 +12,7 @@ def format_graph(graph: Graph) -> list[str]:
             names[value] = f"%{len(names)}"
         return ", ".join(f"{names[value]}: {_format_type(value.type)}" for value in values)
 
-    def show(argument: Any) -> str:
+    def show(argument: object) -> str:
         match argument:
             case Value():
                 return names.get(argument) or f"<constant {_format_type(argument.type)}>"

@@ -1,7 +1,6 @@
 """Drops the nodes that no output needs, such as a trace's arithmetic on sizes.
 
-A guard stays, and a node that writes in place. So does one that draws random numbers, since it changes what
-later nodes draw.
+Guards and in-place writes are kept. So is a node that draws random numbers, since it changes what later nodes draw.
 """
 
 from collections.abc import Callable

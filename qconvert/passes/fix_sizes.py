@@ -11,7 +11,7 @@ from qconvert.script.values import map_leaves
 def fix_sizes(graph: Graph, numbers: Mapping[Value, Any], copies: Container[Value]) -> Graph:
     """`numbers` has the value of each number that follows from the sizes of the inputs alone.
 
-    `copies` are the tensors that have memory of their own at these sizes, and may be views at others.
+    `copies` are the results that are copies at these sizes but may be views at others, as with `reshape`.
     """
     nodes = []
     for node in graph.nodes:

@@ -1,7 +1,7 @@
 """Gathers each run of nodes that a backend can compile into one `subgraph` node.
 
-No node moves across one that is left out, so in-place writes keep their order. Each output of a subgraph has memory
-of its own. So a view that must go on sharing memory with another tensor is repeated after the subgraph.
+No node moves across one that is not compiled, so in-place writes keep their order. A subgraph's outputs never share
+memory. So a view that must share memory with another tensor is made again after the subgraph.
 """
 
 import math
@@ -26,7 +26,7 @@ def partition(graph: Graph, can_compile: Callable[[Node], bool], is_view: Callab
 
 
 def _gathered(run: list[Node], needed: list[Value], is_view: Callable[[Node], bool]) -> list[Node]:
-    """`needed` are the values of the run that are used after it."""
+    """Returns the subgraph of this run of nodes, followed by its views. `needed` are the values used after the run."""
     computed = {(v.storage, math.prod(v.type.shape)) for node in run if not is_view(node) for v in node.outputs}
     whole = {v for v in needed if (v.storage, math.prod(v.type.shape)) in computed}  # `as_strided` can see past a part
     sharers = Counter(value.storage for value in needed)

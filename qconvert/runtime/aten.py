@@ -16,7 +16,7 @@ from qconvert.model import Layer, RecurrentCell, catalog
 from qconvert.runtime.registry import Operator, OperatorRunner, define
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import Device, map_leaves
-from qconvert.tensors import dtype_name, is_tensor
+from qconvert.tensors import Dtype, dtype_name, is_tensor
 from qconvert.torch_compat import has_kernel, schema_of, schemas_named
 
 INTEGERS, FLOATS = (int, torch.SymInt), (float, torch.SymFloat)
@@ -38,7 +38,7 @@ KINDS: dict[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
 }
 MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 MASKS = (torch.bool, torch.uint8)
-STACKING = {f"aten::{name}" for name in "stack hstack vstack dstack column_stack".split()}  # may get 0-d tensors
+STACKING = {f"aten::{name}" for name in "stack hstack vstack dstack column_stack".split()}  # their inputs may be 0-d
 
 Signature = type | tuple[Any, ...]  # a value's type, or for a list the types of its items
 ArgTypes = tuple[Signature, ...]
@@ -68,8 +68,8 @@ class SchemaArgument:
         return given in allowed and (not self.is_list or self.length is not None)
 
 
-def call_float(ops: OperatorRunner, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`name` is one of `catalog.FLOAT`."""
+def call_float(ops: OperatorRunner, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the overload that fits these arguments. `name` is one of `catalog.FLOAT`."""
     operator, parameters = _resolve(name, *_signatures(args, kwargs))
     args = tuple(_convert(ops, parameter, value) for parameter, value in zip(parameters.values(), args, strict=False))
     kwargs = {key: _convert(ops, parameters[key], value) for key, value in kwargs.items()}
@@ -101,7 +101,7 @@ def fits(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return any(_takes(_parameters(schema), *_signatures(args, kwargs), leniently=True) for schema in schemas)
 
 
-def plain_dtype(dtype: int | torch.dtype) -> torch.dtype:
+def plain_dtype(dtype: Dtype) -> torch.dtype:
     if dtype_name(dtype).startswith("q"):
         raise Unsupported(f"it makes a {dtype_name(dtype)} tensor without a scale", "Quantize a float tensor instead.")
     return getattr(torch, dtype_name(dtype))  # the name comes from our own list
@@ -122,7 +122,7 @@ def aten_operator(name: str) -> Operator:
 
 @cache
 def may_return_view(op: str) -> bool:
-    """Whether its result may share the memory of its first argument. For `reshape` that depends on the sizes."""
+    """Whether the operator's result may be a view of its first argument. For `reshape` that depends on the sizes."""
     returns = schema_of(_overload(op)).returns if op.startswith("aten::") else []
     return any(each.alias_info and not each.alias_info.is_write for each in returns)
 
@@ -158,7 +158,7 @@ def _overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def _signature(value: Any) -> Signature:
+def _signature(value: object) -> Signature:
     if isinstance(value, list | tuple):
         return tuple(dict.fromkeys(map(_signature, value)))
     return Tensor if is_tensor(value) else type(hint(value))

@@ -12,23 +12,27 @@ from qconvert.runtime.aten import has_data_dependent_shape, is_random
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.runtime.registry import Operator
 from qconvert.script.values import leaves, map_leaves
-from qconvert.tensors import SYMBOLS, QTensor, data_of, is_tensor, storage_of, tensors_in, type_of
+from qconvert.tensors import SYMBOLS, AnyTensor, QTensor, data_of, is_tensor, storage_of, tensors_in, type_of
 
 MOST_NODES = 50_000
 
 
 def varies(node: Node) -> bool:
+    """Whether the node's result may differ from one call to the next."""
     return node.is_random or any(value.storage.depends_on_input for value in node.inputs)
 
 
 class GraphBuilder:
-    """`is_constant` says whether a tensor that is neither an input nor a node's output belongs to the model."""
+    """Runs each operator that it is given, and records it as a node.
+
+    `is_constant` says whether a tensor that is neither an input nor a node's output belongs to the model.
+    """
 
     def __init__(
         self, interpreter: GraphInterpreter, inputs: Iterable[Any], is_constant: Callable[[Any], bool]
     ) -> None:
         self.interpreter, self.is_constant = interpreter, is_constant
-        self.around_node: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.around_node: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered while a node runs
         self.unsupported_reason: str | None = None  # why the graph does not hold for other inputs of these shapes
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}  # by the tensor's id
         self._constant_storages: dict[int, Storage] = {}
@@ -67,7 +71,7 @@ class GraphBuilder:
         return result
 
     def _bind_outputs(self, node: Node, args: dict[str, Any], result: Any, viewed: Storage | None = None) -> None:
-        """`viewed` is taken for the storage of any result that has new memory."""
+        """Makes a value for each tensor of the result. If `viewed` is given, even new memory counts as that storage."""
         is_varying, given = varies(node), zip(tensors_in(args), node.tensor_inputs, strict=True)
         storages = {storage_of(tensor): value.storage for tensor, value in given}
         for value in node.written:
@@ -92,7 +96,7 @@ class GraphBuilder:
         return Graph(self._inputs, self._nodes, values)
 
     def value_of(self, leaf: Any) -> Value | None:
-        """None unless it is a tensor that the graph already has."""
+        """The value of a tensor that the graph already has, or None."""
         reference, value = self._values.get(id(leaf), (lambda: None, None))
         return value if reference() is leaf else None
 
@@ -113,6 +117,6 @@ class GraphBuilder:
     def _new_input(self, tensor: Any) -> Value:
         return self._bind(tensor, Value(type_of(tensor), Storage(depends_on_input=True, is_external=True)))
 
-    def _bind(self, tensor: Any, value: Value) -> Value:
+    def _bind(self, tensor: AnyTensor, value: Value) -> Value:
         self._values[id(tensor)] = weakref.ref(tensor), value  # weakly, or every activation would stay in memory
         return value

@@ -1,6 +1,6 @@
 """Routes a call of one of torch's operators, by name, through its adapter to the runtime's operators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from qconvert.backends import Backend
@@ -10,7 +10,7 @@ from qconvert.runtime.aten import call_float
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.registry import ADAPTERS, OPERATORS, QUANTIZED_ADAPTERS, Operator
 from qconvert.script.values import leaves
-from qconvert.tensors import QTensor, is_tensor, tensors_in
+from qconvert.tensors import AnyTensor, QTensor, is_tensor, tensors_in
 
 
 class UnknownOperator(Unsupported):
@@ -29,7 +29,7 @@ class Dispatcher:
         self.backend: Backend = backend
         self.names, self.builder = names, builder
         self.layer = ""  # the name of the module that is running
-        self.before_write: Callable[[Any], None] = lambda tensor: None
+        self.before_write: Callable[[AnyTensor], None] = lambda tensor: None
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Apply the operator that TorchScript knows by this name."""
@@ -53,15 +53,16 @@ class Dispatcher:
         return self.builder.add(operator, operator.named(args, kwargs), self.layer_of(args))
 
     def number(self, value: Any) -> Any:
-        """The number in a one-element tensor. Other values stay as they are."""
+        """Reads the number in a one-element tensor. Any other value is returned unchanged."""
         return OPERATORS["item"](self, value) if is_tensor(value) else value
 
-    def layer_of(self, args: Any) -> str:
+    def layer_of(self, args: Iterable[object]) -> str:
+        """The name of the packed layer among these arguments, or else of the module that is running."""
         return next((self.names[id(value)] for value in args if id(value) in self.names), self.layer)
 
 
 class ExecutedNode(NamedTuple):
-    """An operator that has just run, with the very tensors that it was given and that it returned."""
+    """An operator that has just run, with the tensors (not copies) that it was given and that it returned."""
 
     op: str
     args: dict[str, Any]
@@ -70,7 +71,7 @@ class ExecutedNode(NamedTuple):
 
 
 class WatchedDispatcher(Dispatcher):
-    """Shows each node to `watch` before the model's code goes on, so it serves calls that no graph can replay."""
+    """Calls `watch` after each operator, before the model's code goes on. So it also works on calls with no graph."""
 
     def __init__(self, *args: Any, watch: Callable[[ExecutedNode], None]) -> None:
         super().__init__(*args)

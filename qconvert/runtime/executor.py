@@ -27,7 +27,7 @@ def with_tensors(node: Node, tensor_of: Callable[[Value], Any]) -> dict[str, Any
 
 
 class GraphInterpreter:
-    """Override `run_node` to check, time or replace each node. A `GraphBuilder` calls it as each node is made."""
+    """Runs a graph one node at a time. Override `run_node` to check, time or trace each node."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -96,7 +96,7 @@ class _NotingTypes(GraphInterpreter):
 
 
 def checked_outputs(result: Any, ranks: list[int | None]) -> list[Any]:
-    """Raises unless they match the graph. At other sizes `unbind` may give more outputs, or `squeeze` another rank."""
+    """Flattens a result, and checks its count and ranks, which for `unbind` or `squeeze` depend on the sizes."""
     found = [leaf for leaf in leaves(result) if leaf is not None]
     if [getattr(leaf, "ndim", None) for leaf in found] != ranks:
         raise GuardFailed
@@ -123,7 +123,7 @@ class ExecutionPlan:
     """A graph with each node bound to its kernel. Several threads may run it at once."""
 
     def __init__(self, graph: Graph, bind: Callable[[Node], Kernel], may_fail: bool = False) -> None:
-        """If a guard `may_fail`, the plan then undoes what it has written, and the random numbers that it has drawn."""
+        """With `may_fail`, a failed guard makes the plan undo its writes and restore the random generator's state."""
         last_uses = graph.last_uses()
         slots = {value: slot for slot, value in enumerate(dict.fromkeys([*graph.inputs, *last_uses]))}
         self._constants = [value.const for value in slots][len(graph.inputs) :]

@@ -36,7 +36,7 @@ def explained(
         raise bad_arguments(operator, layer, args, error) from error
 
 
-def bad_arguments(operator: str, layer: str, args: Any, error: Exception) -> BadInput:
+def bad_arguments(operator: str, layer: str, args: object, error: Exception) -> BadInput:
     reason = "there is not enough memory" if "allocate" in str(error) else summary(error)
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(args)[:3])
     given = f" on input of shape {shapes}" if shapes else ""

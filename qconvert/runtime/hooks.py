@@ -16,7 +16,7 @@ _IN_HOOK_OF: ContextVar[tuple[nn.Module, ...]] = ContextVar("qconvert.runtime.ho
 
 @dataclass(eq=False)
 class Hook:
-    """A hook on the source's own module, which passes `function` the module that the caller knows."""
+    """A hook that is registered on an inner module, and calls `function` with the module that the caller hooked."""
 
     function: Callable[..., Any]
     module: nn.Module

@@ -1,4 +1,4 @@
-"""Keeps a caller's settings from a model. Its kernels take float32, place their own tensors, and have no gradients."""
+"""Shields a model from the caller's settings: autocast, TF32, a default device, and gradients."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -12,8 +12,10 @@ from qconvert.torch_compat import has_autocast, has_function_modes, set_grad_ena
 
 
 class _WithoutTf32:
-    """TF32 has 10 bits of precision, and is cuDNN's default. Torch's settings are the whole process's, so they are
-    restored when the last of the calls in progress ends."""
+    """Turns off TF32, which has 10 bits of precision and is cuDNN's default.
+
+    Torch's settings apply to the whole process, so they are restored only when the last running call ends.
+    """
 
     SETTINGS = attrgetter("cuda.matmul", "cudnn.conv", "cudnn.rnn")(torch.backends)
 
@@ -24,7 +26,7 @@ class _WithoutTf32:
         with self._lock:
             self._calls += 1
             with suppress(RuntimeError):  # torch will not read the older flag where the newer settings contradict it
-                if torch.backends.cudnn.allow_tf32:  # and `cudnn.flags`, which a model may call, reads it
+                if torch.backends.cudnn.allow_tf32:  # the older flag is read by `cudnn.flags`, which a model may call
                     self._restoring.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
                     torch.backends.cudnn.allow_tf32 = False
             for setting in self.SETTINGS:
@@ -32,7 +34,7 @@ class _WithoutTf32:
                     self._restoring.callback(_allow_tf32, setting)
                     setting.fp32_precision = "ieee"
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._lock:
             self._calls -= 1
             if not self._calls:
@@ -40,7 +42,7 @@ class _WithoutTf32:
 
 
 def _allow_tf32(setting: Any) -> None:
-    setting.fp32_precision = "none"  # if a wider setting gave it TF32, it is to follow that again
+    setting.fp32_precision = "none"  # so that it inherits TF32 again, if it came from a parent setting
     if setting.fp32_precision != "tf32":
         setting.fp32_precision = "tf32"
 
@@ -53,7 +55,7 @@ def without_tf32(device: torch.device) -> AbstractContextManager[None]:
 
 
 def call_for_inference(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
-    """Context managers are entered only where needed, since they take longer than a small model does."""
+    """Calls `function` without the caller's settings. Context managers are slow, so each is entered only if needed."""
     if had_gradients := torch.is_grad_enabled():
         set_grad_enabled(False)
     try:

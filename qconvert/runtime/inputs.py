@@ -119,6 +119,7 @@ def _take(pending: deque[Any], annotation: ast.expr | None) -> Any:
 
 
 def narrowed(value: Any, path: Path) -> Any:
+    """Converts a float64 array to float32, and an array of text to strings. Warns of NaN."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         return value.tolist()
     if not isinstance(value, np.ndarray) or value.dtype.kind != "f":

@@ -38,7 +38,7 @@ PACKED = Layer | RecurrentCell
 
 @dataclass
 class Capture:
-    graph: Graph  # its inputs and outputs are the call's tensors and tracked numbers, and then those of the state
+    graph: Graph  # its inputs and outputs are the call's tensors and tracked numbers, followed by the state's
     inputs: list[Any]
     result: Any
     state: list[Any]  # after the call
@@ -92,7 +92,7 @@ class CompiledModel:
             return self.source.parameters(self.source.root, method)
 
     def prepare(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], module: Any = None) -> Call:
-        """From a caller's arguments to the runtime's, on the device."""
+        """Converts a caller's arguments to the runtime's types, and moves them to the device."""
         with about(file=self.path):
             return self.source.arguments(Call(self.source.root if module is None else module, method, args, kwargs))
 
@@ -111,7 +111,7 @@ class CompiledModel:
         with self._lock.lock:
             key, inputs = self._key(call)
             for plan in (plans := self.plans[key]):
-                if plan.changes_state:  # such calls take turns
+                if plan.changes_state:  # such a call runs under the lock
                     return self._run_with_state(call, key, inputs)
         found = self.plans.run(key, plans, inputs)
         return found[0].result(found[1]) if found else self._run_without_plan(call)
@@ -126,7 +126,7 @@ class CompiledModel:
         return bool(self.source.hooked)
 
     def plan_in_torch(self, call: Call) -> "Callable[[], Any] | str":
-        """The call as a plan whose kernels are all torch's own operators, for a tracer to watch. Or why it has none."""
+        """Returns the call as a plan of torch's own operators, which a tracer can record, or why it has none."""
         backend = choose_backend("exact", self.engine, self.device)
         with self._lock:
             if self._has_hooks():
@@ -175,7 +175,7 @@ class CompiledModel:
         return capture if capture.unsupported_reason else replace(capture, graph=optimized(capture.graph, self.backend))
 
     def _key(self, call: Call) -> tuple[Hashable | None, list[Any]]:
-        """The key of a call's plans, or None if it can have none, and their inputs."""
+        """Returns the key under which this call's plans are kept, or None if it can have none, and their inputs."""
         inputs: list[Any] = []
         if self.source.hooked and self._has_hooks():
             return None, inputs
@@ -228,7 +228,7 @@ class CompiledModel:
 
 
 class CallPlan(Plan):
-    """A plan, with what turns its flat outputs back into a result and a state."""
+    """A plan that can also rebuild the call's nested result, and the model's new state, from its flat outputs."""
 
     def __init__(self, plan: Plan, capture: Capture, state_before: Hashable) -> None:
         super().__init__(plan.execution, plan.run, plan.only_for, plan.reads_values, plan.computes_sizes)
@@ -253,18 +253,19 @@ class CallPlan(Plan):
         )
 
 
-def _is_input(leaf: Any) -> bool:
+def _is_input(leaf: object) -> bool:
     return is_tensor(leaf) or type(leaf) in (int, float)
 
 
-def _is_output(leaf: Any) -> bool:
+def _is_output(leaf: object) -> bool:
     return is_plain_tensor(leaf) or type(leaf) is Tracked
 
 
 def _signature(value: Any, inputs: list[Any], seen: dict[int, int], with_numbers: bool = False) -> Hashable:
-    """Equal for values that differ only in what it adds to `inputs`. Raises TypeError if a plan cannot handle one.
+    """Describes what a plan assumes about a value, and appends its tensors and numbers to `inputs`.
 
-    `seen` numbers the tensors and containers by `id`, since code may branch on `query is key`.
+    Raises TypeError if no plan can take the value. `seen` numbers the tensors and containers by `id`, since code may
+    branch on `query is key`.
     """
     if is_plain_tensor(value):
         inputs.append(value)

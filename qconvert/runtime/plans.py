@@ -18,8 +18,8 @@ from qconvert.runtime.sizes import SizeTracker
 from qconvert.tensors import layouts_of
 
 MOST_KEYS, PLANS_PER_KEY = 64, 16
-REPEATS_FOR_A_PLAN_OF_ITS_OWN = 8
-# Each of these may run almost to its end before a guard fails, and no size tells which one to try.
+REPEATS_FOR_A_PLAN_OF_ITS_OWN = 8  # after so many calls in a row with one shape, a plan is made for just that shape
+# A plan with guards on a tensor's values may run almost to its end before one fails, so only a few are tried.
 MOST_PLANS_THAT_READ_VALUES = 4
 
 
@@ -33,17 +33,17 @@ def optimized(graph: Graph, backend: Backend) -> Graph:
 @dataclass(eq=False)
 class Plan:
     execution: ExecutionPlan
-    run: Callable[[list[Any]], list[Any]]  # as `execution.run`, which a backend may replay in its own way
-    only_for: Hashable | None  # the layouts of the inputs, if it holds for no others
-    reads_values: bool
+    run: Callable[[list[Any]], list[Any]]  # `execution.run`, or the backend's replay of it, such as a CUDA graph
+    only_for: Hashable | None  # the inputs' shapes and strides, if the plan holds only for those
+    reads_values: bool  # whether a size or a guard depends on a tensor's values
     computes_sizes: bool  # if so, a plan for one shape would be faster
 
     @classmethod
     def of(cls, graph: Graph, tracker: SizeTracker, layouts: Hashable, expects_these_sizes: bool) -> "Plan":
-        """`layouts` are those that the inputs had before the call."""
+        """Optimizes a captured graph and binds its kernels. `layouts` are those of the inputs before the call."""
         backend, graph = tracker.interpreter.backend, passes.eliminate_dead_code(graph)
         computes_sizes = tracker.computes_sizes(graph)
-        # A backend has no fast kernel for an empty tensor, and later calls would keep to the slow one.
+        # Backends have only a slow kernel for an empty tensor, which a plan for all sizes would go on using.
         has_empty = any(0 in value.type.shape for node in graph.nodes if "layer" in node.args for value in node.inputs)
         if is_fixed := tracker.is_for_these_sizes or has_empty or (computes_sizes and expects_these_sizes):
             graph = tracker.with_fixed_sizes(graph)
@@ -57,7 +57,7 @@ class Plan:
 
 
 class Plans:
-    """A key stands for all that a graph depends on and no guard checks: ranks, dtypes, scales and literal arguments.
+    """A model's plans, by key. A key holds what a graph assumes and no guard checks: ranks, dtypes, scales, literals.
 
     Several threads may use it at once.
     """
@@ -70,14 +70,14 @@ class Plans:
         self._fixes_sizes = True
 
     def expect_any_size(self) -> None:
-        """From now on no plan is made for one shape alone, so the model's code runs as seldom as it can."""
+        """Stops making plans for single shapes, so that the model's code runs as seldom as possible."""
         self._fixes_sizes = False
 
     def __getitem__(self, key: Hashable) -> tuple[Any, ...]:
         return self._by_key.get(key, ())
 
     def run(self, key: Hashable, plans: tuple[Any, ...], inputs: list[Any]) -> tuple[Any, list[Any]] | None:
-        """The first of the key's `plans` that holds for these inputs, and its outputs. None if one is to be made."""
+        """Runs the first of `plans` that holds, and returns it with its outputs. None asks for a new plan."""
         layouts = None
         for plan in plans:
             if plan.only_for is not None or plan.computes_sizes:
@@ -96,12 +96,13 @@ class Plans:
         return None
 
     def _has_settled(self, case: Hashable) -> bool:
+        """Counts this call, and says whether its key and layouts have now repeated often enough for their own plan."""
         latest, count = self._repeated
         self._repeated = case, count + 1 if case == latest else 1
         return self._fixes_sizes and self._repeated[1] == REPEATS_FOR_A_PLAN_OF_ITS_OWN
 
     def _put_first(self, key: Hashable, plan: Plan) -> None:
-        """Makes it the first of its kind. Plans for one shape come first: they are faster, and quickly ruled out."""
+        """Moves a plan to the front of its kind. Plans for one shape come first: they are fast to run or to reject."""
         with self._lock:
             plans = list(dict.fromkeys([plan, *self._by_key.pop(key, ())]))
             fixed, general = ([each for each in plans if (each.only_for is None) == kind] for kind in (False, True))
@@ -118,7 +119,7 @@ class Plans:
         return key not in self._not_captured and self._budget.allows((key, layouts_of(inputs)))
 
     def add(self, key: Hashable, plan: Plan | None) -> None:
-        """A `plan` of None says that the call has no graph. No other call with its key is then captured."""
+        """Stores a plan. None means that the call has no graph, and then no other call with this key is captured."""
         with self._lock:
             plans = self._by_key.setdefault(key, ())
             if plan and plan.reads_values and sum(each.reads_values for each in plans) >= MOST_PLANS_THAT_READ_VALUES:

@@ -17,7 +17,7 @@ from qconvert.tensors import QParams, tensors_in
 def quantizer_inputs(
     model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any], until_float: bool = False
 ) -> list[tuple[Tensor, QParams]]:
-    """The input and qparams of each `quantize` node of one call. `until_float` stops where it first dequantizes."""
+    """The input and qparams of each `quantize` node of a call. `until_float` stops at the first dequantize."""
     call = model.prepare(method, *deepcopy((args, kwargs)))
     inputs = deepcopy(tensors_in((call.args, call.kwargs, model.source.get_state())))  # the call may write to them
     graph = model.capture(call).graph

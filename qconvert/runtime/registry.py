@@ -5,7 +5,7 @@ An *operator* is what a node of the graph applies. An *adapter* implements one o
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
@@ -18,7 +18,7 @@ from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
 from qconvert.ir.ops import OPS
 from qconvert.script.values import map_leaves
-from qconvert.tensors import QTensor, data_of, is_tensor, tensors_in
+from qconvert.tensors import AnyTensor, QTensor, data_of, is_tensor, tensors_in
 
 Adapter = Callable[..., Any]
 OPERATORS: dict[str, "Operator"] = {}
@@ -91,7 +91,7 @@ class Operator:
         return args, dict(list(named.items())[len(args) :])
 
     def kernel(self, backend: Backend, named: dict[str, Any]) -> Kernel:
-        """This call as a function of its tensors alone. The function keeps no reference to the tensors in `named`."""
+        """Returns this call as a function of its tensors alone, which keeps no reference to the tensors in `named`."""
         args, kwargs = self.split(named)
         bound = function_of_tensors(self.function if self.is_aten else partial(self.function, backend), args, kwargs)
         return _bound_for_each_layout(bound, tensors_in(named)) if self.returns_kernel else bound
@@ -139,7 +139,9 @@ def define_by_float_op(*torch_names: str, keeps_qparams: bool = False) -> Callab
     return decorate
 
 
-def _register(name: str, function: Any, parameters: list[Any], torch_names: tuple[str, ...], **traits: Any) -> Operator:
+def _register(
+    name: str, function: Kernel, parameters: list[inspect.Parameter], torch_names: tuple[str, ...], **traits: Any
+) -> Operator:
     operator = OPERATORS[name] = Operator(name, function, tuple(parameters), writes=OPS[name].writes, **traits)
     ADAPTERS.update(dict.fromkeys(torch_names, operator))
     return operator
@@ -172,15 +174,15 @@ def function_of_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwa
     return with_positional if sum(len(inner) or 1 for _, inner in places) == count else kernel
 
 
-def _bound_for_each_layout(bind: Callable[..., Kernel], example: list[Any]) -> Kernel:
+def _bound_for_each_layout(bind: Callable[..., Kernel], example: list[AnyTensor]) -> Kernel:
     """A kernel holds for one shape and memory format, so this binds a new one whenever those change."""
 
-    def layouts(tensors: Any) -> Any:
+    def layouts(tensors: Iterable[AnyTensor]) -> object:
         return [(data.shape, data.stride()) for data in map(data_of, tensors)], torch.get_num_threads()
 
     latest = layouts(example), bind(*example)
 
-    def kernel(*tensors: Any) -> Any:
+    def kernel(*tensors: AnyTensor) -> Any:
         nonlocal latest
         known, given = latest, layouts(tensors)
         if given != known[0]:

@@ -1,8 +1,8 @@
 """Captures a graph that holds for inputs of any size: sizes are values, and each branch on one is a guard.
 
-A missed guard would give wrong numbers silently, so nothing is trusted to leave sizes alone. An adapter that turns out
-to read one becomes a single node, which runs that adapter again at every call. A read anywhere else ties the graph to
-this call's sizes.
+A missed guard would silently give wrong numbers, so every read of a size is watched. An adapter that reads one becomes
+a single node, which runs that adapter again at every call. If a size is read anywhere else, the graph is used only for
+the sizes of this call.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Operator, de
 from qconvert.script.builtins import ARGUMENT_ERRORS, BUILTINS
 from qconvert.script.tracked import SCALARS, Tracked, has_tracked, hint
 from qconvert.script.values import leaves, map_leaves
-from qconvert.tensors import QTensor, dtype_name, is_tensor, storage_of, tensors_in
+from qconvert.tensors import AnyTensor, QTensor, dtype_name, is_tensor, storage_of, tensors_in
 from qconvert.torch_compat import with_function_modes, without_function_modes
 
 # The code may ask a tensor for these, since the answer is the same at every call of a plan.
@@ -36,11 +36,11 @@ FIXED_TRAITS = set(
     "untyped_storage".split()
 )
 LAYOUT_TRAITS = {"__len__", "is_contiguous", "numel", "shape", "size", "storage_offset", "stride"}
-# The rank of these operators' results depends on sizes or numbers. So may the length of any list of results.
+# The rank of these operators' results depends on sizes or numbers, so their nodes count as guards.
 SHAPING_ITS_RESULTS = {
     f"aten::{name}" for name in "corrcoef cov flatten.using_ints squeeze squeeze.dim squeeze.dims".split()
 }
-# At some sizes these give another dtype, as `einsum` of integers does, or their very input.
+# At some sizes these return another dtype, as `einsum` of integers does, or return their input itself.
 TYPED_BY_SIZES = {"aten::bincount", "aten::sum_to_size"}
 TYPE_QUERIES = {"aten::dim", "aten::is_floating_point", "aten::size", "prim::dtype", "prim::shape"}
 SIZE_QUERIES = {
@@ -53,12 +53,12 @@ PASSING_NUMBERS_ON |= {"prim::NumToTensor"}
 
 
 @define()
-def size(backend: Backend, x: Any, dim: int) -> int:
+def size(backend: Backend, x: AnyTensor, dim: int) -> int:
     return x.shape[dim]
 
 
 @define()
-def guard(backend: Backend, number: Any, expected: Any) -> None:
+def guard(backend: Backend, number: object, expected: object) -> None:
     if number != expected or (type(number) is float and repr(number) != repr(expected)):  # 0.0 is not -0.0
         raise GuardFailed
 
@@ -67,7 +67,7 @@ def guard(backend: Backend, number: Any, expected: Any) -> None:
 def builtin(backend: Backend, name: str, args: list[Any], kinds: list[type]) -> Any:
     try:
         result = BUILTINS[name](*args)
-    except ARGUMENT_ERRORS as error:  # the interpreter will say what is wrong
+    except ARGUMENT_ERRORS as error:  # the call is then interpreted, which reports the error properly
         raise GuardFailed from error
     if [type(leaf) for leaf in leaves(result)] != kinds or (type(result) is int and result.bit_length() > 64):
         raise GuardFailed
@@ -83,16 +83,18 @@ def adapter(backend: Backend, name: str, args: Any, kwargs: dict[str, Any], trai
     return result
 
 
-def _traits(leaf: Any) -> Any:
-    """What later nodes may rely on."""
+def _traits(leaf: object) -> object:
+    """The properties of a result that later nodes rely on: its dtype and qparams, or a number's type."""
     if isinstance(leaf, QTensor):
         return leaf.data.dtype, leaf.axis, *(() if leaf.axis is not None else (leaf.scale, leaf.zero_point))
     return leaf.dtype if isinstance(leaf, Tensor) else type(leaf)
 
 
 class SizeTracker(GraphBuilder):
+    """A builder that also records the arithmetic and the branches on sizes, as nodes and guards."""
+
     def __init__(self, backend: Backend, inputs: list[Any]) -> None:
-        """`inputs` are tensors and numbers. `tracked_inputs` has the same, for the model's code to run on."""
+        """`inputs` are tensors and numbers. The model's code runs on `tracked_inputs`, where numbers are `Tracked`."""
         super().__init__(GraphInterpreter(backend), [], lambda tensor: True)
         self._numbers: dict[Value, Any] = {}
         self.tracked_inputs = [x if is_tensor(x) else self._new_number(x, Storage(True)) for x in inputs]
@@ -108,12 +110,12 @@ class SizeTracker(GraphBuilder):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """The model's code runs within this."""
+        """Watches for uses of tensors outside operators. The model's code must run within this context."""
         with with_function_modes(), _UsesOfTensors(self._note_use):
             yield
 
-    def rely_on_type_of(self, tensor: Any) -> None:
-        """The code has asked for its rank or dtype, so its node must run even if nothing else needs it."""
+    def rely_on_type_of(self, tensor: AnyTensor) -> None:
+        """Notes that the code read this tensor's rank or dtype, so that its node runs even if nothing else needs it."""
         self._asked.add(self._argument(tensor))
 
     def _note_use(self, name: str) -> None:
@@ -134,7 +136,7 @@ class SizeTracker(GraphBuilder):
         copied = {value.storage for value in self._copies}
         for node in graph.nodes:
             node.is_guard |= not self._asked.isdisjoint(node.outputs)
-            # At other sizes the copy is its source, which then changes its shape too.
+            # At other sizes this copy may be the source tensor itself, whose shape would then change too.
             if changes_shape_in_place(node.op) and any(value.storage in copied for value in node.written):
                 self.tie_to_these_sizes()
         lasting = [node for node in graph.nodes if any(value.storage.is_external for value in node.written)]
@@ -144,7 +146,7 @@ class SizeTracker(GraphBuilder):
             self.tie_to_these_sizes()
         if is_on_gpu and any(node.is_random for node in graph.nodes):
             self.tie_to_these_sizes()
-        # The model takes note of each of its tensors that it hands out or writes. A copy may be a view at other sizes.
+        # The source tracks which of its tensors are returned or written, and at other sizes a copy may be a view.
         returned = {value.storage for value in graph.outputs}
         if any(storage.is_written or storage in returned for storage in self._constant_storages.values()):
             self.tie_to_these_sizes()
@@ -204,7 +206,7 @@ class SizeTracker(GraphBuilder):
         return result
 
     def _guard_returned_inputs(self, node: Node, args: dict[str, Any], result: Any) -> None:
-        """Guards that a node goes on returning its very input, since later uses of that input now take the result."""
+        """If a node returned its input itself, guards that it still does, since the two are now one value."""
         inputs = zip(tensors_in(args), node.tensor_inputs, strict=True)
         for (tensor, value), (returned, output) in product(inputs, zip(tensors_in(result), node.outputs, strict=True)):
             if tensor is returned:
@@ -253,7 +255,7 @@ class SizeTracker(GraphBuilder):
     # Torch's operators, by name
 
     def ask_for_sizes(self, name: str, args: Any, kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
-        """Returns tracked numbers, or plain ones if the tensor is constant."""
+        """Answers a query such as `aten::size` with tracked numbers, or with plain ones if the tensor is constant."""
         with without_function_modes():
             result = run(name, *map_leaves(hint, args), **map_leaves(hint, kwargs))
         given = [leaf for leaf in leaves(map_leaves(self._argument, (args, kwargs))) if isinstance(leaf, Value)]
@@ -266,7 +268,7 @@ class SizeTracker(GraphBuilder):
         return [self._add_numbers(size, args[0], dim, result=length) for dim, length in enumerate(result)]
 
     def call_adapter(self, name: str, args: Any, kwargs: dict[str, Any], run: Callable[..., Any], layer: str) -> Any:
-        """Keeps the nodes that the adapter adds, unless it has seen a size or a number that varies."""
+        """Runs an adapter. If it reads a size or a number that varies, one `adapter` node replaces those it added."""
         given = {"args": args, "kwargs": kwargs}
         node, start = (
             Node(adapter.name, {"name": name, **map_leaves(self._argument, given)}, [], layer),

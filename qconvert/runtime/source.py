@@ -41,11 +41,11 @@ class ModelSource(ABC):
 
     @abstractmethod
     def submodules(self) -> dict[str, Any]:
-        """By name, parents first."""
+        """All submodules by their dotted names, each parent before its children."""
 
     @abstractmethod
     def methods(self, module: Any) -> list[str]:
-        """Those that are worth naming to a user."""
+        """The names of the module's methods that are worth suggesting to a user."""
 
     def require_forward(self) -> None:
         """Raises if the selected submodule has no `forward`."""
@@ -75,11 +75,11 @@ class ModelSource(ABC):
         """Run the code, and send at least its quantized operators to `ops`."""
 
     def capture(self, ops: Dispatcher, call: Call) -> Any:
-        """As `run`, but send every operator. Tells `ops.builder` if its graph cannot replace the code."""
+        """Like `run`, but sends every operator. Tells `ops.builder` if the graph cannot replace the code."""
         return self.run(ops, call)
 
     def track(self, ops: Dispatcher, call: Call) -> Any:
-        """As `run`, for a source that can be replayed. Sizes and other numbers are tracked by `ops.builder`."""
+        """Like `run`, with sizes and other numbers tracked by `ops.builder`. Needed only if `can_be_replayed`."""
         raise NotImplementedError
 
     def get_state(self) -> list[Any]:

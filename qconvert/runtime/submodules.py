@@ -14,7 +14,7 @@ NO_SUBMODULES = (
 
 
 def is_within(name: str, module: str) -> bool:
-    """Whether this names the module or something in it. The empty name is the whole model's."""
+    """Whether `name` is `module` or lies within it. An empty `module` stands for the whole model."""
     return not module or name == module or name.startswith(f"{module}.")
 
 

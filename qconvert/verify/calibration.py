@@ -25,7 +25,7 @@ LAYER_NOT_CALIBRATED = f"it was never calibrated: its output scale is 1. {REMEDY
 
 
 def has_quantizer(model: Model) -> bool:
-    """A file without a quantizer is a part of a model, or a layer whose scale was set by hand."""
+    """Whether the model quantizes its input. If not, it is part of a model, or a layer with a scale set by hand."""
     if model.program:
         return "aten::quantize_per_tensor" in model.program.operators
     return bool(_quantizer_scales(model))
@@ -35,7 +35,7 @@ def was_never_calibrated(model: Model) -> bool:
     qparams = output_qparams(model)
     weighted = [name for name, layer in model.layers.items() if isinstance(layer, Convolution | Linear)]
     scales = [qparams[name][0] for name in weighted if name in qparams]
-    # A dynamic layer saves the scale 1 too. A program shows that its layers are static, and a state dict's quantizer.
+    # A dynamic layer saves the scale 1 too. Layers are static if the program calls them so, or a quantizer has it too.
     if model.program:
         is_static = any(map(STATIC_LAYER.fullmatch, model.program.operators))
         scales += _scales_in_code(model.program)
@@ -45,12 +45,12 @@ def was_never_calibrated(model: Model) -> bool:
 
 
 def is_uncalibrated(operator: str, args: dict[str, Any], answer: Answer) -> bool:
-    """Whether a node rounds fractions at a scale of its own that is 1. That scale is right for an input of pixels."""
+    """Whether a node rounds fractions at an output scale of 1. A quantizer may rightly have that scale, for pixels."""
     return operator != "quantize" and args.get("scale") == UNCALIBRATED_SCALE and bool((answer.real % 1).any())
 
 
 def _scales_in_code(program: Program) -> list[float]:
-    """Tracing and freezing write the scales into the code."""
+    """The layers' output scales that tracing or freezing wrote into the code."""
     calls = (call for source in program.sources.values() for call in source.calls)
     of_layers = [literal_qparams(call) for call in calls if STATIC_LAYER.fullmatch(operator_name(call) or "")]
     return [scale for scale, _ in filter(None, of_layers)]

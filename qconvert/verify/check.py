@@ -1,7 +1,7 @@
 """Verifies one model: each quantized node, each weight's layout, and the outputs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class ModelCall:
     args: list[Any]
     kwargs: dict[str, Any]
 
-    def outputs(self, dispatcher: Any = Dispatcher) -> list[Output]:
+    def outputs(self, dispatcher: Callable[..., Dispatcher] = Dispatcher) -> list[Output]:
         """The outputs when the model's code runs, node by node. `dispatcher` is the class that runs each node."""
         with warnings.catch_warnings(), self._calling():
             warnings.filterwarnings("ignore", ".*torch.cat is given", QconvertWarning)  # it becomes a hazard
@@ -86,7 +86,7 @@ def verify(
     backend: str | None = None,
     device: str = "cpu",
 ) -> Report:
-    """With an `example`, the engine, backend and device are those of its compiled model.
+    """Runs every check. With an `example`, the engine, backend and device are those of its compiled model.
 
     `against` is a call of another model, or an export. Without an example, it is a model whose weights are compared.
     Only the layers within `module` are checked. An example is then a call of that submodule.
@@ -118,7 +118,7 @@ def verify(
     if any((check.oracle or "").startswith("float") for check in report.steps):
         report.notes.append(
             "An oracle marked float is onnxruntime's float operator, between DequantizeLinear and QuantizeLinear "
-            "where the step takes integers: onnxruntime has no quantized one that fits."
+            "where the operator takes integers: onnxruntime has no quantized one that fits."
         )
     return report
 
@@ -137,7 +137,11 @@ def _check_whole_model(model: Model, checker: Checker, has_input: bool) -> None:
 
 
 def _check_example(
-    example: ModelCall, checker: Checker, expect: Path | None, against: Any, tolerance: Tolerance
+    example: ModelCall,
+    checker: Checker,
+    expect: Path | None,
+    against: ModelCall | Model | Path | None,
+    tolerance: Tolerance,
 ) -> None:
     comparisons, results = checker.report.comparisons, NodeResults()
     expected = named_outputs(read_values(expect)) if expect else None
@@ -163,12 +167,12 @@ def _check_example(
 
 
 def _release_that_gives(expected: list[Output], uncalled: ModelCall) -> str | None:
-    """A release of torch whose other rounding of inputs leaves no difference at all."""
+    """Finds a release of torch whose way of rounding inputs gives exactly the expected outputs."""
     engine = uncalled.compiled.engine
     for release in (each for each in reversed(ROUNDINGS) if input_rounding(each) != input_rounding(engine.like_torch)):
         other = uncalled.compiled.copy()
         other.engine = engine.like(release)
-        other.move_to(other.device)  # which makes its backend anew
+        other.move_to(other.device)  # this rebuilds its backend for that engine
         with warnings.catch_warnings(action="ignore", category=QconvertWarning):  # the checked call already warned
             outputs = replace(uncalled, compiled=other).outputs()
         if end_to_end.comparison("expect", "", outputs, expected, Tolerance()).worst_error == 0:
@@ -224,7 +228,7 @@ def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: 
     if not has_input:
         notes.append(
             "Each layer was checked alone, on seeded inputs that include the extremes. "
-            "With --input, the steps between layers and any weights that are packed as the model runs are checked too."
+            "With --input, the operators between layers and any weights that are packed at run time are checked too."
         )
     elif layers:
         notes.append(f"The input did not reach {len(layers)} of the layers. They were checked on seeded inputs.")

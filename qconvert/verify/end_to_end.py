@@ -8,7 +8,7 @@ from qconvert.agreement import Tolerance, compare
 from qconvert.model import Convolution, HalfLinear, Layer, Model
 from qconvert.runtime.submodules import is_within, layers_within
 from qconvert.verify.oracles.weighted import FLOAT_NOISE
-from qconvert.verify.outputs import NameMismatch, Output, by_name, has_names, listed
+from qconvert.verify.outputs import NameMismatch, Output, by_name, has_names, names_of
 from qconvert.verify.report import Comparison, Difference, percent
 from qconvert.verify.seeded import output_qparams
 
@@ -30,7 +30,7 @@ def comparison(
         return Comparison(kind, reference, False, str(error))
     order = ""
     if paired is None and has_names(expected) and len(expected) > 1:
-        order = f"; paired in the order {listed(expected)}, since the model has no outputs of these names"
+        order = f"; paired in the order {names_of(expected)}, since the model has no outputs of these names"
     found = compare([each.values for each in outputs], [each.values for each in paired or expected], tolerance)
     result = Comparison(
         kind, reference, found.ok, found.describe() + order + "; strings were not compared" * skips_text
@@ -44,7 +44,7 @@ def comparison(
 def plan_difference(outputs: list[Output], checked: list[Output]) -> str | None:
     """Describes how a plan's outputs differ from the interpreter's. Only the order of float sums may differ."""
     if [each.name for each in outputs] != [each.name for each in checked]:
-        return f"its outputs are {listed(outputs)}, and should be {listed(checked)}"
+        return f"its outputs are {names_of(outputs)}, and should be {names_of(checked)}"
     for (name, values), (_, wanted) in zip(outputs, checked, strict=True):
         if not np.array_equal(values, wanted, equal_nan=values.dtype.kind != "U"):
             found = compare([values], [wanted], Tolerance(FLOAT_NOISE, FLOAT_NOISE))

@@ -6,8 +6,10 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from qconvert.model import Convolution
-from qconvert.runtime.operators.pooling import RANKS
+from torch import Tensor
+
+from qconvert.model import Convolution, Layer
+from qconvert.runtime.operators.pooling import RANKS, GivenSizes
 from qconvert.script.values import leaves
 from qconvert.tensors import QTensor, is_tensor
 from qconvert.verify.oracles import ORACLES
@@ -25,7 +27,7 @@ def node(operators: str, /, **arguments: Any) -> Expected:
     return Expected(operators.split(" or "), arguments)
 
 
-def output(scale: Any, zero_point: Any) -> dict[str, Any]:
+def output(scale: float | None, zero_point: int | None) -> dict[str, Any]:
     return {"scale": scale, "zero_point": zero_point}
 
 
@@ -34,31 +36,33 @@ Rule = Callable[..., list[Expected]]
 RELU, FLOAT_RELU = node("clamp", low=0, high=None), node("aten::relu")
 
 
-def _op(layer: Any, suffix: str = "") -> str:
+def _op(layer: Layer, suffix: str = "") -> str:
     return ("conv" if isinstance(layer, Convolution) else "linear") + suffix
 
 
-def _static(relu: bool, x: Any, layer: Any, scale: Any, zero_point: Any) -> list[Expected]:
+def _static(relu: bool, x: QTensor, layer: Layer, scale: float, zero_point: int) -> list[Expected]:
     return [node(_op(layer), x=x, layer=layer, relu=relu, **output(scale, zero_point))]
 
 
-def _dynamic(after: list[Expected], x: Any, layer: Any, reduce_range: bool = False) -> list[Expected]:
+def _dynamic(after: list[Expected], x: Tensor, layer: Layer, reduce_range: bool = False) -> list[Expected]:
     return [node(_op(layer, "_dynamic"), x=x, layer=layer, reduce_range=reduce_range), *after]
 
 
-def _dynamic_convolution(x: Any, layer: Any, reduce_range: bool = False) -> list[Expected]:
+def _dynamic_convolution(x: Tensor, layer: Layer, reduce_range: bool = False) -> list[Expected]:
     return _dynamic([node("fake_quantize_dynamic", x=x, reduce_range=reduce_range)], x, layer, reduce_range)
 
 
-def _fused(between: list[Expected], x: Any, layer: Any, scale: Any, zero_point: Any, *_: Any) -> list[Expected]:
+def _fused(between: list[Expected], x: QTensor, layer: Layer, scale: float, zero_point: int, *_: Any) -> list[Expected]:
     return [node(_op(layer, "_to_float"), x=x, layer=layer), *between, node("quantize", **output(scale, zero_point))]
 
 
-def _convolution_add(after: list[Expected], x: Any, other: Any, *rest: Any) -> list[Expected]:
+def _convolution_add(after: list[Expected], x: QTensor, other: QTensor, *rest: Any) -> list[Expected]:
     return _fused([node("dequantize", x=other), node("aten::add"), *after], x, *rest)
 
 
-def _quantize_then_linear(after: list[Expected], x: Any, scale: Any, zero_point: Any, layer: Any) -> list[Expected]:
+def _quantize_then_linear(
+    after: list[Expected], x: Tensor, scale: float, zero_point: int, layer: Layer
+) -> list[Expected]:
     return [node("quantize", x=x, **output(scale, zero_point)), node(_op(layer, "_to_float"), layer=layer), *after]
 
 
@@ -69,25 +73,27 @@ def _binary(name: str, relu: bool, a: Any, b: Any, *rest: Any) -> list[Expected]
     return [node("activation", x=a if isinstance(a, QTensor) else b, function=name), *[RELU] * relu]
 
 
-def _cat(relu: bool, tensors: Any, dim: int, scale: Any = None, zero_point: Any = None) -> list[Expected]:
+def _cat(relu: bool, tensors: list[QTensor], dim: int, scale: Any = None, zero_point: Any = None) -> list[Expected]:
     qparams = scale.qparams[:2] if isinstance(scale, QTensor) else (scale, zero_point)  # a tensor here is `out`
     given = {name: value for name, value in output(*qparams).items() if value is not None}
     return [node("cat", tensors=tensors, dim=dim, relu=relu, **given)]
 
 
-def _activation(function: str, x: Any, *parameters: Any, **qparams: Any) -> list[Expected]:
+def _activation(function: str, x: QTensor, *parameters: Any, **qparams: Any) -> list[Expected]:
     return [node("activation", x=x, function=function, parameters=parameters, **qparams)]
 
 
-def _elu(x: Any, scale: Any, zero_point: Any, alpha: Any = 1, gain: Any = 1, input_gain: Any = 1) -> list[Expected]:
+def _elu(
+    x: QTensor, scale: float, zero_point: int, alpha: float = 1, gain: float = 1, input_gain: float = 1
+) -> list[Expected]:
     return _activation("elu", x, alpha, gain, input_gain, **output(scale, zero_point))
 
 
-def _clamp(x: Any, min: Any = None, max: Any = None) -> list[Expected]:
+def _clamp(x: QTensor, min: float | None = None, max: float | None = None) -> list[Expected]:
     return [node("clamp", x=x, low=min, high=max)]
 
 
-def _prelu(x: Any, weight: Any, *qparams: Any) -> list[Expected]:
+def _prelu(x: QTensor, weight: QTensor, *qparams: Any) -> list[Expected]:
     """Torch scales positive inputs by 1.0 quantized with the weight's qparams. If that is 0, they become 0."""
     drops_positives = round(1 / weight.scale) == 0 or weight.zero_point == weight.qparams.bounds[1]
     return [
@@ -97,37 +103,42 @@ def _prelu(x: Any, weight: Any, *qparams: Any) -> list[Expected]:
 
 
 def _max_pool(
-    x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    x: QTensor,
+    kernel_size: GivenSizes,
+    stride: GivenSizes | None = None,
+    padding: GivenSizes = 0,
+    dilation: GivenSizes = 1,
+    ceil_mode: bool = False,
 ) -> list[Expected]:
     window = {"kernel": kernel_size, "stride": stride or kernel_size, "padding": padding, "dilation": dilation}
     return [node("max_pool", x=x, ceil_mode=ceil_mode, **window)]
 
 
 def _avg_pool(
-    x: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    x: QTensor,
+    kernel_size: GivenSizes,
+    stride: GivenSizes | None = None,
+    padding: GivenSizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-    divisor_override: Any = None,
+    divisor_override: int | None = None,
 ) -> list[Expected]:
     window = {"kernel": kernel_size, "stride": stride or kernel_size, "padding": padding, "ceil_mode": ceil_mode}
     return [node("avg_pool", x=x, count_include_pad=count_include_pad, divisor=divisor_override, **window)]
 
 
-def _bilinear(x: Any, size: Any, align_corners: bool, *_: Any) -> list[Expected]:
+def _bilinear(x: QTensor, size: Any, align_corners: bool, *_: Any) -> list[Expected]:
     return [node("bilinear or aten::clone", align_corners=align_corners)]  # a copy, if the size stays
 
 
 def _interpolate(
-    x: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: Any = None, *_: Any
+    x: QTensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: Any = None, *_: Any
 ) -> list[Expected]:
     nodes = {"area": [node("adaptive_avg_pool")], "bilinear": _bilinear(x, size, bool(align_corners))}
     return nodes.get(mode, [])
 
 
-def _recurrent(kind: str, x: Any, *args: Any) -> list[Expected]:
+def _recurrent(kind: str, x: Tensor, *args: Any) -> list[Expected]:
     _state, cells, _biased, _depth, _dropout, _train, bidirectional, *_ = (
         args if isinstance(args[2], bool) else args[1:]
     )
@@ -139,16 +150,18 @@ def _recurrent(kind: str, x: Any, *args: Any) -> list[Expected]:
     return nodes
 
 
-def _cell(kind: str, x: Any, state: Any, input_layer: Any, hidden_layer: Any, *_: Any) -> list[Expected]:
+def _cell(kind: str, x: Tensor, state: Any, input_layer: Layer, hidden_layer: Layer, *_: Any) -> list[Expected]:
     products = _dynamic([], x, input_layer, True) + _dynamic([], next(leaves(state)), hidden_layer, True)
     return [*products, node("gates", kind=kind)]
 
 
-def _bag(bits: int | None, table: Any, indices: Any, *rest: Any, include_last_offset: bool = False) -> list[Expected]:
+def _bag(
+    bits: int | None, table: Any, indices: Tensor, *rest: Any, include_last_offset: bool = False
+) -> list[Expected]:
     return [node("embedding_bag", bits=bits, include_last_offset=rest[6] if len(rest) > 6 else include_last_offset)]
 
 
-def _roi_align_on_integers(x: Any, rois: Any, *rest: Any) -> list[Expected]:
+def _roi_align_on_integers(x: Tensor, rois: Tensor, *rest: Any) -> list[Expected]:
     operands = QTensor(x, *rest[:2]), QTensor(rois, *rest[2:4])
     return _same_arguments("roi_align")(*operands, *rest[4:])
 

@@ -26,7 +26,7 @@ def compare_with_export(
     outputs: list[Output],
     tolerance: Tolerance,
 ) -> Comparison:
-    """`outputs` are those of the model's first call. `model` has not been called, so its state is the export's first.
+    """`outputs` come from the model's first call. `model` must not have been called, so that it has its first state.
 
     The runtime has its default settings, so that the comparison shows any saturation on this CPU.
     """
@@ -40,14 +40,14 @@ def compare_with_export(
         try:
             with quietly():
                 graph = capture(example, set()).graph
-        except Unsupported:  # then no export of qconvert's has its layers
+        except Unsupported:  # qconvert cannot export this model, so the file has no layers to compare
             return found
         layers = check_layers(graph, model.backend, call.file, call.inputs)
         if layers and layers.first_difference:
             found.first_difference = Difference(*layers.first_difference)
-        # Limits that were given are for the outputs alone.
+        # If the user gave limits, only the outputs decide.
         if found.passed and found.first_difference and tolerance == DEFAULT_TOLERANCE:
-            # The file may be for another engine or for TensorRT, so only what no rounding explains fails it.
+            # The file may be for another engine or for TensorRT, so it fails only on differences beyond rounding.
             layers = check_layers(graph, model.backend, call.file, call.inputs, keeps_rounding=False)
             if layers and layers.first_difference:
                 found.passed, found.first_difference = False, Difference(*layers.first_difference)

@@ -70,7 +70,7 @@ class Follower:
 
     def __init__(self, backend: Backend, leader: NodeResults, tolerance: Tolerance) -> None:
         self.backend, self._leading_nodes, self._tolerance = backend, iter(leader.nodes), tolerance
-        self.difference: Difference | None = None  # the first that is over the tolerance
+        self.difference: Difference | None = None  # the first node whose error exceeds the tolerance
 
     def follow(self, node: ExecutedNode) -> None:
         own = _compared_result(node)

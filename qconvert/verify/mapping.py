@@ -16,7 +16,7 @@ from qconvert.model import Layer, catalog
 from qconvert.runtime.dispatcher import ExecutedNode
 from qconvert.runtime.operators.prim_ops import DROPOUTS
 from qconvert.script.values import leaves
-from qconvert.tensors import QTensor, data_of, is_tensor, tensors_in
+from qconvert.tensors import AnyTensor, QTensor, data_of, is_tensor, tensors_in
 from qconvert.verify.expected_nodes import rule_of
 
 FUSED_FLOAT_OPERATORS = ("aten::add", "aten::leaky_relu", "aten::linear", "aten::relu", "aten::tanh")
@@ -37,7 +37,7 @@ EQUIVALENTS = {
 MAY_RUN_NOTHING = {"aten::equal", "aten::type_as", *DROPOUTS}
 
 
-def is_quantized(name: str, args: Any) -> bool:
+def is_quantized(name: str, args: object) -> bool:
     """Whether this call of a torch operator works on quantized tensors or layers, or is computed by our own code."""
     is_ours = name in catalog.QUANTIZED_ONLY or name in catalog.TORCHVISION
     return is_ours or any(isinstance(leaf, QTensor) for leaf in leaves(args))
@@ -64,7 +64,7 @@ def fault(
         for key, value in wanted_node.arguments.items():
             if (key in given or len(wanted_node.operators) == 1) and not _is_same(given[key], value):
                 return f"it ran {each.op} with the wrong {key}{_shown(given[key], value)}"
-    return None if _returns(name, arithmetic, result) else "it does not return what its last step computed"
+    return None if _returns(name, arithmetic, result) else "it does not return what its last node computed"
 
 
 def _movement_fault(name: str, executed: Sequence[ExecutedNode]) -> str | None:
@@ -83,7 +83,7 @@ def _is_arithmetic(each: ExecutedNode) -> bool:
 
 
 def _is_same(given: Any, wanted: Any) -> bool:
-    """Tensors and layers are compared by identity. A number may be wanted as a tensor, or once for all axes."""
+    """Compares tensors and layers by identity. `wanted` may hold a number as a tensor, or one size for all axes."""
     if isinstance(given, QTensor) and isinstance(wanted, QTensor) and given is not wanted:
         return given.data is wanted.data and given.qparams == wanted.qparams
     if is_tensor(given) or isinstance(given, Layer):
@@ -96,7 +96,7 @@ def _is_same(given: Any, wanted: Any) -> bool:
     return bool(given == (wanted.item() if isinstance(wanted, Tensor) else wanted))
 
 
-def _shown(given: Any, wanted: Any) -> str:
+def _shown(given: object, wanted: object) -> str:
     is_plain = not any(is_tensor(leaf) or isinstance(leaf, Layer) for leaf in leaves((given, wanted)))
     return f": {given} for {wanted}" if is_plain else ""
 
@@ -116,7 +116,7 @@ def _returns(name: str, arithmetic: Sequence[ExecutedNode], result: Any) -> bool
     return _are_equal(tensors_in(result)[-1:], tensors_in(arithmetic[-1].result)[-1:])
 
 
-def _are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+def _are_equal(ours: Sequence[AnyTensor], theirs: Sequence[AnyTensor]) -> bool:
     def is_equal(a: Any, b: Any) -> bool:
         if a is b or isinstance(a, QTensor) != isinstance(b, QTensor) or a.shape != b.shape:
             return a is b

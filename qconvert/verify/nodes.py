@@ -55,7 +55,9 @@ class Checker:
                 self._hazards[hazard.kind, hazard.layer] = hazard
         self.report.hazards = list(self._hazards.values())
 
-    def check_mapping(self, name: str, layer: str, args: Any, kwargs: Any, executed: list[Any], result: Any) -> None:
+    def check_mapping(
+        self, name: str, layer: str, args: Any, kwargs: Any, executed: list[ExecutedNode], result: Any
+    ) -> None:
         """`executed` holds the nodes that the runtime ran for the torch operator `name`."""
         with self._failing_on_error(layer=layer, operator=name):
             if fault := mapping.fault(name, args, kwargs, executed, result):
@@ -82,7 +84,7 @@ class Checker:
 
     @contextmanager
     def _failing_on_error(self, **place: Any) -> Iterator[None]:
-        """An exception fails the check. If it got out, it would be reported as an error of the model."""
+        """Turns an exception into a failed check. Otherwise a bug in an oracle would be blamed on the model."""
         try:
             yield
         except Exception as error:
@@ -117,7 +119,7 @@ class CheckedDispatcher(WatchedDispatcher):
         return result
 
 
-def is_empty(result: Any) -> bool:
+def is_empty(result: object) -> bool:
     return any(not data_of(tensor).numel() for tensor in tensors_in(result))
 
 
@@ -140,6 +142,7 @@ def label(node: ExecutedNode) -> str:
 
 
 def for_oracle(value: Any) -> Any:
+    """Converts a tensor or a dtype to the NumPy form that oracles take."""
     match value:
         case QTensor(axis=None):
             return Integers.of(to_numpy(value.data), value.scale, value.zero_point)

@@ -2,7 +2,7 @@
 
 import re
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class NameMismatch(Exception):
     """Two lists of outputs have similar names that are not the same."""
 
 
-def named_outputs(result: Any) -> list[Output]:
+def named_outputs(result: object) -> list[Output]:
     """Dequantized copies of the tensors, numbers and strings in a call's result, or in a file's values."""
     found = []
     for path, leaf in named_leaves("output", result):
@@ -48,10 +48,10 @@ def by_name(ours: list[Output], theirs: list[Output]) -> list[Output] | None:
     lowered = [name.lower() for name in our_names]
     if is_ambiguous and any(get_close_matches(name.lower(), lowered) for name in their_names):
         raise NameMismatch(
-            f"its outputs are named {listed(theirs)}, and the model's {listed(ours)}. Name them as the model does"
+            f"its outputs are named {names_of(theirs)}, and the model's {names_of(ours)}. Name them as the model does"
         )
     return None
 
 
-def listed(outputs: list[Output]) -> str:
+def names_of(outputs: list[Output]) -> str:
     return ", ".join(each.name or "output" for each in outputs)

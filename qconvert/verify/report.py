@@ -7,6 +7,7 @@ from typing import Any, Literal
 SCHEMA_VERSION = 1
 Verdict = Literal["failed", "unchecked", "passed"]
 VERDICTS: tuple[Verdict, ...] = ("failed", "unchecked", "passed")
+NOTHING_CHECKED = "no quantized operator was checked"
 WHOLE_MODEL = "(model)"  # shown in place of a layer's name for the root module
 
 
@@ -21,7 +22,7 @@ class Check:
     seeded: bool = False
     oracle: str | None = None
     worst_error: float | None = None  # in steps
-    differing: float | None = None  # the share of values
+    differing: float | None = None  # the share of values that differ
     reason: str | None = None
 
     @property
@@ -35,7 +36,7 @@ class Hazard:
     layer: str
     detail: str
     remedy: str
-    share: float | None = None  # of the layer's outputs
+    share: float | None = None  # the share of the layer's outputs that it affects
 
     @property
     def name(self) -> str:
@@ -84,7 +85,7 @@ class Report:
 
     @property
     def is_empty(self) -> bool:
-        """A float model has no nodes to check, so only a comparison of its outputs checks anything."""
+        """Whether nothing was checked. A float model has no quantized nodes, so it needs a comparison of outputs."""
         is_compared = not self.steps and any(each.mean_error is not None for each in self.comparisons)
         return all(check.oracle is None for check in self.steps) and not is_compared
 
@@ -92,7 +93,7 @@ class Report:
     def failures(self) -> list[str]:
         """One line for each reason why the verification failed."""
         found = [f"layer {check.name}: {check.reason}" for check in self.steps if check.verdict != "passed"]
-        found += ["no quantized step was checked"] * self.is_empty
+        found += [NOTHING_CHECKED] * self.is_empty
         found += [comparison.describe() for comparison in self.comparisons if not comparison.passed]
         return found + [f"layer {each.name}: {each.kind}: {each.detail}" for each in self.hazards if self.strict]
 
@@ -111,7 +112,7 @@ class Report:
         counts = Counter(check.verdict for check in self.steps)
         parts = [f"the --{each.kind} comparison failed" for each in self.comparisons if not each.passed]
         parts += ["--strict allows no hazard"] * (self.strict and bool(self.hazards))
-        parts += ["no quantized step was checked"] * self.is_empty
+        parts += [NOTHING_CHECKED] * self.is_empty
         parts += [f"{counts['passed']} of {len(self.steps)} steps passed"]
         parts += [f"{counts[verdict]} {verdict}" for verdict in VERDICTS[:2] if counts[verdict]]
         parts += [f"{len(self.hazards)} hazard{'s' * (len(self.hazards) > 1)}"] if self.hazards else []

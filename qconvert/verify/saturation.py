@@ -24,12 +24,12 @@ FBGEMM_DEPTHWISE_KERNELS = ((3, 3), (5, 5), (3, 3, 3))
 
 @dataclass
 class Saturation:
-    share: float  # of the outputs that saturation changes
+    share: float  # the share of the outputs that saturation changes
     despite_vnni: bool
 
 
 def saturation(engine: Engine, layer: Weighted, answer: Answer) -> Saturation | None:
-    """None if no sum saturates on this input."""
+    """Estimates how many outputs saturation changes. Returns None if no sum saturates on this input."""
     if engine.int16_pairs is None:
         return None
     if answer.time_steps:

@@ -121,7 +121,7 @@ def with_geometry(layer: Convolution) -> Convolution:
     return replace(layer, geometry=replace(Geometry.plain(layer.rank), transposed=True, groups=outputs // second))
 
 
-def _input_shape(layer: Any) -> tuple[int, ...]:
+def _input_shape(layer: Layer) -> tuple[int, ...]:
     """The shape without the batch axis. A convolution gets at least two windows per axis, and more on later axes."""
     if not isinstance(layer, Convolution) or layer.geometry is None:
         return (layer.weight.shape[1],)

@@ -202,7 +202,7 @@ def test_float_torchscript_with_state_exports(cli, tmp_path):
     finished = cli("export", source, "--shape", "2x4", "--output-names", "y", "-o", path := tmp_path / "a.b.onnx")
     assert "outputs: y, next_tail, next_hidden" in finished.out and "a.b.state.npz" in finished.out
     assert "passed: against" in cli("verify", source, "--shape", "2x4", "--against", path).out
-    assert "no quantized step" in cli("verify", source, "--shape", "2x4", status=1).err
+    assert "no quantized operator" in cli("verify", source, "--shape", "2x4", status=1).err
     state = map(torch.from_numpy, np.load(tmp_path / "a.b.state.npz").values())
     torch.testing.assert_close(run_file(path, X, *state)[0], model(X))
 

@@ -69,7 +69,7 @@ def test_a_wrong_final_state(failures, monkeypatch, case, spoil):
 def test_final_states_that_are_put_together_wrongly(failures, monkeypatch, spoil):
     right = ADAPTERS["aten::quantized_lstm"]
     monkeypatch.setitem(ADAPTERS, "aten::quantized_lstm", lambda *args, **kwargs: spoil(*right(*args, **kwargs)))
-    assert "does not return what its last step computed" in failures(LSTM)
+    assert "does not return what its last node computed" in failures(LSTM)
 
 
 def test_a_wrong_state_of_a_cell(monkeypatch):

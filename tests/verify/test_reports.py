@@ -13,7 +13,7 @@ from qconvert.engines import ENGINES
 from qconvert.errors import printable
 from qconvert.formats import artifact
 from qconvert.verify.report import Check, Report
-from qconvert.verify.reports import shown_steps
+from qconvert.verify.reports import shown_checks
 
 NAMES = [
     "[red]x[/] \x1b[2J\n\0",
@@ -93,7 +93,7 @@ def test_reports_count_failures_and_files_that_were_refused(cli, tmp_path):
 def test_a_table_is_worst_first_and_never_hides_a_step_that_did_not_pass():
     steps = [Check(index, "", "add", "passed", worst_error=index % 2) for index in range(50)]
     steps += [Check(index, "", "add", verdict) for index, verdict in enumerate(["unchecked", "failed"] * 25, 50)]
-    shown = shown_steps(Report("", "", "", "", 1, False, steps))
+    shown = shown_checks(Report("", "", "", "", 1, False, steps))
     assert [step.verdict for step in shown] == ["failed"] * 25 + ["unchecked"] * 25 + ["passed"] * 20
     assert {step.worst_error for step in shown[50:]} == {1}
 

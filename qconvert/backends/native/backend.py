@@ -1,4 +1,4 @@
-"""The backend's methods, each a program of one operator. What has no kernel is left to `exact`."""
+"""Runs single operators, each as a native program of its own. Operators without a kernel fall back to `exact`."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -27,15 +27,15 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import TensorType
 from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, TorchaoLinear
-from qconvert.tensors import QParams, QTensor, type_of
+from qconvert.tensors import AnyTensor, QParams, QTensor, type_of
 
 Build = Callable[..., programs.View]
-# From the inputs' types, the memory order of `exact`'s result. It raises NoKernel where that is not certain.
+# Takes the inputs' types, and returns the memory order of `exact`'s result. Raises NoKernel if that is not certain.
 Order = Callable[..., Sequence[int]]
 
 
 class NativeOperators(Backend):
-    """`subgraphs.Native` adds the compiling of graphs."""
+    """The native backend for single operators. Its subclass `subgraphs.Native` also compiles graphs."""
 
     name = "native"
 
@@ -55,18 +55,18 @@ class NativeOperators(Backend):
             packed(self.dense_layer(layer, rank), self.isa)
 
     def dense_layer(self, layer: Weighted, rank: int) -> Dense:
-        """The very object that the layer's other kernels get, so that all share its packed weights."""
+        """Returns the layer object that `plan` hands to kernels, so that all of them share its packed weights."""
         return self.plan(self._for_kernels(layer, rank), _itself)
 
     def _for_kernels(self, layer: Weighted, rank: int) -> Dense:
-        """The kernels take a 1-d convolution as torch packs it too."""
+        """Like `dense`, but leaves a 1-d convolution in torch's packed 2-d form, which the kernels take too."""
         return layer if rank == 1 and weighted.has_height_of_one(layer) else self.dense(layer, rank)  # type: ignore[return-value]
 
     def weighted(self, layer: Weighted, x: QTensor, target: QParams | None, relu: bool) -> Kernel:
         return self.plan(self._for_kernels(layer, x.ndim - 2), self._static_kernel, x.ndim - 2, x.qparams, target, relu)
 
     def _static_kernel(self, layer: Dense, rank: int, source: QParams, target: QParams | None, relu: bool) -> Kernel:
-        build = partial(weighted.static, **_to(target, relu)) if target else weighted.static_to_float
+        build = partial(weighted.static, **_output_arguments(target, relu)) if target else weighted.static_to_float
         build = partial(build, layer=layer, rounding=self.engine.rounding(layer))
         return self._layer_kernel(
             layer, build, lambda: self._static_plan(self.dense(layer, rank), source, target, relu, (), 1)
@@ -130,7 +130,7 @@ class NativeOperators(Backend):
         return self.shared_plan(self._add_plan, a.qparams, b.qparams, target, relu)
 
     def _add_plan(self, a: Hashable, b: Hashable, target: QParams, relu: bool) -> Kernel:
-        build = partial(elementwise.add, rounding=self.engine.rounding(), **_to(target, relu))
+        build = partial(elementwise.add, rounding=self.engine.rounding(), **_output_arguments(target, relu))
         return self._kernel(build, _elementwise_order, lambda: lambda a, b: Backend.add(self, a, b, target, relu)(a, b))
 
     def look_up(self, table: Tensor, target: QParams) -> Kernel:
@@ -152,7 +152,7 @@ class NativeOperators(Backend):
 
 
 class _Kernel:
-    """Builds a program whenever it meets inputs that none takes. The exact kernel is made only if it is needed."""
+    """Builds a new program when none takes the inputs. The kernel of `exact` is made only if it is needed."""
 
     def __init__(
         self, isa: programs.Isa, build: Build, order: Order, make_exact: Callable[[], Kernel], depends_on_layout: bool
@@ -161,7 +161,7 @@ class _Kernel:
         self._isa, self._build, self._order, self._depends_on_layout = isa, build, order, depends_on_layout
         self._exact, self.call = lru_cache(1)(make_exact), NativeCall()
 
-    def __call__(self, *tensors: Any) -> Any:
+    def __call__(self, *tensors: AnyTensor) -> AnyTensor:
         if (results := self.call(*tensors)) is None and self.call.takes(*tensors):
             types = tuple(map(type_of, tensors))
             self.call.add_program(types, partial(self._compile, types))
@@ -182,7 +182,8 @@ def _itself(layer: Dense) -> Dense:
     return layer
 
 
-def _to(target: QParams, relu: bool) -> dict[str, Any]:
+def _output_arguments(target: QParams, relu: bool) -> dict[str, Any]:
+    """The `qparams` and `bounds` with which an operator of `programs` describes its result."""
     return {"qparams": programs.ByteQParams(*target[:2]), "bounds": (target.zero_point * relu, 255)}
 
 

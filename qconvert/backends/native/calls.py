@@ -16,7 +16,7 @@ from qconvert.backends.native.programs import movement, program
 from qconvert.backends.native.programs.sizes import guard
 from qconvert.backends.native.programs.values import Shape, dense_strides, memory_order, supported
 from qconvert.ir import Node, TensorType
-from qconvert.tensors import PLAIN_TYPES, QTensor, data_of
+from qconvert.tensors import PLAIN_TYPES, AnyTensor, QTensor, data_of
 from qconvert.torch_compat import is_recording
 
 DTYPES: dict[str, np.dtype[Any]] = {"quint8": programs.UINT8, "uint8": programs.UINT8, "float32": programs.FLOAT32}
@@ -41,7 +41,7 @@ def guard_layout(shape: Shape, strides: Shape) -> None:
 
 
 def declare_output(builder: programs.Builder, value: programs.View, example: TensorType) -> programs.View:
-    """The output gets the same order of axes in memory as the example."""
+    """Declares a program's output, with the same order of axes in memory as the example."""
     order = memory_order(example.shape, example.strides)
     strides = dense_strides(example.shape, order)
     axes = zip(example.shape, strides, example.strides, strict=True)
@@ -57,7 +57,7 @@ class Compiled:
     program: programs.NativeProgram
     dtypes: list[torch.dtype]  # of the inputs
     outputs: list[tuple[torch.dtype, programs.ByteQParams | None]]
-    nodes: Sequence[Node] = ()  # in a subgraph's program, the one that each instruction belongs to
+    nodes: Sequence[Node] = ()  # for a subgraph, the node that each instruction belongs to
 
     @classmethod
     def of(
@@ -68,7 +68,7 @@ class Compiled:
 
 
 class NativeCall:
-    """The programs of one computation. Most need only one for all sizes. Several threads may call it at once."""
+    """The programs of one operator or subgraph. Usually one serves all sizes. Several threads may call it at once."""
 
     def __init__(self) -> None:
         self.programs: tuple[Compiled, ...] = ()
@@ -78,7 +78,7 @@ class NativeCall:
         self._budget, self.refused = CompileBudget(MOST_PROGRAMS), deque[Hashable](maxlen=MOST_PROGRAMS)
 
     def add_program(self, inputs: tuple[TensorType, ...], compile: Callable[[], Compiled]) -> None:
-        """Compiles a program for inputs that none takes, unless there is no kernel for them or it would not pay."""
+        """Compiles a program for these inputs, unless they have no kernel or the budget for compiling is spent."""
         if any(0 in each.shape for each in inputs) or inputs in self.refused or not self._budget.allows(inputs):
             return
         try:
@@ -87,8 +87,8 @@ class NativeCall:
             self.refused.append(inputs)
 
     @staticmethod
-    def takes(*tensors: Any) -> bool:
-        """Whether a program could run on these."""
+    def takes(*tensors: AnyTensor) -> bool:
+        """Whether a program could run on these tensors."""
         return not is_recording() and all(is_plain(data_of(x)) for x in tensors)
 
     def __call__(self, *tensors: Any, seconds: defaultdict[Node, float] | None = None) -> list[Any] | None:
@@ -121,7 +121,7 @@ class NativeCall:
         return results
 
     def _with_sizes(self, traits: list[Any]) -> tuple[Compiled, bytearray, list[Any]] | None:
-        """`traits` are the number of threads, and then each input's dtype, shape and strides."""
+        """Finds a program for `traits`: the number of threads, and then each input's dtype, shape and strides."""
         dtypes, layouts = traits[1::3], traits[1:]
         del layouts[::3]
         for compiled in self.programs:
@@ -131,7 +131,7 @@ class NativeCall:
         return None
 
 
-def is_plain(data: Any) -> bool:
+def is_plain(data: Tensor) -> bool:
     """Whether C may read the tensor's memory for its values."""
     return type(data) in PLAIN_TYPES and data.is_cpu and not data.is_neg()
 

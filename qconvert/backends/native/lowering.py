@@ -1,4 +1,4 @@
-"""From a graph's nodes to native instructions. A rule raises `NoKernel` for a node that it does not take."""
+"""Turns a graph's nodes into native instructions. A rule raises `NoKernel` for a node that it does not take."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -29,7 +29,7 @@ from qconvert.tensors import QTensor, is_channels_last, placeholder, qparams_of
 
 
 class NativeLowering:
-    """The native values may be one slice of the batch, and may lie in memory in another order than the graph's."""
+    """Maps a graph's values to a program's views. A view may be one slice of the batch, or in another memory order."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class NativeLowering:
         types: dict[Value, TensorType],
         values: dict[Value, programs.View],
     ) -> None:
-        """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
+        """`types` describes torch's tensors in the example call. Rules may depend only on their memory formats."""
         self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
         # The integers and qparams of each input of dynamic layers, for each way in which they quantize it.
@@ -57,7 +57,7 @@ class NativeLowering:
         return (x.shape[0] * self.builder.slices, *x.shape[1:]) if x.shape else ()
 
     def is_last(self, x: Value) -> bool:
-        """Whether torch's tensor is channels last. Torch takes a batch of sequences for images of height 1."""
+        """Whether torch's tensor is channels last. Torch treats a batch of sequences as images of height 1."""
         data = placeholder(self.types[x]).data
         return is_channels_last(data.unsqueeze(-2) if data.ndim == 3 else data)
 
@@ -68,7 +68,7 @@ class NativeLowering:
         return self.values[node.inputs[0]]
 
     def every_byte(self, x: Value, shape: tuple[int, ...] = (256,)) -> QTensor:
-        """The 256 values that `x` can hold. What `exact` makes of them is the table for a look-up."""
+        """The 256 values that `x` can hold. Running `exact` on them gives the table for a look-up."""
         return QTensor(torch.arange(256, dtype=torch.uint8, device="cpu").view(shape), *self.values[x].quantized)
 
 
@@ -195,7 +195,7 @@ def _reshape(lowering: NativeLowering, node: Node) -> programs.View:
 
 
 def _inferred(source: Shape, sizes: Sequence[int]) -> Shape:
-    """`sizes` may hold one -1."""
+    """Replaces a -1 in `sizes`, as `reshape` does."""
     known = math.prod(size for size in sizes if size != -1)
     supported(known > 0, "a size is invalid")
     return tuple(math.prod(source) // known if size == -1 else size for size in sizes)

@@ -19,7 +19,7 @@ from qconvert.torch_compat import is_recording
 
 
 def native_table(table: Table) -> bags.TableInMemory | None:
-    """The result holds only addresses, so it must not outlive `table`."""
+    """Describes the table to C, or returns None. The result holds only addresses, so it must not outlive `table`."""
     parts = table.values, table.qparams
     if not all(
         is_plain(x) and x.dtype == torch.uint8 and x.numel() and x.stride(0) and x.stride(1) == 1 for x in parts
@@ -30,7 +30,7 @@ def native_table(table: Table) -> bags.TableInMemory | None:
 
 
 def sum_bags(isa: programs.Isa, table: bags.TableInMemory, given: Bags) -> Tensor | None:
-    """None if the kernel does not take the arguments, whether they are valid or not."""
+    """Returns None if the kernel does not take the arguments, whether they are valid or not."""
     indices, offsets, count, weights, is_pruned = given
     has_weights = weights is None or (is_plain(weights) and weights.dtype == torch.float32)
     if is_recording() or not (is_plain(indices) and is_plain(offsets) and has_weights):
@@ -57,7 +57,7 @@ def time_steps(
     batch_sizes: list[int] | None,
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]] | None:
-    """An LSTM has two tensors of state, and a GRU one. None if the kernel does not take the arguments."""
+    """Runs an LSTM (two tensors of state) or a GRU (one). Returns None if the kernel does not take the arguments."""
     functions, tensors = torch_functions(), (from_input, *state)
     if (
         not functions

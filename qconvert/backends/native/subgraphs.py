@@ -35,12 +35,12 @@ from qconvert.backends.native.programs.sizes import guard, maximum
 from qconvert.backends.native.programs.values import extent, supported
 from qconvert.ir import Graph, Node, TensorType, Value
 from qconvert.ir.ops import op_def
-from qconvert.tensors import type_of
+from qconvert.tensors import AnyTensor, type_of
 
 VIEWS = RESHAPES.keys() | PERMUTES | SPLITS  # each gives a view, unless the strides force a copy
-SLICE_BYTES = 1 << 19  # of the largest tensor of a slice, so that it stays in a core's own cache
+SLICE_BYTES = 1 << 19  # the size of a slice's largest tensor, chosen so that it stays in a core's own cache
 MOST_SLICED_WEIGHTS = 1 << 25  # each slice reads all weights, which is cheap only from the shared cache
-PAIRED_WEIGHTS = 8  # with weights so many times a sample's largest tensor, it pays to read them for two at once
+PAIRED_WEIGHTS = 8  # if the weights are so many times a sample's largest tensor, a slice holds two samples
 # These call the same kernels as `torch.ops.aten` does, and parse their arguments in half the time.
 PYTHON_BINDINGS = {
     **{
@@ -79,7 +79,9 @@ class Native(NativeOperators):
 
 
 class Subgraph:
-    """Sizes of 1 and memory formats change how torch rounds, and the strides of its results. So for each new pattern of
+    """The kernel of a `subgraph` node.
+
+    Sizes of 1 and memory formats change how torch rounds, and the strides of its results. So for each new pattern of
     them the nodes run one by one, and a program is built from what they gave.
     """
 
@@ -91,17 +93,17 @@ class Subgraph:
         self.call = NativeCall()
         self._add_program({value: value.type for value in self._graph.last_uses()})
 
-    def __call__(self, *tensors: Any) -> Any:
+    def __call__(self, *tensors: AnyTensor) -> Any:
         results = self.call(*tensors) or self._run_and_compile(tensors)
         return results[0] if len(results) == 1 else results
 
-    def seconds_of_nodes(self, *tensors: Any) -> dict[Node, float]:
+    def seconds_of_nodes(self, *tensors: AnyTensor) -> dict[Node, float]:
         """Runs the program, and times each node that has instructions. Empty if no program takes the tensors."""
         seconds = defaultdict[Node, float](float)
         self.call(*tensors, seconds=seconds)
         return seconds
 
-    def _run_and_compile(self, tensors: Sequence[Any]) -> list[Any]:
+    def _run_and_compile(self, tensors: Sequence[AnyTensor]) -> list[AnyTensor]:
         given = tuple(map(type_of, tensors))
         results, types = self._fallback.run_noting_types(self._graph, tensors)
         if self.call.takes(*tensors):
@@ -149,7 +151,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _has_kernel(backend: NativeOperators, node: Node) -> bool:
-    """Tries to lower the node on its own."""
+    """Whether the node has a native kernel, which is found by trying to lower it alone."""
     if node.op not in RULES or any(value.is_number for value in node.inputs):
         return False
     nodes = node.args["graph"].nodes if "graph" in node.args else [node]

@@ -104,5 +104,5 @@ def _quantized(values: Tensor, scale: float, zero_point: int, rule: ZeroPoint) -
         steps = torch.add(zero_point, values, alpha=rounding.inverse(scale))
     else:
         steps = (values * rounding.inverse(scale)).round_().add_(zero_point)
-    # A cast from float to uint8 has no vector loop.
+    # A cast from float to uint8 is not vectorized, so the integer is read from the float's lowest bits.
     return steps.clamp_(0, 255).add_(rounding.ROUNDER).view(torch.int32).to(torch.uint8)

@@ -82,7 +82,7 @@ class Legacy(TorchKernels):
         has_large_bias = (bias_in_accumulator_steps(layer, source.scale) >= 2.0**31).any()
         return self.stock.has_int32_bias and bool(has_large_bias or has_large_multiplier)
 
-    def _pack(self, layer: Dense) -> Any:
+    def _pack(self, layer: Dense) -> torch.ScriptObject:
         array, integers = layer.weight, torch.tensor(np.ascontiguousarray(layer.weight.values))
         weight = quantized_tensor(integers, array.scale, array.zero_point, array.axis)
         arguments: list[Any] = [weight, None if layer.bias is None else torch.tensor(layer.bias)]

@@ -14,7 +14,7 @@ from qconvert.tensors import QParams
 from qconvert.torch_compat import direct, onednn_ops
 
 Function = Callable[[Tensor], Tensor]
-# A sum is fastest on rows of about this many pixels, of this many channels.
+# `addition` is fastest on rows of about this many pixels, each with this many channels.
 SUM_WIDTH, SUM_CHANNELS = 128, 32
 
 
@@ -81,7 +81,7 @@ def packed_linear(layer: Linear, parts: int, rows: int) -> Tensor:
 
 
 def linear(packed: Tensor, parts: int, shape: tuple[int, ...], epilogue: PostOps) -> Callable[..., Tensor]:
-    """A function of the input's integers, scale and zero point."""
+    """Returns the layer as a function of the input's integers, scale and zero point."""
     operator, arguments = direct(onednn_ops.qlinear_pointwise.default), (*epilogue.channels(), *epilogue.output())
 
     def product(x: Tensor, scale: float, zero_point: int) -> Tensor:

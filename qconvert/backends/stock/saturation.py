@@ -27,7 +27,7 @@ def saturates() -> bool:
 
 
 def parts_needed(layer: Dense, may_saturate: bool) -> int:
-    """oneDNN also ignores a weight's zero point, so each part of `w - zero point` must at least fit in int8."""
+    """Into how many parts to split the weight. oneDNN ignores its zero point, so each must at least fit in int8."""
     weight = centred_weight(layer)
     lowest, highest = (-SAFE_WEIGHT, SAFE_WEIGHT) if may_saturate else (-128, 127)
     least, most = int(weight.min()), int(weight.max())

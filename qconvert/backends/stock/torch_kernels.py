@@ -14,7 +14,7 @@ class TorchKernels(Backend):
     precision = torch.float32
 
     def look_up(self, table: Tensor, target: QParams) -> Kernel:
-        """Torch's own indexing would first widen every byte, and takes several times as long."""
+        """Uses `bytes.translate`. Torch's indexing would first widen every byte, and takes several times as long."""
         results = table.numpy().tobytes()
 
         def kernel(x: QTensor) -> QTensor:

@@ -1,4 +1,4 @@
-"""The backend's methods. What has no kernel, as qint32, an empty tensor or a bad argument, is left to `exact`."""
+"""Runs single operators. Cases without a kernel (qint32, empty tensors, bad arguments) fall back to `exact`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ from qconvert.engines.pooling import MOST_SUMMED, adaptive_rule, avg_pool_rule, 
 from qconvert.errors import Unsupported, summary
 from qconvert.ir import Graph
 from qconvert.model import HalfLinear
-from qconvert.tensors import PLAIN_TYPES, QParams, QTensor, data_of
+from qconvert.tensors import PLAIN_TYPES, AnyTensor, QParams, QTensor, data_of
 from qconvert.torch_compat import is_recording, suggests_channels_last
 
 BYTES = (torch.uint8, torch.int8)
@@ -30,7 +30,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TritonOperators(Backend):
-    """`fusion.Triton` adds the fusing of graphs."""
+    """The Triton backend for single operators. Its subclass `fusion.Triton` also fuses graphs."""
 
     name = "triton"
 
@@ -47,8 +47,8 @@ class TritonOperators(Backend):
     def replaying(self, graph: Graph, run: Run) -> Run:
         return self._graphs.replaying(graph, run) if self._graphs else run
 
-    def takes(self, *tensors: Any, dtypes: Sequence[torch.dtype] = BYTES) -> bool:
-        """Whether a kernel can run on these. A tracer would see only the allocation of its result."""
+    def takes(self, *tensors: AnyTensor, dtypes: Sequence[torch.dtype] = BYTES) -> bool:
+        """Whether a kernel can run on these tensors. None may under a tracer, which would not see the kernel."""
         return not is_recording() and all(
             type(x) in PLAIN_TYPES and x.device == self.device and x.dtype in dtypes and x.numel() and not x.is_neg()
             for x in map(data_of, tensors)
@@ -83,7 +83,7 @@ class TritonOperators(Backend):
         else:
             finish = packed.to_float(source.scale, rule)
 
-        def kernel(x: QTensor) -> Any:
+        def kernel(x: QTensor) -> AnyTensor:
             if not (self.takes(x) and (shape := packed.result_shape(x.shape))):
                 return Backend.weighted(self, layer, x, target, relu)(x)
             result = packed.empty_result(shape, x.data, torch.uint8 if target else torch.float32)
@@ -219,7 +219,7 @@ def _batch(x: QTensor, rank: int) -> Tensor:
 
 
 def _like_torch(x: QTensor, pooled: Tensor, may_be_channels_last: bool = True) -> QTensor:
-    """A channels-last batch, with the rank and the strides that torch gives the pooling of `x`."""
+    """Gives the channels-last batch `pooled` the rank and strides that torch's pooling of `x` would have."""
     is_batch = pooled.ndim == x.ndim
     pooled = pooled if is_batch else pooled[0]
     is_last = is_batch and may_be_channels_last and suggests_channels_last(x.data)

@@ -33,7 +33,7 @@ class GraphPool:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # They all end together, since torch frees the workspace that cuBLAS has for a stream with any of its graphs.
+        # The graphs are all freed together, since freeing any one makes torch free the stream's cuBLAS workspace.
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self._lock, self._finished = ForkSafeLock(), torch.cuda.Event()
 
@@ -50,7 +50,7 @@ class GraphPool:
 
     @contextmanager
     def turn(self) -> Iterator[torch.cuda.Stream]:
-        """Gives the caller's stream. What is queued on it within runs after the previous turn."""
+        """Yields the caller's stream. Work that is queued within this context runs after that of the previous turn."""
         with self._lock, torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
             stream.wait_event(self._finished)
@@ -61,7 +61,7 @@ class GraphPool:
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:
-    """`torch.cuda.Stream` hands out the same 32 in turn, and a capture would swallow another thread's work on one."""
+    """Creates a stream that no one else has. Torch reuses 32, and a capture would record another thread's work."""
     handle = ctypes.c_void_p()
     if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), CU_STREAM_NON_BLOCKING):
         raise RuntimeError(f"cuStreamCreate returned {status}")
@@ -102,7 +102,7 @@ class _Replayer:
         try:
             with _capturing, self._pool.turn() as stream, torch.inference_mode(False), torch.no_grad():
                 return Captured.of(self._pool, self._run, inputs, outputs, stream)
-        except (RuntimeError, OSError, QconvertError) as error:  # as for lack of memory. The plan itself has just run.
+        except (RuntimeError, OSError, QconvertError) as error:  # such as no memory. The plan itself just ran.
             message = f"a CUDA graph could not be captured ({summary(error)}), so calls of this shape run without one."
             warnings.warn(message, QconvertWarning, stacklevel=1)
             return None
@@ -152,7 +152,7 @@ class Captured:
             if is_tensor(own):
                 without_repeats(data_of(own)).copy_(without_repeats(data_of(given)))
         self.graph.replay()
-        # The results are the caller's own. Those that share their memory in the graph still do.
+        # The results are copied out of the graph. Results that share memory in the graph share it in the copies too.
         storages = {storage_of(x): data_of(x).untyped_storage() for x in self.made}
         copies = {key: storage.clone() for key, storage in storages.items()}
         results = {id(x): _in_storage(x, copies[storage_of(x)]) for x in self.made}
@@ -179,7 +179,7 @@ def _waits_for_device(run: Run, inputs: list[Any]) -> bool:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
-        caught.clear()  # it warns that it is a prototype
+        caught.clear()  # setting the mode warns that it is a prototype
         try:
             _PassingOnWarnings.apply(lambda: run(inputs))
         finally:

@@ -42,7 +42,7 @@ def find_extremes(values: tl.tensor, extremes: tl.tensor, count: int, BLOCK: tl.
 
 @kernel
 def find_qparams(extremes: tl.tensor, qparams: tl.tensor, parts: int, steps: float, BLOCK: tl.constexpr) -> None:
-    """It divides in float64, where Triton's quotients are exact, and are so still when rounded to float32."""
+    """Divides in float64, where Triton rounds correctly. The quotients stay correct when rounded to float32."""
     part = tl.arange(0, BLOCK)
     low = tl.min(tl.load(extremes + 2 * part, part < parts, 0.0)).to(tl.float64)
     high = tl.max(tl.load(extremes + 2 * part + 1, part < parts, 0.0)).to(tl.float64)

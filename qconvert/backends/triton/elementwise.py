@@ -37,7 +37,7 @@ def dequantize(x: Tensor, qparams: QParams) -> Tensor:
 
 def binary(a: Tensor, b: Tensor, constants: Binary, formula: BinaryFormula) -> Tensor:
     result = strides.empty_for_elementwise([a, b], a.dtype)
-    if formula == "fixed-point add":  # `exact` goes on to compute with the sum alone
+    if formula == "fixed-point add":  # `exact` takes its result's strides from the sum alone
         result = strides.empty_for_elementwise([result], a.dtype)
     return _run(formula, [a, b], constants, result)
 
@@ -86,8 +86,8 @@ def elementwise(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """With `rows`, it fills a part of each row of `result`: the part's length, the row's, and the part's start, in
-    `UNIT`s."""
+    """With `rows`, this fills only a part of each row of `result`. `rows` holds the part's length, the row's length
+    and the part's start, in `UNIT`s."""
     start = tl.program_id(0).to(INDEX) * BLOCK
     at = start + tl.arange(0, BLOCK)
     if rows is None:

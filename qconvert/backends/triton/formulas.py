@@ -42,7 +42,7 @@ class Binary(NamedTuple):
     a: Operand
     b: Operand
     target: Quantizing
-    bits: float = 0.0  # of a fixed-point sum's fraction
+    bits: float = 0.0  # the number of fraction bits in a fixed-point sum
 
 
 BinaryFormula = Literal["add", "fixed-point add", "mul"]
@@ -67,7 +67,7 @@ def multiplication(a: QParams, b: QParams, target: QParams, bounds: Bounds) -> t
 @device_function
 def fma(factor: tl.tensor, other: tl.tensor, addend: tl.tensor) -> tl.tensor:
     other, addend = tl.cast(other, tl.float32), tl.cast(addend, tl.float32)
-    if FMA_ROUNDS_TWICE:  # so this does as `rounding.fma` does
+    if FMA_ROUNDS_TWICE:  # the interpreter's own fma is wrong, so this follows `rounding.fma`
         product = factor.to(tl.float64) * other.to(tl.float64)
         total = product + addend
         part = total - product
@@ -88,7 +88,7 @@ def to_integers(steps: tl.tensor, shift: float, target: Quantizing) -> tl.tensor
 
 @device_function
 def as_stored(integers: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """The low byte of each. A cast from float takes a GPU several times as long."""
+    """Takes the low byte of each integer from its bits. A cast from float takes a GPU several times as long."""
     return (integers + ROUNDER).to(tl.int32, bitcast=True).to(pointer.dtype.element_ty)
 
 

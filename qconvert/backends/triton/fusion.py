@@ -1,9 +1,8 @@
-"""Fuses each layer with its ReLU and its residual add, and holds what only layers read as int8."""
+"""Fuses each layer with its ReLU and its residual add. A tensor that only layers read is stored as int8."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
@@ -41,7 +40,7 @@ def _is_quint8(node: Node) -> bool:
 
 
 def _keep_layers(graph: Graph) -> Graph:
-    """Afterwards the fused nodes are those with a kernel here, and every static layer on quint8 is one."""
+    """Makes each static layer on quint8 a fused node, and unfuses the nodes that have no kernel here."""
     nodes = []
     for node in graph.nodes:
         if op_def(node.op).mode == "static" and _is_quint8(node):
@@ -56,7 +55,7 @@ def _is_layer(node: Node) -> bool:
 
 
 def _hold_as_int8(graph: Graph) -> Graph:
-    """The next layer's tensor cores then need not subtract 128 from each input, which they do many times over."""
+    """Marks the results that only layers read. Stored as int8, they spare those layers many subtractions of 128."""
     seen_by_others = {*graph.outputs, *(value for node in graph.nodes if not _is_layer(node) for value in node.inputs)}
 
     def marked(node: Node) -> Node:
@@ -69,12 +68,12 @@ Attempt = Callable[[dict[Value, torch.Tensor]], QTensor | None]
 
 
 class _FusedKernel:
-    """Where the one kernel does not apply, as to an add that broadcasts, the nodes run one by one."""
+    """Tries the fused kernel. If that does not apply, as for an add that broadcasts, runs the nodes one by one."""
 
     def __init__(self, backend: TritonOperators, node: Node, attempt: Attempt, fallback: NodeByNode) -> None:
         self._backend, self._graph, self._attempt, self._fallback = backend, node.args["graph"], attempt, fallback
 
-    def __call__(self, *tensors: QTensor) -> Any:
+    def __call__(self, *tensors: QTensor) -> QTensor:
         given = {value: x.data for value, x in zip(self._graph.inputs, tensors, strict=True)}
         result = self._attempt(given) if self._backend.takes(*tensors) else None
         return result or self._one_by_one(list(map(as_unsigned, tensors)))[0]

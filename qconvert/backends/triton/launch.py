@@ -55,7 +55,7 @@ def index_type(*counts: int) -> Any:
 
 
 def encoded(*sizes: int) -> tuple[int, ...]:
-    """Triton specializes for the integers in a tuple whatever it is told, but never for an odd number other than 1."""
+    """Disguises sizes as odd numbers above 1. Triton always specializes a kernel for other integers in a tuple."""
     return tuple(4 * size + 3 for size in sizes)
 
 

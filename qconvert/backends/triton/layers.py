@@ -30,11 +30,11 @@ SMALLEST_DEPTH = 32  # of the tensor cores' int8 product
 PADDING_BYTES = layer_kernels.PADDING_ROWS.value * layer_kernels.PADDING_COLUMNS.value
 SMALLEST_LOAD = 4  # bytes that go straight to shared memory
 LARGEST_PRODUCT = 255 * 255  # of an input and a weight, each less its zero point
-VARIED = {"x", "residual", "result", "dynamic_qparams", "FORMULA", "RESIDUAL_FORMULA"}  # among one layer's kernels
+VARIED = {"x", "residual", "result", "dynamic_qparams", "FORMULA", "RESIDUAL_FORMULA"}  # may differ for one layer
 
 
 class Finish(NamedTuple):
-    """What becomes of a layer's sums."""
+    """How a layer's sums become its result: the constants, and the names of the formulas."""
 
     epilogue: Epilogue
     formula: str
@@ -54,7 +54,7 @@ class LayerInput(NamedTuple):
 
 
 def _padded(channels: int, multiple: int) -> int:
-    """Up to a multiple, or to a smaller power of two."""
+    """Rounds `channels` up to a multiple, or to a power of two if that is smaller."""
     return max(min(triton.next_power_of_2(channels), round_up(channels, multiple)), SMALLEST_LOAD)
 
 

@@ -1,4 +1,4 @@
-"""The strides that torch gives its results. Later operators round by them, even by those of an axis of size 1."""
+"""The strides that torch gives its results. Rounding in later operators depends on them, even on an axis of size 1."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from qconvert.backends.native.programs.values import channels_last, dense_stride
 
 
 def empty(shape: Sequence[int], is_last: bool, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Channels last or contiguous."""
+    """An empty tensor on the device of `like`: channels last if `is_last`, and otherwise contiguous."""
     order = channels_last(len(shape)) if is_last else range(len(shape))
     return like.new_empty_strided(shape, dense_strides(tuple(shape), order), dtype=dtype)
 
@@ -66,7 +66,7 @@ def laid_out_as(x: Tensor, other: Tensor) -> Tensor:
 
 
 def in_format(x: Tensor, is_last: bool) -> Tensor:
-    """`x`, or a copy of it, with the very strides of `empty`."""
+    """`x`, or a copy of it, with exactly the strides that `empty` gives."""
     wanted = empty(x.shape, is_last, x)
     return x.as_strided(x.shape, wanted.stride()) if is_laid_out_as(x, wanted) else wanted.copy_(x)
 

@@ -1,10 +1,10 @@
-"""How much of its result each of a kernel's programs computes. The sizes change the speed, and never a bit."""
+"""The tile sizes: how much of a result each program of a kernel computes. They affect only the speed."""
 
 from typing import NamedTuple
 
 VECTOR_BYTES = 16  # the most that a thread loads at once
-ELEMENTS = 2048  # of an elementwise operator, a depthwise convolution or a pooling
-CHANNELS = 32  # among those elements
+ELEMENTS = 2048  # for each program of an elementwise operator, a depthwise convolution or a pooling
+CHANNELS = 32  # how many channels those elements span
 FEWEST_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 
 
@@ -13,7 +13,7 @@ class Tile(NamedTuple):
     columns: int  # output channels
     depth: int  # the most input channels that one turn multiplies
     warps: int
-    stages: int  # of loads that are under way at once
+    stages: int  # how many loads are under way at once
 
 
 class Tiles(NamedTuple):

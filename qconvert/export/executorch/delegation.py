@@ -23,16 +23,17 @@ from qconvert.torch_compat import is_metadata_assertion, tree_flatten
 
 aten = torch.ops.aten
 LAYERS = "convolution linear quantize_per_tensor dequantize_per_tensor".split()
-# What the delegate is offered, from most to least. The partitioner takes some operators that XNNPACK then rejects.
+# What the delegate is offered, from most to least. The partitioner takes some operators that XNNPACK then rejects,
+# such as some uses of `max.dim`.
 SCOPES: dict[str, list[Any]] = {
-    "everything": [each for each in ALL_PARTITIONER_CONFIGS if each.target_name != "max.dim"],  # it takes too many
+    "everything": [each for each in ALL_PARTITIONER_CONFIGS if each.target_name != "max.dim"],
     "layers": [each for each in ALL_PARTITIONER_CONFIGS if each.target_name.partition(".")[0] in LAYERS],
     "nothing": [],
 }
 
 
 def prepared(traced: ExportedProgram, with_layer_outputs: bool = False) -> tuple[ExportedProgram, list[str]]:
-    """A copy in the PT2E form, and the names of the layers' outputs that were added to its own."""
+    """Returns a copy of the trace in the PT2E form, and the names of any layer outputs that were added to it."""
     program = decomposed(traced, portable.for_delegate())
     refuse_rounding_kernels(program.graph)
     add_pairs(program)
@@ -52,7 +53,7 @@ def prepared(traced: ExportedProgram, with_layer_outputs: bool = False) -> tuple
 
 
 def lowered(program: ExportedProgram, scope: str) -> Any:
-    """An `ExecutorchProgramManager`."""
+    """Lowers the program with this one of `SCOPES`, and returns an `ExecutorchProgramManager`."""
     partitioners = [XnnpackPartitioner(SCOPES[scope])] if SCOPES[scope] else []
     if not partitioners:
         program = decomposed(program, portable.without_delegate())
@@ -62,7 +63,7 @@ def lowered(program: ExportedProgram, scope: str) -> Any:
 
 
 def _simplify(graph: torch.fx.Graph, node: Any) -> None:
-    """Leaves no channels-last tensor, which most portable kernels refuse. A `view` may have relied on one."""
+    """Rewrites a node for ExecuTorch. Most portable kernels refuse channels last, and without it a `view` may fail."""
     if is_metadata_assertion(node.target):
         graph.erase_node(node)
     elif node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
@@ -77,9 +78,9 @@ def _simplify(graph: torch.fx.Graph, node: Any) -> None:
 
 
 def _unshare_constants(program: ExportedProgram) -> None:
-    """The partitioner fails on a constant that is used inside and outside a delegate. The file stores equal ones once.
+    """Copies each constant for each user, since the partitioner fails on one used inside and outside a delegate.
 
-    The layers that an unrolled RNN repeats are left, since each further node makes the export slower.
+    The file stores equal constants once. An unrolled RNN's weights stay shared, since more nodes slow the export.
     """
     graph, specs = program.graph, []
     for node, spec in zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):

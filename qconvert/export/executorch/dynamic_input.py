@@ -11,7 +11,7 @@ from qconvert.backends.rounding import ROUNDER, SMALLEST_DYNAMIC_SCALE
 
 
 def quantize_dynamic(x: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Of a matrix: its uint8 integers less their zero point, the scale, and the zero point. All are floats."""
+    """Quantizes a matrix. Returns, as floats, its integers minus their zero point, the scale and the zero point."""
     above_zero, below_zero = _largest(torch.cat([x, -x]).view(2, *x.shape, 1)).relu().split(1)
     scale = (above_zero + below_zero) / (127.0 if reduce_range else 255.0)
     zero_point = _rounded(below_zero / scale.clamp(min=torch.finfo(torch.float32).tiny))

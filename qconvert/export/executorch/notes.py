@@ -17,8 +17,8 @@ INT8_OPERATORS = "add cat clone hardtanh max_pool2d mean mul permute relu reshap
 def notes_on(manager: Any, program: ExportedProgram, labels: dict[str, tuple[str, str]]) -> list[str]:
     """`manager` holds the ExecuTorch program that was lowered from `program`."""
     plan = manager.executorch_program.execution_plan[0]
-    steps = [step.instr_args for chain in plan.chains for step in chain.instructions]
-    portable = [plan.operators[step.op_index].name for step in steps if hasattr(step, "op_index")]
+    instructions = [each.instr_args for chain in plan.chains for each in chain.instructions]
+    portable = [plan.operators[each.op_index].name for each in instructions if hasattr(each, "op_index")]
     # The delegate takes the weights that it uses out of the program.
     kept = [labels.get(name, ("", "")) for name in manager.exported_program().graph_signature.buffers]
     lists = {
@@ -40,7 +40,7 @@ def _takes_quantized(node: Node) -> bool:
     return name_of(node) not in ("", "quantize_per_tensor") and any(map(_is_dequantize, node.all_input_nodes))
 
 
-def _is_dequantize(node: Any) -> bool:
+def _is_dequantize(node: object) -> bool:
     return name_of(node).startswith("dequantize")
 
 

@@ -19,7 +19,7 @@ from qconvert.script.values import leaves
 from qconvert.torch_compat import quantized_decomposed
 
 aten = torch.ops.aten
-# The delegate takes these only whole.
+# These are not decomposed, since the delegate takes only the whole operator.
 KEPT = (
     aten.hardswish.default,
     aten.linear.default,
@@ -29,7 +29,7 @@ KEPT = (
 
 
 def volumes_as_images(x: Tensor, kernel: Sequence[int], shape: Geometry, zero: int) -> Tensor:
-    """The input with which a 2-d convolution does the work of a 1-d or 3-d one. ExecuTorch has no 3-d one.
+    """Rearranges the input of a 1-d or 3-d convolution for a 2-d one. ExecuTorch has no 3-d convolution.
 
     Each output plane becomes an image of the batch, whose channels hold all the input planes under the kernel.
     """
@@ -90,7 +90,7 @@ def _unsqueeze(x: Tensor, dim: int) -> Tensor:
     return x.view(*x.shape[:dim], 1, *x.shape[dim:])
 
 
-def _mean(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _mean(x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Any:
     if keepdim or dtype or x.ndim != 4 or sorted(dim % 4 for dim in dims or ()) != [2, 3]:
         return NotImplemented
     return x.mean([2, 3], keepdim=True).view(x.shape[:2])
@@ -104,18 +104,21 @@ def _adaptive_avg_pool(x: Tensor, size: Sequence[int]) -> Any:
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
-    """After a convolution the delegate holds a 4-d tensor as channels last, and would normalize the channels."""
+    """Flattens a 4-d input. The delegate may hold it as channels last, and would then normalize the channels."""
     if x.ndim != 4 or dim % 4 != 3:
         return NotImplemented
     return x.reshape(-1, x.shape[-1]).softmax(-1).view(x.shape)
 
 
-def _batched(pool: Any, x: Tensor, *window: Any) -> Any:
+def _batched(pool: Callable[..., Tensor], x: Tensor, *window: Any) -> Any:
     return NotImplemented if x.ndim == 4 else pool(x[None], *window)[0]
 
 
-def _pool3d(pool: Any, blanks: Sequence[int], x: Tensor, *arguments: Any) -> Any:
-    """Pools each plane, and then across the planes. `blanks` are the sizes that leave an axis; -1 is its own."""
+def _pool3d(pool: Callable[..., Tensor], blanks: Sequence[int], x: Tensor, *arguments: Any) -> Any:
+    """Pools each plane, and then across the planes.
+
+    `blanks` has, for each list of sizes in `arguments`, the size that leaves an axis unchanged, or -1 for its length.
+    """
     if len(arguments) == 6 and arguments[5] is not None and pool is aten.avg_pool2d:  # a divisor does not separate
         return NotImplemented
     sizes = [each_axis(3, each or arguments[0]) for each in arguments[: len(blanks)]]
@@ -127,7 +130,7 @@ def _pool3d(pool: Any, blanks: Sequence[int], x: Tensor, *arguments: Any) -> Any
 
 
 def _follows_sizes(x: Tensor, align_corners: bool, factors: Sequence[float | None]) -> bool:
-    """The delegate resamples by the ratio of the sizes. Torch uses a factor as it is given."""
+    """Whether each scale factor is the ratio of the sizes. The delegate uses that ratio, and torch the factor."""
     pairs = zip(x.shape[2:], factors, strict=False)
     return align_corners or all(not factor or length * factor % 1 == 0 for length, factor in pairs)
 
@@ -159,7 +162,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 
 
 def for_delegate() -> Any:
-    """A table of decompositions."""
+    """Torch's default decompositions, changed to leave the operators that the delegate takes."""
     table = torch.export.default_decompositions()
     for operator in KEPT:
         table.pop(operator, None)
@@ -167,7 +170,7 @@ def for_delegate() -> Any:
     return table
 
 
-def _nearest(is_exact: bool, result: Tensor, x: Tensor, size: Any, *factors: Any) -> Tensor:
+def _nearest(is_exact: bool, result: Tensor, x: Tensor, size: Sequence[int] | None, *factors: Any) -> Tensor:
     for axis, factor in zip(range(2, x.ndim), [*leaves(factors), None, None, None], strict=False):
         before, after = x.shape[axis], result.shape[axis]
         uses_factor = is_exact or after not in (before, 2 * before)  # as in torch's kernels
@@ -176,7 +179,9 @@ def _nearest(is_exact: bool, result: Tensor, x: Tensor, size: Any, *factors: Any
     return x
 
 
-def _bilinear_by_sizes(result: Tensor, x: Tensor, size: Any, align_corners: bool, *factors: Any) -> Tensor:
+def _bilinear_by_sizes(
+    result: Tensor, x: Tensor, size: Sequence[int] | None, align_corners: bool, *factors: Any
+) -> Tensor:
     if not _follows_sizes(x, align_corners, list(leaves(factors))):
         return result
     return aten.upsample_bilinear2d.vec(x, result.shape[2:], align_corners, None)
@@ -189,11 +194,13 @@ WHILE_TRACING = {
 }
 
 
-def _quantize(x: Tensor, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
+def _quantize(
+    x: Tensor, scale: Tensor | float, zero_point: Tensor | int, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
     return ((x / scale).round() + zero_point).clamp(low, high).to(dtype)
 
 
-def _dequantize(x: Tensor, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Tensor:
+def _dequantize(x: Tensor, scale: Tensor | float, zero_point: Tensor | int, *_: Any, **__: Any) -> Tensor:
     return (x.float() - zero_point) * scale
 
 

@@ -35,7 +35,7 @@ def runtime() -> Any:
             from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
             from executorch.runtime import Runtime
 
-            # ExecuTorch uses every core by default. A later reset would take a loaded program's threads away.
+            # ExecuTorch uses every core by default. Resetting its pool later would break programs already loaded.
             if is_first_use:
                 _unsafe_reset_threadpool(torch.get_num_threads())
             return Runtime.get()

@@ -1,7 +1,7 @@
 """Decomposes the operators that ExecuTorch's kernels get wrong on integers or on float64.
 
 Its `sum` adds in float32. Its `pow`, `fmod` and truncating `div` pass integers through float64. Its `remainder` gives
-an integer the sign of the dividend, and rounds a float64 to float32. So does its compiler to a number in arithmetic.
+an integer the sign of the dividend, and rounds a float64 to float32. Its compiler rounds a scalar operand to float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def refuse_rounding_kernels(graph: torch.fx.Graph) -> None:
             )
 
 
-def _is_integer(a: Any, b: Any) -> bool:
+def _is_integer(a: Tensor | float, b: Tensor | float) -> bool:
     dtype = torch.result_type(a, b)
     return not (dtype.is_floating_point or dtype.is_complex)
 
@@ -65,18 +65,18 @@ def _remainder(a: Any, b: Any) -> Any:
     return torch.where(rest.sign() * b < 0, rest + b, rest)
 
 
-def _divide(a: Tensor, b: Any, *, rounding_mode: str | None) -> Any:
+def _divide(a: Tensor, b: Tensor | float, *, rounding_mode: str | None) -> Any:
     if rounding_mode != "trunc" or not _is_integer(a, b):
         return _with_float64_number(torch.div, a, b, rounding_mode=rounding_mode)
     floor = torch.div(a, b, rounding_mode="floor")
     return torch.where((floor < 0) & (floor * b != a), floor + 1, floor)
 
 
-def _fmod(a: Tensor, b: Any) -> Any:
+def _fmod(a: Tensor, b: Tensor | float) -> Any:
     return a - _divide(a, b, rounding_mode="trunc") * b if _is_integer(a, b) else NotImplemented
 
 
-def _power(x: Tensor, exponent: Any) -> Any:
+def _power(x: Tensor, exponent: float) -> Any:
     if x.dtype != torch.int64 or type(exponent) is not int:
         return NotImplemented
     if exponent < 2:

@@ -50,7 +50,7 @@ class _JustWritten(PteFile):
 
 
 class _NoKernel(Unsupported):
-    """Less delegation does not help."""
+    """ExecuTorch lacks a kernel, so trying again with less delegation cannot help."""
 
 
 def write(request: Request) -> Written:

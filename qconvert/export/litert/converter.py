@@ -30,7 +30,7 @@ TRY_ANOTHER_FORMAT = "Export it as .onnx or .pt2, or one of its parts with --mod
 
 
 class Converter:
-    """A node's value is a tensor of torch if it is constant, and otherwise a `LiteValue`."""
+    """Converts one fx graph. A node's value is a torch tensor if it is constant, and otherwise a `LiteValue`."""
 
     def __init__(self, graph: LiteGraph, names: dict[int, str]) -> None:
         self.graph, self.names = graph, names  # the name of each constant, by its storage
@@ -91,7 +91,7 @@ class Converter:
         return RULES[name](self.graph, result, *self._as_values(args), **self._as_values(kwargs))
 
     def _is_constant(self, node: Node) -> bool:
-        """A weight that is widened to floats does not count, or the file would hold the floats."""
+        """Whether to compute the node now. Widening a weight does not count, or the file would hold the floats."""
         given = list(leaves([self._values[each] for each in node.all_input_nodes]))
         if any(isinstance(each, LiteValue | GraphModule) for each in given):
             return False
@@ -114,7 +114,7 @@ class Converter:
         return constant(given, element_of(given.dtype), name)
 
     def _in_int8(self, node: Node, result: Result) -> LiteValue | None:
-        """The quantize node's result, if this node stands between dequantizing and quantizing and LiteRT can do it."""
+        """Runs a node between a dequantize and a quantize in int8, and returns the quantized result. Or else None."""
         rule = int8.RULES.get(name_of(node.target))
         users = [each for each in node.users if not is_metadata_assertion(each.target)]
         if not (rule and len(users) == 1 and users[0].target is QUANTIZE):
@@ -170,7 +170,9 @@ class Converter:
             return (x.float() - zero_point) * scale
         return dequantized(self.graph, self._integers(x, scale, zero_point))
 
-    def _weight(self, node: Node, values: torch.Tensor, scale: Any, zero_point: Any) -> Weight:
+    def _weight(
+        self, node: Node, values: torch.Tensor, scale: torch.Tensor | None, zero_point: torch.Tensor | None
+    ) -> Weight:
         name, zero_point = self.names.get(storage_of(values), ""), torch.zeros(1) if zero_point is None else zero_point
         qparams = () if scale is None else (scale.numpy(), zero_point.long().numpy())
         return Weight(constant(values, Element(values.dtype), name), *qparams)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+Affine = Tensor | None
 KEY_PADDING = 1  # the type of an attention mask of (batch, keys)
 # Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7.
 ERF_FACTOR, ERF_POLYNOMIAL = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -21,7 +22,7 @@ def _normalized(x: Tensor, axes: list[int], eps: float) -> tuple[Tensor, Tensor,
     return centered * factor, mean, factor
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
+def _affine(x: Tensor, weight: Affine, bias: Affine, shape: list[int]) -> Tensor:
     x = x if weight is None else x * weight.view(shape)
     return x if bias is None else x + bias.view(shape)
 
@@ -30,39 +31,45 @@ def _along_channels(x: Tensor) -> list[int]:
     return [-1, *[1] * (x.ndim - 2)]
 
 
-def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(x: Tensor, shape: list[int], weight: Affine, bias: Affine, eps: float) -> Any:
     normalized, *statistics = _normalized(x, list(range(-len(shape), 0)), eps)
     return _affine(normalized, weight, bias, shape), *statistics
 
 
 def _group_norm(
-    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+    x: Tensor, weight: Affine, bias: Affine, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Any:
     normalized, *statistics = _normalized(x.reshape(batch, groups, -1, area), [2, 3], eps)
     result = _affine(normalized.reshape(x.shape), weight, bias, _along_channels(x))
     return result, *(each.reshape(batch, groups) for each in statistics)
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, eps: float) -> Any:
+def _batch_norm(
+    x: Tensor, weight: Affine, bias: Affine, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> Any:
     factor = _affine((variance + eps).rsqrt(), weight, None, [-1])
     shift = _affine(-mean * factor, None, bias, [-1])
     return _affine(x, factor, shift, _along_channels(x)), x.new_zeros(0), x.new_zeros(0)
 
 
 def _batch_norm_without_statistics(
-    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+    x: Tensor, weight: Affine, bias: Affine, training: bool, momentum: float, eps: float
 ) -> Any:
     normalized, *statistics = _normalized(x, [0, *range(2, x.ndim)], eps)
     return _affine(normalized, weight, bias, _along_channels(x)), *(each.flatten() for each in statistics)
 
 
-def _variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+def _variance(
+    x: Tensor, dim: list[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     axes = dim or list(range(x.ndim))
     centered, count = x - x.mean(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes)
     return (centered * centered).sum(axes, keepdim) / max(count - (1 if correction is None else correction), 0)
 
 
-def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _norm(
+    x: Tensor, ord: float = 2, dim: list[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
     axes = dim or list(range(x.ndim))
     if math.isinf(ord):
         return (torch.amax if ord > 0 else torch.amin)(x.abs(), axes, keepdim)
@@ -81,7 +88,7 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
 
 
 def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool = False) -> Any:
-    """Only `x[mask] = number`."""
+    """Decomposes only the case `x[mask] = number`."""
     mask = indices[0]
     if len(indices) != 1 or mask.dtype != torch.bool or values.numel() != 1 or accumulate:
         return NotImplemented
@@ -151,12 +158,12 @@ DECOMPOSITIONS: dict[str, Any] = {
 
 
 def name_of(target: Any) -> str:
-    """Such as `add`, for any of its overloads."""
+    """The operator's name without its overload, such as `add`."""
     return getattr(target, "overloadpacket", target).__name__
 
 
 def table(kept: Container[str]) -> dict[Any, Any]:
-    """The operators that are named in `kept` stay whole."""
+    """The table of decompositions. The operators that are named in `kept` are not decomposed."""
     core = torch.export.default_decompositions().materialize()
     ours = {attrgetter(name)(torch.ops.aten): each for name, each in DECOMPOSITIONS.items()}
     return {operator: each for operator, each in core.items() if name_of(operator) not in kept} | ours

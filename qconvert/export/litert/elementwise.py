@@ -10,12 +10,13 @@ import torch
 from qconvert.export.litert.graph import BOOL, BYTES, FLOAT, INT32, Element, LiteGraph, LiteValue, arranged, constant
 from qconvert.export.litert.rules import NoOperator, Result, element_of
 
+Operand = LiteValue | float
 ACTIVATIONS = {(0.0, math.inf): "RELU", (0.0, 6.0): "RELU6", (-1.0, 1.0): "RELU_N1_TO_1"}
 JUST_BELOW_ONE = 1 - 2**-21  # keeps a float32 quotient below the true one, whose product cannot overflow
 
 
 def broadcast(graph: LiteGraph, code: str, operands: Sequence[Any], element: Element | None = None) -> LiteValue:
-    """Works in the order of axes of the largest operand. A number takes the type of the first."""
+    """Adds an element-wise operator, in the largest operand's order of axes. A number gets the first one's type."""
     values = [each if isinstance(each, LiteValue) else constant(each, operands[0].element) for each in operands]
     shape = tuple(torch.broadcast_shapes(*(each.shape for each in values)))
     values = [graph.reshape(each, (1,) * (len(shape) - each.rank) + each.shape) for each in values]
@@ -44,8 +45,8 @@ def quantized(graph: LiteGraph, x: LiteValue, target: Element) -> LiteValue:
     return graph.like(x, "QUANTIZE", element=target)
 
 
-def cast(graph: LiteGraph, x: Any, target: Element) -> LiteValue:
-    """As torch converts a type. The integers of an 8-bit tensor stay the same, whatever their scale."""
+def cast(graph: LiteGraph, x: Operand, target: Element) -> LiteValue:
+    """Converts to another type, as torch does. The integers of an 8-bit tensor stay the same, whatever their scale."""
     if not isinstance(x, LiteValue):
         return constant(torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None), target)
     if x.element == target:
@@ -68,8 +69,8 @@ def cast(graph: LiteGraph, x: Any, target: Element) -> LiteValue:
     return quantized(graph, broadcast(graph, "MUL", [steps, target.scale]), target)
 
 
-def alike(graph: LiteGraph, operands: Sequence[Any], dtype: torch.dtype) -> list[LiteValue]:
-    """The operands in one type. 8-bit ones take the scale of the first that is computed."""
+def alike(graph: LiteGraph, operands: Sequence[Operand], dtype: torch.dtype) -> list[LiteValue]:
+    """Casts the operands to one type. 8-bit ones get the scale of the first operand that is not constant."""
     computed = [x.element for x in operands if isinstance(x, LiteValue) and x.tensor.data is None]
     element = next((each for each in computed if each.dtype == dtype), element_of(dtype))
     return [cast(graph, each, element) for each in operands]
@@ -104,7 +105,7 @@ def _clamp_integers(graph: LiteGraph, x: LiteValue, low: Any, high: Any) -> Lite
     return quantized(graph, clamp(graph, dequantized(graph, x), *reals), x.element)
 
 
-def _arithmetic(code: str, graph: LiteGraph, result: Result, *operands: Any, alpha: float = 1) -> LiteValue:
+def _arithmetic(code: str, graph: LiteGraph, result: Result, *operands: Operand, alpha: float = 1) -> LiteValue:
     element = for_arithmetic(result.dtype)
     values = [cast(graph, each, element) for each in operands]
     if alpha != 1:
@@ -148,13 +149,13 @@ def _abs(graph: LiteGraph, result: Result, x: LiteValue) -> LiteValue:
 
 
 def arctangent(graph: LiteGraph, y: LiteValue, x: LiteValue) -> LiteValue:
-    """ATAN2 does not broadcast."""
+    """Expands both operands first, since ATAN2 does not broadcast."""
     shape = torch.broadcast_shapes(y.shape, x.shape)
     y, x = (graph.expand(cast(graph, each, FLOAT), shape) for each in (y, x))
     return graph.like(y, "ATAN2", [graph.stored(x, y.order)])
 
 
-def _power(graph: LiteGraph, result: Result, x: Any, exponent: Any) -> LiteValue:
+def _power(graph: LiteGraph, result: Result, x: Operand, exponent: Operand) -> LiteValue:
     if isinstance(exponent, int | float) and exponent == 2:
         return _arithmetic("MUL", graph, result, x, x)
     return _arithmetic("POW", graph, result, x, exponent)
@@ -166,13 +167,13 @@ def _compare(code: str, graph: LiteGraph, result: Result, *operands: Any) -> Lit
     return broadcast(graph, code, [cast(graph, each, element) for each in operands], BOOL)
 
 
-def _logical(code: str, graph: LiteGraph, result: Result, *operands: Any) -> LiteValue:
+def _logical(code: str, graph: LiteGraph, result: Result, *operands: Operand) -> LiteValue:
     if result.dtype != torch.bool:
         raise NoOperator("on integers")
     return broadcast(graph, code, [cast(graph, each, BOOL) for each in operands])
 
 
-def _where(graph: LiteGraph, result: Result, condition: LiteValue, *choices: Any) -> LiteValue:
+def _where(graph: LiteGraph, result: Result, condition: LiteValue, *choices: Operand) -> LiteValue:
     a, b = alike(graph, choices, result.dtype)
     return broadcast(graph, "SELECT_V2", [cast(graph, condition, BOOL), a, b], a.element)
 

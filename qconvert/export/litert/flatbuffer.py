@@ -63,7 +63,7 @@ class _Writer:
         self._buffers: dict[bytes, int] = {}
 
     def buffer(self, data: bytes) -> int:
-        """Equal constants share one."""
+        """Returns the index of a buffer with this data. Equal constants share one buffer."""
         index = self._buffers.setdefault(hashlib.sha256(data).digest(), len(self.buffers))
         if index == len(self.buffers):
             self.buffers.append(schema.BufferT(data=np.frombuffer(data, np.uint8)))

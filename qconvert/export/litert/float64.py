@@ -16,7 +16,7 @@ COPYING = {*movement.RULES, *NEAREST, "_to_copy"}
 
 
 def check_operator(node: Node, values: Mapping[Node, Any]) -> None:
-    """`values` holds each earlier node's result, which is a tensor of torch if it is constant."""
+    """Raises if float32 would change the node's result. `values` holds earlier results, with constants as tensors."""
     dtype = _dtype(node)
     if dtype == torch.float32 or (dtype == torch.float64 and name_of(node.target) in COPYING):
         return  # torch too rounds the operands to float32, now or when the copy is converted

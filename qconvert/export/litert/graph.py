@@ -33,14 +33,14 @@ class Tensor:
 
     shape: Shape
     element: Element
-    data: torch.Tensor | None = None  # a constant's
+    data: torch.Tensor | None = None  # set if it is a constant
     name: str = ""
     is_plain: bool = False  # for an input or an output: its bytes are not quantized, and have torch's own type
 
 
 @dataclass(frozen=True)
 class LiteValue:
-    """A tensor of torch. `tensor` has any shape, and holds the elements of `value.permute(order)` in turn."""
+    """A torch tensor of this `shape`. `tensor` holds its elements as if it were permuted by `order`, in any shape."""
 
     tensor: Tensor
     shape: Shape
@@ -89,23 +89,25 @@ class LiteGraph:
     outputs: list[Tensor] = field(default_factory=list)
     operators: list[BuiltinOperator] = field(default_factory=list)
     layer_outputs: dict[str, LiteValue] = field(default_factory=dict)
-    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # with the layers of each
+    notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the layers, by their note
     _copies: dict[Any, Tensor] = field(default_factory=dict)
 
     def add(self, code: str, inputs: Sequence[Any], shape: Sequence[int], element: Element, **options: Any) -> Tensor:
-        """An input is a tensor, None if it is left out, or the numbers of an int32 constant."""
+        """Adds an operator. Each input is a tensor, None if it is left out, or the numbers of an int32 constant."""
         tensors = [each if isinstance(each, Tensor | None) else constant(each, INT32).tensor for each in inputs]
         self.operators.append(BuiltinOperator(code, tensors, [output := Tensor(tuple(shape), element)], options))
         return output
 
-    def like(self, x: LiteValue, code: str, others: Sequence[Any] = (), shape: Any = None, **options: Any) -> LiteValue:
+    def like(
+        self, x: LiteValue, code: str, others: Sequence[Any] = (), shape: Sequence[int] | None = None, **options: Any
+    ) -> LiteValue:
         """Applies an operator to `x` in the order of axes that it has. The result has that order too."""
         element = options.pop("element", x.element)
         shape = arranged(x.shape if shape is None else shape, x.order)
         return LiteValue.of(self.add(code, [self.stored(x, x.order), *others], shape, element, **options), x.order)
 
     def stored(self, x: LiteValue, order: Sequence[int] | None = None) -> Tensor:
-        """The tensor `x.permute(order)`."""
+        """Returns a tensor of the file that holds `x.permute(order)`. Adds a transpose or reshape if one is needed."""
         order = tuple(range(x.rank) if order is None else order)
         shape = arranged(x.shape, order)
         if x.constant is not None:
@@ -158,7 +160,7 @@ def last(x: LiteValue, axis: int) -> Shape:
 
 
 def _order_after_reshape(x: LiteValue, shape: Shape) -> Shape | None:
-    """None if the reshape merges axes that are not stored next to each other, so that elements have to move."""
+    """The order of the reshaped value. None if elements must move, since it merges axes that are stored apart."""
     stored = [axis for axis in x.order if x.shape[axis] != 1]
     old, new = sorted(stored), [axis for axis, size in enumerate(shape) if size != 1]
     groups = {}  # the new axes that replace each run of old ones, by the run's place in memory

@@ -16,6 +16,7 @@ from qconvert.export.litert.movement import concatenate, non_empty
 from qconvert.export.litert.reductions import reduce
 from qconvert.export.litert.rules import NoInt8, Result, Weight
 
+Rule = Callable[..., LiteValue]
 NO_OPERATOR = "LiteRT has no int8 operator like torch's"
 
 
@@ -24,7 +25,7 @@ def _check_ratio(ratio: float, lowest: float, highest: float) -> None:
         raise NoInt8("the scales are too far apart")
 
 
-def _add(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: Any) -> LiteValue:
+def _add(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: LiteValue | float) -> LiteValue:
     if not isinstance(b, LiteValue):
         raise NoInt8(NO_OPERATOR)
     for each in a, b:
@@ -32,7 +33,7 @@ def _add(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: Any
     return broadcast(graph, "ADD", [a, b], target)
 
 
-def _mul(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: Any) -> LiteValue:
+def _mul(graph: LiteGraph, target: Element, result: Result, a: LiteValue, b: LiteValue | float) -> LiteValue:
     if not isinstance(b, LiteValue):
         raise NoInt8(NO_OPERATOR)
     _check_ratio(a.element.scale * b.element.scale / target.scale, 2**-16, 2**8)
@@ -50,7 +51,7 @@ def _mean(graph: LiteGraph, result: Result, x: LiteValue, *axes: Any) -> LiteVal
 
 
 def _keeping_qparams(
-    rule: Any, graph: LiteGraph, target: Element, result: Result, x: LiteValue, *args: Any
+    rule: Rule, graph: LiteGraph, target: Element, result: Result, x: LiteValue, *args: Any
 ) -> LiteValue:
     if x.element != target:
         raise NoInt8(NO_OPERATOR)
@@ -68,14 +69,14 @@ def _with_fixed_range(
 
 
 def _layer(
-    layer: Any, graph: LiteGraph, target: Element, result: Result, x: LiteValue, weight: Any, *args: Any
+    layer: Rule, graph: LiteGraph, target: Element, result: Result, x: LiteValue, weight: Weight | LiteValue, *args: Any
 ) -> LiteValue:
     if not isinstance(weight, Weight) or weight.scale is None:
         raise NoInt8("the weight is not a constant in int8")
     return layer(graph, target, x, weight, *args)
 
 
-RULES: dict[str, Callable[..., LiteValue]] = {
+RULES: dict[str, Rule] = {
     **{name: partial(_keeping_qparams, rule) for name, rule in (pooling.KEEPING_QPARAMS | {"mean": _mean}).items()},
     "add": _add,
     "cat": _cat,

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from qconvert.export.litert.graph import BOOL, INT32, BuiltinOperator, LiteGraph, LiteValue, Tensor, constant
 from qconvert.export.litert.movement import gather
 
-Step = Callable[
-    [LiteGraph, list[LiteValue]], list[LiteValue]
-]  # from the state and each sequence's item, to the state and an output
+# Takes the state and each sequence's item. Returns the new state and an output.
+TimeStep = Callable[[LiteGraph, list[LiteValue]], list[LiteValue]]
 
 
-def scan(graph: LiteGraph, step: Step, state: list[LiteValue], sequences: list[LiteValue]) -> list[LiteValue]:
+def scan(graph: LiteGraph, step: TimeStep, state: list[LiteValue], sequences: list[LiteValue]) -> list[LiteValue]:
     """The loop carries the step's number, the state, the outputs so far and the sequences.
 
     A step's output has the shape of the first part of the state, as in every recurrent layer.

@@ -22,7 +22,7 @@ def narrow(graph: LiteGraph, x: LiteValue, axis: int, start: int, count: int, st
     return graph.like(x, "STRIDED_SLICE", [starts, ends, [step if each == axis else 1 for each in x.order]], shape)
 
 
-def pad(graph: LiteGraph, x: LiteValue, margins: Sequence[tuple[int, int]], fill: Any = None) -> LiteValue:
+def pad(graph: LiteGraph, x: LiteValue, margins: Sequence[tuple[int, int]], fill: float | None = None) -> LiteValue:
     """`margins` are for the last axes, and crop where they are negative. `fill` defaults to the zero point."""
     margins = [(0, 0)] * (x.rank - len(margins)) + list(margins)
     added = [(max(before, 0), max(after, 0)) for before, after in margins]
@@ -39,7 +39,7 @@ def pad(graph: LiteGraph, x: LiteValue, margins: Sequence[tuple[int, int]], fill
 
 
 def concatenate(graph: LiteGraph, parts: Sequence[LiteValue], axis: int) -> LiteValue:
-    """The parts have one element type."""
+    """The parts must all have the same element type."""
     if len(parts) == 1:
         return parts[0]
     first = next((each for each in parts if each.tensor.data is None), parts[0])
@@ -92,7 +92,7 @@ def _cat(graph: LiteGraph, result: Result, tensors: list[LiteValue], dim: int = 
     return concatenate(graph, alike(graph, non_empty(tensors), result.dtype), dim % len(result.shape))
 
 
-def _constant_pad(graph: LiteGraph, result: Result, x: LiteValue, sizes: list[int], value: Any = 0) -> LiteValue:
+def _constant_pad(graph: LiteGraph, result: Result, x: LiteValue, sizes: list[int], value: float = 0) -> LiteValue:
     return pad(graph, x, list(zip(sizes[::2], sizes[1::2], strict=True))[::-1], value)
 
 
@@ -107,8 +107,8 @@ def _slice_scatter(
     x: LiteValue,
     source: LiteValue,
     dim: int = 0,
-    start: Any = None,
-    end: Any = None,
+    start: int | None = None,
+    end: int | None = None,
     step: int = 1,
 ) -> LiteValue:
     (x, source), axis, size = alike(graph, [x, source], result.dtype), dim % x.rank, x.shape[dim]
@@ -127,7 +127,9 @@ def _select_scatter(
     return _slice_scatter(graph, result, x, source, dim, index, index + 1)
 
 
-def _copy(graph: LiteGraph, result: Result, target: LiteValue, source: Any, non_blocking: bool = False) -> LiteValue:
+def _copy(
+    graph: LiteGraph, result: Result, target: LiteValue, source: LiteValue | float, non_blocking: bool = False
+) -> LiteValue:
     return graph.expand(alike(graph, [source], result.dtype)[0], result.shape)
 
 
@@ -172,14 +174,10 @@ def _gather_elements(
     return _index(graph, result, x, list(indices))
 
 
-def _rearranged(function: Callable[..., torch.Tensor]) -> Callable[..., LiteValue]:
-    """Finds where each element comes from by applying torch's operator to the elements' numbers."""
-
-    def rule(graph: LiteGraph, result: Result, x: LiteValue, *args: Any) -> LiteValue:
-        sources = function(torch.arange(math.prod(x.shape)).view(x.shape), *args)
-        return gather(graph, graph.reshape(x, [-1]), 0, constant(sources, INT32))
-
-    return rule
+def _diagonal(graph: LiteGraph, result: Result, x: LiteValue, *args: int) -> LiteValue:
+    """Finds where each element comes from by applying torch's operator to the elements' indices."""
+    sources = torch.diagonal(torch.arange(math.prod(x.shape)).view(x.shape), *args)
+    return gather(graph, graph.reshape(x, [-1]), 0, constant(sources, INT32))
 
 
 def _unfold(graph: LiteGraph, result: Result, x: LiteValue, dim: int, size: int, step: int) -> LiteValue:
@@ -200,7 +198,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": _cat,
     "constant_pad_nd": _constant_pad,
     "copy": _copy,
-    "diagonal": _rearranged(torch.diagonal),
+    "diagonal": _diagonal,
     "embedding": lambda graph, _, table, indices, *options: gather(graph, table, 0, indices),
     "expand": lambda graph, result, x, *_, **options: graph.expand(x, result.shape),
     "flip": lambda graph, _, x, dims: flip(graph, x, dims),

@@ -1,4 +1,4 @@
-"""What is done to a finished graph before it is written."""
+"""The passes that run on a finished LiteRT graph, before it is written."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def eliminate_dead_code(graph: LiteGraph) -> None:
 
 
 def fuse_activations(graph: LiteGraph) -> None:
-    """A layer's output that is named for the self-check has to stay as it is."""
+    """Fuses each activation into the operator before it, unless the self-check needs that operator's own output."""
     uses = Counter([*(tensor for operator in graph.operators for tensor in operator.inputs), *graph.outputs])
     uses.update(value.tensor for value in graph.layer_outputs.values())
     producers = {operator.outputs[0]: operator for operator in graph.operators if operator.code in WITH_ACTIVATION}
@@ -55,7 +55,7 @@ def fuse_activations(graph: LiteGraph) -> None:
 
 
 def remove_quantization(graph: LiteGraph) -> None:
-    """The model's own 8-bit tensors, such as an image, are quantized ones with a scale of 1. They become floats."""
+    """For `--weights float`, turns the remaining 8-bit tensors, such as an image, into floats. Their scale is 1."""
     for operator in graph.operators:
         for tensor in (*operator.inputs, *operator.outputs):
             if tensor and tensor.element.dtype in BYTES and not tensor.is_plain:

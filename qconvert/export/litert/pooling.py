@@ -43,7 +43,7 @@ def _pool(
 
 
 def _with_edges(graph: LiteGraph, x: LiteValue, sizes: list[tuple[int, int]]) -> LiteValue:
-    """Repeating an edge changes no window's maximum. XNNPACK takes that, but not padding with the lowest value."""
+    """Pads by repeating the edges, which changes no window's maximum. XNNPACK cannot pad with the lowest value."""
     for axis, (before, after) in enumerate(sizes, 2):
         first, final = (narrow(graph, x, axis, index, 1) for index in (0, x.shape[axis] - 1))
         x = concatenate(graph, [*[first] * before, x, *[final] * after], axis)
@@ -153,7 +153,14 @@ def _scales(rank: int, given: Any) -> list[float | None]:
     return [*leaves(given), *[None] * rank][:rank]
 
 
-def _nearest(resample: Any, graph: LiteGraph, result: Result, x: LiteValue, size: Any, *given: Any) -> LiteValue:
+def _nearest(
+    resample: Callable[..., torch.Tensor],
+    graph: LiteGraph,
+    result: Result,
+    x: LiteValue,
+    size: Any,
+    *given: Any,
+) -> LiteValue:
     """Torch has several rules for where an element comes from, so its operator is applied to the coordinates."""
     scales, sources = _scales(x.rank - 2, given), {}
     grids = torch.meshgrid(*(torch.arange(float(length)) for length in x.shape[2:]), indexing="ij")

@@ -1,7 +1,7 @@
 """Operators that work along axes: sums, extremes, softmax and the Fourier transform."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,7 +32,9 @@ class Complex(NamedTuple):
     imaginary: LiteValue
 
 
-def reduce(graph: LiteGraph, code: str, x: LiteValue, dims: Any = None, keepdim: bool = False) -> LiteValue:
+def reduce(
+    graph: LiteGraph, code: str, x: LiteValue, dims: int | Sequence[int] | None = None, keepdim: bool = False
+) -> LiteValue:
     if not x.rank:
         return x
     axes = [axis % x.rank for axis in ([dims] if isinstance(dims, int) else dims or range(x.rank))]
@@ -41,7 +43,9 @@ def reduce(graph: LiteGraph, code: str, x: LiteValue, dims: Any = None, keepdim:
     return kept if keepdim else graph.reshape(kept, [size for axis, size in enumerate(shape) if axis not in axes])
 
 
-def _total(code: str, graph: LiteGraph, result: Result, x: LiteValue, *axes: Any, dtype: Any = None) -> LiteValue:
+def _total(
+    code: str, graph: LiteGraph, result: Result, x: LiteValue, *axes: Any, dtype: torch.dtype | None = None
+) -> LiteValue:
     total = reduce(graph, code, cast(graph, x, for_arithmetic(result.dtype)), *axes)
     return cast(graph, total, element_of(result.dtype))
 
@@ -83,12 +87,12 @@ def _topk(graph: LiteGraph, result: Result, x: LiteValue, k: int, dim: int = -1,
 
 
 def _sort(
-    graph: LiteGraph, result: Result, x: LiteValue, dim: int = -1, descending: bool = False, stable: Any = None
+    graph: LiteGraph, result: Result, x: LiteValue, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Any:
     return _topk(graph, result, x, x.shape[dim], dim, descending)
 
 
-def _cumsum(graph: LiteGraph, result: Result, x: LiteValue, dim: int, dtype: Any = None) -> LiteValue:
+def _cumsum(graph: LiteGraph, result: Result, x: LiteValue, dim: int, dtype: torch.dtype | None = None) -> LiteValue:
     sums = graph.like(cast(graph, x, for_arithmetic(result.dtype)), "CUMSUM", [x.order.index(dim % x.rank)])
     return cast(graph, sums, element_of(result.dtype))
 

@@ -13,7 +13,7 @@ from qconvert.model.arrays import Array
 
 
 class Result(NamedTuple):
-    """Of the operator's first output."""
+    """The shape and dtype of the operator's first output."""
 
     shape: Shape
     dtype: torch.dtype

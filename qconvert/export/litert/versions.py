@@ -11,7 +11,7 @@ import torch
 
 from qconvert.export.litert.graph import BYTES, BuiltinOperator
 
-Condition = Callable[[Any], bool]  # on an operator
+Condition = Callable[[Any], bool]  # takes a `BuiltinOperator`
 
 
 def _takes(dtype: torch.dtype) -> Condition:

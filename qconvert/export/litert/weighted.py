@@ -16,13 +16,12 @@ from qconvert.export.passes.pooling import each_axis
 
 NHWC = (0, 2, 3, 1)
 LARGEST_BIAS = 1.5 * 2**30  # in steps of the int32 accumulator
-LARGEST_MULTIPLIER = 255  # XNNPACK refuses a whole model for a step of the accumulator of 256 steps of the output
+LARGEST_MULTIPLIER = 255  # XNNPACK refuses a model if an accumulator's scale is 256 times its output's or more
 Sizes = Sequence[int]
+Bias = LiteValue | None
 
 
-def linear(
-    graph: LiteGraph, target: Element, x: LiteValue, weight: Weight | LiteValue, bias: LiteValue | None = None
-) -> LiteValue:
+def linear(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight | LiteValue, bias: Bias = None) -> LiteValue:
     weight = _as_weight(weight)
     if weight.values.rank == 1:
         column = linear(graph, target, x, graph.reshape(weight.values, [1, -1]), bias)
@@ -40,7 +39,7 @@ def along_axis(graph: LiteGraph, x: LiteValue, axis: int, matrix: torch.Tensor) 
 
 
 def _fully_connected(
-    graph: LiteGraph, target: Element, x: LiteValue, weight: Tensor, bias: Any, **options: Any
+    graph: LiteGraph, target: Element, x: LiteValue, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> LiteValue:
     order, channels = last(x, x.rank - 1), weight.shape[0]
     rows = graph.stored(graph.reshape(x.permute(order), [-1, x.shape[-1]]))
@@ -76,7 +75,7 @@ def _batch_matmul(graph: LiteGraph, result: Result, a: LiteValue, b: LiteValue) 
 def _addmm(
     graph: LiteGraph,
     result: Result,
-    bias: LiteValue | None,
+    bias: Bias,
     a: LiteValue,
     b: LiteValue,
     beta: float = 1,
@@ -94,7 +93,7 @@ def convolution(
     target: Element,
     x: LiteValue,
     weight: Weight | LiteValue,
-    bias: LiteValue | None,
+    bias: Bias,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
@@ -115,7 +114,7 @@ def convolution(
     return (_planar if rank == 2 else _volumetric)(graph, target, x, weight, bias, *window[:3], groups)
 
 
-def _planar(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
+def _planar(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Bias, *window: Any) -> LiteValue:
     (stride, padding, dilation, groups), (channels, inputs, *kernel) = window, weight.values.shape
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
     sizes = [(n + 2 * p - k) // s + 1 for n, p, k, s in zip(x.shape[2:], padding, spans, stride, strict=True)]
@@ -137,7 +136,7 @@ def windowed(
     padding: Sizes,
     padded: Callable[..., LiteValue] = pad,
 ) -> tuple[LiteValue, dict[str, Any]]:
-    """An image as NHWC and the options of an operator that gives `sizes`. It is padded unless SAME does just that."""
+    """Returns `x` as NHWC, and the options for an output of `sizes`. Pads `x`, unless SAME padding does the job."""
     x, needed = graph.in_order(x, NHWC), margins(x.shape[2:], sizes, spans, stride, padding)
     options = {"strideH": stride[0], "strideW": stride[1], "padding": "VALID"}
     is_same = all(
@@ -155,7 +154,7 @@ def margins(lengths: Sizes, sizes: Sizes, spans: Sizes, stride: Sizes, padding: 
     return [(before, max((size - 1) * step + span - length - before, 0)) for length, size, span, step, before in axes]
 
 
-def _volumetric(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
+def _volumetric(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Bias, *window: Any) -> LiteValue:
     """LiteRT's CONV_3D has no int8 and no groups. So each window of planes becomes an image with more channels."""
     (stride, padding, dilation, groups), (batch, _, _, *plane) = window, x.shape
     channels, _, depth, *kernel = weight.values.shape
@@ -168,7 +167,7 @@ def _volumetric(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight,
     return graph.reshape(images, (batch, -1, *images.shape[1:])).permute([0, 2, 1, 3, 4])
 
 
-def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Any, *window: Any) -> LiteValue:
+def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Bias, *window: Any) -> LiteValue:
     (stride, padding, dilation, extra, groups), (inputs, outputs, *kernel) = window, weight.values.shape
     grouped = graph.reshape(weight.values, (groups, inputs // groups, outputs, -1)).permute([0, 2, 1, 3])
     weight = weight._replace(values=graph.reshape(grouped, (groups * outputs, -1, *kernel)))
@@ -179,9 +178,10 @@ def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight,
         ]
         padded = graph.stored(pad(graph, graph.in_order(x, NHWC), rows), NHWC)
         sizes = [(n - 1) * s + k for n, s, k in zip(padded.shape[1:3], stride, kernel, strict=True)]
-        shape, (stored, bias) = (x.shape[0], *sizes, outputs), _parameters(graph, target, x, weight, bias, NHWC)
+        shape, parameters = (x.shape[0], *sizes, outputs), _parameters(graph, target, x, weight, bias, NHWC)
+        operands = [shape, parameters[0], padded, parameters[1]]
         options = {"strideH": stride[0], "strideW": stride[1], "padding": "VALID"}
-        whole = LiteValue.of(graph.add("TRANSPOSE_CONV", [shape, stored, padded, bias], shape, target, **options), NHWC)
+        whole = LiteValue.of(graph.add("TRANSPOSE_CONV", operands, shape, target, **options), NHWC)
         crops = [(-p, e - p - added * s) for p, e, (_, added), s in zip(padding, extra, rows, stride, strict=True)]
         return pad(graph, whole, crops)
     # TRANSPOSE_CONV has no groups and no dilation. Spread the input out, and convolve it with the flipped kernel.
@@ -195,7 +195,7 @@ def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight,
 
 
 def _parameters(
-    graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: LiteValue | None, order: Sizes
+    graph: LiteGraph, target: Element, x: LiteValue, weight: Weight, bias: Bias, order: Sizes
 ) -> list[Tensor]:
     """The weight with its axes in this order, and the bias."""
     stored, channels = graph.stored(weight.values, order), weight.values.shape[0]

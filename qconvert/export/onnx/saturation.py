@@ -29,7 +29,7 @@ def has_int8_weight(node: ir.Node) -> bool:
 
 
 def saturating_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Those with an int8 weight whose products can overflow 16 bits, on any input."""
+    """The nodes with an int8 weight whose pairs of products could overflow 16 bits on some input."""
     return [node for node in graph.all_nodes() if has_int8_weight(node) and _can_saturate(node)]
 
 
@@ -58,9 +58,9 @@ def choose_weights_by_cpu(model: ir.Model) -> None:
 
 
 def keep_float_layers_float(graph: ir.Graph) -> None:
-    """onnxruntime would round the weight of a float layer between two quantized ones to int8, which can saturate too.
+    """Stops onnxruntime from quantizing a float layer between two quantized ones, which could then saturate too.
 
-    It does not look past a Sum, which of one operand is a copy.
+    It does not look past a Sum, so the layer's input goes through a Sum of one operand, which is a copy.
     """
     for node in [node for node in graph.all_nodes() if node.op_type in PRODUCTS]:
         x, weight = node.inputs[:2]
@@ -79,7 +79,7 @@ def _can_saturate(node: ir.Node) -> bool:
 
 
 def _feeds_integer_product(weight: ir.Value) -> bool:
-    """onnxruntime runs a transposed convolution in float, and a depthwise one in wider integers."""
+    """Whether an int8 product takes the weight. Transposed convolutions run in float, and depthwise ones widen it."""
     for user in weight.consumers():
         if user.op_type in TRANSPARENT and _feeds_integer_product(user.outputs[0]):
             return True
@@ -116,7 +116,7 @@ def _probe(graph: ir.Graph) -> ir.Value:
 
 
 def _with_uint8_weight(node: ir.Node, sign_bit: ir.Value) -> list[ir.Value | None]:
-    """The node's inputs. Flipping that bit adds 128 to the weight and to its zero point.
+    """The node's inputs, with its weight and zero point as uint8. Flipping the sign bit adds 128 to both.
 
     That is done before the `If`, since onnxruntime 1.24 to 1.27 cannot load a weight that they folded within one.
     """

@@ -156,7 +156,7 @@ def _checked(x: Any, condition: Any, message: str) -> Any:
 
 
 def _name_layer_outputs(graph: ir.Graph) -> dict[int, str]:
-    """A layer's output that is one of the graph's keeps that name. Returns the layer's name for it, by its place."""
+    """Names each layer's output. Graph outputs keep their own names, so for those it returns the layer's, by index."""
     outputs = {}
     for node in [node for node in graph if LAYER_OUTPUT in node.metadata_props]:
         (source,), (copy,), name = node.inputs, node.outputs, node.metadata_props[LAYER_OUTPUT]

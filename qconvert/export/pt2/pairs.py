@@ -34,7 +34,7 @@ class Int8(NamedTuple):
     node: Node  # a quantize; or, for an operator with several results, that operator on floats
     scale: float
     zero_point: int
-    offset: int  # what the model's own integers have more
+    offset: int  # add this to get the model's own integers: 128 for quint8
 
 
 def add_pairs(program: ExportedProgram) -> None:
@@ -48,8 +48,8 @@ def add_pairs(program: ExportedProgram) -> None:
             spec.arg.name = result.name
 
 
-def name_of(node: Any) -> str:
-    """Such as `conv2d`. It is empty for what is no operator of torch."""
+def name_of(node: object) -> str:
+    """The name of a node's operator, such as `conv2d`. It is empty if the node calls none of torch's operators."""
     return (qualified_name(getattr(node, "target", None)) or "").partition("::")[2]
 
 
@@ -100,7 +100,7 @@ class _Rewriter:
         return self._move(node, x, node.target, *node.args[1:], **node.kwargs) if name in MOVING else None
 
     def _move(self, node: Node, x: Int8, target: Any, *args: Any, **kwargs: Any) -> Int8:
-        """Its shape is taken from `node`, since running some of these operators again would fix a dynamic size."""
+        """Applies an operator in a pair. The shape comes from `node`, since running it again may fix a dynamic size."""
         moved = self.graph.call_function(target, (self._dequantize(x), *args), kwargs)
         moved.meta["val"] = map_leaves(torch.Tensor.float, node.meta["val"])
         return self._quantize(moved, x) if isinstance(moved.meta["val"], torch.Tensor) else x._replace(node=moved)
@@ -159,7 +159,7 @@ class _Rewriter:
 
 
 def _parts(node: Any) -> tuple[Node, float, int, int]:
-    """Of a quantize or dequantize: its input, its scale, its zero point in int8, and the offset that was taken off."""
+    """A quantize or dequantize node's input, scale and int8 zero point, and the offset from int8 to its own type."""
     source, scale, zero_point, lowest = node.args[:4]
     return source, scale, zero_point - lowest - 128, lowest + 128
 

@@ -34,7 +34,7 @@ def write(request: Request) -> Written:
 
 
 def write_pt2e(request: Request) -> Written:
-    """In the quantize/dequantize form that PyTorch's compilers take."""
+    """Writes the quantize/dequantize form that PyTorch's compilers take."""
     program = decomposed(request.trace.program, {})  # makes it functional, and keeps `linear` and its like whole
     _number_constants(program)
     add_pairs(program)
@@ -42,7 +42,7 @@ def write_pt2e(request: Request) -> Written:
 
 
 def decomposed(program: ExportedProgram, table: Any = None) -> ExportedProgram:
-    """Without a `table` of decompositions, into core ATen operators."""
+    """Applies a `table` of decompositions, by default those into core ATen operators."""
     try:
         return program.run_decompositions(table)
     except Exception as error:
@@ -97,7 +97,7 @@ class _LoadedByTorch(ExportedFile):
 
 
 def _number_constants(program: ExportedProgram) -> None:
-    """A search of the nodes' targets for `conv` or `linear` then finds only operators. The buffers keep their names."""
+    """Numbers the buffers' nodes, so that a search of targets for `conv` or `linear` finds only operators."""
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     taken = {node.name for node in program.graph.nodes}
     for index, (node, spec) in enumerate(inputs):
@@ -113,9 +113,9 @@ def _rewrite_size_functions(graph: torch.fx.Graph) -> None:
         made.meta["val"] = function(*(each.meta["val"] for each in operands))
         return made
 
-    def rounded(step: Any, is_past: Any, x: torch.fx.Node) -> torch.fx.Node:
+    def rounded(adjust: Callable[..., Any], is_past: Callable[..., Any], x: torch.fx.Node) -> torch.fx.Node:
         whole = call(math.trunc, x)
-        return graph.call_function(step, (whole, call(is_past, call(torch.sym_float, whole), x)))
+        return graph.call_function(adjust, (whole, call(is_past, call(torch.sym_float, whole), x)))
 
     rewrites: dict[Any, Callable[[torch.fx.Node], torch.fx.Node]] = {
         math.floor: partial(rounded, operator.sub, operator.gt),

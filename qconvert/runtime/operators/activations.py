@@ -69,7 +69,7 @@ def _celu(ops: Dispatcher, x: QTensor, scale: float, zero_point: int, alpha: flo
     return _elu(ops, x, scale, zero_point, alpha, 1, 1 / alpha)
 
 
-def _prelu(ops: Dispatcher, x: QTensor, weight: QTensor, scale: Any, zero_point: Any) -> QTensor:
+def _prelu(ops: Dispatcher, x: QTensor, weight: QTensor, scale: float, zero_point: int) -> QTensor:
     """Torch scales positive inputs by 1.0 quantized with the weight's qparams, which may be far from 1. We match it."""
     one = (quantize_scalar(1.0, weight.qparams) - weight.zero_point) * weight.scale
     if abs(one - 1) > PRELU_TOLERANCE:

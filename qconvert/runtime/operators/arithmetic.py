@@ -14,7 +14,7 @@ from qconvert.runtime.operators.movement import assign, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, Operator, define
 from qconvert.tensors import QParams, QTensor
 
-SCALE_TOLERANCE = 1e-4  # torch.cat takes scales that are this close for equal
+SCALE_TOLERANCE = 1e-4  # torch.cat treats scales that are this close as equal
 
 
 @define(returns_kernel=True, float_op=torch.add)
@@ -83,8 +83,8 @@ def _binary(
 
 
 def _cat(
-    relu: bool, ops: Dispatcher, tensors: Any, dim: int, scale: float | None = None, zero_point: Any = None
-) -> Any:
+    relu: bool, ops: Dispatcher, tensors: list[QTensor], dim: int, scale: float | None = None, zero_point: Any = None
+) -> QTensor:
     first = tensors[0].qparams
     return cat(ops, tensors, dim, scale or first.scale, first.zero_point if zero_point is None else zero_point, relu)
 

@@ -13,7 +13,7 @@ from qconvert.model.packing import PACKING
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.registry import ADAPTERS, define
 from qconvert.script.values import map_leaves
-from qconvert.tensors import QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
+from qconvert.tensors import AnyTensor, Dtype, QParams, QTensor, integer_type, is_channels_last, to_numpy, to_runtime
 
 PER_TENSOR_AFFINE, PER_CHANNEL_AFFINE, PER_CHANNEL_AFFINE_FLOAT_QPARAMS = 0, 1, 4  # torch.qscheme in TorchScript
 
@@ -43,7 +43,7 @@ def dequantize(backend: Backend, x: QTensor) -> Tensor:
 
 
 @define()
-def item(backend: Backend, x: Tensor | QTensor) -> Any:
+def item(backend: Backend, x: AnyTensor) -> float:
     return (x.dequantize() if isinstance(x, QTensor) else x).item()
 
 
@@ -72,14 +72,14 @@ def packing(backend: Backend, name: str, args: tuple[Any, ...]) -> Any:
     return map_leaves(lambda leaf: to_runtime(leaf, backend.device), PACKING[name](*copies))
 
 
-def _quantize_per_tensor(ops: Dispatcher, x: Any, scale: Any, zero_point: Any, dtype: Any) -> Any:
+def _quantize_per_tensor(ops: Dispatcher, x: Any, scale: Any, zero_point: Any, dtype: Dtype) -> Any:
     if not isinstance(x, list | tuple):
         return quantize(ops, x, scale, zero_point, integer_type(dtype))
     scales, zero_points = (ops.call("aten::unbind", vector) for vector in (scale, zero_point))
     return [_quantize_per_tensor(ops, *each, dtype) for each in zip(x, scales, zero_points, strict=True)]
 
 
-def _quantize_dynamic(ops: Dispatcher, x: Tensor, dtype: Any, reduce_range: bool) -> QTensor:
+def _quantize_dynamic(ops: Dispatcher, x: Tensor, dtype: Dtype, reduce_range: bool) -> QTensor:
     (scale, zero_point), integers = choose_qparams(ops, x, reduce_range), integer_type(dtype)
     lowest = torch.iinfo(integers).min // (2 if ops.backend.reduces(reduce_range) else 1)
     return quantize(ops, x, scale, zero_point + lowest, integers)

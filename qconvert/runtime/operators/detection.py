@@ -16,7 +16,7 @@ from qconvert.tensors import AnyTensor, QTensor, data_of, type_of
 
 @define("torchvision::nms", "torchvision::qnms")
 def nms(backend: Backend, boxes: AnyTensor, scores: AnyTensor, iou_threshold: float) -> Tensor:
-    """The indices of the boxes that are kept, best first. Of quantized tensors only the integers matter."""
+    """The indices of the boxes that are kept, best first. For quantized tensors, only the integers are used."""
     _check_dtypes(boxes, scores)
     if len(scores.shape) != 1 or boxes.shape != (*scores.shape, 4):
         raise BadInput(f"nms is given boxes of shape {tuple(boxes.shape)} and scores of shape {tuple(scores.shape)}")
@@ -37,7 +37,7 @@ def roi_align(
     _check_dtypes(x, rois)
     if len(x.shape) != 4 or not all(x.shape[2:]) or rois.shape[1:] != (5,):
         raise BadInput(f"roi_align is given an input of shape {tuple(x.shape)} and boxes of shape {tuple(rois.shape)}")
-    if isinstance(rois, QTensor):  # whose scale may not hold an image's index
+    if isinstance(rois, QTensor):  # its scale may be too coarse for an image's index, so that is taken as 0
         if x.shape[0] != 1:
             raise BadInput("a quantized roi_align takes one image, as in torchvision", "Give one image at a time.")
         rois = torch.nn.functional.pad(rois.dequantize()[:, 1:], (1, 0))
@@ -55,10 +55,10 @@ def _check_dtypes(a: AnyTensor, b: AnyTensor) -> None:
 
 
 def _roi_align_on_integers(
-    ops: Dispatcher, x: Tensor, rois: Tensor, scale: Any, zero_point: Any, rois_scale: Any, rois_zero: Any, *rest: Any
+    ops: Dispatcher, x: Tensor, rois: Tensor, scale: float, zero: int, rois_scale: float, rois_zero: int, *rest: Any
 ) -> Tensor:
     """Later releases of torchvision pass the integers and the qparams separately."""
-    operands = make_quantized(ops, x, scale, zero_point), make_quantized(ops, rois, rois_scale, rois_zero)
+    operands = make_quantized(ops, x, scale, zero), make_quantized(ops, rois, rois_scale, rois_zero)
     return int_repr(ops, roi_align(ops, *operands, *rest))
 
 

@@ -77,7 +77,7 @@ def embedding_prepack(backend: Backend, values: Tensor, bits: int) -> Tensor:
 def _bag(
     bits: int | None,
     ops: Dispatcher,
-    table: Any,
+    table: Embedding | Tensor,
     indices: Tensor,
     offsets: Tensor | None = None,
     scale_grad_by_freq: bool = False,

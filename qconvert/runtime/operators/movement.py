@@ -14,7 +14,7 @@ from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define
 from qconvert.script.values import map_leaves
-from qconvert.tensors import INTEGERS_OF, QParams, QTensor, data_of, dtype_name, integer_type
+from qconvert.tensors import INTEGERS_OF, AnyTensor, Dtype, QParams, QTensor, data_of, dtype_name, integer_type
 
 RESHAPING_IN_PLACE = "squeeze_ t_ transpose_ unsqueeze_".split()
 # These return values, which keep the input's qparams, and may also return indices.
@@ -52,7 +52,7 @@ def in_place(adapter: Adapter) -> Adapter:
 def with_out(adapter: Adapter) -> Adapter:
     """Adds support for `out=` to an adapter."""
 
-    def wrapper(ops: Dispatcher, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def wrapper(ops: Dispatcher, *args: Any, out: AnyTensor | None = None, **kwargs: Any) -> Any:
         result = adapter(ops, *args, **kwargs)
         if out is None:
             return result
@@ -87,13 +87,14 @@ def _select(name: str, ops: Dispatcher, x: QTensor, *args: Any, **kwargs: Any) -
     return make_quantized(ops, result[0], x.scale, x.zero_point), result[1]
 
 
-def _compare(name: str, ops: Dispatcher, *operands: Any) -> Tensor:
+def _compare(name: str, ops: Dispatcher, *operands: AnyTensor | float) -> Tensor:
     return ops.call(name, *(dequantize(ops, x) if isinstance(x, QTensor) else x for x in operands))
 
 
-def _equal(ops: Dispatcher, a: Any, b: Any) -> bool:
-    same_qparams = isinstance(a, QTensor) and isinstance(b, QTensor) and a.qparams == b.qparams
-    return same_qparams and on_integers("aten::equal", ops, a, b)
+def _equal(ops: Dispatcher, a: AnyTensor, b: AnyTensor) -> bool:
+    if not (isinstance(a, QTensor) and isinstance(b, QTensor)):
+        return False
+    return a.qparams == b.qparams and on_integers("aten::equal", ops, a, b)
 
 
 def _constant_pad(ops: Dispatcher, x: QTensor, sizes: list[int], value: float = 0) -> QTensor:
@@ -104,21 +105,23 @@ def _pad(ops: Dispatcher, x: QTensor, sizes: list[int], mode: str = "constant", 
     return _constant_pad(ops, x, sizes, value or 0) if mode == "constant" else move("aten::pad", ops, x, sizes, mode)
 
 
-def _fill(ops: Dispatcher, x: QTensor, value: Any) -> QTensor:
+def _fill(ops: Dispatcher, x: QTensor, value: Tensor | float) -> QTensor:
     return _modify("aten::fill_", ops, x, quantize_scalar(ops.number(value), x.qparams))
 
 
-def _masked_fill(ops: Dispatcher, x: QTensor, mask: Tensor, value: Any) -> QTensor:
+def _masked_fill(ops: Dispatcher, x: QTensor, mask: Tensor, value: Tensor | float) -> QTensor:
     return _modify("aten::masked_fill_", ops, x, mask, quantize_scalar(ops.number(value), x.qparams))
 
 
-def _index_put(ops: Dispatcher, x: QTensor, indices: Any, values: Tensor, accumulate: bool = False) -> QTensor:
+def _index_put(
+    ops: Dispatcher, x: QTensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
+) -> QTensor:
     if accumulate:
         raise Unsupported("it accumulates into a quantized tensor, which torch refuses too", "Dequantize it first.")
     return _modify("aten::index_put_", ops, x, indices, quantize(ops, values, *x.qparams))
 
 
-def _copy(ops: Dispatcher, target: Any, source: Any, non_blocking: bool = False) -> QTensor:
+def _copy(ops: Dispatcher, target: AnyTensor, source: AnyTensor, non_blocking: bool = False) -> QTensor:
     if not isinstance(target, QTensor):
         raise Unsupported("it copies a quantized tensor into a float one, which torch refuses", "Dequantize it first.")
     return assign(ops, target, source if isinstance(source, QTensor) else quantize(ops, source, *target.qparams))
@@ -128,12 +131,14 @@ def _on_copy(adapter: Adapter) -> Adapter:
     return lambda ops, x, *args, **kwargs: adapter(ops, move("aten::clone", ops, x), *args, **kwargs)
 
 
-def _zeros(ops: Dispatcher, size: Any, qparams: QParams) -> QTensor:
+def _zeros(ops: Dispatcher, size: list[int], qparams: QParams) -> QTensor:
     data = ops.call("aten::full", size, qparams.zero_point, dtype=qparams.dtype)
     return make_quantized(ops, data, qparams.scale, qparams.zero_point)
 
 
-def _new_full(ops: Dispatcher, x: QTensor, size: Any, value: Any, *, dtype: Any = None, **_: Any) -> Any:
+def _new_full(
+    ops: Dispatcher, x: QTensor, size: list[int], value: Tensor | float, *, dtype: Dtype | None = None, **_: Any
+) -> AnyTensor:
     if dtype is not None and dtype_name(dtype) not in INTEGERS_OF:
         return ops.call("aten::full", size, value, dtype=dtype)
     zeros = _zeros(ops, size, x.qparams)
@@ -141,8 +146,8 @@ def _new_full(ops: Dispatcher, x: QTensor, size: Any, value: Any, *, dtype: Any 
 
 
 def _empty_quantized(
-    ops: Dispatcher, size: Any, *, dtype: Any, scale: float = 1.0, zero_point: int = 0, **_: Any
-) -> Any:
+    ops: Dispatcher, size: list[int], *, dtype: Dtype, scale: float = 1.0, zero_point: int = 0, **_: Any
+) -> QTensor:
     return _zeros(ops, size, QParams(scale, zero_point, integer_type(dtype)).checked())
 
 

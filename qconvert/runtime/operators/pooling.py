@@ -20,6 +20,7 @@ from qconvert.script.values import leaves
 from qconvert.tensors import QTensor
 
 Sizes = list[int]
+GivenSizes = int | Sequence[int]  # one size for all axes, or one for each
 
 
 def _float_max_pool(x: Tensor, kernel: Sizes, *window: Any) -> Tensor:
@@ -76,7 +77,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
     return torch.grid_sampler(x, grid.to(x.dtype), mode, padding, align_corners)
 
 
-def _per_axis(ops: Dispatcher, rank: int, sizes: Any) -> Sizes:
+def _per_axis(ops: Dispatcher, rank: int, sizes: GivenSizes) -> Sizes:
     """One size for each spatial axis. A single number is repeated."""
     sizes = [ops.number(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])]
     if len(sizes) not in (1, rank):
@@ -84,7 +85,9 @@ def _per_axis(ops: Dispatcher, rank: int, sizes: Any) -> Sizes:
     return sizes * (rank // len(sizes))
 
 
-def _window(ops: Dispatcher, rank: int, x: QTensor, kernel: Any, stride: Any, padding: Any) -> list[Sizes]:
+def _window(
+    ops: Dispatcher, rank: int, x: QTensor, kernel: GivenSizes, stride: GivenSizes | None, padding: GivenSizes
+) -> list[Sizes]:
     if x.ndim not in (rank + 1, rank + 2):
         raise BadInput(f"its input has the shape {tuple(x.shape)}, but it takes rank {rank + 1} or {rank + 2}")
     return [_per_axis(ops, rank, sizes) for sizes in (kernel, stride or kernel, padding)]
@@ -94,10 +97,10 @@ def _max_pool(
     rank: int,
     ops: Dispatcher,
     x: QTensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: GivenSizes,
+    stride: GivenSizes | None = None,
+    padding: GivenSizes = 0,
+    dilation: GivenSizes = 1,
     ceil_mode: bool = False,
 ) -> QTensor:
     window = _window(ops, rank, x, kernel_size, stride, padding)
@@ -108,9 +111,9 @@ def _avg_pool(
     rank: int,
     ops: Dispatcher,
     x: QTensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: GivenSizes,
+    stride: GivenSizes | None = None,
+    padding: GivenSizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -119,15 +122,17 @@ def _avg_pool(
     return avg_pool(ops, x, *window, ceil_mode, count_include_pad, divisor_override)
 
 
-def _adaptive_pool(rank: int, ops: Dispatcher, x: QTensor, output_size: Any) -> QTensor:
+def _adaptive_pool(rank: int, ops: Dispatcher, x: QTensor, output_size: GivenSizes) -> QTensor:
     return adaptive_avg_pool(ops, x, _per_axis(ops, rank, output_size))
 
 
-def _dims(x: QTensor, dim: Any) -> Sizes:
+def _dims(x: QTensor, dim: GivenSizes | None) -> Sizes:
     return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
-def _mean(ops: Dispatcher, x: QTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> QTensor:
+def _mean(
+    ops: Dispatcher, x: QTensor, dim: GivenSizes | None = None, keepdim: bool = False, dtype: object = None
+) -> QTensor:
     return mean(ops, x, _dims(x, dim), keepdim)
 
 
@@ -139,7 +144,7 @@ def _std(
 
 
 def scaled_sizes(lengths: Sequence[int], scales: Sequence[float]) -> Sizes:
-    """Unlike `int`, this leaves a symbolic size symbolic."""
+    """Each length times its scale factor, rounded down. Unlike `int()`, `math.trunc` keeps a symbolic size symbolic."""
     pairs = zip(lengths, scales, strict=True)
     return [math.trunc(length * scale) if scale % 1 else length * int(scale) for length, scale in pairs]
 

@@ -19,7 +19,7 @@ from qconvert.runtime.registry import ADAPTERS, Adapter, define
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import DTYPE_NAMES, Device
-from qconvert.tensors import QUANTIZED_NAMES, QTensor, data_of, dtype_name, is_tensor
+from qconvert.tensors import QUANTIZED_NAMES, AnyTensor, Dtype, QTensor, data_of, dtype_name, is_tensor
 
 RESAMPLERS = {
     "nearest": "upsample_nearest{}d",
@@ -78,7 +78,7 @@ def to_host(backend: Backend, x: Tensor) -> Tensor:
     return x.cpu()
 
 
-def _dtype(ops: Dispatcher, x: Any) -> int:
+def _dtype(ops: Dispatcher, x: AnyTensor) -> int:
     return DTYPE_NAMES.index(QUANTIZED_NAMES[x.integer_type]) if isinstance(x, QTensor) else _dtype_code(x.dtype)
 
 
@@ -86,11 +86,11 @@ def _dtype_code(dtype: torch.dtype) -> int:
     return DTYPE_NAMES.index(dtype_name(dtype))
 
 
-def _cast_to(dtype: torch.dtype, ops: Dispatcher, x: Any, non_blocking: bool = False) -> Any:
+def _cast_to(dtype: torch.dtype, ops: Dispatcher, x: AnyTensor, non_blocking: bool = False) -> Any:
     return _to(ops, x, dtype)
 
 
-def _to(ops: Dispatcher, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _to(ops: Dispatcher, x: AnyTensor, *args: Any, **kwargs: Any) -> Any:
     """Handles every overload of `to`. The device is ignored, since all tensors stay on the model's device."""
     if args and (isinstance(args[0], Device | torch.device | str) or (args[0] is None and len(args) == 4)):
         args = args[1:]
@@ -107,13 +107,13 @@ def _to(ops: Dispatcher, x: Any, *args: Any, **kwargs: Any) -> Any:
     return x if wanted == (x.dtype, False, torch.preserve_format) else cast(ops, x, *wanted)
 
 
-def _tensor(ops: Dispatcher, values: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+def _tensor(ops: Dispatcher, values: Any, *, dtype: Dtype | None = None, **_: Any) -> Tensor:
     if is_tensor(values):
         return _to(ops, values, dtype=dtype)
     return new_tensor(ops, values, None if dtype is None else plain_dtype(dtype))
 
 
-def _view(ops: Dispatcher, x: Any, size: Any) -> Any:
+def _view(ops: Dispatcher, x: AnyTensor, size: Any) -> AnyTensor:
     """Runs as `reshape`, since a tensor's strides here may differ from those that it had in stock torch."""
     if isinstance(hint(size), int | torch.dtype):
         return reinterpret(ops, x, plain_dtype(guarded(size)))
@@ -122,14 +122,14 @@ def _view(ops: Dispatcher, x: Any, size: Any) -> Any:
 
 def _interpolate(
     ops: Dispatcher,
-    x: Any,
+    x: AnyTensor,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Any:
+) -> AnyTensor:
     rank = x.ndim - 2
     size, scales = (part if part is None or isinstance(part, list) else [part] * rank for part in (size, scale_factor))
     scales = scales and [float(scale) for scale in scales]
@@ -147,14 +147,14 @@ def _stft(ops: Dispatcher, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) > 4 and args[4] is None:
         window = ops.call("aten::ones", [args[3] or args[1]], dtype=args[0].dtype.to_real())
         args = (*args[:4], window, *args[5:])
-    position = 9 if len(args) > 6 and isinstance(args[6], str) else 7  # of `return_complex`, which varies by overload
+    position = 9 if len(args) > 6 and isinstance(args[6], str) else 7  # where this overload has `return_complex`
     if len(args) <= position or args[position] or args[0].is_complex():
         return call_float(ops, "aten::stft", args, kwargs)
     complex_result = call_float(ops, "aten::stft", (*args[:position], True, *args[position + 1 :]), kwargs)
     return ops.call("aten::view_as_real", complex_result)
 
 
-def _dropout(name: str, ops: Dispatcher, x: Any, p: float, train: bool) -> Any:
+def _dropout(name: str, ops: Dispatcher, x: AnyTensor, p: float, train: bool) -> AnyTensor:
     """Modules run in eval mode, so `train` is true only if the model's code or a trace hard-coded it."""
     if not (train and p):
         return x
@@ -172,12 +172,12 @@ def _old_div(name: str, ops: Dispatcher, a: Any, b: Any, **kwargs: Any) -> Tenso
     return ops.call(name, a, b, **(kwargs if is_float else {"rounding_mode": "trunc"} | kwargs))
 
 
-def _old_full(ops: Dispatcher, size: Any, value: Any, *, dtype: Any = None, **kwargs: Any) -> Tensor:
+def _old_full(ops: Dispatcher, size: list[int], value: float, *, dtype: Dtype | None = None, **kwargs: Any) -> Tensor:
     return ops.call("aten::full", size, value, dtype=torch.float32 if dtype is None else dtype, **kwargs)
 
 
 def _old_linspace(
-    name: str, ops: Dispatcher, start: Any, end: Any, steps: Any = None, *args: Any, **kwargs: Any
+    name: str, ops: Dispatcher, start: float, end: float, steps: int | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     return ops.call(name, start, end, 100 if steps is None else steps, *args, **kwargs)
 
@@ -190,7 +190,7 @@ def _same_as(name: str) -> Adapter:
     return lambda ops, *args, **kwargs: ops.call(name, *args, **kwargs)
 
 
-def _unchanged(ops: Dispatcher, x: Any, *_: Any, **__: Any) -> Any:
+def _unchanged(ops: Dispatcher, x: AnyTensor, *_: Any, **__: Any) -> AnyTensor:
     return x
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
-from qconvert.model import RecurrentCell
+from qconvert.model import HalfLinear, Linear, RecurrentCell
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.prim_ops import tolist
 from qconvert.runtime.operators.weighted import linear_dynamic
@@ -50,7 +50,7 @@ def rnn_layer(
     backend: Backend,
     from_input: Tensor,
     state: State,
-    hidden_layer: Any,
+    hidden_layer: Linear | HalfLinear,
     kind: str,
     reduce_range: bool,
     reverse: bool,
@@ -74,7 +74,7 @@ def each_time_step(
     reverse: bool,
     batch_sizes: list[int] | None,
 ) -> tuple[Tensor, State]:
-    """`product_for` gives the hidden layer's kernel for hidden states of one shape."""
+    """Runs the time steps in Python. `product_for` gives the hidden layer's kernel for hidden states of one shape."""
     times = from_input.unbind() if batch_sizes is None else from_input.split(batch_sizes)
     outputs, products = [], {}  # a kernel for each batch size
     for now in reversed(times) if reverse else times:
@@ -114,7 +114,9 @@ def _layers(kind: str, ops: Dispatcher, x: Tensor, *args: Any, **_: Any) -> tupl
     return x, *(ops.call("aten::stack", list(parts)) for parts in zip(*finals, strict=True))
 
 
-def _check_state(x: Tensor, state: State, cells: list[RecurrentCell], count: int, batch_sizes: Any) -> None:
+def _check_state(
+    x: Tensor, state: State, cells: list[RecurrentCell], count: int, batch_sizes: list[int] | None
+) -> None:
     if x.ndim != (3 if batch_sizes is None else 2):
         raise BadInput(f"its input has the shape {tuple(x.shape)}, but it takes a batch of sequences")
     expected = (count, x.shape[1] if batch_sizes is None else batch_sizes[0], cells[0].hh.weight.shape[1])
@@ -122,8 +124,10 @@ def _check_state(x: Tensor, state: State, cells: list[RecurrentCell], count: int
         raise BadInput(f"its state has the shape {tuple(state[0].shape)}, but it takes {expected}")
 
 
-def _cell(kind: str, ops: Dispatcher, x: Tensor, state: Any, input_layer: Any, hidden_layer: Any, *biases: Any) -> Any:
-    """`biases` repeats those in the packed layers. `reduce_range` is no argument: current torch always sets it."""
+def _cell(
+    kind: str, ops: Dispatcher, x: Tensor, state: Any, input_layer: Linear, hidden_layer: Linear, *biases: Any
+) -> Any:
+    """Runs one time step. The packed layers already hold the `biases`, and current torch always reduces the range."""
     state = list(state) if kind == "lstm" else [state]
     result = gates(
         ops, linear_dynamic(ops, x, input_layer, True), linear_dynamic(ops, state[0], hidden_layer, True), state, kind

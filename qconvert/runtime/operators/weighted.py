@@ -14,7 +14,7 @@ from qconvert.model import Convolution, HalfLinear, SparseLinear, TorchaoLinear
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
-from qconvert.tensors import QParams, QTensor, as_unsigned
+from qconvert.tensors import AnyTensor, QParams, QTensor, as_unsigned
 
 HALF_MAX = torch.finfo(torch.float16).max
 DYNAMIC_LINEAR_NAMES = "quantized::linear_dynamic", "quantized::linear_dynamic_fp16", "sparse::qlinear_dynamic"
@@ -97,7 +97,7 @@ def _check_shape(shape: torch.Size, layer: Weighted | HalfLinear) -> None:
 
 
 def _with_rank_check(rank: int, adapter: Adapter) -> Adapter:
-    def checked(ops: Dispatcher, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked(ops: Dispatcher, x: AnyTensor, *args: Any, **kwargs: Any) -> AnyTensor:
         if x.ndim != rank + 2:
             raise BadInput(f"its input has the shape {tuple(x.shape)}, but conv{rank}d takes rank {rank + 2}")
         return adapter(ops, x, *args, **kwargs)
@@ -126,7 +126,7 @@ def _convolution_add(
 
 def _linear_then(
     name: str, ops: Dispatcher, x: QTensor, layer: Weighted, scale: float, zero_point: int, *rest: Any
-) -> Any:
+) -> QTensor:
     return quantize(ops, ops.call(name, linear_to_float(ops, x, layer), *rest), scale, zero_point, x.qparams.dtype)
 
 
@@ -164,7 +164,7 @@ ADAPTERS |= {
     "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32": _then_relu(_quantize_then_linear),
     "sparse::qlinear_relu": partial(linear, relu=True),
     "sparse::qlinear_relu_dynamic": _then_relu(linear_dynamic),
-    # Torch has no operators for these. Folding a graph writes them.
+    # Torch has no operators for these. qconvert writes them when it folds a quantize/dequantize graph into layers.
     "qconvert::conv_to_float": _with_rank_of_layer(conv_to_float),
     "qconvert::conv_dynamic": _with_rank_of_layer(conv_dynamic),
     "qconvert::conv_weight_only": _with_rank_of_layer(conv_weight_only),

@@ -20,7 +20,7 @@ class OracleQParams(NamedTuple):
     dtype: type[np.integer[Any]] = np.uint8
 
     @property
-    def inputs(self) -> tuple[Any, Any]:
+    def inputs(self) -> tuple[np.float32, np.integer[Any]]:
         """Scale and zero point as inputs of an onnxruntime operator."""
         return np.float32(self.scale), self.dtype(self.zero_point)
 
@@ -65,12 +65,12 @@ class Answer:
     real: Array
     qparams: OracleQParams | None = None  # None for a float result
     integers: Array | None = None  # the result of onnxruntime's quantized operator, if there is one
-    margin: Any = 0.0  # how far a correct kernel may be from `real` before rounding
+    margin: Array | float = 0.0  # how far a correct kernel may be from `real` before rounding
     relu: bool = False
     operand: Integers | None = None  # the quantized input of a convolution or linear layer
     time_steps: Sequence["Answer"] = ()  # a recurrent layer's hidden-state product at each time step
     states: Sequence["Answer"] = ()  # the outputs after the first, such as a recurrent layer's hidden and cell states
-    name: str = "final state"  # of such an output
+    name: str = "final state"  # what a report calls this answer, if it is one of another's `states`
 
     def rounded(self, real: Array | None = None) -> Array:
         """The expected integers or, if `real` is given, that array quantized in the same way."""

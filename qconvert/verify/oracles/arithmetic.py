@@ -29,7 +29,7 @@ def choose_qparams(context: Context, x: Array, reduce_range: bool) -> Answer:
 def quantize_per_channel(
     context: Context, x: Array, scale: Array, zero_point: Array, axis: int, dtype: np.dtype[Any]
 ) -> Answer:
-    """The result is compared dequantized."""
+    """Answers with the dequantized result, which is how a per-channel tensor is compared."""
     step, shift = (_along(axis, each, x) for each in (scale, zero_point))
     if dtype.itemsize > 1 or zero_point.dtype.kind == "f":  # QuantizeLinear takes only bytes, with whole zero points
         steps, bounds = x / step + shift, np.iinfo(dtype)

@@ -10,7 +10,7 @@ from qconvert.verify.oracles.answer import Answer, Context, Integers, in_float, 
 @oracle()
 def nms(context: Context, boxes: Array | Integers, scores: Array | Integers, iou_threshold: float) -> Answer:
     boxes, scores = (each.values if isinstance(each, Integers) else each for each in (boxes, scores))
-    if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:  # which NonMaxSuppression does not take
+    if boxes.dtype == np.float64 or not 0 <= iou_threshold <= 1:  # NonMaxSuppression takes neither
         return Answer("NumPy", _suppressed_one_by_one(boxes, scores, iou_threshold))
     # onnxruntime would swap the corners of an inverted box. For torchvision, such a box overlaps no other.
     is_box = (boxes[:, 2:] > boxes[:, :2]).all(1, keepdims=True) & np.isfinite(boxes).all(1, keepdims=True)
@@ -51,7 +51,7 @@ def roi_align(
     values, boxes = (each.real() if isinstance(each, Integers) else each for each in (x, rois))
     if not np.isfinite(boxes).all():
         raise ort.NoAnswer("its boxes hold NaN or infinity")
-    values, boxes = (each.astype(np.result_type(each, np.float32)) for each in (values, boxes))  # not float16
+    values, boxes = (each.astype(np.result_type(each, np.float32)) for each in (values, boxes))  # widens float16
     images = np.zeros(len(boxes), np.int64) if isinstance(x, Integers) else boxes[:, 0].astype(np.int64)
     corners = boxes[:, 1:]
     if aligned and sampling_ratio <= 0:  # an inverted box then has no samples, and onnxruntime fails unless it is empty

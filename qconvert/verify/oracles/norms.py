@@ -1,7 +1,5 @@
 """Normalizations, for which onnxruntime has only float operators."""
 
-from typing import Any
-
 import numpy as np
 
 from qconvert.model.arrays import Array
@@ -11,7 +9,7 @@ from qconvert.verify.oracles.answer import Answer, Context, Integers, in_float, 
 Affine = Array | None
 
 
-def _affine(weight: Affine, bias: Affine, shape: Any) -> list[Array]:
+def _affine(weight: Affine, bias: Affine, shape: int | list[int]) -> list[Array]:
     parts = (weight, 1), (bias, 0)
     return [np.full(shape, default, np.float32) if part is None else part.astype(np.float32) for part, default in parts]
 

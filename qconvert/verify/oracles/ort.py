@@ -37,7 +37,9 @@ def run(operator: str, *inputs: Any, **attributes: Any) -> Array:
 
 
 @lru_cache(256)
-def _session(operator: str, types: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]) -> Any:
+def _session(
+    operator: str, types: tuple[Any, ...], attributes: tuple[tuple[str, Any], ...]
+) -> onnxruntime.InferenceSession:
     names = [each[0] if each else "" for each in types]
     domain = MICROSOFT if operator in MICROSOFT_OPERATORS else ""
     node = helper.make_node(operator, names, ["out"], domain=domain, **dict(attributes))

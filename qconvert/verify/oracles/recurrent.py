@@ -2,33 +2,35 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from qconvert.model import HalfLinear, Linear
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
 from qconvert.verify.oracles.answer import Answer, Context, oracle
 from qconvert.verify.oracles.weighted import FLOAT_NOISE, dynamic
 
 # (input product, hidden product, hidden, cell) -> (next hidden, next cell, the share of the cell that is kept)
-Gates = Callable[[Array, Array, Array, Array], tuple[Array, Array, Any]]
+Gates = Callable[[Array, Array, Array, Array], tuple[Array, Array, Array | float]]
 
 
-def _lstm(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Any]:
+def _lstm(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Array | float]:
     total = from_input + from_hidden
     remember, forget, _, output = np.split(ort.run("Sigmoid", total), 4, axis=-1)
     cell = forget * cell + remember * ort.run("Tanh", np.split(total, 4, axis=-1)[2])
     return output * ort.run("Tanh", cell), cell, forget
 
 
-def _gru(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Any]:
+def _gru(from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Array | float]:
     reset, update, _ = np.split(ort.run("Sigmoid", from_input + from_hidden), 3, axis=-1)
     candidate = ort.run("Tanh", np.split(from_input, 3, axis=-1)[2] + reset * np.split(from_hidden, 3, axis=-1)[2])
     return (1 - update) * candidate + update * hidden, cell, 0.0
 
 
-def _rnn(operator: str, from_input: Array, from_hidden: Array, hidden: Array, cell: Array) -> tuple[Array, Array, Any]:
+def _rnn(
+    operator: str, from_input: Array, from_hidden: Array, hidden: Array, cell: Array
+) -> tuple[Array, Array, Array | float]:
     return ort.run(operator, from_input + from_hidden), cell, 0.0
 
 
@@ -53,7 +55,7 @@ def rnn_layer(
     context: Context,
     from_input: Array,
     state: list[Array],
-    hidden_layer: Any,
+    hidden_layer: Linear | HalfLinear,
     kind: str,
     reduce_range: bool,
     reverse: bool,

@@ -22,7 +22,7 @@ from qconvert.verify.oracles.answer import (
 )
 
 Weighted = Convolution | Linear | SparseLinear
-FLOAT_NOISE = 1e-5  # of a float32 sum, as a share of its terms
+FLOAT_NOISE = 1e-5  # the error of a float32 sum, as a share of the size of its terms
 
 
 @dataclass
@@ -184,7 +184,7 @@ def weight_only(context: Context, x: Array, layer: Weighted) -> Answer:
     return _in_floats("Conv", x, weight, bias.reshape(-1, *[1] * layer.rank), **attributes)
 
 
-def _in_floats(operator: str, x: Array, weight: Array, bias: Any, **attributes: Any) -> Answer:
+def _in_floats(operator: str, x: Array, weight: Array, bias: Array | np.float32 | float, **attributes: Any) -> Answer:
     margin = FLOAT_NOISE * (ort.run(operator, np.abs(x), np.abs(weight), **attributes) + np.abs(bias))
     return Answer(f"float {operator}", ort.run(operator, x, weight, **attributes) + bias, margin=margin)
 

@@ -8,7 +8,7 @@ HEADINGS = ("#", "layer", "operator", "oracle", "steps off", "differ", "verdict"
 MOST_PASSED_ROWS = 20
 
 
-def shown_steps(report: Report) -> list[Check]:
+def shown_checks(report: Report) -> list[Check]:
     """Worst first: every check that did not pass, and a screenful of those that did."""
     ordered = report.worst_first()
     return ordered[: sum(check.verdict != "passed" for check in ordered) + MOST_PASSED_ROWS]

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from qconvert.errors import printable
-from qconvert.verify.report import Report
+from qconvert.verify.report import NOTHING_CHECKED, Report
 from qconvert.verify.reports import Results
 
 OUTCOMES = {"failed": "failure", "unchecked": "failure", "passed": None}
@@ -31,7 +31,7 @@ def _add_cases(suite: Element, report: Report) -> None:
         text = check.reason or f"worst error against {check.oracle}, in steps: {check.worst_error:g}"
         _case(suite, f"{check.index} {check.name}: {check.operator}", OUTCOMES[check.verdict], text)
     if report.is_empty:
-        _case(suite, "a step is checked", "failure", "no quantized step was checked")
+        _case(suite, "an operator is checked", "failure", NOTHING_CHECKED)
     for each in report.comparisons:
         _case(suite, f"{each.kind} {each.reference}", None if each.passed else "failure", each.describe())
     for hazard in report.hazards:
@@ -41,7 +41,7 @@ def _add_cases(suite: Element, report: Report) -> None:
 
 
 def _case(suite: Element, name: str, outcome: str | None, text: str) -> None:
-    """XML cannot hold control characters, even escaped."""
+    """Adds a test case. Control characters are spelt out, since XML cannot hold them even escaped."""
     case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=printable(name))
     attributes = {"message": printable(text)} if outcome else {}
     SubElement(case, outcome or "system-out", attributes).text = printable(text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from qconvert.errors import printable
 from qconvert.verify.report import Report
-from qconvert.verify.reports import HEADINGS, Results, row, shown_steps
+from qconvert.verify.reports import HEADINGS, Results, row, shown_checks
 
 
 def markdown(results: Results) -> bytes:
@@ -27,10 +27,10 @@ def _blocks(report: Report) -> Iterator[str]:
     if report.hazards:
         rows = [(each.kind, code_cell(each.name), each.detail, each.remedy) for each in report.hazards]
         yield table(("hazard", "layer", "what happens", "remedy"), rows)
-    if steps := shown_steps(report):
-        yield table(HEADINGS, ([index, code_cell(name), *rest] for index, name, *rest in map(row, steps)))
-    if rest := len(report.steps) - len(steps):
-        yield f"{rest} more steps passed."
+    if checks := shown_checks(report):
+        yield table(HEADINGS, ([index, code_cell(name), *rest] for index, name, *rest in map(row, checks)))
+    if rest := len(report.steps) - len(checks):
+        yield f"{rest} more operators passed."
     yield from report.notes
 
 

@@ -5,7 +5,8 @@ import warnings
 from typing import Any
 
 import matplotlib
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
@@ -37,7 +38,7 @@ def plot(results: Results, suffix: str) -> bytes:
     return output.getvalue()
 
 
-def _draw(panel: Any, report: Report) -> None:
+def _draw(panel: SubFigure, report: Report) -> None:
     checks = sorted(report.worst_first()[:MOST_CHECKS], key=lambda check: check.index)
     errors, shares = panel.subplots(1, 2, sharey=True)
     for place, check in enumerate(checks):
@@ -64,7 +65,7 @@ def _draw(panel: Any, report: Report) -> None:
     panel.suptitle(f"{shortened(report.file, 90)}: {'passed' if report.passed else 'FAILED'}\n{report.summary()}{part}")
 
 
-def _scale(axes: Any, label: str, linear_below: float, end: float) -> None:
+def _scale(axes: Axes, label: str, linear_below: float, end: float) -> None:
     axes.set_xscale("symlog", linthresh=linear_below)
     axes.set(xlabel=label, xlim=(0, end), axisbelow=True)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))

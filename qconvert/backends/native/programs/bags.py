@@ -34,6 +34,6 @@ class TableInMemory:
     def sum_bags(
         self, isa: Isa, indices: Memory, offsets: Memory, weights: Memory, output: Memory, is_pruned: bool
     ) -> bool:
-        """Each memory is exactly that of its int64 or float32 values. False if an index or offset is out of range."""
+        """Each buffer holds exactly its int64 or float32 values. Returns False for a bad index or offset."""
         address = ctypes.addressof(self._struct)
         return kernels.sum_bags(isa.number, address, indices, offsets, weights, output, is_pruned, torch_parallel_for())

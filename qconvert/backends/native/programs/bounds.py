@@ -22,9 +22,9 @@ def largest_sum(weight: Array) -> int:
 
 
 def overflows(weight: Array, isa: Isa) -> Array:
-    """The flags of csrc/program.h. A panel is two vectors of channels. The kernel reads the flags of the first,
-    so those of the second are joined to them.
+    """For each turn of the inner loop, the flags that say whether its 16-bit sums can overflow (see csrc/program.h).
 
+    A panel is two vectors of channels. The kernel reads only the first one's flags, so they include the second's.
     A turn has eight weights of each channel. Its pairs are neighbors, and its fours are 0, 1, 4, 5 and 2, 3, 6, 7.
     """
     assert (isa.tile_vectors, isa.turn_depth) == (2, 8)

@@ -10,7 +10,7 @@ import numpy as np
 from qconvert.backends.native.programs import structs
 from qconvert.backends.native.programs.library import CKernel, Isa
 from qconvert.backends.native.programs.program import NativeProgram
-from qconvert.backends.native.programs.sizes import Arithmetic, guard, hint, largest_divisor, maximum, where
+from qconvert.backends.native.programs.sizes import SizeArithmetic, guard, hint, largest_divisor, maximum, where
 from qconvert.backends.native.programs.values import (
     ALIGNMENT,
     MOST_BYTES,
@@ -32,7 +32,7 @@ LEAST_PARALLEL_WORK = 20_000
 class KernelCall(NamedTuple):
     kernel: CKernel
     tasks: int
-    parameters: Any
+    parameters: structs.Struct
     operands: tuple[View | None, ...]
 
 
@@ -40,7 +40,7 @@ class Builder:
     """The number of `threads` only decides how finely work is split. Any number gives the same result."""
 
     def __init__(self, isa: Isa, threads: int = 1) -> None:
-        self.isa, self.arithmetic = isa, Arithmetic()
+        self.isa, self.arithmetic = isa, SizeArithmetic()
         self.threads: int = self.arithmetic.input(threads)
         self.slices = 1
         self.instructions: list[KernelCall] = []
@@ -56,7 +56,7 @@ class Builder:
         return self._input_layouts[-2], self._input_layouts[-1]
 
     def slice_batch(self, batch: int, samples: int) -> int:
-        """Run on slices of at most about so many samples, if there is one for each thread. Returns a slice's samples.
+        """Splits the batch into slices of up to `samples`, if each thread then gets one. Returns the size of a slice.
 
         Every input and output must then be dense, with its batch axis outermost.
         """
@@ -87,7 +87,7 @@ class Builder:
         self._output_layouts += [shape, dense_strides(shape, order)]
 
     def keep_to_example(self, strides: Shape) -> None:
-        """Give the latest output strides that follow no rule. The program then takes only the example's sizes."""
+        """Gives the latest output these irregular strides. The program then takes only the example's sizes."""
         for size in (size for part in self._input_layouts for size in part):
             guard(size)
         self._output_layouts[-1] = strides
@@ -107,7 +107,7 @@ class Builder:
         self,
         kernel: CKernel,
         tasks: int,
-        parameters: Any,
+        parameters: structs.Struct,
         output: View,
         input: View,
         other: View | None = None,
@@ -129,7 +129,7 @@ class Builder:
         places = {buffer: (structs.BASE_ARENA, offset) for buffer, offset in offsets.items()}
         places |= {buffer: (structs.BASE_FIRST_EXTERNAL + index, 0) for index, buffer in enumerate(self.externals)}
 
-        def operand(value: View | None) -> Any:
+        def operand(value: View | None) -> structs.Struct:
             if value is None:
                 return structs.Operand(structs.BASE_CONSTANT, 0)
             constant = value.buffer.constant
@@ -164,7 +164,7 @@ class Builder:
         return program
 
     def _plan_arena(self) -> tuple[dict[Buffer, int], int]:
-        """Buffers take turns in slots. Each takes the free one that fits it best in the example. A slot may grow."""
+        """Returns each buffer's offset and the arena's size. A buffer reuses the free slot that fits it best."""
         uses = [
             [v.buffer for v in each.operands if v and v.buffer.constant is None and v.buffer not in self.externals]
             for each in self.instructions

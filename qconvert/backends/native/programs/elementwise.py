@@ -46,7 +46,7 @@ MIN_MAX = CKernel("min_max", lambda span, _: Footprint(RANGE_BYTES * ceil_div(sp
 CHOOSE_QPARAMS = CKernel("choose_qparams", lambda op, _: Footprint(QPARAMS_BYTES, RANGE_BYTES * op.ranges))
 
 
-def saturation(zero_point: int, bounds: Bounds) -> Any:
+def saturation(zero_point: int, bounds: Bounds) -> structs.Struct:
     supported(min(bounds) >= 0 and max(bounds) <= 255, "bounds are out of range")
     return structs.Saturation(zero_point, *bounds)
 
@@ -63,7 +63,7 @@ def quantize(builder: Builder, x: View, qparams: ByteQParams, zero_point: ZeroPo
 
 
 def quantize_dynamic(builder: Builder, x: View, reduce_range: bool, zero_point: ZeroPoint) -> tuple[View, View]:
-    """The integers, and the operand that holds the qparams which span the input."""
+    """Quantizes `x` over its own range. Returns the integers, and the operand that holds their qparams."""
     x = _dense_floats(builder, x)
     tasks = ceil_div(x.size, TASK_ELEMENTS)
     ranges, qparams = View.empty((tasks, 2), FLOAT32), View.empty((1,), np.dtype("f4,i4"))
@@ -144,14 +144,14 @@ def _dense_floats(builder: Builder, x: View) -> View:
     return dense(builder, x)
 
 
-def _span(x: View) -> Any:
+def _span(x: View) -> structs.Struct:
     return structs.Span(x.size, TASK_ELEMENTS)
 
 
 def _map(
     builder: Builder,
     kernel: CKernel,
-    parameters: Any,
+    parameters: structs.Struct,
     x: View,
     dtype: np.dtype[Any],
     qparams: ByteQParams | None,

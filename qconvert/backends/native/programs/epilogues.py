@@ -25,9 +25,9 @@ class EpilogueConstants(NamedTuple):
     scale: Array
     bias: Array
     integer_bias: Array | None = None
-    bias_multiplier: Any = ONE
-    input_scale: Any = ONE
-    output_multiplier: Any = ONE
+    bias_multiplier: np.float32 = ONE
+    input_scale: np.float32 = ONE
+    output_multiplier: np.float32 = ONE
 
 
 def _any_sum_bound(layer: Dense) -> int:
@@ -59,7 +59,7 @@ def _onednn(layer: Dense, weight_scale: Array, bias: Array, input_scale: Any, ou
     )
 
 
-REQUANTIZATIONS: dict[Rounding, Callable[[Dense, Array, Array, Any, Any], EpilogueConstants]] = {
+REQUANTIZATIONS: dict[Rounding, Callable[[Dense, Array, Array, np.float32, np.float32], EpilogueConstants]] = {
     "fbgemm": _fbgemm,
     "qnnpack": _qnnpack,
     "onednn": _onednn,

@@ -17,7 +17,7 @@ try:
 except ImportError:  # qconvert was installed without a C compiler
     kernels = None  # type: ignore[assignment]
 
-# QCONVERT_ISA allows the instruction sets of at most its own rank.
+# Setting QCONVERT_ISA to one of these allows the instruction sets up to its rank.
 ISA_RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
 BLOCK_VECTORS = 4
 QPARAMS_BYTES = 8
@@ -45,7 +45,7 @@ class Isa(NamedTuple):
 
     @property
     def has_routes(self) -> bool:
-        """Whether each turn of its inner product chooses among routes, and needs to know which could overflow."""
+        """Whether its inner loop chooses among several routes, as AVX2's does, and so needs the overflow flags."""
         return self.turn_depth != self.depth
 
     @property
@@ -64,12 +64,12 @@ class Footprint(NamedTuple):
 
 
 class CKernel(NamedTuple):
-    """A kernel of csrc/. `footprint` takes the very struct that C will read, and whether `other` is given."""
+    """A kernel of csrc/. `footprint` takes the struct that C will read, and whether the operand `other` is given."""
 
     name: str
     footprint: Callable[[Any, bool], Footprint]
 
-    def opcode(self, parameters: Any) -> int:
+    def opcode(self, parameters: structs.Struct) -> int:
         if (number := kernels.opcode(self.name, ctypes.sizeof(parameters.c_type))) < 0:
             raise Unsupported(*STALE_BUILD)
         return number

@@ -56,7 +56,7 @@ def copy(builder: Builder, output: View, x: View) -> View:
 
 
 def dense(builder: Builder, x: View, order: Iterable[int] | None = None) -> View:
-    """`x` without gaps and with its axes in this order, or else in their own. It is copied only if need be."""
+    """Returns `x` without gaps, copied only if necessary. `order` is that of its axes in memory, by default its own."""
     order = x.order if order is None else tuple(order)
     return x if x.is_dense(order) else copy(builder, View.empty(x.shape, x.dtype, x.qparams, order), x)
 

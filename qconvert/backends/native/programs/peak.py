@@ -10,7 +10,7 @@ from qconvert.backends.native.programs.library import choose_isa, torch_threads
 from qconvert.backends.native.programs.values import UINT8, ByteQParams, View
 from qconvert.model import Linear, QuantizedArray
 
-# A product whose operands stay in the cache, and which is so deep that its epilogue takes no time worth counting.
+# A product whose operands stay in the cache, and which is so deep that requantizing takes negligible time.
 ROWS, DEPTH, COLUMNS = 192, 2040, 64
 SLICES_PER_THREAD, TRIES = 16, 20
 

@@ -128,7 +128,7 @@ def _longest_window(axis: Any) -> int:
 
 
 def _pool(builder: Builder, x: View, axes: list[Any], rule: AveragingRule | None = None, **fields: int) -> View:
-    """Without a `rule` for averaging, it takes the maximum. `fields` are further ones of the Pool struct."""
+    """Averages by `rule`, or without one takes the maximum. `fields` are further fields of the Pool struct."""
     supported(0 < len(axes) <= POOL_AXES, "it pools too many axes")
     qparams, order, (batch, channels, *_) = x.quantized, channels_last(len(x.shape)), x.shape
     result = View.empty((batch, channels, *(axis.output_size for axis in axes)), UINT8, qparams, order)

@@ -8,7 +8,7 @@ import numpy as np
 
 from qconvert.backends.native.programs import structs
 from qconvert.backends.native.programs.library import kernels, torch_parallel_for
-from qconvert.backends.native.programs.sizes import Arithmetic, Size
+from qconvert.backends.native.programs.sizes import Size, SizeArithmetic
 from qconvert.backends.native.programs.values import Shape, aligned_empty
 from qconvert.model.arrays import Array
 
@@ -23,9 +23,9 @@ _idle_workspaces: list[tuple[Memory, Array | None]] = []
 class NativeProgram:
     def __init__(
         self,
-        arithmetic: Arithmetic,
-        header: Any,
-        instructions: Sequence[tuple[Any, Any]],
+        arithmetic: SizeArithmetic,
+        header: structs.Struct,
+        instructions: Sequence[tuple[structs.Struct, structs.Struct]],
         external_bytes: Sequence[int],
         input_layouts: Sequence[Shape],
         output_layouts: Sequence[Shape],
@@ -59,9 +59,9 @@ class NativeProgram:
         self.address = ctypes.addressof(self._template)
 
     def reshape(self, layouts: list[Shape], threads: int) -> tuple[bytearray, list[Shape]] | None:
-        """From the shape and strides of each input, the program for one call, and the shape and strides of each output.
+        """Takes each input's shape and strides. Returns the program for that call, and each output's shape and strides.
 
-        None if a guard fails. Every size has then been checked against its buffer, except those of the caller's.
+        Returns None if a guard fails. Otherwise every size fits its buffer, except the caller's, which `run` checks.
         """
         return kernels.reshape(self.address, layouts, threads if torch_parallel_for() else 1)
 
@@ -76,7 +76,7 @@ def run(reshaped: bytearray, externals: list[Memory], *seconds: Memory) -> None:
         workspace = (0, 0), None  # freed first, so that the old and the new never add up
         try:
             memory = aligned_empty(needed)
-        except MemoryError as error:  # reported as torch reports its own
+        except MemoryError as error:  # torch raises RuntimeError for this too
             raise RuntimeError(f"cannot allocate {needed} bytes") from error
         workspace = (memory.ctypes.data, needed), memory
     if workspace[0][1] <= MOST_IDLE_BYTES:
@@ -110,7 +110,7 @@ class _Words:
         if end > len(self.content):
             self.content += bytes(end + -end % WORD - len(self.content))
 
-    def add_struct(self, struct: Any) -> int:
+    def add_struct(self, struct: structs.Struct) -> int:
         """Returns its offset in bytes."""
         start = len(self.content)
         self._grow(start + ctypes.sizeof(struct.c_type))
@@ -124,7 +124,7 @@ class _Words:
             self.put(len(self.content), ctypes.c_int64, number)
         return start
 
-    def add_arithmetic(self, arithmetic: Arithmetic) -> tuple[int, Array]:
+    def add_arithmetic(self, arithmetic: SizeArithmetic) -> tuple[int, Array]:
         """Gives each variable a word, the inputs first. Returns the first word, and the operations for C to run."""
         plus = structs.SizeOperator.PLUS
         filling = [(index, size.variable, arithmetic.variable(size.offset)) for index, size in self._holes]

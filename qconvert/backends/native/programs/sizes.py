@@ -38,7 +38,7 @@ class SizeOperation(NamedTuple):
     right: int
 
 
-class Arithmetic:
+class SizeArithmetic:
     """The inputs, constants and operations of one program. Each is a variable, and none occurs twice."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Arithmetic:
         self.inputs.append(self._new_variable(hint))
         return Size(self, self.inputs[-1])
 
-    def variable(self, number: Any) -> int:
+    def variable(self, number: "Size | int") -> int:
         if not isinstance(number, Size):
             if number not in self._constants:
                 self._constants[number] = self._new_variable(int(number))
@@ -73,7 +73,7 @@ class Arithmetic:
 
 
 class Size:
-    """A variable plus a constant. With the constant apart, `size + 2 - 2` is known to be `size` at no cost.
+    """A variable plus a constant. Keeping the constant separate lets `size + 2 - 2` simplify to `size`.
 
     A comparison gives a `Size` of 0 or 1, which may be used as a number without a guard.
     """
@@ -82,7 +82,7 @@ class Size:
     __array_ufunc__ = None  # so that a NumPy number leaves the arithmetic to this class
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, arithmetic: Arithmetic, variable: int, offset: int = 0) -> None:
+    def __init__(self, arithmetic: SizeArithmetic, variable: int, offset: int = 0) -> None:
         self.arithmetic, self.variable, self.offset = arithmetic, variable, offset
 
     def __repr__(self) -> str:
@@ -167,7 +167,7 @@ def guard(*sizes: int) -> None:
 
 
 def is_same(left: Any, right: Any) -> bool:
-    """Whether the two are equal in every call, as far as that shows without an operation."""
+    """Whether the two are known to be equal in every call. This records no operation and no guard."""
     if isinstance(left, Size) and isinstance(right, Size):
         return (left.variable, left.offset) == (right.variable, right.offset)
     return not (isinstance(left, Size) or isinstance(right, Size)) and left == right

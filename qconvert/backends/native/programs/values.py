@@ -136,7 +136,7 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> Shape:
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Shape:
-    """The example's axes, from the outermost in memory to the innermost. One of size 1 has its neighbor's stride."""
+    """The example's axes, from the outermost in memory to the innermost. An axis of size 1 goes last in a tie."""
     return tuple(sorted(range(len(strides)), key=lambda axis: (-hint(strides[axis]), hint(shape[axis]) == 1)))
 
 

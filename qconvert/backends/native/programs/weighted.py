@@ -10,6 +10,7 @@ from qconvert.backends.native.programs import elementwise, epilogues
 from qconvert.backends.native.programs.builder import Builder
 from qconvert.backends.native.programs.elementwise import FULL_RANGE, Bounds
 from qconvert.backends.native.programs.movement import dense, reshape
+from qconvert.backends.native.programs.structs import Struct
 from qconvert.backends.native.programs.values import (
     FLOAT32,
     UINT8,
@@ -88,13 +89,13 @@ def dynamic(
 
 
 def to_float(builder: Builder, x: View, qparams: View, layer: Dense, rounding: Rounding) -> View:
-    """`qparams` is the operand that holds those of `x`."""
+    """Runs a layer with a float result. `qparams` is the operand that holds the scale and zero point of `x`."""
     weights = packed(layer, builder.isa)
     return _apply(builder, x, qparams, layer, weights, epilogues.to_float(builder, layer, weights, rounding), FLOAT32)
 
 
 def has_height_of_one(layer: object) -> bool:
-    """Whether this may be a 1-d convolution, as torch packs one."""
+    """Whether this may be a 1-d convolution, which torch packs as a 2-d one of height 1."""
     if not (isinstance(layer, Convolution) and layer.rank == 2 and layer.kernel[0] == 1):
         return False
     geometry = geometry_of(layer)
@@ -129,7 +130,7 @@ def _apply(
     qparams: View,
     layer: Dense,
     weights: PackedWeights,
-    epilogue: Any,
+    epilogue: Struct,
     dtype: np.dtype[Any],
     residual: View | None = None,
 ) -> View:
@@ -163,7 +164,7 @@ def _transposed(
     qparams: View,
     layer: Dense,
     weights: PackedWeights,
-    epilogue: Any,
+    epilogue: Struct,
     dtype: np.dtype[Any],
     shape: Shape,
 ) -> View:

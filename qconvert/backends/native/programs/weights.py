@@ -15,13 +15,13 @@ from qconvert.model import Convolution, Geometry, QuantizedArray
 from qconvert.model.arrays import Array
 from qconvert.model.layers import per_output_channel
 
-# A transposed kernel grows when it is dilated and split by phase. Beyond this, it has no kernel.
+# A transposed layer's weight grows when it is dilated and split by phase. If it grows by more, `exact` runs the layer.
 MOST_ADDED_WEIGHTS = 1 << 26
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """A plain convolution. `taps` has a row for each tap: its position in the kernel, whose shape is `kernel`."""
+    """A layer as a plain convolution. A tap is a position in its kernel, and `taps` has a row of indices for each."""
 
     c_kernel: str  # the name of the kernel of csrc/conv.h that reads this layout
     groups: int
@@ -32,7 +32,7 @@ class PackedWeights:
     taps: Array
     tap_length: int
     weights: Array
-    overflows: Array | None  # if the instruction set has routes
+    overflows: Array | None  # see `bounds.overflows`; None unless the instruction set has routes
     largest_sum: int | None  # in absolute value, with any uint8 inputs. Only 3x3 layers need it.
     sums: Array  # this and the next two have a value for each padded output channel
     scale: Array
@@ -69,7 +69,7 @@ class PackedArray(QuantizedArray):
 
 
 def keep_only_packed(layer: Dense, isa: Isa) -> None:
-    """Packs the layer, and lets go of its own integers. Unusual layers keep both, as do the small depthwise ones."""
+    """Packs the layer, and frees its unpacked integers. Transposed, asymmetric and depthwise layers keep both."""
     weight, geometry = layer.weight, geometry_of(layer)
     if isinstance(weight, PackedArray) or geometry.transposed or weight.zero_point.any():
         return

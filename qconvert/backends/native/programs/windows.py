@@ -39,7 +39,7 @@ def emit_conv(
     builder: Builder,
     weights: PackedWeights,
     windows: ConvWindows,
-    epilogue: Any,
+    epilogue: structs.Struct,
     output: View,
     x: View,
     residual: View | None,

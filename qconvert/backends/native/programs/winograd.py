@@ -11,15 +11,15 @@ PATCH, POSITIONS, SLAB, PATCH_VECTORS = 4, 36, 64, 2  # as in the kernel
 SUM_LIMIT = 1 << 25  # the kernel recovers only sums that are smaller
 CHUNK_PATCHES, CHUNK_CHANNELS = 32, 8192  # so that a chunk's sums and inputs stay in a core's own cache
 
-# The cost of a product of 16-bit factors, in percent of the direct kernel's. NEON's is counted, and the others timed.
+# The cost of a 16-bit product, in percent of the direct kernel's. NEON's is an instruction count, the others are timed.
 PRODUCT_COSTS = {"plain": 140, "avx2": 140, "avxvnni": 240, "avx512vnni": 240, "neon": 800}
-# Transforming the weights costs as much as the products of so many more patches. Transforming a patch costs as much as
-# the products of so many more channels, on each side.
+# Transforming the weights costs as much as WEIGHT_COST more patches would. Transforming a patch costs as much as
+# PATCH_COST more input channels and output channels would.
 WEIGHT_COST, PATCH_COST = 4, 10
 
 
 class PatchSplit(NamedTuple):
-    """All are 0 for the direct kernel."""
+    """How the patches are split into tasks. All fields are 0 if the direct kernel runs instead."""
 
     chunk: int = 0  # in patches
     chunks: int = 0
@@ -27,7 +27,7 @@ class PatchSplit(NamedTuple):
 
 
 def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Shape, output_size: Shape) -> PatchSplit:
-    """`output_size` has the batch before the spatial axes. Since the choice depends on it, each call makes it."""
+    """Chooses between the two kernels, at each call. `output_size` is the batch size and then the spatial sizes."""
     isa, inputs, outputs = builder.isa, weights.group_inputs, weights.group_outputs
     if not (stride == dilation == (1, 1) and _takes(builder, weights)):
         return PatchSplit()
@@ -48,7 +48,7 @@ def split(builder: Builder, weights: PackedWeights, stride: Shape, dilation: Sha
 
 
 def _takes(builder: Builder, weights: PackedWeights) -> bool:
-    """The kernel reads one weight for each tap, and whole turns and vectors of them."""
+    """Whether the kernel can run this layer: its sums must be small, and its channels must fill whole vectors."""
     inputs, outputs = weights.group_inputs, weights.group_outputs
     return (
         weights.largest_sum is not None

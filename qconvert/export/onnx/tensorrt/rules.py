@@ -42,7 +42,7 @@ def _has_rank_five(node: ir.Node) -> bool:
 
 
 # For each operator, the forms of it that are not supported.
-RESTRICTIONS: dict[str, dict[str, Callable[[Any], bool]]] = {
+RESTRICTIONS: dict[str, dict[str, Callable[[ir.Node], object]]] = {
     "AveragePool": {"with dilation": _has_dilations},
     "MaxPool": {"with dilation": _has_dilations, "with indices": _has_more_outputs},
     "GridSample": {"of a volume": _has_rank_five},
@@ -58,7 +58,7 @@ RESTRICTIONS: dict[str, dict[str, Callable[[Any], bool]]] = {
     },
 }
 # The axis along which a weight may have several scales, by the operator that takes it.
-CHANNEL_AXES: dict[str, Callable[[Any], int | None]] = {
+CHANNEL_AXES: dict[str, Callable[[ir.Node], int | None]] = {
     "Conv": lambda node: 0,
     "ConvTranspose": lambda node: None,
     "Gemm": lambda node: 0 if node.attributes.get_int("transB", 0) else 1,
@@ -67,7 +67,7 @@ CHANNEL_AXES: dict[str, Callable[[Any], int | None]] = {
 
 
 def unsupported(graph: ir.Graph) -> list[str]:
-    """What the model's own code needs and TensorRT lacks."""
+    """The operators, and forms of operators, that the graph uses and TensorRT lacks."""
     found = []
     for node in graph.all_nodes():
         if node.op_type in UNSUPPORTED:

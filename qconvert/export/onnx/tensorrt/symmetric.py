@@ -20,7 +20,7 @@ from qconvert.runtime.operators.activations import SIGNED_UNIT_QPARAMS, UNIT_QPA
 
 LOWEST, HIGHEST = -128, 127
 TOP_CODE, REDUCED_TOP_CODE = 255, 127
-UNCALIBRATED = (UNIT_QPARAMS[torch.uint8], SIGNED_UNIT_QPARAMS[torch.uint8])  # of sigmoid and tanh: all codes are used
+UNCALIBRATED = (UNIT_QPARAMS[torch.uint8], SIGNED_UNIT_QPARAMS[torch.uint8])  # sigmoid and tanh use all codes
 LEAST_REACH = 0.25  # the share of its negative range that a tensor must reach in the example, to count as evidence
 
 
@@ -32,7 +32,7 @@ class Activation:
     scale: float
     zero_point: int
     seen: tuple[int, int] | None  # the lowest and highest code in the example; unknown inside a branch
-    factor: float = 1.0  # by which its steps grow
+    factor: float = 1.0  # the new scale divided by the old
     is_cut: bool = False  # whether the model's highest codes no longer fit
 
     @property
@@ -69,7 +69,7 @@ def has_reduced_range(activations: list[Activation]) -> bool:
 
 
 def move_activations(graph: ir.Graph, activations: list[Activation]) -> None:
-    """Nothing that the example reaches is clipped, and with a full range nothing that the model can produce."""
+    """Gives each activation a symmetric scale that clips none of the example, and with a full range no value at all."""
     is_reduced = has_reduced_range(activations)
     for each in activations:
         each.is_cut = (
@@ -125,7 +125,7 @@ def _set_qparams(graph: ir.Graph, nodes: list[ir.Node], scale: Array, name: str)
 
 
 def _simplify_clip(quantize: ir.Node, scale: float) -> None:
-    """Makes a Relu of the Clip that stands for the old range, or drops it, where QuantizeLinear saturates anyway."""
+    """Replaces the Clip to the old range with a Relu, or drops it, if QuantizeLinear saturates there anyway."""
     clipped, (codes,) = quantize.inputs[0], quantize.outputs
     clip = clipped and clipped.producer()
     if not (clipped and clip and clip.op_type == "Clip") or len(clipped.uses()) > 1 or clipped.is_graph_output():

@@ -19,7 +19,7 @@ from qconvert.export.target import Request, Written
 from qconvert.model.arrays import Array
 
 WITHOUT_TARGET = "Export without --target, and run that file in onnxruntime. Or export a part, with --module."
-COARSER = 1.01  # less is not worth telling
+COARSER = 1.01  # a scale that grows by less is not reported
 
 
 class Unfused(OnnxFile):

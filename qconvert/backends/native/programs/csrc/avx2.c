@@ -1,5 +1,5 @@
 // AVX2. Its uint8 x int8 instruction adds each two neighboring products in 16 bits, and saturates. So each turn of a
-// dense product takes one of three routes, and only one that its very inputs and weights prove exact.
+// dense product's loop takes one of three routes: the fastest that is exact for that turn's inputs and weights.
 #include "isa.h"
 
 #if BUILDS_X86
@@ -81,13 +81,13 @@ INLINE void half_widened(int rows, int vectors, Ints sums[][BLOCK_VECTORS], cons
     }
 }
 
-// Inputs below 128 are the rule with `reduce_range`, and two of their products always fit 16 bits.
+// With `reduce_range` nearly all inputs are below 128, and the sum of two of their products always fits 16 bits.
 #define HAS_ROUTES
 INLINE void multiply_turn(int rows, int vectors, Ints sums[][BLOCK_VECTORS], const Input *const *windows, int64_t at,
                           const int8_t *weights, Routes *routes) {
     uint64_t bits = 0, eight;
     EACH_ROW(row, rows) memcpy(&eight, windows[row] + at, sizeof eight), bits |= eight;
-    // Large inputs are taken to go on for four turns, since a wrong guess of the branch costs more than a slow route.
+    // After a large input, assume more for four turns, since a mispredicted branch costs more than a slow route.
     routes->recent_large = (2 * routes->recent_large + ((bits & 0x8080808080808080) != 0)) & 15;
     const bool is_small = !routes->recent_large;
     const int overflows = routes->overflows[routes->turn++];

@@ -76,7 +76,7 @@ INLINE Bytes narrow(const Ints ints[4], int32_t zero_point) {
     return transpose_groups(_mm512_packus_epi16(low, high));
 }
 
-#ifndef __SANITIZE_ADDRESS__  // which cannot see masked loads and stores
+#ifndef __SANITIZE_ADDRESS__  // the sanitizer cannot check masked loads and stores
 #define HAS_MASKED_ACCESS
 INLINE __mmask64 first_lanes(int64_t count) { return ((uint64_t)1 << count) - 1; }
 

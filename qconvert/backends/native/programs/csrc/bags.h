@@ -1,6 +1,6 @@
 // Sums of an embedding table's rows, with fbgemm's bits: for each index in turn, sum = fma(scale, q, sum + offset).
 
-enum { ROWS_AHEAD = 32 };  // a large table's rows come from main memory, so each is asked for this long before its turn
+enum { ROWS_AHEAD = 32 };  // a large table's rows come from main memory, so each is prefetched this far ahead
 
 INLINE float half_to_float(uint16_t half) {
     const uint32_t exponent = half >> 10 & 31, fraction = half & 1023;

@@ -27,7 +27,7 @@ INLINE void multiply_tile(Finish finish, int rows, int vectors, const Conv *conv
     const uint64_t depth = conv->taps * conv->tap_length, start = (strip->padded_channel + first * LANES) * depth;
     const int8_t *weights = conv->weights + start;
     routes->turn = start / (LANES * TURN_DEPTH);
-    // A full tile has little time to spare. It fetches every other cache line, since CPUs fetch them in pairs.
+    // A full tile has little time to spare, so it prefetches only every other cache line. CPUs fetch them in pairs.
     const int turn_bytes = vectors * LANES * TURN_DEPTH;
     const int64_t fetches = ceil_div(turn_bytes, rows == TILE_ROWS ? 2 * CACHE_LINE : CACHE_LINE);
     const uintptr_t pace = strip->pace * turn_bytes / fetches / CACHE_LINE;
@@ -81,8 +81,8 @@ INLINE void multiply_depthwise(Finish finish, int vectors, const Conv *conv, con
 // A column of a 3x3 window: its three taps, interleaved for as many calls of `dot` as they need.
 enum { COLUMN_TURNS = (3 + DEPTHWISE_DEPTH - 1) / DEPTHWISE_DEPTH, COLUMN_VECTORS = COLUMN_TURNS * BLOCK_VECTORS };
 
-// A column of the input is the last of one window, the middle of the next, and the first of a third. sums[i] is then
-// that of the window which has its columns up to `i`.
+// An input column is the last of one window, the middle of the next, and the first of a third. Afterwards sums[i]
+// belongs to the window whose columns 0 to `i` have been added.
 INLINE void add_column(int vectors, Ints sums[3][BLOCK_VECTORS], const Strip *strip, Weights weights[3][COLUMN_VECTORS],
                        const Input *top, int64_t down) {
     const Input *taps[COLUMN_TURNS * DEPTHWISE_DEPTH];
@@ -96,7 +96,7 @@ INLINE void add_column(int vectors, Ints sums[3][BLOCK_VECTORS], const Strip *st
     }
 }
 
-// The same for a 3x3 kernel, whose taps are listed by column. A window reuses the columns of its left neighbor.
+// A depthwise layer with a 3x3 kernel, whose taps are listed by column. A window reuses its left neighbor's columns.
 INLINE void multiply_depthwise_3x3(Finish finish, int vectors, const Conv *conv, const Input *const *windows,
                                    Strip *strip, int first) {
     const int64_t down = conv->tap_offsets[1], right = conv->tap_offsets[COLUMN_TURNS * DEPTHWISE_DEPTH];

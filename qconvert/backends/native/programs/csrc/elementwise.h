@@ -79,7 +79,7 @@ typedef struct {
 
 INLINE Ints quantize(Floats values, Floats inverse_scale, Floats zero_point, bool adds_zero_point_after) {
     if (!adds_zero_point_after) return round_to_ints(fused_multiply_add(values, inverse_scale, zero_point));
-    const Floats rounder = splat(0x1.8p23f);  // a sum with it has no fraction, and NaN stays NaN
+    const Floats rounder = splat(0x1.8p23f);  // adding this rounds to an integer, and NaN stays NaN
     return round_to_ints((values * inverse_scale + rounder) - (rounder - zero_point));
 }
 

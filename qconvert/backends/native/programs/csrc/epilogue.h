@@ -1,6 +1,6 @@
 // From int32 accumulators to a layer's output, with each operation rounded as each engine rounds.
 
-// A task works in strips, which stay in the first-level cache. Sums that a tile does not finish wait there.
+// A task works in strips, which stay in the first-level cache. A strip holds the sums that a tile did not requantize.
 enum { STRIP_ROWS = 24 };
 
 // Up to STRIP_ROWS output pixels by up to BLOCK output channels.
@@ -46,7 +46,7 @@ INLINE Floats add_in_double(Ints sums, Floats bias) {
     return load_floats(floats, LANES);
 }
 
-// The value that is then rounded.
+// Scales a sum to steps of the output's scale. The caller rounds the result.
 INLINE Floats rescale(const Epilogue *op, Formula formula, Ints sums, Floats scale, Floats bias) {
     if (formula == REQUANTIZE_WIDE_BIAS) return add_in_double(sums, bias) * scale;
     if (formula == REQUANTIZE_FBGEMM)
@@ -56,11 +56,11 @@ INLINE Floats rescale(const Epilogue *op, Formula formula, Ints sums, Floats sca
 }
 
 INLINE Bytes saturate_as(const Epilogue *op, Formula formula, const Ints block[BLOCK_VECTORS], const Strip *strip) {
-    const int32_t zero_point = formula == REQUANTIZE_ONEDNN ? 0 : op->saturation.zero_point;  // `rescale` adds that one
+    const int32_t zero_point = formula == REQUANTIZE_ONEDNN ? 0 : op->saturation.zero_point;  // `rescale` added it
     return min_bytes(max_bytes(narrow(block, zero_point), strip->low), strip->high);
 }
 
-// Where the tiles go that begin at vector `first` of a strip. It can stay in registers, since no store can change it.
+// The destination of the tiles that begin at vector `first` of a strip. As a local copy it can stay in registers.
 typedef struct {
     Strip *strip;
     Epilogue op;
@@ -144,7 +144,7 @@ static void add_float_residual(const Strip *strip, float input_scale, uint8_t *o
     }
 }
 
-// Does what finish_tile has left.
+// Turns the sums that finish_tile left in the strip into outputs, and adds any residual.
 OUT_OF_LINE void finish_strip(const Call *call, const Strip *strip) {
     const Epilogue *op = strip->op;
     const int64_t pitch = strip->pitch;

@@ -30,7 +30,7 @@
 #endif
 
 // An INLINE function is specialized for its constant arguments, and UNROLL then keeps its arrays in registers.
-// A sanitized build does without both, since it would be slow to compile.
+// A sanitized build uses neither, since it would be slow to compile.
 #if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
@@ -51,7 +51,7 @@
 #define EACH_VECTOR(v, count) UNROLL for (int v = 0; v < (count); v++)
 #define EACH_ROW(row, count) UNROLL for (int row = 0; row < (count); row++)
 
-enum { BLOCK_VECTORS = 4 };  // so many vectors of int32 narrow to one of bytes
+enum { BLOCK_VECTORS = 4 };  // this many vectors of int32 narrow to one vector of bytes
 
 // What a dense product knows when it chooses the route of a turn.
 typedef struct {
@@ -65,6 +65,6 @@ typedef struct {
 
 extern const Isa isa_plain, isa_avx2, isa_avxvnni, isa_avx512vnni, isa_neon;
 
-// Writes those that this CPU runs, slowest first, and returns how many they are.
+// Writes the instruction sets that this CPU runs, slowest first, and returns their number.
 enum { MOST_ISAS = 4 };
 int find_isas(const Isa *found[MOST_ISAS]);

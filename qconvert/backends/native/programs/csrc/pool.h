@@ -20,7 +20,7 @@ typedef struct {
     float scale;  // qnnpack multiplies by it and divides again. It is 1 for the other engines.
 } Pool;
 
-// The input indices that one output index covers along one axis: the first, their number, and that with the padding.
+// The input indices that one output index covers along one axis: the first, their count, and the count with padding.
 typedef struct {
     int64_t first, count, padded_count;
 } Window;
@@ -76,7 +76,7 @@ static void max_pool_kernel(Call *call, int64_t task) {
     const PoolAxis across = pool->axes[POOL_AXES - 1];
     Box box = {0};
     for (int64_t pixel = pixels.begin, column = pixel % across.output_size; pixel < pixels.end; pixel++) {
-        // box_of divides, which takes longer than a small window does. Most windows are their neighbor's, moved.
+        // The divisions in box_of cost more than a small window does. So a window is usually its neighbor's, shifted.
         const int64_t last = column * across.stride - across.padding + (across.kernel - 1) * across.dilation;
         if (column && box.count[POOL_AXES - 1] == across.kernel && last < across.input_size)
             box.first += across.stride * channels;

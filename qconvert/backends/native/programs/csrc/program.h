@@ -58,8 +58,8 @@ typedef struct {
     int32_t residual_zero_point, adds_zero_point_after;
 } Epilogue;
 
-// What the weights of one turn of a panel could do to sums of 16 bits: of two products with any inputs, and of four
-// products with inputs below 128.
+// Whether one turn's weights can overflow a 16-bit sum: of two products with any inputs (PAIRS), or of four
+// products with inputs below 128 (FOURS).
 enum { PAIRS_OVERFLOW = 1, FOURS_OVERFLOW = 2 };
 
 // A convolution over a channels-last input. A linear layer is one with a 1x1 kernel.
@@ -151,11 +151,11 @@ typedef struct {
     const void *input, *other;  // `other` is a second input, a residual or a look-up table
     const QParams *qparams;     // of the uint8 side of a conversion, or of a convolution's input
     void *scratch;              // this thread's own
-    int64_t staged_chunk;       // whose input `scratch` holds, or -1
+    int64_t staged_chunk;       // the chunk whose input `scratch` holds, or -1
 } Call;
 
 typedef struct {
-    const char *name;  // by which Python finds its opcode
+    const char *name;  // Python finds the kernel's opcode by this name
     void (*run)(Call *call, int64_t task);
     int parameter_bytes;  // Python checks its own copy of the struct against this
 } Kernel;

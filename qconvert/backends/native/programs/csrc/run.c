@@ -56,7 +56,7 @@ static Call call_of(const Run *run, const Instruction *instruction, int64_t slic
     };
 }
 
-// The first thread keeps the time. Where threads take whole slices, that is the time of its own.
+// Only the first thread reads the clock. If threads take whole slices, only its own slices are timed.
 static int64_t read_clock(const Run *run, int64_t thread) {
     struct timespec now;
     if (!run->seconds || thread) return 0;

@@ -1,6 +1,6 @@
 #include "sizes.h"
 
-// No sum of two such numbers overflows.
+// Sizes are kept below this limit, so that the sum of two cannot overflow.
 #define LARGEST ((int64_t)1 << 61)
 
 static int64_t floor_divide(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }

@@ -57,7 +57,7 @@ INLINE void store_bytes(void *address, Bytes values, int64_t count) {
     else memcpy(address, &values, sizeof values);
 }
 
-// The same for a `count` that is usually the constant `most`.
+// Like store_bytes, but faster for a `count` that usually equals the constant `most`.
 INLINE void store_part(void *address, Bytes values, int most, int64_t count) {
     if (count < most) store_first_bytes(address, values, count);
     else memcpy(address, &values, (size_t)most);

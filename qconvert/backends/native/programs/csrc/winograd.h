@@ -39,7 +39,7 @@ INLINE Patches patches_of(const Call *call, int64_t chunk) {
         .down = ceil_div(conv->output_size[CONV_AXES - 2], PATCH),
         .across = ceil_div(conv->output_size[CONV_AXES - 1], PATCH),
         .slabs = ceil_div(conv->in_channels, SLAB),
-        .pitch = conv->patch_chunk | 1,  // odd, for the cache's sake
+        .pitch = conv->patch_chunk | 1,  // odd, so that rows fall into different sets of the cache
         .sums = call->scratch,
     };
     const int64_t count = conv->output_size[CONV_AXES - 3] * patches.down * patches.across;
@@ -60,7 +60,7 @@ INLINE SlabInputs *inputs_at(const Patches *patches, int64_t row, int64_t slab, 
 
 // Each of the three transforms is applied along one axis and then along the other.
 
-// Inputs of at most 255 end within 255 * 10 * 10.
+// Transformed inputs are at most 255 * 10 * 10 in size, which fits 16 bits.
 INLINE void transform_inputs(Shorts x[SIDE]) {
     const Shorts a = x[4] - 4 * x[2], b = x[3] - 4 * x[1], c = x[4] - x[2], d = 2 * (x[3] - x[1]);
     x[0] = 4 * (x[0] - x[2]) + c;
@@ -81,7 +81,7 @@ INLINE Shorts transform_weights(int position, Shorts first, Shorts second, Short
     }
 }
 
-// It leaves 24 times the results in the first four places.
+// Transforms six sums back, and leaves 24 times the results in the first four places.
 INLINE void transform_sums(UnsignedInts x[SIDE]) {
     const UnsignedInts a = 4 * (x[1] + x[2]), b = 4 * (x[1] - x[2]), c = x[3] + x[4], d = x[3] - x[4];
     x[0] = 6 * x[0] + c - a;
@@ -171,7 +171,7 @@ INLINE void stage_weights_as(int row, Slab slab, SlabWeights staged[SIDE]) {
     }
 }
 
-// Transforms them to one row of positions.
+// Transforms a panel's weights to one row of positions.
 OUT_OF_LINE void stage_weights(int row, const Slab *slab, SlabWeights staged[SIDE]) {
     switch (row) {
         case 0: stage_weights_as(0, *slab, staged); break;
@@ -216,7 +216,7 @@ OUT_OF_LINE void multiply_positions(const Conv *conv, const Patches *patches, in
     const int64_t panel = channel / PANEL * PANEL, width = min(conv->padded_outputs - panel, PANEL);
     const int64_t depth = conv->taps * conv->tap_length, count = patches->range.end - patches->range.begin;
     const int8_t *weights = conv->weights + panel * depth + (channel - panel) * DEPTH;
-    // Tiles of even size, since a small one waits for its own sums.
+    // Tiles get equal sizes, since a small tile stalls on the latency of its own sums.
     const int64_t tiles = ceil_div(count, TILE_PATCHES), smaller = count / tiles, larger_tiles = count % tiles;
     // While a panel is in use, the next one is fetched, a part for each position.
     uintptr_t ahead = (uintptr_t)conv->weights + (uintptr_t)((channel + width) * depth);
