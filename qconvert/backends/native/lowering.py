@@ -1,4 +1,4 @@
-"""From a graph's nodes to native instructions. A rule raises `NoKernel` for a node that it does not take."""
+"""Turns a graph's nodes into native instructions. A rule raises `NoKernel` for a node that it does not take."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qconvert.backends.exact import ACTIVATIONS, Backend
-from qconvert.backends.fused import Clamped, FloatResidual, Fused, qparams_of
+from qconvert.backends.fused import Clamped, FloatResidual, Fused
 from qconvert.backends.graphs import ranks_of
 from qconvert.backends.native import programs
 from qconvert.backends.native.backend import NativeOperators
@@ -25,11 +25,11 @@ from qconvert.engines.pooling import ON_QNNPACK, PoolInput, mean_rule
 from qconvert.ir import Node, TensorType, Value
 from qconvert.ir.ops import layers_in
 from qconvert.model import HalfLinear
-from qconvert.tensors import QTensor, is_channels_last, placeholder
+from qconvert.tensors import QTensor, is_channels_last, placeholder, qparams_of
 
 
 class NativeLowering:
-    """The native values may be one slice of the batch, and may lie in memory in another order than the graph's."""
+    """Maps a graph's values to a program's views. A view may be one slice of the batch, or in another memory order."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class NativeLowering:
         types: dict[Value, TensorType],
         values: dict[Value, programs.View],
     ) -> None:
-        """`types` has what torch's tensors are like in the example. Only their memory formats may decide anything."""
+        """`types` describes torch's tensors in the example call. Rules may depend only on their memory formats."""
         self.backend, self.builder, self.types, self.values = backend, builder, types, values
         self.exact, self.rounding = Backend(backend.engine, backend.device), backend.engine.rounding()
         # The integers and qparams of each input of dynamic layers, for each way in which they quantize it.
@@ -57,7 +57,7 @@ class NativeLowering:
         return (x.shape[0] * self.builder.slices, *x.shape[1:]) if x.shape else ()
 
     def is_last(self, x: Value) -> bool:
-        """Whether torch's tensor is channels last. Torch takes a batch of sequences for images of height 1."""
+        """Whether torch's tensor is channels last. Torch treats a batch of sequences as images of height 1."""
         data = placeholder(self.types[x]).data
         return is_channels_last(data.unsqueeze(-2) if data.ndim == 3 else data)
 
@@ -68,12 +68,12 @@ class NativeLowering:
         return self.values[node.inputs[0]]
 
     def every_byte(self, x: Value, shape: tuple[int, ...] = (256,)) -> QTensor:
-        """The 256 values that `x` can hold. What `exact` makes of them is the table for a look-up."""
+        """The 256 values that `x` can hold. Running `exact` on them gives the table for a look-up."""
         return QTensor(torch.arange(256, dtype=torch.uint8, device="cpu").view(shape), *self.values[x].quantized)
 
 
 def _qparams(node: Node) -> programs.ByteQParams:
-    return programs.ByteQParams(*qparams_of(node.outputs[0])[:2])
+    return programs.ByteQParams(*qparams_of(node.result.type)[:2])
 
 
 def _target(clamped: Clamped) -> tuple[programs.ByteQParams, Bounds]:
@@ -131,13 +131,13 @@ def _quantize(lowering: NativeLowering, node: Node) -> programs.View:
 
 
 def _clamp(lowering: NativeLowering, node: Node) -> programs.View:
-    bounds = clamp_bounds(qparams_of(node.outputs[0]), node.args["low"], node.args["high"])
+    bounds = clamp_bounds(qparams_of(node.result.type), node.args["low"], node.args["high"])
     return elementwise.clamp(lowering.builder, lowering.input(node), bounds)
 
 
 def _activation(lowering: NativeLowering, node: Node) -> programs.View:
     source, function = lowering.every_byte(node.inputs[0]), ACTIVATIONS[node.args["function"]]
-    kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.outputs[0]))
+    kernel = lowering.exact.elementwise(function, node.args["parameters"], source.qparams, qparams_of(node.result.type))
     table = kernel(source).data.numpy()
     return elementwise.look_up(lowering.builder, lowering.input(node), table, _qparams(node))
 
@@ -149,7 +149,7 @@ def _cat(lowering: NativeLowering, node: Node) -> programs.View:
     parts = []
     for x in node.inputs:
         source = lowering.every_byte(x, (1, 256, 1, 1) if is_along_channels else (1, 256))
-        kernel = lowering.exact.cat([source], 1, qparams_of(node.outputs[0]), node.args["relu"])
+        kernel = lowering.exact.cat([source], 1, qparams_of(node.result.type), node.args["relu"])
         table = kernel(source).data.flatten().numpy()
         part = replace(lowering.values[x], qparams=_qparams(node))
         is_identity = np.array_equal(table, np.arange(256))
@@ -195,7 +195,7 @@ def _reshape(lowering: NativeLowering, node: Node) -> programs.View:
 
 
 def _inferred(source: Shape, sizes: Sequence[int]) -> Shape:
-    """`sizes` may hold one -1."""
+    """Replaces a -1 in `sizes`, as `reshape` does."""
     known = math.prod(size for size in sizes if size != -1)
     supported(known > 0, "a size is invalid")
     return tuple(math.prod(source) // known if size == -1 else size for size in sizes)

@@ -1,16 +1,15 @@
-"""Fuses each layer with its ReLU and its residual add, and holds what only layers read as int8."""
+"""Fuses each layer with its ReLU and its residual add. A tensor that only layers read is stored as int8."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
 from qconvert import passes
 from qconvert.backends import rounding
 from qconvert.backends.exact import Kernel
-from qconvert.backends.fused import FloatResidual, Fused, qparams_of
+from qconvert.backends.fused import FloatResidual, Fused
 from qconvert.backends.graphs import NodeByNode
 from qconvert.backends.triton import elementwise, formulas, strides
 from qconvert.backends.triton.backend import TritonOperators
@@ -18,7 +17,7 @@ from qconvert.backends.triton.formulas import Binary, Operand, Quantizing
 from qconvert.ir import Graph, Node, Value
 from qconvert.ir.ops import op_def
 from qconvert.passes.subgraphs import subgraph_node
-from qconvert.tensors import QTensor, as_unsigned
+from qconvert.tensors import QTensor, as_unsigned, qparams_of
 
 FUSED_OPS = ("fused", "float_residual")
 
@@ -41,7 +40,7 @@ def _is_quint8(node: Node) -> bool:
 
 
 def _keep_layers(graph: Graph) -> Graph:
-    """Afterwards the fused nodes are those with a kernel here, and every static layer on quint8 is one."""
+    """Makes each static layer on quint8 a fused node, and unfuses the nodes that have no kernel here."""
     nodes = []
     for node in graph.nodes:
         if op_def(node.op).mode == "static" and _is_quint8(node):
@@ -56,7 +55,7 @@ def _is_layer(node: Node) -> bool:
 
 
 def _hold_as_int8(graph: Graph) -> Graph:
-    """The next layer's tensor cores then need not subtract 128 from each input, which they do many times over."""
+    """Marks the results that only layers read. Stored as int8, they spare those layers many subtractions of 128."""
     seen_by_others = {*graph.outputs, *(value for node in graph.nodes if not _is_layer(node) for value in node.inputs)}
 
     def marked(node: Node) -> Node:
@@ -69,12 +68,12 @@ Attempt = Callable[[dict[Value, torch.Tensor]], QTensor | None]
 
 
 class _FusedKernel:
-    """Where the one kernel does not apply, as to an add that broadcasts, the nodes run one by one."""
+    """Tries the fused kernel. If that does not apply, as for an add that broadcasts, runs the nodes one by one."""
 
     def __init__(self, backend: TritonOperators, node: Node, attempt: Attempt, fallback: NodeByNode) -> None:
         self._backend, self._graph, self._attempt, self._fallback = backend, node.args["graph"], attempt, fallback
 
-    def __call__(self, *tensors: QTensor) -> Any:
+    def __call__(self, *tensors: QTensor) -> QTensor:
         given = {value: x.data for value, x in zip(self._graph.inputs, tensors, strict=True)}
         result = self._attempt(given) if self._backend.takes(*tensors) else None
         return result or self._one_by_one(list(map(as_unsigned, tensors)))[0]
@@ -87,9 +86,10 @@ class _FusedKernel:
 def _add_kernel(backend: TritonOperators, node: Node) -> Attempt:
     add, rule = Fused.of(node).first, backend.engine.rounding()
     a, b = add.node.inputs
+    left, right = qparams_of(a.type), qparams_of(b.type)
 
     def attempt(given: dict[Value, torch.Tensor]) -> QTensor:
-        how = formulas.addition(qparams_of(a), qparams_of(b), *add[1:], rule, given[a].shape != given[b].shape)
+        how = formulas.addition(left, right, *add[1:], rule, given[a].shape != given[b].shape)
         return QTensor.of(add.qparams, elementwise.binary(given[a], given[b], *how))
 
     return attempt
@@ -97,19 +97,20 @@ def _add_kernel(backend: TritonOperators, node: Node) -> Attempt:
 
 def _layer_kernel(backend: TritonOperators, node: Node) -> Attempt:
     first, *followers = node.args["graph"].nodes
-    x, target = first.inputs[0], qparams_of(node.outputs[0])
-    (packed, layer), source = backend.packed(first.args["layer"], len(x.type.shape) - 2), qparams_of(x)
+    x, target = first.inputs[0], qparams_of(node.result.type)
+    (packed, layer), source = backend.packed(first.args["layer"], len(x.type.shape) - 2), qparams_of(x.type)
     rule, other = backend.engine.rounding(layer), None
     if node.op == "float_residual":
         _, other, _, bounds = FloatResidual.of(node)
-        residual = Operand(rounding.single(qparams_of(other).scale), float(qparams_of(other).zero_point))
+        scale, zero_point, _dtype = qparams_of(other.type)
+        residual = Operand(rounding.single(scale), float(zero_point))
         constants = Binary(Operand(1.0, 0.0), residual, Quantizing.of(target, bounds, backend.engine.input_rounding()))
         finish = packed.to_float(source.scale, rule).with_residual(constants, "float add")
     else:
         own, add, other = Fused.of(node)
         finish = packed.requantizing(source, own.qparams, own.bounds, rule)
         if add and other:
-            how = formulas.addition(own.qparams, qparams_of(other), target, add.bounds, backend.engine.rounding())
+            how = formulas.addition(own.qparams, qparams_of(other.type), target, add.bounds, backend.engine.rounding())
             finish = finish.with_residual(*how)
     dtype, shift = (torch.int8, -128) if node.args["as_int8"] else (torch.uint8, 0)
 

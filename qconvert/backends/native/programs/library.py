@@ -17,8 +17,8 @@ try:
 except ImportError:  # qconvert was installed without a C compiler
     kernels = None  # type: ignore[assignment]
 
-# QCONVERT_ISA allows the instruction sets of at most its own rank.
-RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
+# Setting QCONVERT_ISA to one of these allows the instruction sets up to its rank.
+ISA_RANKS = {"plain": 0, "avx2": 1, "neon": 1, "avxvnni": 2, "avx512vnni": 3}
 BLOCK_VECTORS = 4
 QPARAMS_BYTES = 8
 STALE_BUILD = "the native kernels were built from another version of qconvert", "Install qconvert again."
@@ -45,7 +45,7 @@ class Isa(NamedTuple):
 
     @property
     def has_routes(self) -> bool:
-        """Whether each turn of its inner product chooses among routes, and needs to know which could overflow."""
+        """Whether its inner loop chooses among several routes, as AVX2's does, and so needs the overflow flags."""
         return self.turn_depth != self.depth
 
     @property
@@ -64,12 +64,12 @@ class Footprint(NamedTuple):
 
 
 class CKernel(NamedTuple):
-    """A kernel of csrc/. `footprint` takes the very struct that C will read, and whether `other` is given."""
+    """A kernel of csrc/. `footprint` takes the struct that C will read, and whether the operand `other` is given."""
 
     name: str
     footprint: Callable[[Any, bool], Footprint]
 
-    def opcode(self, parameters: Any) -> int:
+    def opcode(self, parameters: structs.Struct) -> int:
         if (number := kernels.opcode(self.name, ctypes.sizeof(parameters.c_type))) < 0:
             raise Unsupported(*STALE_BUILD)
         return number
@@ -89,9 +89,9 @@ def available_isas() -> tuple[Isa, ...]:
 def choose_isa() -> Isa:
     """The fastest instruction set that the CPU has and that the environment variable QCONVERT_ISA allows."""
     cap = os.environ.get("QCONVERT_ISA") or "avx512vnni"
-    if cap not in RANKS:
-        raise Unsupported(f"QCONVERT_ISA is {cap!r}", f"Set it to one of {', '.join(RANKS)}, or unset it.")
-    return [isa for isa in available_isas() if RANKS[isa.name] <= RANKS[cap]][-1]
+    if cap not in ISA_RANKS:
+        raise Unsupported(f"QCONVERT_ISA is {cap!r}", f"Set it to one of {', '.join(ISA_RANKS)}, or unset it.")
+    return [isa for isa in available_isas() if ISA_RANKS[isa.name] <= ISA_RANKS[cap]][-1]
 
 
 def torch_threads() -> int:
