@@ -25,9 +25,8 @@ FULL = QTensor(torch.full((2, 64), 255, dtype=torch.uint8), 1 / 255, 0)
 
 def python(code):
     """The last line that it prints, as JSON, with the kernels of a CPU that has no VNNI."""
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=WITHOUT_VNNI, cwd=ROOT / "tests", capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", f"import sys; sys.path += ['support', 'verify']; {code}"]
+    done = subprocess.run(command, env=WITHOUT_VNNI, cwd=ROOT / "tests", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
@@ -89,7 +88,7 @@ def predicted_and_observed():
 @on_x86
 @pytest.mark.old_kernels
 def test_the_predicted_share_is_what_torchs_kernels_do_without_vnni():
-    pairs, _ = python("from verify import test_hazards; print(test_hazards.predicted_and_observed())")
+    pairs, _ = python("import test_hazards; print(test_hazards.predicted_and_observed())")
     predicted, observed = np.transpose(pairs)
     assert predicted == pytest.approx(observed, abs=0.002) and np.count_nonzero(observed > 0.1) == 10
 
