@@ -284,9 +284,8 @@ def hint_of(number: Any) -> Any:
     """A symbolic number's value in the example, without a guard. It is 0 if it depends on a tensor's values."""
     if isinstance(number, int):
         return number
-    return (
-        number.node.pytype(number.node.expr) if number.node.expr.is_number else number.node.hint or number.node.pytype()
-    )
+    node = number.node
+    return node.pytype((node.hint or 0) if node.expr.free_symbols else node.expr)
 
 
 def guards_behind(shapes: Any) -> list[Any]:
@@ -398,6 +397,12 @@ def evaluated(formula: Any, numbers: dict[Any, Any]) -> Any:
     class OnNumbers(PythonReferenceAnalysis):
         int_truediv = staticmethod(truediv)
         trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+        @staticmethod
+        def round_to_int(x: Any, dtype: Any) -> Any:
+            """No format can hold the `round` of a size. A tie goes to the even side, as in Python."""
+            up, down = math.floor(x + 0.5), math.ceil(x - 0.5)
+            return up - (up - down) * (up % 2)
 
     return sympy_interp(OnNumbers, numbers, formula)
 

@@ -80,7 +80,7 @@ def export(
         if chosen is None or model.device.type != "cpu":
             raise Unsupported(f"an export is made on the CPU, as {' or '.join(SUFFIXES)}")
         chosen.require()
-        model = copy(model)  # it shares all but the plans
+        model = copy(model)  # the copy has plans of its own, and shares everything else
         model.plans.expect_any_size()
         example = Example.of(model, method, args, kwargs)
         required = {example.axis(*axis) for axis in dynamic}
@@ -102,6 +102,13 @@ def export(
     return exported
 
 
+def _has_recurrent_layers(model: CompiledModel) -> bool:
+    """Files from before torch 1.6 hold an LSTM's weights as linear layers, so only their code shows it."""
+    program = getattr(model.source, "program", None)
+    has_cells = any(isinstance(layer, RecurrentCell) for layer, _ in model.source.named)
+    return has_cells or bool(program and program.operators & {"aten::quantized_lstm", "aten::quantized_gru"})
+
+
 class _ResizedState(Exception):
     """State changes its size on a path that the first calls did not take."""
 
@@ -119,7 +126,7 @@ class _Job:
     output_names: Sequence[str]
     tolerance: Tolerance | None
     warnings: list[str] = field(default_factory=list)
-    latest: tuple[CapturedModel, set[Axis]] | None = None  # the latest capture, and the axes that it was to leave free
+    latest: CapturedModel | None = None
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
@@ -168,26 +175,28 @@ class _Job:
 
     def _batch_axes(self, example: Example) -> set[Axis]:
         """The first axis of each input. A recurrent layer's batch is its second, unless it was built `batch_first`."""
-        if example.state_inputs:  # its first values are for one size of batch
+        if example.state_inputs:  # the state's first values are for one batch size
             return set()
         leading = {(name, index) for name, tensor in example.inputs.items() for index in range(min(tensor.ndim, 2))}
-        batches = set()
-        if any(isinstance(layer, RecurrentCell) for layer, _ in example.model.source.named):
-            with contextlib.suppress(Unsupported), quietly(), symbolic_ones():  # `_attempt` reports what is wrong
-                captured = self._captured(*free_axes(example, leading | self.required))
-                batches = {each.subs(captured.sizes.at(example.inputs)) for each in captured.recurrent_batches}
+        batches = self._recurrent_batches(example, leading) if _has_recurrent_layers(example.model) else set()
         matching = {(name, index) for name, index in leading if example.inputs[name].shape[index] in batches}
         return matching | {(name, 0) for name, _ in leading if not matching & {(name, 0), (name, 1)}}
 
+    def _recurrent_batches(self, example: Example, leading: set[Axis]) -> set[Any]:
+        """A capture with all `leading` axes free can be used again for the export, so that is tried first."""
+        for axes in leading | self.required, set():
+            with contextlib.suppress(Unsupported), quietly(), symbolic_ones():  # `_attempt` reports what is wrong
+                captured = self._captured(*free_axes(example, axes))
+                return {each.subs(captured.sizes.at(example.inputs)) for each in captured.recurrent_batches}
+        return set()
+
     def _captured(self, example: Example, axes: set[Axis], shared: list[set[Axis]]) -> CapturedModel:
         """The model's code runs again only if the latest graph does not hold for this example."""
-        if self.latest:
-            captured, free = self.latest
-            if captured.example.state is example.state and axes <= free and captured.sizes.hold_for(example.inputs):
-                return captured
+        if self.latest and self.latest.holds_for(example, axes):
+            return self.latest
         captured = capture(example, axes, shared, self.target.has_branches)
         captured.require_all_state()
-        self.latest = captured, axes
+        self.latest = captured
         return captured
 
     def _attempt(

@@ -30,8 +30,15 @@ def reraise_own_bug(error: Exception, has_symbols: bool = False) -> None:
         return
     if isinstance(root, AttributeError) and isinstance(root.obj, SYMBOLS):
         return
-    packages = [
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_tb(root.__traceback__)
-    ]
-    if [name for name in packages if name in ("qconvert", *LIBRARIES)][-1:] == ["qconvert"]:
+    if [name for name in _packages_in(root) if name in ("qconvert", *LIBRARIES)][-1:] == ["qconvert"]:
         raise root from None
+
+
+def is_raised_in_library(error: BaseException) -> bool:
+    return any(name in LIBRARIES for name in _packages_in(error)[-1:])
+
+
+def _packages_in(error: BaseException) -> list[str]:
+    """The package of each frame of its traceback, the innermost last."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]

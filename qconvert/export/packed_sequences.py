@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.errors import Unsupported
+from qconvert.export.failures import ANOTHER_PART
 from qconvert.torch_compat import assume
 
 PACK, PAD = "aten::_pack_padded_sequence", "aten::_pad_packed_sequence"
@@ -22,7 +24,7 @@ class Packing:
 
     def __getitem__(self, step: int) -> Any:
         if step != 0:
-            raise IndexError("only the first batch size of a packed sequence is known")
+            raise Unsupported("it reads the batch sizes of a packed sequence whose lengths are an input", ANOTHER_PART)
         return self.present.shape[1]
 
     def fields(self) -> list[Tensor]:

@@ -80,10 +80,12 @@ def run(example: Example, inputs: Sequence[Tensor]) -> list[Array]:
     """The model's outputs, and then its new state. What the call writes to the model stays written."""
     model = example.model
     call = example.call_with(inputs, model.backend.quantize)
-    if model.source.get_state():
-        result = model.interpret(call, dispatcher=WriteOnlyDispatcher)
-    else:  # TorchScript then runs from a plan, and its code only once
-        result = model.call(call.method, call.args, call.kwargs, call.module)
+    # Under a snapshot's dispatch mode, dynamo would mark `torch.cond` as code to skip, and fail on it later.
+    with torch.compiler.set_stance("force_eager"):
+        if model.source.get_state():
+            result = model.interpret(call, dispatcher=WriteOnlyDispatcher)
+        else:  # TorchScript then runs from a plan, and its code only once
+            result = model.call(call.method, call.args, call.kwargs, call.module)
     return [each.copy() for each in flat_arrays((result, example.state.read(example.model)))]
 
 

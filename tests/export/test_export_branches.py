@@ -42,6 +42,12 @@ class Recurrent(Base):
         return self.lstm(x[:, None])[0][:, 0] if x.abs().max() > 5 else self.fc(x)
 
 
+class TorchCond(Base):
+    def forward(self, x):
+        y = torch.cond(x.abs().max() > 5, lambda y: y * self.buffer + x, lambda y: y.sin(), (self.fc(x),))
+        return torch.cond(x.size(0) > 2, lambda y: y * 2, lambda y: -y, (y,))
+
+
 class GuardedIndex(Base):
     """The side that is not taken would fail."""
 
@@ -58,6 +64,7 @@ class GuardedIndex(Base):
         (OtherSizes, "state dict", ".onnx"),
         (Recurrent, "script", ".pt2"),
         (GuardedIndex, "script", ".pt2"),
+        (TorchCond, "state dict", ".pt2"),
     ],
 )
 def test_every_path_is_right_at_another_batch(architecture, source, suffix, tmp_path):
@@ -87,7 +94,7 @@ class CheckedInASide(Base):
     def forward(self, x):
         if x.min() < -5:
             if x.max() > 1000:
-                raise ValueError("it is not normalized")
+                raise IndexError("it is not normalized")
             return -self.fc(x)
         return self.fc(x)
 

@@ -65,6 +65,11 @@ def test_an_export_computes_the_recorded_outputs(export, case, suffix):
     assert_recorded_outputs(CASES / case, run_file(output, inputs_of(CASES / case)), tolerance=0.05)
 
 
+def test_the_batch_of_an_lstm_is_found_in_a_file_without_recurrent_cells(export):
+    _, finished = export(CASES / "torch-1.4/lstm_dynamic/scripted.pt", ".pt2")
+    assert ": 7 x any" in finished.out
+
+
 def test_a_static_model_is_standard_qdq_that_onnxruntime_fuses(export):
     source = CONVNET / "scripted.pt"
     output, finished = export(source, ".onnx", "--shape", "1x3x18x18")

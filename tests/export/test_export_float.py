@@ -92,6 +92,20 @@ def test_real_values_take_the_place_of_the_integers(tmp_path, options):
         assert_has_no_bytes(path)
 
 
+class ReadsScales(nn.Module):
+    def forward(self, x):
+        y = torch.quantize_per_channel(x, torch.tensor([0.01, 0.02]), torch.tensor([120, 130]), 1, torch.quint8)
+        constant = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint8).int_repr().add_(1)
+        return y.dequantize() / y.q_per_channel_scales().float() + y.q_per_channel_zero_points() + constant
+
+
+@pytest.mark.old_kernels
+def test_the_qparams_of_each_channel_can_be_read(tmp_path):
+    model, (example, x) = ReadsScales(), torch.rand(2, 3, 2)
+    _, run = exported(torch.jit.script(model), tmp_path / "model.pt2", [example], weights="float")
+    torch.testing.assert_close(run(x)[0], model(x), atol=0.501, rtol=0)
+
+
 class ReadsIntegers(nn.Module):
     def forward(self, x):
         return torch.quantize_per_tensor(x, 0.1, 9, torch.quint8).int_repr() % 2

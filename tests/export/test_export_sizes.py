@@ -1,13 +1,18 @@
 """Exports at sizes that they were not traced with, against stock torch."""
 
 import math
+from unittest import mock
 
 import onnx
 import pytest
 import torch
 from exports import exported
+from small_models import Base, X, opened, runner
 from torch import Tensor, nn
 from torch.nn import functional
+
+from qconvert.export import export
+from qconvert.frontends.torchscript.source import ScriptSource
 
 pytestmark = [
     pytest.mark.old_kernels,
@@ -105,3 +110,74 @@ def test_a_length_varies_through_max_and_its_kin(tmp_path, model, suffix):
     for length in 1, 2, 4, 11:
         x = torch.randn(3, length)
         torch.testing.assert_close(run(x), list(model(x)))
+
+
+class NumbersFromSizes(Base):
+    """`round` meets ties, and `count` is used after its axis has moved."""
+
+    def forward(self, x):
+        places = (x > 0).nonzero()
+        count = places.size(0)
+        places.t_()
+        return self.fc(x) + round(x.size(0) / 2) + count * 10
+
+
+def test_numbers_from_sizes_are_those_of_python(tmp_path):
+    compiled, model = opened(NumbersFromSizes, "state dict", tmp_path)
+    done = export(compiled, path := tmp_path / "model.pt2", [X])
+    assert done.inputs == {"x": (None, 4)}
+    run = runner(path)
+    for x in (torch.randn(size, 4) for size in range(1, 8)):
+        torch.testing.assert_close(run(x)[0], model(x))
+
+
+class TwoInputs(Base):
+    def forward(self, x, y):
+        return self.fc(x) + y
+
+
+class TimeMajor(Base):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4)
+
+    def forward(self, x):
+        return self.fc(self.lstm(x)[1][0].squeeze(0))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "example", "inputs"),
+    [
+        (TwoInputs, [X, X + 1], {"x": (None, 4), "y": (None, 4)}),
+        (TimeMajor, [torch.linspace(-1, 1, 60).view(5, 3, 4)], {"x": (5, None, 4)}),
+    ],
+)
+def test_torchscript_runs_at_most_twice(architecture, example, inputs, tmp_path):
+    compiled, _ = opened(architecture, "script", tmp_path)
+    with mock.patch.object(ScriptSource, "_run", autospec=True, side_effect=ScriptSource._run) as run:
+        assert export(compiled, tmp_path / "model.pt2", example).inputs == inputs
+    assert 1 <= run.call_count <= 2
+
+
+class SqueezedStep(TimeMajor):
+    """While the number of steps is a symbol, `squeeze` keeps that axis."""
+
+    def forward(self, x):
+        y = self.lstm(x)[0].squeeze(0)
+        return y.softmax(y.dim() - 1) if y.dim() == 2 else y
+
+
+class UntraceableSteps(TimeMajor):
+    """It cannot be captured while the number of steps is a symbol."""
+
+    def forward(self, x):
+        return self.lstm(x)[0] * int(x.size(0) > 4)
+
+
+@pytest.mark.parametrize(("architecture", "steps"), [(SqueezedStep, 1), (UntraceableSteps, 5)])
+def test_a_recurrent_batch_varies_though_the_steps_cannot(architecture, steps, tmp_path):
+    compiled, model = opened(architecture, "script", tmp_path)
+    done = export(compiled, path := tmp_path / "model.pt2", [torch.randn(steps, 3, 4)])
+    assert done.inputs == {"x": (steps, None, 4)}
+    x = torch.randn(steps, 6, 4)
+    torch.testing.assert_close(runner(path)(x)[0], model(x), atol=0.01, rtol=0)

@@ -45,6 +45,7 @@ class StateChanges:
 @dataclass
 class CapturedModel:
     example: Example
+    axes: set[Axis]  # those that were left free. The model may have fixed some of them.
     graph: Graph  # its inputs are the example's, and its outputs are plain tensors
     outputs: list[str]  # their names
     left_out: list[str]  # the names of the results that no tensor can hold, such as strings
@@ -53,6 +54,12 @@ class CapturedModel:
     returning_paths: int  # the others end in an error that the model raises
     recurrent_batches: set[Any]  # the batch size of each recurrent layer, as a formula of `sizes`
     changes: StateChanges
+    has_unguarded_assumptions: bool  # if so, fewer free axes might have given another graph
+
+    def holds_for(self, example: Example, axes: set[Axis]) -> bool:
+        """Whether it can take the place of a capture of that example, with those axes free."""
+        fits = axes == self.axes or (axes < self.axes and not self.has_unguarded_assumptions)
+        return fits and example.state is self.example.state and self.sizes.hold_for(example.inputs)
 
     def require_all_state(self) -> None:
         """Raises if a path writes an attribute that a later call may read, and that is not an input yet."""
@@ -84,6 +91,7 @@ def capture(
     guards = dict.fromkeys(capturer.symbolic.guards(), False) | dict.fromkeys(on_sizes, True)
     return CapturedModel(
         example,
+        axes,
         eliminate_dead_code(name_layer_outputs(graph)),
         list(path.outputs),
         capturer.left_out,
@@ -92,6 +100,7 @@ def capture(
         capturer.returning_paths,
         {capturer.symbolic.simplified(size) for each in recorders for size in each.recurrent_batches},
         capturer.changes,
+        any(each.has_unguarded_assumptions for each in recorders),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import BadInput
@@ -53,7 +54,8 @@ class _TorchFunctions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder = self._recorder
-        if recorder.is_in_node:
+        # Dynamo traces the functions that `torch.cond` and its like are given, and this method with them.
+        if torch.compiler.is_dynamo_compiling() or recorder.is_in_node:
             return func(*args, **kwargs or {})
         if recorder.may_branch and is_tensor_assertion(func) and args and is_fake(args[0]):  # ONNX would drop it
             if not args[0].item():
@@ -76,6 +78,11 @@ class _AtenOperators(DispatchMode):
     def __init__(self, recorder: PathRecorder) -> None:
         super().__init__()
         self._recorder = recorder
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Lets dynamo run, so that `torch.cond` and its like arrive with every tensor that they use as an operand."""
+        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._recorder.is_in_node or func.namespace == "prim":

@@ -98,10 +98,9 @@ def _side(path: Path, kept: Path, depth: int) -> Graph:
     changed = [value for value in free_values(side) if value.storage in written]
     has_aliases = any(sharers > 1 for sharers in Counter(value.storage for value in changed).values())
     replacements = dict(zip(path.inputs, kept.inputs, strict=True))
-    # Copies would no longer share their memory. So such a side starts from the inputs, and does all its work itself.
-    if has_aliases or [(node.op, len(node.outputs)) for node in ours] != [
-        (node.op, len(node.outputs)) for node in theirs
-    ]:
+    begin_alike = [(node.op, len(node.outputs)) for node in ours] == [(node.op, len(node.outputs)) for node in theirs]
+    # A side writes only to copies, and copies of aliases would not share memory. Such a side starts from the inputs.
+    if has_aliases or not begin_alike:
         return substituted(eliminate_dead_code(Graph([], path.nodes, outputs)), replacements)
     for our, their in zip(ours, theirs, strict=True):
         replacements.update(zip(our.outputs, their.outputs, strict=True))
@@ -109,7 +108,7 @@ def _side(path: Path, kept: Path, depth: int) -> Graph:
 
 
 def _operator_nodes(nodes: list[Node]) -> list[Node]:
-    """Without those that only compute with sizes. A path has fewer of these once an earlier path has fixed a size."""
+    """Leaves out arithmetic on sizes, of which a path has less once an earlier path has fixed a size."""
     return [
         node
         for node in nodes

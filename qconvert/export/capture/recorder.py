@@ -18,7 +18,7 @@ from qconvert.export import operators
 from qconvert.export.capture.paths import Branch, Path
 from qconvert.export.capture.shapes import fake_result
 from qconvert.export.capture.sizes_in_tensors import SizesInTensors
-from qconvert.export.failures import ANOTHER_PART, OTHER_PARTS, root_cause
+from qconvert.export.failures import ANOTHER_PART, OTHER_PARTS, is_raised_in_library, root_cause
 from qconvert.export.input_checks import FAILED
 from qconvert.export.packed_sequences import Packing
 from qconvert.ir import NUMBER, Node, TensorType, Value
@@ -41,10 +41,10 @@ from qconvert.torch_compat import (
 )
 
 MOST_BRANCHES_ON_A_PATH = 16
-# On constants these are computed at once, as are those whose `OpDef` needs constants.
+# These operators are computed at once if their arguments are constant. So are those whose `OpDef` needs constants.
 FOLDED = ("assemble", "item", "part", "quantize_per_channel")
-# A model raises other errors on purpose. These are what Python raises when it is given a symbol for a number.
-ACCIDENTS = (TypeError, AttributeError, LookupError, NameError, ArithmeticError)
+# Python raises these when it is given a symbol for a number, so they do not show that the model refuses its input.
+ACCIDENTS = (TypeError, AttributeError)
 
 
 class PathRecorder(GraphBuilder):
@@ -62,6 +62,8 @@ class PathRecorder(GraphBuilder):
         self.branches: dict[Any, Branch] = {}  # those on values, by the formula of their condition
         self.branches_on_sizes: set[Any] = set()  # what the model's own code has found true of sizes, as formulas
         self.recurrent_batches: set[Any] = set()
+        # No guard says that `squeeze` kept an axis of symbolic size, or that fixed sizes would make an `item` constant.
+        self.has_unguarded_assumptions = False
         self.packings: dict[int, Packing] = {}  # by the storage of the batch sizes
         self.is_in_node = self._is_in_operator = False
         self._operator_error: Exception | None = None
@@ -74,7 +76,7 @@ class PathRecorder(GraphBuilder):
 
     @contextmanager
     def in_operator(self) -> Iterator[None]:
-        """Within, torch's or qconvert's code runs. Its guards and its errors are not the model's own."""
+        """Marks torch's or qconvert's code, whose guards and errors are not the model's own."""
         was_in_operator, self._is_in_operator = self._is_in_operator, True
         try:
             yield
@@ -95,11 +97,15 @@ class PathRecorder(GraphBuilder):
         is_list_literal = name == "new_tensor" and isinstance(first, list | tuple)
         if (name in FOLDED or op_def(name).needs_constants or is_list_literal) and self._are_constant(args):
             result = self._folded(operator, args)
-            return self.add(aten_operator("aten::clone"), {"self": result}, layer) if is_list_literal else result
+            needs_copy = is_list_literal or name == "part"  # since the model may write to it
+            return self.add(aten_operator("aten::clone"), {"self": result}, layer) if needs_copy else result
         if cause := op_def(name).needs_constants:
             raise Unsupported(f"{cause}, which cannot be exported", OTHER_PARTS)
         if name == "item":
             return self._item(first)
+        if name.startswith("aten::squeeze"):
+            sizes = [first.shape[axis] for axis in leaves(args.get("dim", [*range(first.ndim)])) if first.ndim]
+            self.has_unguarded_assumptions |= any(formula_of(size).free_symbols for size in sizes)
         if name == "rnn_layer":
             self.recurrent_batches.add(formula_of(args["state"][0].shape[0]))
             if isinstance(packing := args["batch_sizes"], Packing):
@@ -137,12 +143,16 @@ class PathRecorder(GraphBuilder):
     def _bind(self, tensor: Any, value: Value) -> Value:
         """The graph's types hold the example's sizes, and 0 for a size that depends on values."""
         for axis, size in enumerate(value.type.shape):
-            if any(each not in self._sizes and each not in self._items for each in formula_of(size).free_symbols):
-                self._sizes[formula_of(size)] = value, axis
-                self._since_branch.add(formula_of(size))
+            formula = formula_of(size)
+            if any(each not in self._sizes and each not in self._items for each in formula.free_symbols):
+                self._sizes[formula] = value, axis
+                self._since_branch.add(formula)
+            elif formula in self._sizes and self._sizes[formula][0] is self.value_of(tensor):
+                self._sizes[formula] = value, axis  # an operator such as `t_` may have moved the axis
         shape, strides = map_leaves(hint_of, (value.type.shape, value.type.strides))
         value.type = replace(value.type, shape=shape, strides=strides)
-        self.constants += [value] * (value.const is not None)
+        if value.const is not None:
+            self.constants.append(value)
         return super()._bind(tensor, value)
 
     def _argument(self, leaf: Any) -> Any:
@@ -173,7 +183,7 @@ class PathRecorder(GraphBuilder):
         if value not in self._read or value.storage.is_written:
             number = super().add(operators.call, {"function": _read_number, "args": [x], "kwargs": {}}, self.layer)
             self._read[value] = number != 0 if value.type.dtype == "bool" else number
-        self._last_read_in = self.layer
+        self._last_read_in, self.has_unguarded_assumptions = self.layer, True
         return self._read[value]
 
     def _number(self, formula: Any) -> Value:
@@ -237,7 +247,7 @@ class PathRecorder(GraphBuilder):
         """Whether the error comes from a `raise` or an `assert` in the model's own code."""
         root = root_cause(error)
         is_operators = self._operator_error is not None and root_cause(self._operator_error) is root
-        return not (is_operators or isinstance(root, ACCIDENTS) or is_data_dependent_error(root))
+        return not (is_operators or isinstance(root, ACCIDENTS) or is_raised_in_library(root))
 
     def failed_path(self, error: BadInput) -> Path:
         root = root_cause(error)

@@ -19,7 +19,7 @@ from qconvert.engines.base import Dense
 from qconvert.errors import Unsupported
 from qconvert.export.passes.lower import Primitives, Weights, lower
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, calling, rewritten
-from qconvert.ir import Graph, Value
+from qconvert.ir import Graph, Node, Value, values_in
 from qconvert.ir.ops import op_def
 from qconvert.model import HalfLinear
 from qconvert.model.arrays import along_axis
@@ -43,7 +43,7 @@ def to_float(
     graph: Graph, rules: Mapping[str, Rule] = {}, constant: Callable[[Rewriter, QTensor], Value] = dequantized_constant
 ) -> Graph:
     """`rules` replace the usual ones for some operators. `constant` adds the real values of a quantized constant."""
-    fill_values: dict[Value, float] = {}  # of the tensors that `aten::full` makes
+    made_by: dict[Value, Node] = {}
 
     def with_real_constants(emit: Rewriter, *args: Any) -> Any:
         def real(x: Any) -> Any:
@@ -54,11 +54,11 @@ def to_float(
             return values
 
         emit.node.args = map_leaves(real, emit.node.args)
-        if emit.node.op == "aten::full":
-            fill_values[emit.node.result] = emit.node.args["fill_value"]
-        return every.get(emit.node.op, _aten_operator)(emit, *emit.node.args.values())
+        results = every.get(emit.node.op, _aten_operator)(emit, *emit.node.args.values())
+        made_by.update(dict.fromkeys(values_in(results) or emit.node.outputs, emit.node))
+        return results
 
-    every = RULES | {"make_quantized": partial(_make_quantized, fill_values)} | dict(rules)
+    every = RULES | {"make_quantized": partial(_make_quantized, made_by), "part": partial(_part, made_by)} | dict(rules)
     return rewritten(graph, {"cond": lambda *_: None}, with_real_constants)
 
 
@@ -120,15 +120,13 @@ def _aten_operator(emit: Rewriter, x: Any = None, *_: Any) -> Any:
     return results
 
 
-def _make_quantized(
-    fill_values: dict[Value, float], emit: Rewriter, data: Value, scale: float, zero_point: int
-) -> Value:
+def _make_quantized(made_by: dict[Value, Node], emit: Rewriter, data: Value, scale: float, zero_point: int) -> Value:
     if data.type.scale is not None:
         return (
             emit.call(_same, data) if scale == data.type.scale else emit.call(torch.mul, data, scale / data.type.scale)
         )
-    if data in fill_values:
-        value = real_value(fill_values[data], qparams_of(emit.node.result.type))
+    if data in made_by and made_by[data].op == "aten::full":
+        value = real_value(made_by[data].args["fill_value"], qparams_of(emit.node.result.type))
         return emit.call(lambda like: torch.full(like.shape, value), data)
     return emit.call(_from_integers, data, scale, zero_point)
 
@@ -141,7 +139,9 @@ def _assign(target: Tensor, source: Tensor) -> Tensor:
     return target.copy_(source) if target.numel() else source.clone()  # an empty `out` is resized
 
 
-def _part(emit: Rewriter, x: Value, name: str) -> None:
+def _part(made_by: dict[Value, Node], emit: Rewriter, x: Value, name: str) -> Value:
+    if x in made_by and name in (given := made_by[x].args) and name != "data":  # the scales or the zero points
+        return emit.call(lambda part: (part.double() if name == "scale" else part).clone(), given[name])
     raise Unsupported(
         "it reads the integers of a quantized tensor, and this kind of export does not keep them",
         "Export it as .onnx or .pt2, without --weights float or --target.",
@@ -164,7 +164,6 @@ RULES: dict[str, Rule] = {
     "int_repr": lambda emit, x: x,
     "assemble": calling(_from_integers),
     "assign": calling(_assign),
-    "part": _part,
 }
 
 
