@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -230,7 +229,12 @@ class _Job:
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
             remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
             raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
-        recapture = partial(capture, axes=axes, shared=shared, may_branch=target.has_branches)
+
+        def recapture(other: Example) -> CapturedModel:
+            """A size of 1 is fixed. Code such as `is_causal = length > 1 and ...` would pass a symbol on for a bool."""
+            free = {(name, index) for name, index in axes if other.inputs[name].shape[index] != 1}
+            return capture(other, free, shared, target.has_branches)
+
         needed_checks = try_other_sizes(check, traced_example, captured, sizes, recapture)
         if needed_checks and not size_checks:
             return self._attempt(example, expected, required, optional, needed_checks)

@@ -181,3 +181,18 @@ def test_a_recurrent_batch_varies_though_the_steps_cannot(architecture, steps, t
     assert done.inputs == {"x": (steps, None, 4)}
     x = torch.randn(steps, 6, 4)
     torch.testing.assert_close(runner(path)(x)[0], model(x), atol=0.01, rtol=0)
+
+
+class Attending(Base):
+    def forward(self, x):
+        rows = self.fc(x)[None, None]
+        is_causal = x.size(0) > 1 and self.is_ready  # as in transformers; for a single row this is a symbol
+        return functional.scaled_dot_product_attention(rows, rows, rows, is_causal=is_causal)
+
+
+def test_a_flag_that_is_made_from_a_size_leaves_it_dynamic(tmp_path):
+    compiled, model = opened(Attending, "state dict", tmp_path)
+    done = export(compiled, path := tmp_path / "model.pt2", [X], dynamic=[("x", 0)])
+    assert done.inputs == {"x": (None, 4)}
+    for x in torch.randn(1, 4), torch.randn(5, 4):
+        torch.testing.assert_close(runner(path)(x)[0], model(x), atol=1e-4, rtol=1e-4)

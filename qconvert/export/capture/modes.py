@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from qconvert.runtime.failures import TORCH_ERRORS
 from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import OPERATORS, Operator
 from qconvert.tensors import storage_of
-from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion
+from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion, schema_of
 
 # A view may fail in the file, whose tensors can have other strides. And `lift_fresh` would share a constant's memory.
 RECORDED_AS = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as", "aten::lift_fresh": "aten::clone"}
@@ -101,6 +102,8 @@ class _AtenOperators(DispatchMode):
             number = recorder.add(OPERATORS["item"], {"x": args[0]}, layer)
             return bool(number) if name == "aten::is_nonzero" else number
         if func.namespace != "aten":
-            return recorder.add(operators.call, {"function": func, "args": args, "kwargs": kwargs}, layer)
+            writes = ("args", "kwargs") if getattr(schema_of(func), "is_mutable", False) else ()
+            call = replace(operators.call, writes=writes)
+            return recorder.add(call, {"function": func, "args": args, "kwargs": kwargs}, layer)
         operator = aten_operator(RECORDED_AS.get(name, name))
         return recorder.add(operator, operator.named(args, kwargs), layer)

@@ -112,7 +112,7 @@ def _decomposed_only_if_needed(program: ExportedProgram) -> ExportedProgram:
             module.recompile()
         operators = {node.target for module in modules for node in module.graph.nodes if node.op == "call_function"}
         is_needed = any(each in table or getattr(schema_of(each), "is_mutable", False) for each in operators)
-        return program.run_decompositions(table) if is_needed else program  # type: ignore[arg-type]
+        return program.run_decompositions(table) if is_needed else program
 
     stand_in: Any = shallow_copy(program)
     stand_in.run_decompositions = run_decompositions

@@ -56,7 +56,10 @@ def save(program: ExportedProgram, path: Path) -> Written:
         node.meta["custom"] = {LAYER_OUTPUT: name}
     _tidy(program)
     program.example_inputs = None  # keep the user's data out of the file
-    torch.export.save(program, content := io.BytesIO())  # its writer aborts the process if a write fails
+    try:
+        torch.export.save(program, content := io.BytesIO())  # its writer aborts the process if a write fails
+    except RuntimeError as error:
+        raise Unsupported(f"a .pt2 cannot hold it ({summary(error)})", f"Try ONNX. {OTHER_PARTS}") from error
     path.write_bytes(content.getbuffer())
     return Written(_LoadedByTorch(path))
 
