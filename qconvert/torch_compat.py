@@ -269,6 +269,18 @@ def is_data_dependent_error(error: BaseException) -> bool:
     return isinstance(error, GuardOnDataDependentSymNode)
 
 
+to_copy = torch.ops.aten._to_copy.default  # a core ATen operator, despite its name
+
+
+def is_always_decomposed(target: Any) -> bool:
+    """Whether `run_decompositions` replaces it with any table, since it writes in place or may return its input."""
+    from torch._export.utils import _check_valid_to_preserve, _is_cia_op
+
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    return target._schema.is_mutable or (_is_cia_op(target) and not _check_valid_to_preserve(target))
+
+
 def is_metadata_assertion(target: Any) -> bool:
     return target is torch.ops.aten._assert_tensor_metadata.default
 

@@ -13,6 +13,7 @@ from torch.ao import quantization
 from torch.utils.flop_counter import FlopCounterMode
 
 from qconvert import read
+from qconvert.bench import exported
 from qconvert.bench.half import in_float16
 from qconvert.bench.requests import drawn_requests
 from qconvert.frontends import compile_model
@@ -109,8 +110,16 @@ def test_inputs_with_the_same_range_get_the_same_size():
 
 @pytest.mark.old_kernels
 def test_on_changing_shapes_every_contender_gets_the_same_calls(cli, monkeypatch):
-    batches, call = [], CompiledModel.call
+    batches, call, export = [], CompiledModel.call, exported.export
+
+    def export_unrecorded(*args, **kwargs):
+        """Export calls the model at sizes of its own choice, which are not timed."""
+        with monkeypatch.context() as patch:
+            patch.setattr(CompiledModel, "call", call)
+            return export(*args, **kwargs)
+
     monkeypatch.setattr(CompiledModel, "call", lambda *args: batches.append(len(args[2][0])) or call(*args))
+    monkeypatch.setattr(exported, "export", export_unrecorded)
     shape = "x".join(["1..6", *map(str, inputs_of(MODEL)[0].shape[1:])])
     options = ["--shape", shape, "--seconds", 0, "--only", "torch-qnnpack", "--only", "onnxruntime"]
     report = json.loads(cli("bench", MODEL, *options, "--json").out)

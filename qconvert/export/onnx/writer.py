@@ -3,8 +3,6 @@
 import re
 import tempfile
 import weakref
-from collections.abc import Container
-from copy import copy as shallow_copy
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,13 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common
 from onnxscript import opset20 as op
-from torch.export import ExportedProgram
 
 from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
 from qconvert.export.example import unique_name
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
 from qconvert.export.input_checks import CHECKED
 from qconvert.export.layer_outputs import MARK
+from qconvert.export.onnx import retracing
 from qconvert.export.onnx.lowering import OPSET, TRANSLATIONS
 from qconvert.export.onnx.runner import OnnxFile
 from qconvert.export.onnx.saturation import (
@@ -34,7 +32,6 @@ from qconvert.export.onnx.saturation import (
 from qconvert.export.target import Request, Written
 from qconvert.export.tracing import Trace
 from qconvert.formats.pt2.program import LAYER_OUTPUT
-from qconvert.torch_compat import schema_of
 
 LARGEST_WEIGHTS = 2**31 - 2**26  # a protobuf is limited to 2 GiB, including the graph
 COMPRESSED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT16)
@@ -74,11 +71,11 @@ def write_as_traced(request: Request) -> Written:
 def convert(trace: Trace) -> ir.Model:
     try:
         exported = torch.onnx.export(
-            _decomposed_only_if_needed(trace.program),
+            retracing.decomposed_only_if_needed(trace.program),
             input_names=trace.inputs,
             output_names=trace.outputs,
             opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS | {MARK: _mark, CHECKED: _checked},
+            custom_translation_table=TRANSLATIONS | retracing.TRANSLATIONS | {MARK: _mark, CHECKED: _checked},
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -99,24 +96,6 @@ def convert(trace: Trace) -> ir.Model:
     for place, name in last_layers.items():
         model.graph.outputs[place].doc_string = name
     return model
-
-
-def _decomposed_only_if_needed(program: ExportedProgram) -> ExportedProgram:
-    """torch.onnx.export always calls `run_decompositions`, which traces the whole program again, however little it
-    has to do. After our passes there is usually nothing: no operator is in its table, and none writes in place."""
-    modules = [each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
-
-    def run_decompositions(table: Container[Any]) -> ExportedProgram:
-        for module in modules:
-            module.graph.eliminate_dead_code()
-            module.recompile()
-        operators = {node.target for module in modules for node in module.graph.nodes if node.op == "call_function"}
-        is_needed = any(each in table or getattr(schema_of(each), "is_mutable", False) for each in operators)
-        return program.run_decompositions(table) if is_needed else program
-
-    stand_in: Any = shallow_copy(program)
-    stand_in.run_decompositions = run_decompositions
-    return stand_in
 
 
 def store_weights(model: ir.Model, unsigned: bool) -> None:

@@ -67,6 +67,7 @@ FROM_RESULTS: dict[str, Callable[..., Any]] = {
     "upsample_bilinear2d": partial(resampling.linear, is_quantized=True),  # as the quantized operator calls it
     "elu.default": _elu,
     "linear": _linear,
+    "flatten": lambda result, x, *_, **__: x.reshape(result.shape),  # which needs no second trace
 }
 # An entry takes a function that calls the original operator, and then that operator's arguments.
 FOR_ATEN: dict[str, Callable[..., Any]] = {

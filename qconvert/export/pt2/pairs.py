@@ -17,10 +17,9 @@ from torch.fx.node import map_arg
 from qconvert.export.layer_outputs import MARK
 from qconvert.export.pt2.pt2e_lowering import INT8
 from qconvert.script.values import map_leaves
-from qconvert.torch_compat import qualified_name, quantized_decomposed
+from qconvert.torch_compat import qualified_name, quantized_decomposed, to_copy
 
 aten = torch.ops.aten
-TO_COPY = aten._to_copy.default  # noqa: SLF001  # a core ATen operator, despite its name
 MOVING = """_unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d channel_shuffle
 clone expand flip gather index index_select permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
 repeat replication_pad1d replication_pad2d reshape roll select slice split split_with_sizes squeeze t transpose unbind
@@ -140,8 +139,8 @@ class _Rewriter:
         return self._shift(x.node, x.offset, replaced.meta["val"].dtype)
 
     def _shift(self, integers: Node, offset: int, dtype: torch.dtype) -> Node:
-        wide = self._add(TO_COPY, integers, dtype=torch.int32)
-        return self._add(TO_COPY, self._add(aten.add.Tensor, wide, offset), dtype=dtype)
+        wide = self._add(to_copy, integers, dtype=torch.int32)
+        return self._add(to_copy, self._add(aten.add.Tensor, wide, offset), dtype=dtype)
 
     def _quantize(self, values: Node, like: Int8) -> Int8:
         return like._replace(node=self._add(self.quantize_op, values, like.scale, like.zero_point, *INT8))
