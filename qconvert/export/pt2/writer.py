@@ -117,12 +117,14 @@ def _rewrite_size_functions(graph: torch.fx.Graph) -> None:
         return made
 
     def rounded(adjust: Callable[..., Any], is_past: Callable[..., Any], x: torch.fx.Node) -> torch.fx.Node:
-        whole = call(math.trunc, x)
+        whole = call(torch.sym_int, x)
         return graph.call_function(adjust, (whole, call(is_past, call(torch.sym_float, whole), x)))
 
     rewrites: dict[Any, Callable[[torch.fx.Node], torch.fx.Node]] = {
         math.floor: partial(rounded, operator.sub, operator.gt),
         math.ceil: partial(rounded, operator.add, operator.lt),
+        # Torch 2.11 cannot save `trunc` in a process that began with an FX trace, as `prepare_fx` makes one.
+        math.trunc: lambda x: graph.call_function(torch.sym_int, (x,)),
         operator.abs: lambda x: graph.call_function(torch.sym_max, (x, call(operator.neg, x))),
     }
     for node in [node for node in graph.nodes if node.target in rewrites]:
