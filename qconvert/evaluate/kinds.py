@@ -1,8 +1,8 @@
 """One name for what an operator computes, whether it is float or quantized, in place or not."""
 
 from qconvert.ir import Node
+from qconvert.model.catalog import RANKS
 
-RANKS = (1, 2, 3)
 VARIANTS = ("", "_to_float", "_dynamic", "_weight_only")
 CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RECURRENT_AND_BAGS = {

@@ -7,6 +7,8 @@ from qconvert.model.packing import PACKING
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.program import Program
 
+RANKS = (1, 2, 3)  # in the names of convolutions and pools: conv1d, conv2d, conv3d
+
 
 def _named(namespace: str, names: str) -> frozenset[str]:
     return frozenset(f"{namespace}::{name}" for name in names.split())

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from qconvert.model import Convolution, Layer
-from qconvert.runtime.operators.pooling import RANKS, GivenSizes
+from qconvert.model.catalog import RANKS
+from qconvert.runtime.operators.pooling import GivenSizes
 from qconvert.script.values import leaves
 from qconvert.tensors import QTensor, is_tensor
 from qconvert.verify.oracles import ORACLES

@@ -16,7 +16,7 @@ from qconvert.export.litert.rules import NoInt8, Result, Weight
 from qconvert.export.litert.weighted import NHWC, Sizes, along_axis, convolution, margins, windowed
 from qconvert.export.passes.pooling import each_axis
 from qconvert.ir.ops import NEAREST
-from qconvert.runtime.operators.pooling import RANKS
+from qconvert.model.catalog import RANKS
 from qconvert.script.values import leaves
 
 

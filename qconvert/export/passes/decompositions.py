@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from qconvert.export.passes import pooling, resampling
 from qconvert.export.passes.pooling import is_fixed
-from qconvert.runtime.operators.pooling import RANKS
+from qconvert.model.catalog import RANKS
 
 
 def _adaptive_pool(is_max: bool, rank: int, result: Any, input: Tensor, *_: Any, **__: Any) -> Any:

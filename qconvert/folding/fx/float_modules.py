@@ -8,11 +8,12 @@ import numpy as np
 
 from qconvert.folding.fx.attention import attention
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable, number
-from qconvert.folding.fx.functions import FUNCTIONALS, RANKS, aten
+from qconvert.folding.fx.functions import FUNCTIONALS, aten
 from qconvert.folding.fx.recurrent import float_cell, float_recurrent
 from qconvert.folding.quantizers import BOUNDS, MOVING_AVERAGE
 from qconvert.ir import Value
 from qconvert.model.arrays import Array
+from qconvert.model.catalog import RANKS
 from qconvert.model.tree import join
 
 Forward = Callable[..., Any]  # takes an `Emit` and a `Module`, then the arguments

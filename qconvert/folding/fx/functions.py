@@ -11,6 +11,7 @@ from qconvert.folding.fx.calls import Emit, Kind, Untranslatable, number
 from qconvert.folding.graphs import CHECK, GET_ITEM
 from qconvert.ir import Value
 from qconvert.model import catalog
+from qconvert.model.catalog import RANKS
 from qconvert.model.rescaling import RESCALED
 from qconvert.script.numbers import ARITHMETIC
 from qconvert.script.values import DTYPE_NAMES, MEMORY_FORMATS, Device
@@ -18,7 +19,6 @@ from qconvert.script.values import DTYPE_NAMES, MEMORY_FORMATS, Device
 Function = Callable[..., Any]  # takes an `Emit`, then the arguments
 FUNCTIONAL = "torch.nn.functional."
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-RANKS = (1, 2, 3)
 
 
 def aten(name: str, emit: Emit, /, *args: Any, **kwargs: Any) -> Value:

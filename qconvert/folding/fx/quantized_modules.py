@@ -5,10 +5,11 @@ from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, number
 from qconvert.folding.fx.float_modules import Forward, identity
-from qconvert.folding.fx.functions import RANKS, softmax_axis
+from qconvert.folding.fx.functions import softmax_axis
 from qconvert.folding.fx.recurrent import cell, cell_kind, recurrent
 from qconvert.ir import Value
 from qconvert.model import HalfLinear
+from qconvert.model.catalog import RANKS
 from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 
 LINEAR = "_packed_params._packed_params"

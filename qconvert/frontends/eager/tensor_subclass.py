@@ -13,6 +13,7 @@ from qconvert.errors import Unsupported
 from qconvert.frontends.eager.noted import AS_INPUT, NOTED, NotedCall, Run, as_literals
 from qconvert.frontends.eager.scope import CURRENT, Scope
 from qconvert.ir.ops import REARRANGING
+from qconvert.model.catalog import RANKS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import explained
 from qconvert.runtime.operators import movement
@@ -284,7 +285,6 @@ def _arithmetic(name: str, *args: Any, **kwargs: Any) -> None:
     )
 
 
-RANKS = (1, 2, 3)
 LOWEST_INTEGERS = {dtype: torch.iinfo(dtype).min for dtype in QUANTIZED_NAMES}
 KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 # Properties and methods that give the same answer for the integers as for the quantized tensor.

@@ -13,6 +13,7 @@ from qconvert.backends.averages import ADAPTIVE_POOLS, AVERAGE_POOLS, Windows
 from qconvert.backends.exact import MAX_POOLS
 from qconvert.errors import BadInput
 from qconvert.ir.ops import NEAREST
+from qconvert.model.catalog import RANKS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.movement import int_repr, make_quantized, move, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, define, define_by_float_op
@@ -192,7 +193,6 @@ def _nearest(name: str, ops: Dispatcher, x: QTensor, size: Any, *scales: Any) ->
     return _resample(ops, x, size, scales, lambda size, scales: resample(size, *scales), is_bilinear=False)
 
 
-RANKS = (1, 2, 3)
 ADAPTERS |= {
     **{f"aten::quantized_max_pool{rank}d": partial(_max_pool, rank) for rank in RANKS},
     **{f"quantized::max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2)},

@@ -31,7 +31,7 @@ def _add_cases(suite: Element, report: Report) -> None:
         text = check.reason or f"worst error against {check.oracle}, in steps: {check.worst_error:g}"
         _case(suite, f"{check.index} {check.name}: {check.operator}", OUTCOMES[check.verdict], text)
     if report.is_empty:
-        _case(suite, "an operator is checked", "failure", NOTHING_CHECKED)
+        _case(suite, "a step is checked", "failure", NOTHING_CHECKED)
     for each in report.comparisons:
         _case(suite, f"{each.kind} {each.reference}", None if each.passed else "failure", each.describe())
     for hazard in report.hazards:
