@@ -14,8 +14,8 @@ import torch
 from qconvert.agreement import Tolerance
 from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import about
-from qconvert.export import export
 from qconvert.export.example import Example
+from qconvert.export.exporter import export
 from qconvert.export.file_calls import FileCall, call_in_order, flat_inputs
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel

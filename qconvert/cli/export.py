@@ -19,7 +19,7 @@ from qconvert.formats.suffixes import EXPORT_SUFFIXES
 from qconvert.messages import counted
 
 if TYPE_CHECKING:
-    from qconvert.export import Exported
+    from qconvert.export.exporter import Exported
 
 # A process needs torch and the runtime, and several float copies of the int8 weights.
 PROCESS_BYTES, BYTES_PER_FILE_BYTE = 1 << 30, 40
@@ -31,7 +31,19 @@ class ExportOptions(options.SharedOptions):
     dynamic: list[tuple[str, int]]
     target: str | None
     weights: Literal["int8", "uint8", "float"] | None
+    io: Literal["int8", "uint8"] | None
+    channels_last: bool
+    opset: int | None
     output_names: list[str]
+
+    @property
+    def variant(self) -> str | None:
+        return "float" if self.weights == "float" else self.target
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The options that only some targets take, if they are given."""
+        return {name: value for name in ("io", "channels_last", "opset") if (value := getattr(self, name))}
 
 
 @contextmanager
@@ -88,6 +100,13 @@ def _parse_names(context: click.Context, option: click.Parameter, text: str | No
     help="The type of the weights. float leaves no quantized operator. By default they are int8, and an ONNX file "
     "switches to uint8 on a CPU whose int8 kernels would saturate. Naming int8 or uint8 turns that switch off.",
 )
+@click.option(
+    "--io",
+    type=click.Choice(["int8", "uint8"]),
+    help="Give a .tflite or a .onnx integer inputs and outputs, and print their scales and zero points.",
+)
+@click.option("--channels-last", is_flag=True, help="Give a .tflite its images as NHWC.")
+@click.option("--opset", type=click.IntRange(13, 20), help="The ONNX opset, for an older runtime. By default 20.")
 @click.option("--output-names", metavar="A,B", callback=_parse_names, help="Names for the model's outputs, in order.")
 @options.error_limits
 @options.module
@@ -116,7 +135,7 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
         raise click.UsageError("For several files or a folder, give the format with --to, and a folder with -o.")
     if to and is_named_as_file and output.suffix != f".{to}":
         raise click.UsageError(f"--to {to} does not fit the name {output}.")
-    _check_format(f".{to}" if to else output.suffix, request.target, request.weights)
+    _check_format(f".{to}" if to else output.suffix, request)
     if to and not is_named_as_file:
         return export_into(paths, output, f".{to}", request, jobs)
     if to and not request.has_input:
@@ -129,9 +148,10 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
     return 0
 
 
-def _check_format(suffix: str, target: str | None, weights: str | None) -> None:
-    from qconvert.export import TARGETS
+def _check_format(suffix: str, request: ExportOptions) -> None:
+    from qconvert.export.targets import TARGETS
 
+    target, weights = request.target, request.weights
     if suffix not in EXPORT_SUFFIXES:
         raise click.UsageError(
             f"The output's name must end in {' or '.join(EXPORT_SUFFIXES)}, which chooses the format."
@@ -144,6 +164,10 @@ def _check_format(suffix: str, target: str | None, weights: str | None) -> None:
         raise click.UsageError(f"{option} {variant} is for {suffixes}, and not for {suffix}.")
     if weights == "uint8" and not TARGETS[suffix, variant].takes_uint8:
         raise click.UsageError("--weights uint8 is for ONNX without --target.")
+    for name in request.choices.keys() - TARGETS[suffix, variant].options:
+        suffixes = " or ".join(dict.fromkeys(each.suffix for each in TARGETS.values() if name in each.options))
+        form = f"{option} {variant}" if suffix in suffixes else suffix
+        raise click.UsageError(f"--{name.replace('_', '-')} is for {suffixes}, and not for {form}.")
 
 
 def example_beside(file: Path) -> Path | None:
@@ -158,7 +182,7 @@ def export_file(
     """Export one file, and return the lines to print. `others` are further inputs that must not be replaced."""
     from qconvert.agreement import Tolerance
     from qconvert.cli.opening import open_model, required_call
-    from qconvert.export import export
+    from qconvert.export.exporter import export
 
     compiled = open_model(file, request, is_one_of_several=in_batch)
     done = export(
@@ -172,6 +196,7 @@ def export_file(
         output_names=request.output_names,
         tolerance=Tolerance(**request.error_limits) if request.error_limits else None,
         sources=[path for path in (file, request.input_path, *others) if path],
+        **request.choices,
     )
     return _described(done, output, compiled.engine.name)
 
@@ -179,10 +204,10 @@ def export_file(
 def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: ExportOptions, jobs: int | None) -> int:
     """Mirror the models under `paths` in `folder`, and return the exit status."""
     from qconvert.cli.workers import affordable_processes
-    from qconvert.export import TARGETS
+    from qconvert.export.targets import TARGETS
 
     # A missing package would fail every file, so report it once.
-    TARGETS[suffix, "float" if request.weights == "float" else request.target].require()
+    TARGETS[suffix, request.variant].require()
     files = batch.model_files(paths, expected=(".npz", ".onnx.data", *EXPORT_SUFFIXES))
     if given := request.input_path:
         with reading(given):

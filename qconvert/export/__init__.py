@@ -1,6 +1,1 @@
-"""Exports a model for another runtime, with its weights still in 8 bits."""
-
-from qconvert.export.exporter import Exported, export
-from qconvert.export.targets import SUFFIXES, TARGETS
-
-__all__ = ["SUFFIXES", "TARGETS", "Exported", "export"]
+"""Exports a model for another runtime. `exporter.export` writes a file, and `runners` opens one."""

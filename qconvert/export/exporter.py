@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -23,7 +23,7 @@ from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.sizes.dynamic import free_axes
 from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.state_search import with_state
-from qconvert.export.target import Request, Target
+from qconvert.export.target import Options, Request, Target
 from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.tracing import trace
 from qconvert.formats.containers.files import replacing
@@ -40,7 +40,6 @@ ANOTHER_TRY = (
     "Nothing was written. Try a real input or another format, or set limits with --mean-error and --worst-error."
 )
 WRONG_LAYER = "Nothing was written. Try another format, or export the other parts with --module."
-WeightDtype = Literal["int8", "uint8", "float"]
 
 
 @dataclass(frozen=True)
@@ -63,19 +62,20 @@ def export(
     method: str = "forward",
     dynamic: Iterable[Axis] = (),
     target: str | None = None,
-    weights: WeightDtype | None = None,
     output_names: Sequence[str] = (),
     tolerance: Tolerance | None = None,
     sources: Iterable[Path] = (),
+    **choices: Any,
 ) -> Exported:
     """Write the model to `path`, in the format of its suffix, provided that file and model agree on these arguments.
 
     The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
-    `weights` is the type of the file's weights. By default it is int8, and in ONNX uint8 where that would saturate.
     `tolerance` limits the outputs' errors. `sources` are files besides the model's own that must not be replaced.
+    `choices` are the fields of `Options`.
     """
+    options = Options(**choices)
     with about(file=model.path):
-        chosen = TARGETS.get((path.suffix, "float" if weights == "float" else target))
+        chosen = TARGETS.get((path.suffix, "float" if options.weights == "float" else target))
         if chosen is None or model.device.type != "cpu":
             raise Unsupported(f"an export is made on the CPU, as {' or '.join(SUFFIXES)}")
         chosen.require()
@@ -87,7 +87,7 @@ def export(
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
     inputs = [*sources, *([Path(model.path)] if model.path else [])]
     with replacing(path) as draft, about(file=model.path):
-        job = _Job(chosen, path, draft, required, weights, output_names, tolerance)
+        job = _Job(chosen, path, draft, required, options, output_names, tolerance)
         exported = job.finish(example)
         earlier = own_side_files(path, inputs)
         for name in exported.files.keys() - {path.name}:
@@ -121,7 +121,7 @@ class _Job:
     path: Path  # as the user gave it
     draft: Path  # the temporary file; if `path` is a link, it is named after the link's target
     required: set[Axis]  # the axes that must be dynamic
-    weights: WeightDtype | None
+    options: Options
     output_names: Sequence[str]
     tolerance: Tolerance | None
     warnings: list[str] = field(default_factory=list)
@@ -221,7 +221,7 @@ class _Job:
         if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
             blamed = axis_names(sorted(fixed & required or fixed))
             raise NotDynamic(fixed, f"{blamed} cannot vary: {FIXED_BY_MODEL}")
-        written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.weights))
+        written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.options))
         check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance)
         verdict = check.on_example()
         constant = check.constant_outputs()

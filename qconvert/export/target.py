@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qconvert.export.passes.decompositions import FOR_ATEN
 from qconvert.export.runner import ExportedFile
@@ -11,11 +11,20 @@ from qconvert.model.arrays import Array
 from qconvert.passes import Pass
 
 
+class Options(NamedTuple):
+    """What the user asks of a file, besides its format."""
+
+    weights: Literal["int8", "uint8", "float"] | None = None  # by default int8, and in ONNX uint8 where that saturates
+    io: Literal["int8", "uint8"] | None = None  # the dtype of quantized inputs and outputs, which by default are floats
+    channels_last: bool = False  # whether images go in and out as NHWC
+    opset: int | None = None
+
+
 class Request(NamedTuple):
     trace: Trace
     path: Path
     inputs: list[Array]  # the example inputs
-    weights: str | None  # the dtype that the user chose
+    options: Options
 
 
 class Written(NamedTuple):
@@ -30,6 +39,7 @@ class Target(NamedTuple):
     write: Callable[[Request], Written]
     variant: str | None = None  # the `--target` that chooses it, or "float" for `--weights float`
     decompositions: Mapping[str, Callable[..., Any]] = FOR_ATEN  # of float operators, applied in the trace
+    options: tuple[str, ...] = ()  # those of `Options` that apply, besides `weights`
     takes_uint8: bool = False  # whether `--weights uint8` applies
     has_dynamic_axes: bool = True
     has_branches: bool = True  # on a tensor's values

@@ -38,9 +38,22 @@ def _noting_own_bytes(write: Callable[[Request], Written], request: Request) -> 
 
 
 _TARGETS = [
-    Target(".onnx", [fit_biases, to_qdq, lower_to_onnx], onnx.write, decompositions=FOR_ONNX, takes_uint8=True),
     Target(
-        ".onnx", TO_FLOAT, partial(_noting_own_bytes, onnx.write_as_traced), "float", FOR_ONNX, keeps_rounding=False
+        ".onnx",
+        [fit_biases, to_qdq, lower_to_onnx],
+        onnx.write,
+        decompositions=FOR_ONNX,
+        options=("io", "opset"),
+        takes_uint8=True,
+    ),
+    Target(
+        ".onnx",
+        TO_FLOAT,
+        partial(_noting_own_bytes, onnx.write_as_traced),
+        "float",
+        FOR_ONNX,
+        options=("opset",),
+        keeps_rounding=False,
     ),
     Target(
         ".onnx",
@@ -48,6 +61,7 @@ _TARGETS = [
         tensorrt.write,
         "tensorrt",
         FOR_TENSORRT,
+        options=("opset",),
         keeps_rounding=False,
     ),
     Target(".pt2", [average_integers, to_qdq, lower], pt2.write, has_output_names=False),
@@ -73,6 +87,7 @@ _TARGETS = [
         ".tflite",
         [fit_biases, litert.symmetric_weights, to_qdq, litert.lower_to_int8],
         partial(tflite.write, keeps_integers=True),
+        options=("io", "channels_last"),
         require=require_litert,
         **FOR_PHONES,
     ),
@@ -81,6 +96,7 @@ _TARGETS = [
         [to_qdq, to_float, litert.lower_to_float],
         partial(tflite.write, keeps_integers=False),
         "float",
+        options=("channels_last",),
         keeps_rounding=False,
         require=require_litert,
         **FOR_PHONES,

@@ -4,7 +4,7 @@ import onnxruntime
 import torch
 
 import qconvert
-from qconvert.export import export
+from qconvert.export.exporter import export
 from qconvert.frontends import compile_model
 from qconvert.script.values import leaves
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from qconvert.export import TARGETS
 from qconvert.export.passes.rewrite import rewritten
+from qconvert.export.targets import TARGETS
 
 
 def plant(monkeypatch, suffix, rules):

@@ -18,7 +18,7 @@ from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import dynamic as nnqd
 
 import qconvert
-from qconvert.export import export
+from qconvert.export.exporter import export
 from qconvert.export.onnx import writer as onnx_writer
 from qconvert.frontends import compile_model
 

@@ -8,9 +8,10 @@ from small_models import Base, X, opened, runner
 from torch import nn
 
 from qconvert.errors import BadInput, CheckFailed, Unsupported
-from qconvert.export import TARGETS, export
+from qconvert.export.exporter import export
 from qconvert.export.file_calls import open_exported
 from qconvert.export.passes.rewrite import calling
+from qconvert.export.targets import TARGETS
 
 pytestmark = [
     pytest.mark.old_kernels,

@@ -9,7 +9,7 @@ import torch
 from small_models import Base, X, opened, run_file
 
 from qconvert.errors import Unsupported
-from qconvert.export import export
+from qconvert.export.exporter import export
 
 pytestmark = [
     pytest.mark.old_kernels,

@@ -6,8 +6,8 @@ import torch
 from small_models import Base, X, opened, runner
 
 from qconvert.errors import QconvertWarning, Unsupported
-from qconvert.export import export
 from qconvert.export.example import Example
+from qconvert.export.exporter import export
 from qconvert.export.model_outputs import outputs_of
 from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import MoreState

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import qconvert
 from qconvert.errors import QconvertWarning, Unsupported
-from qconvert.export import export
+from qconvert.export.exporter import export
 from qconvert.export.onnx import writer as onnx_writer
 from qconvert.export.passes.rewrite import calling
 from qconvert.frontends import compile_model

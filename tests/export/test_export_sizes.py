@@ -11,7 +11,7 @@ from small_models import Base, X, opened, runner
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qconvert.export import export
+from qconvert.export.exporter import export
 from qconvert.frontends.torchscript.source import ScriptSource
 
 pytestmark = [

@@ -11,7 +11,7 @@ from small_models import Base, X, from_both_sources, opened, run_file, runner
 from torch import Tensor, nn
 
 from qconvert.errors import CheckFailed, Unsupported
-from qconvert.export import export
+from qconvert.export.exporter import export
 from qconvert.export.passes.rewrite import calling
 
 pytestmark = [

@@ -45,11 +45,12 @@ SATURATES = (
 def write(request: Request) -> Written:
     model = convert(request.trace)
     keep_float_layers_float(model.graph)
-    if request.weights == "uint8":
+    weights = request.options.weights
+    if weights == "uint8":
         store_weights(model, unsigned=True)
-    if request.weights is None:
+    if weights is None:
         choose_weights_by_cpu(model)
-    can_saturate = request.weights == "int8" and bool(saturating_nodes(model.graph))
+    can_saturate = weights == "int8" and bool(saturating_nodes(model.graph))
     save(model, request.path)
     file = load(request.path)
     if not can_saturate:
