@@ -88,6 +88,10 @@ def vector_dequantize(x: QTensor) -> Tensor:
 def dynamic_qparams(values: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
     """The scale and zero point that cover the range of `values`, as float32 tensors on the same device."""
     low, high = values.aminmax() if values.numel() else (values.new_zeros(()),) * 2
+    return qparams_for_range(low, high, reduce_range)
+
+
+def qparams_for_range(low: Tensor, high: Tensor, reduce_range: bool) -> tuple[Tensor, Tensor]:
     low, high = low.double().clamp(max=0), high.double().clamp(min=0)
     steps = torch.full_like(low, 127 if reduce_range else 255)
     scale = (high - low) / steps

@@ -2,7 +2,7 @@ import gc
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from qconvert.messages import counted
 
 if TYPE_CHECKING:
     from qconvert.export.exporter import Exported
+    from qconvert.export.target import Target
 
 # A process needs torch and the runtime, and several float copies of the int8 weights.
 PROCESS_BYTES, BYTES_PER_FILE_BYTE = 1 << 30, 40
@@ -31,14 +32,20 @@ class ExportOptions(options.SharedOptions):
     dynamic: list[tuple[str, int]]
     target: str | None
     weights: Literal["int8", "uint8", "float"] | None
+    exact: bool
     io: Literal["int8", "uint8"] | None
     channels_last: bool
     opset: int | None
     output_names: list[str]
 
     @property
-    def variant(self) -> str | None:
-        return "float" if self.weights == "float" else self.target
+    def forms(self) -> dict[str, str]:
+        """The given options that choose a form of the format, by the name of that variant."""
+        return {
+            **({self.target: f"--target {self.target}"} if self.target else {}),
+            **({"float": "--weights float"} if self.weights == "float" else {}),
+            **({"exact": "--exact"} if self.exact else {}),
+        }
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -90,6 +97,12 @@ def _parse_names(context: click.Context, option: click.Parameter, text: str | No
     help="An input's axis whose size may vary besides the batch axis, such as tokens:1. May be repeated.",
 )
 @click.option(
+    "--exact",
+    is_flag=True,
+    help="Give a .onnx the model's own rounding, so that its results are the same bit for bit. It runs more slowly. "
+    "A .pt2 always has that.",
+)
+@click.option(
     "--target",
     type=click.Choice(["tensorrt", "pt2e"]),
     help="tensorrt: a .onnx in symmetric int8. pt2e: a .pt2 in the quantize/dequantize form of PyTorch's compilers.",
@@ -135,7 +148,7 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
         raise click.UsageError("For several files or a folder, give the format with --to, and a folder with -o.")
     if to and is_named_as_file and output.suffix != f".{to}":
         raise click.UsageError(f"--to {to} does not fit the name {output}.")
-    _check_format(f".{to}" if to else output.suffix, request)
+    _chosen_target(f".{to}" if to else output.suffix, request)
     if to and not is_named_as_file:
         return export_into(paths, output, f".{to}", request, jobs)
     if to and not request.has_input:
@@ -148,26 +161,34 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
     return 0
 
 
-def _check_format(suffix: str, request: ExportOptions) -> None:
+def _chosen_target(suffix: str, request: ExportOptions) -> "Target":
     from qconvert.export.targets import TARGETS
 
-    target, weights = request.target, request.weights
     if suffix not in EXPORT_SUFFIXES:
         raise click.UsageError(
             f"The output's name must end in {' or '.join(EXPORT_SUFFIXES)}, which chooses the format."
         )
-    if target and weights == "float":
-        raise click.UsageError(f"--target {target} keeps int8 weights. Leave out either it or --weights float.")
-    variant, option = ("float", "--weights") if weights == "float" else (target, "--target")
+    forms = request.forms
+    if len(forms) > 1:
+        raise click.UsageError(f"{' and '.join(forms.values())} ask for different files. Give only one of them.")
+    variant, option = next(iter(forms.items()), (None, ""))
+    if variant == "exact" and TARGETS[suffix, None].exact:
+        variant = None
     if (suffix, variant) not in TARGETS:
-        suffixes = " or ".join(each.suffix for each in TARGETS.values() if each.variant == variant)
-        raise click.UsageError(f"{option} {variant} is for {suffixes}, and not for {suffix}.")
-    if weights == "uint8" and not TARGETS[suffix, variant].takes_uint8:
+        having = (each for each in TARGETS.values() if each.variant == variant or (variant == "exact" and each.exact))
+        raise click.UsageError(f"{option} is for {_suffixes(having)}, and not for {suffix}.")
+    target = TARGETS[suffix, variant]
+    if request.weights == "uint8" and not target.takes_uint8:
         raise click.UsageError("--weights uint8 is for ONNX without --target.")
-    for name in request.choices.keys() - TARGETS[suffix, variant].options:
-        suffixes = " or ".join(dict.fromkeys(each.suffix for each in TARGETS.values() if name in each.options))
-        form = f"{option} {variant}" if suffix in suffixes else suffix
+    for name in request.choices.keys() - target.options:
+        suffixes = _suffixes(each for each in TARGETS.values() if name in each.options)
+        form = option if suffix in suffixes.split() else suffix
         raise click.UsageError(f"--{name.replace('_', '-')} is for {suffixes}, and not for {form}.")
+    return target
+
+
+def _suffixes(targets: Iterable["Target"]) -> str:
+    return " or ".join(dict.fromkeys(each.suffix for each in targets))
 
 
 def example_beside(file: Path) -> Path | None:
@@ -181,17 +202,20 @@ def export_file(
 ) -> list[str]:
     """Export one file, and return the lines to print. `others` are further inputs that must not be replaced."""
     from qconvert.agreement import Tolerance
+    from qconvert.backends import available_backends, choose_device
     from qconvert.cli.opening import open_model, required_call
     from qconvert.export.exporter import export
 
-    compiled = open_model(file, request, is_one_of_several=in_batch)
+    # The file is compared with the engine's own bits, which the `fast` backend does not have.
+    backend = "native" if "native" in available_backends(choose_device("cpu")) else "exact"
+    compiled = open_model(file, replace(request, backend=backend), is_one_of_several=in_batch)
     done = export(
         compiled,
         output,
         *required_call(compiled, request),
         method=request.method,
         dynamic=request.dynamic,
-        target=request.target,
+        target=_chosen_target(output.suffix, request).variant,
         weights=request.weights,
         output_names=request.output_names,
         tolerance=Tolerance(**request.error_limits) if request.error_limits else None,
@@ -204,10 +228,9 @@ def export_file(
 def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: ExportOptions, jobs: int | None) -> int:
     """Mirror the models under `paths` in `folder`, and return the exit status."""
     from qconvert.cli.workers import affordable_processes
-    from qconvert.export.targets import TARGETS
 
     # A missing package would fail every file, so report it once.
-    TARGETS[suffix, request.variant].require()
+    _chosen_target(suffix, request).require()
     files = batch.model_files(paths, expected=(".npz", ".onnx.data", *EXPORT_SUFFIXES))
     if given := request.input_path:
         with reading(given):

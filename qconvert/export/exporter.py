@@ -14,7 +14,9 @@ from qconvert.agreement import Agreement, Tolerance
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
 from qconvert.export.capture import CapturedModel, capture
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
-from qconvert.export.checks.self_check import SelfCheck
+from qconvert.export.checks.same_bits import SameBits, same_bits
+from qconvert.export.checks.self_check import SelfCheck, Verdict
+from qconvert.export.exact.rules import EngineRounding
 from qconvert.export.example import Axis, Example
 from qconvert.export.input_checks import SizeCheck
 from qconvert.export.model_outputs import repeatable_outputs
@@ -28,6 +30,7 @@ from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.tracing import trace
 from qconvert.formats.containers.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
+from qconvert.ir import Graph
 from qconvert.messages import quietly
 from qconvert.model import RecurrentCell
 from qconvert.model.arrays import Array
@@ -70,6 +73,7 @@ def export(
     """Write the model to `path`, in the format of its suffix, provided that file and model agree on these arguments.
 
     The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
+    `target` is a `Target.variant`.
     `tolerance` limits the outputs' errors. `sources` are files besides the model's own that must not be replaced.
     `choices` are the fields of `Options`.
     """
@@ -126,6 +130,7 @@ class _Job:
     tolerance: Tolerance | None
     warnings: list[str] = field(default_factory=list)
     latest: CapturedModel | None = None
+    fallback_reason: str | None = None
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
@@ -211,9 +216,7 @@ class _Job:
         captured = self._captured(traced_example, axes, shared)
         if captured.changes.resized:
             raise _ResizedState(captured.changes.resized)
-        graph, names = settle_layers(captured.graph, example.model.backend), self._output_names(captured)
-        for each in target.passes:
-            graph = each(graph)
+        names, (graph, bits) = self._output_names(captured), self._lowered(captured)
         traced = trace(graph, traced_example, names, captured.sizes, axes, target.decompositions, size_checks)
         sizes = traced.sizes
         # If torch fixed a batch axis, the trace is still usable, unless that axis was enlarged from 1 for tracing.
@@ -222,13 +225,16 @@ class _Job:
             blamed = axis_names(sorted(fixed & required or fixed))
             raise NotDynamic(fixed, f"{blamed} cannot vary: {FIXED_BY_MODEL}")
         written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.options))
-        check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance)
+        check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance, bits)
         verdict = check.on_example()
         constant = check.constant_outputs()
         has_more_to_try = verdict.ok and (example.state_inputs or captured.paths > 1 or constant)
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
             remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
-            raise CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
+            failure = CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
+            if not target.fallback:
+                raise failure
+            return self._in_exact_form(worst, failure, example, expected, required, optional)
 
         def recapture(other: Example) -> CapturedModel:
             """A size of 1 is fixed. Code such as `is_causal = length > 1 and ...` would pass a symbol on for a bool."""
@@ -238,7 +244,8 @@ class _Job:
         needed_checks = try_other_sizes(check, traced_example, captured, sizes, recapture)
         if needed_checks and not size_checks:
             return self._attempt(example, expected, required, optional, needed_checks)
-        self.warnings = [each for each in (written.warning, *self._remarks(captured, constant)) if each]
+        remarks = self.fallback_reason, written.warning, *self._remarks(captured, constant)
+        self.warnings = [each for each in remarks if each]
         if example.state_inputs:
             first_values = dict(zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True))
             write_named_arrays(first_values, self.draft.with_name(self.path.with_suffix(".state.npz").name))
@@ -248,8 +255,32 @@ class _Job:
         }
         in_folder = sorted(self.draft.parent.iterdir())
         files = {(self.path if file == self.draft else file).name: file.stat().st_size for file in in_folder}
-        state = example.state_inputs
-        return Exported(files, shapes, traced.outputs, verdict.agreement, verdict.layers, state, written.notes)
+        state, notes = example.state_inputs, [*written.notes, *[bits.describe()] * bool(target.exact)]
+        return Exported(files, shapes, traced.outputs, verdict.agreement, verdict.layers, state, notes)
+
+    def _lowered(self, captured: CapturedModel) -> tuple[Graph, SameBits]:
+        backend, bits = captured.example.model.backend, SameBits()
+        graph = settle_layers(captured.graph, backend)
+        if primitives := self.target.exact:
+            rounding = EngineRounding(captured.graph, backend, list(captured.example.inputs.values()), primitives)
+            graph, bits = rounding.applied(graph), same_bits(captured.graph, rounding.keeps_bits)
+        for each in self.target.passes:
+            graph = each(graph)
+        return graph, bits
+
+    def _in_exact_form(self, verdict: Verdict, failure: CheckFailed, *attempt: Any) -> Exported:
+        """Goes on with the target's fallback. If that cannot hold the model, the first `failure` is what to report."""
+        first, self.target = self.target, TARGETS[self.target.suffix, self.target.fallback]
+        self.fallback_reason = (
+            f"the default form is over its limits ({verdict.describe()}), so the file has the slower form of --exact."
+        )
+        try:
+            return self._attempt(*attempt)
+        except (NotDynamic, MoreState):
+            raise
+        except Unsupported as error:
+            self.target, self.fallback_reason = first, None
+            raise failure from error
 
     def _output_names(self, captured: CapturedModel) -> list[str]:
         given, usual = list(self.output_names), captured.outputs

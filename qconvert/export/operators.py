@@ -82,6 +82,14 @@ def cond_node(condition: Value, sides: Sequence[Graph], outputs: list[Value], la
     return Node(cond.name, {"condition": condition, "operands": operands, "sides": closed}, outputs, layer)
 
 
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """With those in the sides of each `cond`."""
+    for node in graph.nodes:
+        yield node
+        for side in node.args["sides"] if node.op == cond.name else ():
+            yield from all_nodes(side)
+
+
 def free_values(graph: Graph) -> Iterator[Value]:
     """The values that the graph uses and that none of its nodes makes."""
     made = {value for node in graph.nodes for value in node.outputs}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from qconvert.export.exact.rules import IntegerPrimitives
 from qconvert.export.passes.decompositions import FOR_ATEN
 from qconvert.export.runner import ExportedFile
 from qconvert.export.tracing import Trace
@@ -37,8 +38,10 @@ class Target(NamedTuple):
     suffix: str
     passes: Sequence[Pass]  # from the captured graph to one that torch.export can trace
     write: Callable[[Request], Written]
-    variant: str | None = None  # the `--target` that chooses it, or "float" for `--weights float`
+    variant: str | None = None  # the `--target` that chooses it, or "float" or "exact" for those options
     decompositions: Mapping[str, Callable[..., Any]] = FOR_ATEN  # of float operators, applied in the trace
+    exact: IntegerPrimitives | None = None  # if set, quantized operators get the engine's rounding before the passes
+    fallback: str | None = None  # the variant that is written if this one fails the self-check
     options: tuple[str, ...] = ()  # those of `Options` that apply, besides `weights`
     takes_uint8: bool = False  # whether `--weights uint8` applies
     has_dynamic_axes: bool = True

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qconvert.export.exact.rules import IntegerPrimitives
 from qconvert.export.executorch import lowering as xnnpack
 from qconvert.export.executorch import portable
 from qconvert.export.executorch import runner as pte_runner
@@ -14,6 +15,7 @@ from qconvert.export.litert import lowering as litert
 from qconvert.export.litert import writer as tflite
 from qconvert.export.litert.runner import require_litert
 from qconvert.export.onnx import writer as onnx
+from qconvert.export.onnx.exact import ONNX_INTEGERS
 from qconvert.export.onnx.lowering import lower_to_onnx
 from qconvert.export.onnx.tensorrt import writer as tensorrt
 from qconvert.export.onnx.tensorrt.lowering import lower_to_tensorrt, to_fake_quantized
@@ -21,7 +23,7 @@ from qconvert.export.passes.decompositions import FOR_ONNX, FOR_TENSORRT
 from qconvert.export.passes.layers import fit_biases
 from qconvert.export.passes.lower import lower
 from qconvert.export.passes.to_float import lower_to_float, to_float
-from qconvert.export.passes.to_qdq import average_integers, to_qdq
+from qconvert.export.passes.to_qdq import to_qdq
 from qconvert.export.pt2 import writer as pt2
 from qconvert.export.pt2.pt2e_lowering import lower_to_pt2e, requantize_concatenated
 from qconvert.export.target import Request, Target, Written
@@ -43,6 +45,17 @@ _TARGETS = [
         [fit_biases, to_qdq, lower_to_onnx],
         onnx.write,
         decompositions=FOR_ONNX,
+        fallback="exact",
+        options=("io", "opset"),
+        takes_uint8=True,
+    ),
+    Target(
+        ".onnx",
+        [to_qdq, lower_to_onnx],
+        onnx.write,
+        "exact",
+        FOR_ONNX,
+        exact=ONNX_INTEGERS,
         options=("io", "opset"),
         takes_uint8=True,
     ),
@@ -64,7 +77,7 @@ _TARGETS = [
         options=("opset",),
         keeps_rounding=False,
     ),
-    Target(".pt2", [average_integers, to_qdq, lower], pt2.write, has_output_names=False),
+    Target(".pt2", [to_qdq, lower], pt2.write, exact=IntegerPrimitives(), has_output_names=False),
     Target(".pt2", TO_FLOAT, partial(_noting_own_bytes, pt2.write), "float", keeps_rounding=False),
     Target(".pt2", [fit_biases, requantize_concatenated, to_qdq, lower_to_pt2e], pt2.write_pt2e, "pt2e"),
     Target(

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import CASES
 from planted_faults import plant
+from small_models import run_file
 from torch import nn
 from torch.ao.nn import quantized
 
@@ -32,15 +33,16 @@ class Amplified(nn.Module):
 
 
 @pytest.mark.old_kernels
-@pytest.mark.slow
-def test_rounding_that_adds_up_is_refused_unless_the_limits_allow_it(cli, tmp_path):
-    torch.jit.script(Amplified()).save(source := tmp_path / "model.pt")
-    np.save(tmp_path / "x.npy", np.array([[2, 6, 4, 2], [6, 2, 0, 2]], np.float32))
-    arguments = "export", source, "--input", tmp_path / "x.npy", "-o", tmp_path / "model.onnx"
-    assert "all 3 layers agree and only their rounding adds up" in cli(*arguments, status=1).err
-    assert not (tmp_path / "model.onnx").exists()
+def test_rounding_that_adds_up_gets_the_exact_form_unless_the_limits_allow_it(cli, tmp_path):
+    torch.jit.script(model := Amplified()).save(source := tmp_path / "model.pt")
+    np.save(tmp_path / "x.npy", x := np.array([[2, 6, 4, 2], [6, 2, 0, 2]], np.float32))
+    arguments = "export", source, "--input", tmp_path / "x.npy", "-o", (output := tmp_path / "model.onnx")
+    finished = cli(*arguments)
+    assert "all 3 layers agree and only their rounding adds up" in finished.err and "--exact" in finished.err
+    assert "every output equals" in finished.out and "any x 4" in finished.out
+    assert torch.equal(run_file(output, torch.tensor(x))[0], model(torch.tensor(x)))
     finished = cli(*arguments, "--mean-error", "100%", "--worst-error", "100%")
-    assert "3 layers compared" in finished.out and not finished.err
+    assert "3 layers compared" in finished.out and "same bits" not in finished.out and not finished.err
 
 
 class Dead(nn.Module):
@@ -69,13 +71,37 @@ def shifted_stem(emit, x, layer):
     return emit.call(shifted, emit.again()) if emit.node.layer == "stem" else None
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-def test_a_wrong_layer_is_named_though_the_outputs_agree(cli, monkeypatch, tmp_path, suffix):
-    plant(monkeypatch, suffix, {"float_layer": shifted_stem})
-    output = tmp_path / f"model{suffix}"
+def test_a_wrong_layer_is_named_though_the_outputs_agree(cli, monkeypatch, tmp_path):
+    plant(monkeypatch, ".onnx", {"float_layer": shifted_stem})
+    output = tmp_path / "model.onnx"
     refusal = cli(*ARGUMENTS, "-o", output, status=1).err
     assert "the first layer that differs is stem (conv" in refusal and not output.exists()
     assert "the first layer that differs" in cli(*ARGUMENTS, "-o", output, "--worst-error", "20%", status=1).err
+
+
+def one_step_in_stem(emit, x, name, op):
+    def moved(x):
+        is_first = (torch.arange(x.data[0].numel()) == 0).view(x.shape[1:])
+        return x.with_data((x.data.float() + is_first).to(x.data.dtype))
+
+    return emit.again(x=emit.call(moved, x)) if emit.node.layer == "stem" else None
+
+
+@pytest.mark.parametrize(("suffix", "variant"), [(".onnx", "exact"), (".pt2", None)])
+def test_one_step_in_one_value_fails_an_exact_form_whatever_the_limits(cli, monkeypatch, tmp_path, suffix, variant):
+    plant(monkeypatch, suffix, {"layer_output": one_step_in_stem}, variant)
+    output = tmp_path / f"model{suffix}"
+    refusal = cli(*ARGUMENTS, "-o", output, "--exact", "--mean-error", "99%", "--worst-error", "99%", status=1).err
+    assert "is stem (conv: it must have the model's bits, and 4 of" in refusal and not output.exists()
+
+
+def test_the_last_bit_of_an_output_fails_an_exact_form(cli, monkeypatch, tmp_path):
+    def nudged(emit, *args):
+        is_last = emit.node.result.type.dtype == "float32" and len(emit.node.result.type.shape) == 2
+        return emit.call(lambda x: x * (1 + 2**-23), emit.again()) if is_last else None
+
+    plant(monkeypatch, ".pt2", {"call": nudged})
+    assert "output 0 must have the model's bits" in cli(*ARGUMENTS, "-o", tmp_path / "model.pt2", status=1).err
 
 
 def test_outputs_take_names(cli, tmp_path):

@@ -4,7 +4,7 @@ One value that rounds the other way moves a deep model's outputs by several step
 wrong. Here the model takes the file's result after each layer, so that every layer is judged on the same input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,12 +39,20 @@ class LayerCheck:
 
 
 def check_layers(
-    graph: Graph, backend: Backend, file: ExportedFile, inputs: Sequence[Array], keeps_rounding: bool | None = None
+    graph: Graph,
+    backend: Backend,
+    file: ExportedFile,
+    inputs: Sequence[Array],
+    keeps_rounding: bool | None = None,
+    equal: Container[str] = (),
 ) -> LayerCheck | None:
-    """None if the file shows none of the graph's layers. By default its values tell whether it rounds as the model."""
+    """None if the file shows none of the graph's layers. By default its values tell whether it rounds as the model.
+
+    The layers in `equal` must have the model's bits.
+    """
     if (shown := file.run_layers(inputs)) is None:
         return None
-    checker = _Checker(backend, shown[1], keeps_rounding)
+    checker = _Checker(backend, shown[1], keeps_rounding, equal)
     outputs = graph_outputs(graph, checker, inputs)
     return LayerCheck(checker.count, checker.first_difference, shown[0], outputs) if checker.count else None
 
@@ -60,9 +68,11 @@ def graph_outputs(graph: Graph, interpreter: GraphInterpreter, inputs: Sequence[
 
 
 class _Checker(GraphInterpreter):
-    def __init__(self, backend: Backend, layers: dict[str, Array], keeps_rounding: bool | None) -> None:
+    def __init__(
+        self, backend: Backend, layers: dict[str, Array], keeps_rounding: bool | None, equal: Container[str]
+    ) -> None:
         super().__init__(backend)
-        self.layers, self.keeps_rounding = layers, keeps_rounding
+        self.layers, self.keeps_rounding, self.equal = layers, keeps_rounding, equal
         self.count = 0
         self.first_difference: tuple[str, str] | None = None
 
@@ -82,6 +92,8 @@ class _Checker(GraphInterpreter):
         else:
             found = compare([theirs.reshape(data.shape)], [to_numpy(data)], self._float_tolerance())
             fault = None if found.ok or not theirs.size else found.describe()
+        if not fault and node.args["name"] in self.equal:
+            fault = _other_bits(theirs.reshape(data.shape), to_numpy(data))
         if fault:
             self.first_difference = node.layer, f"{node.args['op'].removeprefix('packed_').replace('_', ' ')}: {fault}"
             return ours
@@ -101,6 +113,12 @@ class _Checker(GraphInterpreter):
         if errors.max() <= limit.worst and errors.sum() <= limit.mean * errors.size + FEW_VALUES:
             return None
         return f"{np.mean(errors > 0.5):.1%} of its values differ, the worst by {errors.max():.3g} steps"
+
+
+def _other_bits(theirs: Array, ours: Array) -> str | None:
+    if np.array_equal(theirs, ours, equal_nan=True):
+        return None
+    return f"it must have the model's bits, and {np.count_nonzero(theirs != ours)} of {ours.size} values differ"
 
 
 def _in_steps(values: Array, like: QTensor) -> Array:

@@ -12,6 +12,7 @@ from torch import Tensor
 from qconvert.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
 from qconvert.errors import BadInput
 from qconvert.export.checks.layers import check_layers, graph_outputs
+from qconvert.export.checks.same_bits import SameBits
 from qconvert.export.example import Example
 from qconvert.export.model_outputs import outputs_of
 from qconvert.export.runner import ExportedFile
@@ -50,6 +51,7 @@ class SelfCheck:
     target: Target
     file: ExportedFile
     tolerance: Tolerance | None
+    same_bits: SameBits
 
     def on_example(self) -> Verdict:
         inputs = list(self.example.inputs.values())
@@ -95,16 +97,18 @@ class SelfCheck:
         except BadInput as error:
             return Verdict(False, Agreement(tolerance, mismatch=error.cause))
         agreement = self._compare(outputs, expected)
+        if other_bits := not agreement.mismatch and self.same_bits.difference(outputs, expected):
+            agreement = replace(agreement, mismatch=other_bits)
         if agreement.ok and not with_layers:
             return Verdict(True, agreement, outputs)
         backend = self.example.model.backend
-        layers = check_layers(self.graph, backend, self.file, arrays, self.target.keeps_rounding)
+        layers = check_layers(self.graph, backend, self.file, arrays, self.target.keeps_rounding, self.same_bits.layers)
         if layers is None:
             return Verdict(agreement.ok, agreement, outputs)
         # The run that shows the layers is optimized otherwise, so it must agree with the ordinary one too.
         # And the layers were judged by the graph, so that must give the model's own outputs.
         is_drift = (
-            not (agreement.ok or layers.first_difference)
+            not (agreement.ok or other_bits or layers.first_difference)
             and all(self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs))
             and self._compare(graph_outputs(self.graph, GraphInterpreter(backend), arrays), expected).ok
         )

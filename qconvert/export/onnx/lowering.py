@@ -26,7 +26,7 @@ HIGHEST_INPUT = "highest_input"  # the key under which a MatMulInteger's metadat
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def _primitive(schema: str, fake_kernel: Kernel) -> Callable[[Kernel], Any]:
+def primitive(schema: str, fake_kernel: Kernel) -> Callable[[Kernel], Any]:
     """Turns an ONNX translation into a custom operator."""
 
     def define(translation: Kernel) -> Any:
@@ -42,7 +42,7 @@ def _qparams_constants(scale: float, zero_point: int, is_signed: bool) -> list[A
     return [op.Constant(value=tensor) for tensor in tensors]
 
 
-@_primitive(
+@primitive(
     "quantize(Tensor x, float scale, int zero_point, bool is_signed) -> Tensor",
     lambda x, scale, zero_point, is_signed: x.new_empty(x.shape, dtype=torch.int8 if is_signed else torch.uint8),
 )
@@ -50,25 +50,35 @@ def _quantize(x: Any, scale: float, zero_point: int, is_signed: bool) -> Any:
     return op.QuantizeLinear(x, *_qparams_constants(scale, zero_point, is_signed))
 
 
-@_primitive("dequantize(Tensor x, float scale, int zero_point, bool is_signed) -> Tensor", floats_like)
+@primitive("dequantize(Tensor x, float scale, int zero_point, bool is_signed) -> Tensor", floats_like)
 def _dequantize(x: Any, scale: float, zero_point: int, is_signed: bool) -> Any:
     return op.DequantizeLinear(x, *_qparams_constants(scale, zero_point, is_signed))
 
 
-@_primitive("dequantize_weight(Tensor weight, Tensor scale, Tensor zero_point, int axis) -> Tensor", floats_like)
+@primitive("dequantize_weight(Tensor weight, Tensor scale, Tensor zero_point, int axis) -> Tensor", floats_like)
 def _dequantize_weight(weight: Any, scale: Any, zero_point: Any, axis: int) -> Any:
     return op.DequantizeLinear(weight, scale, zero_point, axis=axis)
 
 
-@_primitive(
+@primitive(
+    "matmul_integer(Tensor x, Tensor zero_point, Tensor weight, Tensor weight_zero_point, int highest) -> Tensor",
+    lambda x, zero_point, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[1], dtype=torch.int32),
+)
+def matmul_integer(x: Any, zero_point: Any, weight: Any, weight_zero_point: Any, highest: int) -> Any:
+    sums: Any = op.MatMulInteger(x, weight, zero_point, weight_zero_point)
+    sums.producer().metadata_props[HIGHEST_INPUT] = str(highest)
+    return sums
+
+
+@primitive(
     "integer_product(Tensor x, Tensor scale, Tensor zero_point, Tensor weight, Tensor weight_zero_point, int highest)"
     " -> Tensor",
     lambda x, scale, zero_point, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[1]),
 )
 def _integer_product(x: Any, scale: Any, zero_point: Any, weight: Any, weight_zero_point: Any, highest: int) -> Any:
     zero_point = op.Cast(zero_point, to=ir.DataType.UINT8)
-    sums: Any = op.MatMulInteger(op.QuantizeLinear(x, scale, zero_point), weight, zero_point, weight_zero_point)
-    sums.producer().metadata_props[HIGHEST_INPUT] = str(highest)
+    integers = op.QuantizeLinear(x, scale, zero_point)
+    sums = TRANSLATIONS[matmul_integer](integers, zero_point, weight, weight_zero_point, highest)
     return op.Cast(sums, to=ir.DataType.FLOAT)
 
 

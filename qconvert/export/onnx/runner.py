@@ -101,4 +101,6 @@ def _real(value: ir.Value, array: Array) -> Array:
     if not node or node.op_type != "QuantizeLinear":
         return array
     qparams = [each.const_value.numpy() for each in node.inputs[1:] if each and each.const_value is not None]
-    return (array.astype(np.float32) - qparams[1]) * qparams[0] if len(qparams) == 2 else array
+    if len(qparams) != 2 or (qparams[0] == 1 and all(user.op_type != "DequantizeLinear" for user in value.consumers())):
+        return array  # an exact file uses QuantizeLinear only to round
+    return (array.astype(np.float32) - qparams[1]) * qparams[0]

@@ -1,5 +1,6 @@
 """Embeddings and embedding bags in ATen operators. The table stays packed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,14 +24,17 @@ def rows_of(table: Table) -> Rows:
     return Rows(*(part.clone(memory_format=torch.contiguous_format) for part in table.parts()))
 
 
-def look_up(emit: Rewriter, table: Table, indices: Value) -> Value:
-    return emit.call(selected_rows, emit.constants(rows_of, table), indices, table.bits)
+def look_up(emit: Rewriter, table: Table, indices: Value, fma: Callable[..., Tensor] | None = None) -> Value:
+    """With `fma`, a row is rounded once, as in torch. Below 8 bits it is anyway, since its product is exact."""
+    return emit.call(selected_rows, emit.constants(rows_of, table), indices, table.bits, fma)
 
 
-def selected_rows(rows: tuple[Tensor, Tensor, Tensor], indices: Tensor, bits: int) -> Tensor:
+def selected_rows(
+    rows: tuple[Tensor, Tensor, Tensor], indices: Tensor, bits: int, fma: Callable[..., Tensor] | None = None
+) -> Tensor:
     """Dequantizes only these rows. Sub-byte values are unpacked by division, since some runtimes lack shifts."""
     values, scale, offset = (functional.embedding(indices, part).float() for part in rows)
-    return expanded(values, scale, offset, bits)
+    return fma(values, scale, offset) if fma and bits == 8 else expanded(values, scale, offset, bits)
 
 
 def expanded(values: Tensor, scale: Tensor, offset: Tensor, bits: int) -> Tensor:

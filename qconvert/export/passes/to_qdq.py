@@ -4,13 +4,10 @@ The qparams of those two are in the types of their values. The float operator of
 whose weight is still packed, and a fused ReLU becomes a `quantized_relu` after the rounding.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from qconvert.backends import rounding
 from qconvert.engines.base import Dense
 from qconvert.export.passes.layers import QUANTIZED_INPUT, moved
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, rewritten
@@ -18,7 +15,7 @@ from qconvert.ir import Graph, TensorType, Value
 from qconvert.model import Linear
 from qconvert.runtime.registry import OPERATORS, OUTPUT_ARGUMENTS
 from qconvert.script.values import map_leaves
-from qconvert.tensors import QTensor, qparams_of
+from qconvert.tensors import qparams_of
 
 # `clamp` stays as it is, since it gives the same result on the integers.
 FLOAT_OPS = {name: operator.float_op for name, operator in OPERATORS.items() if operator.float_op and name != "clamp"}
@@ -29,19 +26,6 @@ def to_qdq(graph: Graph) -> Graph:
     rules |= dict.fromkeys(QUANTIZED_INPUT, _static_layer)
     rules |= dict.fromkeys(FLOAT_OPS, lambda emit, *_: quantized(emit, float_result(emit)))
     return rewritten(graph, rules)
-
-
-def average_integers(graph: Graph) -> Graph:
-    """Applies an operator that keeps its input's qparams to the integers. Dequantizing changes how ties round."""
-
-    def on_integers(function: Callable[..., Tensor], x: QTensor, *others: Any) -> QTensor:
-        values = x.data.to(torch.float64 if x.data.dtype == torch.int32 else torch.float32) - x.zero_point
-        return x.with_data(rounding.to_integers(function(values, *others), x.qparams, shift=x.zero_point))
-
-    def rule(emit: Rewriter, *args: Any) -> Value | None:
-        return None if "scale" in emit.node.args else emit.call(on_integers, FLOAT_OPS[emit.node.op], *args)
-
-    return rewritten(graph, dict.fromkeys(FLOAT_OPS, rule))
 
 
 def dequantized(emit: Rewriter, x: Value, is_for_model: bool = False) -> Value:
