@@ -6,6 +6,7 @@ import click
 from qconvert.cli import options, terminal
 from qconvert.cli.migrate import conv_version_option, show_report
 from qconvert.cli.pack import read_converted
+from qconvert.cli.unpack_integers import with_integer_constants
 from qconvert.errors import about
 from qconvert.formats import read
 from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_other_entries
@@ -29,8 +30,8 @@ from qconvert.model.arrays import Array
     type=click.Choice(["torchscript", "state-dict", "plain", "float", "tensors"]),
     required=True,
     help="torchscript or state-dict: a file for torch.jit.load or torch.load. plain: the integers, scales and zero "
-    "points. float: the dequantized weights. tensors: every tensor of a checkpoint, which may be a float one. "
-    "The last three are safetensors files.",
+    "points, and each static layer's int32 bias, multiplier and shift. float: the dequantized weights. tensors: every "
+    "tensor of a checkpoint, which may be a float one. The last three are safetensors files.",
 )
 @conv_version_option
 @options.key
@@ -39,7 +40,8 @@ from qconvert.model.arrays import Array
     "architecture",
     metavar="PKG:NAME",
     help="The float class, or a function that makes the module. It is imported and called. With --to float, the "
-    "weights are made to fit it. A state dict that was never converted needs it for the eps of its batch norms.",
+    "weights are made to fit it. With --to plain, it gives a state dict's layers their input scales. A state dict that "
+    "was never converted needs it for the eps of its batch norms.",
 )
 @options.inputs
 @options.shape
@@ -52,6 +54,8 @@ def unpack(file: Path, output: Path, target: str, conv_version: int, **values: A
     With --to float and --model, the float class is checked against the quantized model. --input, --shape,
     --mean-error and --worst-error are for that check.
 
+    With --to plain, --input or --shape has the model run, for any input scale that its code alone does not show.
+
     \b
     Examples:
       qconvert unpack model.safetensors --to torchscript -o model.pt
@@ -62,8 +66,10 @@ def unpack(file: Path, output: Path, target: str, conv_version: int, **values: A
     is_for_class = target == "float" and shared.architecture is not None
     if shared.architecture is not None and target in ("torchscript", "tensors"):
         raise click.UsageError("--model is for --to float, plain or state-dict.")
-    if not is_for_class and (shared.has_input or shared.error_limits):
-        raise click.UsageError("--input, --shape, --mean-error and --worst-error are for --to float with --model.")
+    if not is_for_class and shared.error_limits:
+        raise click.UsageError("--mean-error and --worst-error are for --to float with --model.")
+    if shared.has_input and not (is_for_class or target == "plain"):
+        raise click.UsageError("--input and --shape are for --to float with --model, and for --to plain.")
     options.protect(output, file, shared.input_path)
     if target == "tensors":
         return _write_tensors({}, read_tensors(file, shared.key), output)
@@ -73,7 +79,8 @@ def unpack(file: Path, output: Path, target: str, conv_version: int, **values: A
     if target in ("plain", "float"):
         with about(file=file):
             tensors, others = plain_tensors(model, dequantize=target == "float"), flat_other_entries(model)
-        _write_tensors(tensors, others, output, dequantize=target == "float")
+            tensors, remark = with_integer_constants(tensors, model, shared) if target == "plain" else (tensors, "")
+        _write_tensors(tensors, others, output, target == "float", remark)
     else:
         _for_stock_torch(model, output, target, conv_version)
     if target == "float" and has_folded_norms(model):
@@ -83,11 +90,13 @@ def unpack(file: Path, output: Path, target: str, conv_version: int, **values: A
         )
 
 
-def _write_tensors(tensors: dict[str, Array], others: FlatEntries, output: Path, dequantize: bool = False) -> None:
+def _write_tensors(
+    tensors: dict[str, Array], others: FlatEntries, output: Path, dequantize: bool = False, remark: str = ""
+) -> None:
     tensors = with_entries(tensors, others, dequantize=dequantize)
     write_safetensors(tensors, output, others.metadata)
     values = f", and {counted(len(others.values), 'plain value')} in its metadata" * bool(others.values)
-    terminal.say(f"{output}: {counted(len(tensors), 'tensor')}{values}")
+    terminal.say(f"{output}: {counted(len(tensors), 'tensor')}{remark}{values}")
     show_report(MigrationReport())
 
 
