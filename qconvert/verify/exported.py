@@ -1,7 +1,10 @@
 """Compares a model with an exported file, in that file's own runtime."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from qconvert.agreement import DEFAULT_TOLERANCE, Tolerance
 from qconvert.errors import Unsupported, about
@@ -9,6 +12,7 @@ from qconvert.export.capture import capture
 from qconvert.export.checks.layers import check_layers
 from qconvert.export.example import Example
 from qconvert.export.file_calls import call_in_order
+from qconvert.export.state_search import with_state
 from qconvert.messages import quietly
 from qconvert.runtime import CompiledModel
 from qconvert.tensors import flat_arrays
@@ -39,7 +43,7 @@ def compare_with_export(
     with about(file=path):
         try:
             with quietly():
-                graph = capture(example, set()).graph
+                graph = capture(_as_exported(example, len(call.inputs)) if call.state_count else example, set()).graph
         except Unsupported:  # qconvert cannot export this model, so the file has no layers to compare
             return found
         layers = check_layers(graph, model.backend, call.file, call.inputs)
@@ -52,3 +56,13 @@ def compare_with_export(
             if layers and layers.first_difference:
                 found.passed, found.first_difference = False, Difference(*layers.first_difference)
     return found
+
+
+def _as_exported(example: Example, inputs: int) -> Example:
+    """With its state as inputs. An export quantizes quantized state anew, which counts in the names of its layers."""
+    initial = example.snapshot()
+    with torch.no_grad(), suppress(Unsupported):
+        if len((stateful := with_state(example, initial, ())).inputs) == inputs:
+            return stateful
+    initial.restore()
+    return example

@@ -5,13 +5,12 @@ import json
 from typing import Any
 
 import numpy as np
-import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from qconvert.errors import Unsupported
 from qconvert.export.litert.graph import BYTES, BuiltinOperator, LiteGraph, Tensor
 from qconvert.export.litert.passes import subgraphs, tensors_of
-from qconvert.export.litert.runner import LAYER_OUTPUTS, serialized
+from qconvert.export.litert.runner import CHANNELS_LAST, LAYER_OUTPUTS, serialized
 from qconvert.export.litert.versions import version_of
 
 SIGNATURE = "serving_default"
@@ -29,7 +28,7 @@ ENUMS = {
 }
 
 
-def flatbuffer(graph: LiteGraph, inputs: list[str], outputs: list[str]) -> bytes:
+def flatbuffer(graph: LiteGraph, inputs: list[str], outputs: list[str], channels_last: list[str]) -> bytes:
     writer = _Writer(graph)
     places = {tensor: index for index, tensor in enumerate(tensors_of(graph))}
     layers = {
@@ -41,12 +40,13 @@ def flatbuffer(graph: LiteGraph, inputs: list[str], outputs: list[str]) -> bytes
         [schema.TensorMapT(name=name, tensorIndex=places[tensor]) for name, tensor in zip(names, tensors, strict=True)]
         for names, tensors in ((inputs, graph.inputs), (outputs, graph.outputs))
     ]
+    entries = {LAYER_OUTPUTS: layers} | ({CHANNELS_LAST: channels_last} if channels_last else {})
     model = schema.ModelT(
         version=SCHEMA_VERSION,
         description="qconvert",
         subgraphs=[writer.subgraph(each) for each in writer.graphs],
         signatureDefs=[schema.SignatureDefT(inputs=ports[0], outputs=ports[1], signatureKey=SIGNATURE)],
-        metadata=[schema.MetadataT(name=LAYER_OUTPUTS, buffer=writer.buffer(json.dumps(layers).encode()))],
+        metadata=[schema.MetadataT(name, writer.buffer(json.dumps(entry).encode())) for name, entry in entries.items()],
     )
     model.buffers, model.operatorCodes = writer.buffers, [writer.operator_code(code) for code in writer.codes]
     if sum(len(each.data) for each in writer.buffers[1:]) > LARGEST_WEIGHTS:
@@ -86,10 +86,10 @@ class _Writer:
         )
 
     def _tensor(self, tensor: Tensor, index: int) -> Any:
-        (dtype, scale, zero_point, axis), data = tensor.element, tensor.data
+        (dtype, scale, zero_point, axis), data = tensor.as_written, tensor.data
         is_quantized = (dtype in BYTES and not tensor.is_plain) or isinstance(scale, np.ndarray)
-        if is_quantized and dtype == torch.uint8:
-            dtype, zero_point, data = torch.int8, zero_point - 128, None if data is None else data ^ 128
+        if data is not None and dtype != tensor.element.dtype:
+            data = data ^ 128
         written = schema.TensorT(shape=list(tensor.shape), name=tensor.name or f"t{index}", hasRank=True)
         written.type = getattr(schema.TensorType, str(dtype).removeprefix("torch.").upper())
         if data is not None:

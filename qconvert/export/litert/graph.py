@@ -35,7 +35,15 @@ class Tensor:
     element: Element
     data: torch.Tensor | None = None  # set if it is a constant
     name: str = ""
-    is_plain: bool = False  # for an input or an output: its bytes are not quantized, and have torch's own type
+    is_port: bool = False  # an input or an output, whose bytes are written in torch's own type
+    is_plain: bool = False  # for a port: its bytes are not quantized
+
+    @property
+    def as_written(self) -> Element:
+        """Within the graph, uint8 is written as the int8 that stands for the same values."""
+        if self.element.dtype != torch.uint8 or self.is_port:
+            return self.element
+        return self.element._replace(dtype=torch.int8, zero_point=self.element.zero_point - 128)
 
 
 @dataclass(frozen=True)

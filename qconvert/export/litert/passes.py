@@ -34,6 +34,30 @@ def eliminate_dead_code(graph: LiteGraph) -> None:
     graph.operators = kept[::-1]
 
 
+def skip_round_trips(graph: LiteGraph) -> None:
+    """A QUANTIZE that only undoes a DEQUANTIZE, as between torch's uint8 and an int8 port, takes the integers instead.
+
+    It is dropped if its result is then written as its input is.
+    """
+    sources = {each.outputs[0]: each.inputs[0] for each in graph.operators if each.code == "DEQUANTIZE"}
+    same: dict[Tensor, Tensor] = {}
+    for operator in graph.operators:
+        source, result = sources.get(operator.inputs[0]), operator.outputs[0]  # type: ignore[arg-type]
+        if operator.code != "QUANTIZE" or source is None or source.data is not None:
+            continue
+        if Tensor((), source.element).as_written == Tensor((), result.element).as_written:
+            operator.inputs, source = [source], same.get(source, source)
+            if source.as_written == result.as_written and not (source.is_port and result.is_port):
+                kept, dropped = (result, source) if result.is_port else (source, result)
+                same = {old: kept if new is dropped else new for old, new in same.items()} | {dropped: kept}
+    for operator in graph.operators:
+        operator.inputs = [each and same.get(each, each) for each in operator.inputs]
+        operator.outputs = [same.get(each, each) for each in operator.outputs]
+    graph.operators = [each for each in graph.operators if each.outputs[0] not in each.inputs]
+    for name, value in graph.layer_outputs.items():
+        graph.layer_outputs[name] = replace(value, tensor=same.get(value.tensor, value.tensor))
+
+
 def fuse_activations(graph: LiteGraph) -> None:
     """Fuses each activation into the operator before it, unless the self-check needs that operator's own output."""
     uses = Counter([*(tensor for operator in graph.operators for tensor in operator.inputs), *graph.outputs])

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.export.encodings import NHWC
 from qconvert.export.litert import reductions
 from qconvert.export.litert.elementwise import broadcast
 from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, constant
 from qconvert.export.litert.movement import concatenate, gather, narrow, pad
 from qconvert.export.litert.rules import NoInt8, Result, Weight
-from qconvert.export.litert.weighted import NHWC, Sizes, along_axis, convolution, margins, windowed
+from qconvert.export.litert.weighted import Sizes, along_axis, convolution, margins, windowed
 from qconvert.export.passes.pooling import each_axis
 from qconvert.ir.ops import NEAREST
 from qconvert.model.catalog import RANKS

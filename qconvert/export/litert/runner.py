@@ -1,7 +1,7 @@
 """Runs a .tflite file in LiteRT. The package is imported only when a file is opened."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from qconvert.errors import BadFile, BadInput
+from qconvert.export.encodings import PLAIN, Encoding, declared
 from qconvert.export.runner import ExportedFile, Port, require
 from qconvert.messages import quietly
 from qconvert.model.arrays import Array
@@ -17,6 +18,7 @@ from qconvert.model.arrays import Array
 # The file's metadata of this name is JSON. For each layer's output it gives the index of a tensor, torch's shape, and
 # the order in which the tensor holds those axes.
 LAYER_OUTPUTS = "qconvert.layer_outputs"
+CHANNELS_LAST = "qconvert.channels_last"  # and this lists the inputs and outputs that are NHWC
 ALIGNMENT = 16  # of each buffer, as the schema demands
 EXPORT_AGAIN = "Export the model again."
 
@@ -38,6 +40,9 @@ class LiteRtFile(ExportedFile):
                 Port(each["name"], np.dtype(each["dtype"]).name, tuple(each["shape"].tolist())) for each in inputs
             ]
             self.outputs = [each["name"] for each in outputs]
+            images = _metadata(self._content, CHANNELS_LAST) or ()
+            encodings = {each["name"]: _encoding(each, images) for each in (*inputs, *outputs)}
+        self.encodings = {name: each for name, each in encodings.items() if each != PLAIN}
         self._input_indices, self._output_ports = [each["index"] for each in inputs], outputs
         self._with_layers: tuple[Any, dict[str, Any]] | None = None
 
@@ -96,14 +101,27 @@ def _interpreter(content: bytes) -> Any:
     return interpreter
 
 
+def _metadata(content: bytes, name: str) -> Any:
+    from ai_edge_litert.schema_py_generated import Model
+
+    model = Model.GetRootAs(content)
+    entries = {each.Name(): each.Buffer() for each in map(model.Metadata, range(model.MetadataLength()))}
+    return json.loads(bytes(model.Buffers(entries[name.encode()]).DataAsNumpy())) if name.encode() in entries else None
+
+
+def _encoding(port: dict[str, Any], images: Container[str]) -> Encoding:
+    name, dtype, (scale, zero_point) = port["name"], np.dtype(port["dtype"]).name, port["quantization"]
+    integers = declared(name, dtype, scale, zero_point) if scale and dtype in ("int8", "uint8") else PLAIN
+    return integers._replace(is_channels_last=name in images and len(port["shape"]) == 4)
+
+
 def _with_layer_outputs(content: bytes) -> tuple[Any, dict[str, Any]] | None:
     from ai_edge_litert.schema_py_generated import ModelT
 
     with _reading():
-        model = ModelT.InitFromPackedBuf(content, 0)
-        found = [each.buffer for each in model.metadata or () if each.name == LAYER_OUTPUTS.encode()]
-        if not found or not (layers := json.loads(bytes(model.buffers[found[0]].data))):
+        if not (layers := _metadata(content, LAYER_OUTPUTS)):
             return None
+        model = ModelT.InitFromPackedBuf(content, 0)
         graph, added = model.subgraphs[0], [layer["tensor"] for layer in layers.values()]
         graph.outputs = list(dict.fromkeys([*graph.outputs.tolist(), *added]))
         return _interpreter(serialized(model)), layers

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from qconvert.export.encodings import NHWC
 from qconvert.export.litert.elementwise import broadcast
 from qconvert.export.litert.graph import FLOAT, INT32, Element, LiteGraph, LiteValue, Tensor, constant, last
 from qconvert.export.litert.movement import concatenate, flip, gather, pad
 from qconvert.export.litert.rules import NoInt8, NoOperator, Result, Weight
 from qconvert.export.passes.pooling import each_axis
 
-NHWC = (0, 2, 3, 1)
 LARGEST_BIAS = 1.5 * 2**30  # in steps of the int32 accumulator
 LARGEST_MULTIPLIER = 255  # XNNPACK refuses a model if an accumulator's scale is 256 times its output's or more
 Sizes = Sequence[int]
@@ -185,9 +185,11 @@ def _transposed(graph: LiteGraph, target: Element, x: LiteValue, weight: Weight,
         crops = [(-p, e - p - added * s) for p, e, (_, added), s in zip(padding, extra, rows, stride, strict=True)]
         return pad(graph, whole, crops)
     # TRANSPOSE_CONV has no groups and no dilation. Spread the input out, and convolve it with the flipped kernel.
-    for axis, step in enumerate(stride, 2):
+    order, x = x.order, x.permute(x.order)  # as it is stored, which needs no transposition
+    for axis, step in zip(map(order.index, range(2, x.rank)), stride, strict=True):
         lines = graph.reshape(x, (math.prod(x.shape[: axis + 1]), 1, -1))
         x = graph.reshape(pad(graph, lines, [(0, step - 1), (0, 0)]), x.resized(axis, x.shape[axis] * step))
+    x = x.permute([order.index(axis) for axis in range(x.rank)])
     reach = [(k - 1) * d - p for k, d, p in zip(kernel, dilation, padding, strict=True)]
     x = pad(graph, x, [(each, each + e - s + 1) for each, e, s in zip(reach, extra, stride, strict=True)])
     weight = weight._replace(values=flip(graph, weight.values, range(2, x.rank)))
