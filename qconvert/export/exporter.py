@@ -21,6 +21,7 @@ from qconvert.export.example import Axis, Example
 from qconvert.export.input_checks import SizeCheck
 from qconvert.export.model_outputs import repeatable_outputs
 from qconvert.export.passes.layers import settle_layers
+from qconvert.export.ports import Ports
 from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.sizes.dynamic import free_axes
 from qconvert.export.state.values import MoreState, UnfitState
@@ -216,16 +217,20 @@ class _Job:
         captured = self._captured(traced_example, axes, shared)
         if captured.changes.resized:
             raise _ResizedState(captured.changes.resized)
-        names, (graph, bits) = self._output_names(captured), self._lowered(captured)
-        traced = trace(graph, traced_example, names, captured.sizes, axes, target.decompositions, size_checks)
-        sizes = traced.sizes
+        names = self._output_names(captured)
+        ports = Ports(settle_layers(captured.graph, example.model.backend), example, names, self.options)
+        (graph, bits), with_ports = self._lowered(captured, ports.graph), ports.for_tracing(traced_example)
+        traced = trace(graph, with_ports, names, captured.sizes, axes, target.decompositions, size_checks)
+        sizes, traced.encodings = traced.sizes, ports.encodings
         # If torch fixed a batch axis, the trace is still usable, unless that axis was enlarged from 1 for tracing.
         changed = {(name, i) for name, i in axes if traced_example.inputs[name].shape[i] != inputs[name].shape[i]}
         if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
             blamed = axis_names(sorted(fixed & required or fixed))
             raise NotDynamic(fixed, f"{blamed} cannot vary: {FIXED_BY_MODEL}")
         written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.options))
-        check = SelfCheck(example, captured.graph, expected, target, written.file, self.tolerance, bits)
+        check = SelfCheck(
+            example, captured.graph, expected, target, ports.for_check(written.file), self.tolerance, bits
+        )
         verdict = check.on_example()
         constant = check.constant_outputs()
         has_more_to_try = verdict.ok and (example.state_inputs or captured.paths > 1 or constant)
@@ -247,20 +252,20 @@ class _Job:
         remarks = self.fallback_reason, written.warning, *self._remarks(captured, constant)
         self.warnings = [each for each in remarks if each]
         if example.state_inputs:
-            first_values = dict(zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True))
+            arrays = zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True)
+            first_values = {name: ports.encoded(name, array) for name, array in arrays}
             write_named_arrays(first_values, self.draft.with_name(self.path.with_suffix(".state.npz").name))
         shapes = {
-            name: tuple(None if (name, index) in sizes.formulas else size for index, size in enumerate(tensor.shape))
-            for name, tensor in inputs.items()
+            name: ports.shape(name, [None if (name, i) in sizes.formulas else size for i, size in enumerate(x.shape)])
+            for name, x in inputs.items()
         }
         in_folder = sorted(self.draft.parent.iterdir())
         files = {(self.path if file == self.draft else file).name: file.stat().st_size for file in in_folder}
-        state, notes = example.state_inputs, [*written.notes, *[bits.describe()] * bool(target.exact)]
+        state, notes = example.state_inputs, [*ports.notes(), *written.notes, *[bits.describe()] * bool(target.exact)]
         return Exported(files, shapes, traced.outputs, verdict.agreement, verdict.layers, state, notes)
 
-    def _lowered(self, captured: CapturedModel) -> tuple[Graph, SameBits]:
+    def _lowered(self, captured: CapturedModel, graph: Graph) -> tuple[Graph, SameBits]:
         backend, bits = captured.example.model.backend, SameBits()
-        graph = settle_layers(captured.graph, backend)
         if primitives := self.target.exact:
             rounding = EngineRounding(captured.graph, backend, list(captured.example.inputs.values()), primitives)
             graph, bits = rounding.applied(graph), same_bits(captured.graph, rounding.keeps_bits)

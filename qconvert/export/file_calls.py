@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadInput, about
+from qconvert.export.encodings import as_model, in_model_form
 from qconvert.export.example import Example, identifier
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.export.runners import RUNTIMES
@@ -47,7 +48,7 @@ def state_path(path: Path) -> Path:
 
 def open_exported(path: Path) -> ExportedFile:
     with reading(path):
-        return RUNTIMES[path.suffix.lower()](path)
+        return as_model(RUNTIMES[path.suffix.lower()](path))
 
 
 def flat_inputs(model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
@@ -72,7 +73,7 @@ def call_with(path: Path, values: dict[str, Any], file: ExportedFile | None = No
             names = [f"#{index + 1}" for index in range(len(names))]  # so input_ids is not read as a typo for input_1
         args, kwargs = bind(arrays, dict.fromkeys(names))
         given = dict(enumerate(args)) | {names.index(name): value for name, value in kwargs.items()}
-        call = _completed(path, file, given)
+        call = _completed(path, file, given := in_model_form(file, given))
         for index, array in given.items():
             _check_dtype(file.inputs[index], array)
     return call
@@ -105,6 +106,7 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
     if len(given) < len(ports) and state_path(path).exists():
         state = first_state(state_path(path), ports)
     own = len(ports) - len(state)
+    state = list(in_model_form(file, dict(enumerate(state, own))).values())
     if sorted(given) != list(range(own)):
         names = [port.name for port in ports]
         remedy = f"Give {', '.join(names[:own]) or 'none'}"

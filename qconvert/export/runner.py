@@ -1,9 +1,9 @@
 """An exported file, opened in the runtime that it is for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qconvert.errors import Unsupported
 from qconvert.model.arrays import Array
@@ -23,6 +23,7 @@ class ExportedFile(ABC):
     runtime: str  # as users know it, such as onnxruntime
     inputs: list[Port]
     outputs: list[str]  # a name is empty if the format keeps none
+    encodings: Mapping[str, Any] = {}  # the `Encoding` of each input and output that is not the model's own tensor
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:

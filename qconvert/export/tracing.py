@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 
 from qconvert.backends import Backend
 from qconvert.errors import Unsupported
+from qconvert.export.encodings import Encoding
 from qconvert.export.example import Axis, Example, identifier, unique_name
 from qconvert.export.failures import reraise_own_bug, untraceable
 from qconvert.export.input_checks import SIZES_REFUSED, SizeCheck, checked
@@ -33,6 +34,7 @@ class Trace:
     outputs: list[str]
     labels: dict[str, tuple[str, str]]  # the layer and role of each buffer
     sizes: DynamicSizes
+    encodings: dict[str, Encoding] = field(default_factory=dict)  # for the writer to declare, by input or output
 
 
 def trace(

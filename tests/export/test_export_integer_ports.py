@@ -333,3 +333,11 @@ def test_an_operator_that_tflite_micro_gets_wrong_is_named(export, micro):
     (interpreter := micro("m.tflite")).set_input(x.numpy(), 0)
     interpreter.invoke()
     assert np.abs(interpreter.get_output(0) - model(x).numpy()).max() > 2 * OUTPUT[0]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_an_exact_file_gives_the_very_integers_of_torch(export, dtype):
+    model, x = Net(), torch.randn(2, 3, 6, 7)
+    assert "same bits: every output" in export(model, [x], "m.onnx", "--io", dtype, "--exact").out
+    (got,), _ = call("m.onnx", as_type(quantize(-x), dtype))
+    np.testing.assert_array_equal(got, as_type(model.conv(quantize(-x)), dtype), strict=True)

@@ -11,6 +11,7 @@ import torch
 from onnx import TensorProto, helper
 
 from qconvert.errors import BadFile, BadInput, summary
+from qconvert.export.encodings import from_metadata
 from qconvert.export.layer_outputs import is_layer_output
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.model.arrays import Array
@@ -29,6 +30,7 @@ class OnnxFile(ExportedFile):
             for each in self._session.get_inputs()
         ]
         self.outputs = [each.name for each in self._session.get_outputs()]
+        self.encodings = from_metadata(self._session)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._run(self._session, inputs)

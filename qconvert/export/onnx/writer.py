@@ -15,6 +15,7 @@ from onnx_ir.passes import common
 from onnxscript import opset20 as op
 
 from qconvert.errors import BadFile, CheckFailed, Unsupported, summary
+from qconvert.export.encodings import as_metadata
 from qconvert.export.example import unique_name
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
 from qconvert.export.input_checks import CHECKED
@@ -87,6 +88,7 @@ def convert(trace: Trace) -> ir.Model:
         raise Unsupported(f"it cannot be converted to ONNX ({reason})", f"Try a .pt2. {OTHER_PARTS}") from error
     assert exported is not None
     model = exported.model
+    model.metadata_props.update(as_metadata(trace.encodings))
     owners = _name_constants(model.graph, trace.labels)
     last_layers = _name_layer_outputs(model.graph)
     _simplify(model)
