@@ -21,6 +21,7 @@ from qconvert.export.input_checks import CHECKED
 from qconvert.export.layer_outputs import MARK
 from qconvert.export.onnx import retracing
 from qconvert.export.onnx.lowering import OPSET, TRANSLATIONS
+from qconvert.export.onnx.opsets import in_opset
 from qconvert.export.onnx.runner import OnnxFile
 from qconvert.export.onnx.saturation import (
     WEIGHT_AND_ZERO_POINT,
@@ -51,21 +52,21 @@ def write(request: Request) -> Written:
     if weights is None:
         choose_weights_by_cpu(model)
     can_saturate = weights == "int8" and bool(saturating_nodes(model.graph))
-    save(model, request.path)
+    save(in_opset(model, request.options.opset), request.path)
     file = load(request.path)
     if not can_saturate:
         return Written(file)
     # The self-check gets a copy that cannot saturate, or its verdict would depend on this CPU.
     choose_weights_by_cpu(model)
     folder = tempfile.TemporaryDirectory()
-    save(model, checked := Path(folder.name, request.path.name))
+    save(in_opset(model, request.options.opset), checked := Path(folder.name, request.path.name))
     weakref.finalize(file := load(checked), folder.cleanup)
     return Written(file, SATURATES)
 
 
 def write_as_traced(request: Request) -> Written:
     """For a float network, which has no integer products that could saturate."""
-    save(convert(request.trace), request.path)
+    save(in_opset(convert(request.trace), request.options.opset), request.path)
     return Written(load(request.path))
 
 
@@ -125,7 +126,7 @@ def store_weights(model: ir.Model, unsigned: bool) -> None:
 def save(model: ir.Model, path: Path) -> None:
     _strip_metadata(model)
     # A runtime refuses a newer IR version than it knows, whatever the file uses of it.
-    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset_imports[""])])
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if size > LARGEST_WEIGHTS else None)
 

@@ -12,6 +12,7 @@ from onnx_ir.passes import common
 from qconvert.agreement import compare
 from qconvert.errors import BadFile, BadInput, CheckFailed, Unsupported
 from qconvert.export.onnx import writer as onnx_writer
+from qconvert.export.onnx.opsets import in_opset
 from qconvert.export.onnx.runner import OnnxFile
 from qconvert.export.onnx.tensorrt import rules, symmetric
 from qconvert.export.onnx.tensorrt.symmetric import Activation
@@ -39,7 +40,7 @@ def write(request: Request) -> Written:
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
     if fault := next(rules.quantization_faults(model.graph), None):
         raise CheckFailed(f"the export breaks a rule of TensorRT: {fault}", WITHOUT_TARGET)
-    onnx_writer.save(model, request.path)
+    onnx_writer.save(in_opset(model, request.options.opset), request.path)
     onnx_writer.load(request.path)
     file = Unfused(request.path)
     notes = [*_scale_notes(activations, weight_factors), *_float_layer_notes(model.graph)]
