@@ -23,7 +23,7 @@ from qconvert.model.arrays import Array
 def run(file: Path, input_path: Path | None, output: Path, batch_size: int | None, **values: Any) -> None:
     """Run a model on the inputs in a file, and save its outputs.
 
-    FILE is a model, or a file that `export` wrote.
+    FILE is a model, or a file that `export` wrote. A .onnx and a .tflite run without torch.
 
     \b
     Examples:
@@ -35,17 +35,20 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
         raise click.UsageError(f"run writes {', '.join(OUTPUT_SUFFIXES)} files, and not {output.suffix}.")
     if batch_size and not input_path:
         raise click.UsageError("--batch-size needs --input.")
-    from qconvert.cli import opening
     from qconvert.evaluate.batches import Batches
+    from qconvert.evaluate.runners import ExportRunner, Runner
     from qconvert.evaluate.samples import open_samples
+    from qconvert.export.file_calls import state_path
+    from qconvert.runtime.inputs import read_inputs
 
     if options.is_export(file):
-        from qconvert.export.file_calls import state_path
-
         options.refuse_model_options(file)
         options.protect(output, state_path(file))
-    shared = options.SharedOptions(input_path=input_path, **values)
-    runner = opening.open_runner(file, shared)
+        runner: Runner = ExportRunner(file)
+    else:
+        from qconvert.cli.opening import open_runner  # only now, since it imports torch
+
+        runner = open_runner(file, options.SharedOptions(**values))
     if batch_size and input_path:
         with open_samples(input_path) as samples:
             batches = Batches(runner, samples, batch_size)
@@ -53,7 +56,7 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
                 arrays = batches.joined(advance)
     else:
         with about(file=file):
-            arrays = runner.outputs(opening.example_values(shared))
+            arrays = runner.outputs(read_inputs(input_path) if input_path else {})
     write_arrays(arrays, output)
     if with_nan := [str(index) for index, array in enumerate(arrays) if (array != array).any()]:
         terminal.show_warning(f"{output}: output {', '.join(with_nan)} holds NaN. Check the inputs for infinities.")

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from qconvert.errors import BadInput, about
-from qconvert.export.example import Example, identifier
+from qconvert.export.example import Example
+from qconvert.export.names import identifier
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.export.runners import RUNTIMES
 from qconvert.formats.containers.files import reading
@@ -47,7 +49,7 @@ def state_path(path: Path) -> Path:
 
 def open_exported(path: Path) -> ExportedFile:
     with reading(path):
-        return RUNTIMES[path.suffix.lower()](path)
+        return resolve_name(RUNTIMES[path.suffix.lower()])(path)
 
 
 def flat_inputs(model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:

@@ -45,10 +45,6 @@ def as_layer_name(layer: str) -> str:
     return re.sub(r"[^\w.]", "_", layer or "model", flags=re.ASCII)
 
 
-def is_layer_output(name: str) -> bool:
-    return re.fullmatch(r"[\w.]+\.output(_\d+)?", name) is not None
-
-
 def marked(x: Tensor | QTensor, name: str) -> Tensor | QTensor:
     return replace(x, data=MARK(x.data, name)) if isinstance(x, QTensor) else MARK(x, name)
 

@@ -1,5 +1,7 @@
 """An exported file, opened in the runtime that it is for."""
 
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -34,6 +36,15 @@ class ExportedFile(ABC):
         A layer's output is in torch's order of axes. It holds real values as floats, or else the model's own integers.
         """
         return None
+
+
+def thread_count() -> int:
+    """As many as torch has, so that `bench` is fair. Without torch, OMP_NUM_THREADS or else one for each core."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(asked) or cores, cores) if asked.isdecimal() else cores
 
 
 def require(module: str, extra: str, suffix: str) -> None:

@@ -1,17 +1,9 @@
 """The runtime of each format that `export` writes. The self-check, `run`, `bench` and `verify --against` use them."""
 
-from collections.abc import Callable
-from pathlib import Path
-
-from qconvert.export.executorch.runner import PteFile
-from qconvert.export.litert.runner import LiteRtFile
-from qconvert.export.onnx.runner import OnnxFile
-from qconvert.export.pt2.runner import Pt2File
-from qconvert.export.runner import ExportedFile
-
-RUNTIMES: dict[str, Callable[[Path], ExportedFile]] = {
-    ".onnx": OnnxFile,
-    ".pt2": Pt2File,
-    ".pte": PteFile,
-    ".tflite": LiteRtFile,
+# By name, so that opening a file imports no other format's runtime. Two of them need torch.
+RUNTIMES = {
+    ".onnx": "qconvert.export.onnx.runner:OnnxFile",
+    ".pt2": "qconvert.export.pt2.runner:Pt2File",
+    ".pte": "qconvert.export.executorch.runner:PteFile",
+    ".tflite": "qconvert.export.litert.runner:LiteRtFile",
 }

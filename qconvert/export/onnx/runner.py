@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from onnx import TensorProto, helper
 
 from qconvert.errors import BadFile, BadInput, summary
-from qconvert.export.layer_outputs import is_layer_output
-from qconvert.export.runner import ExportedFile, Port
+from qconvert.export.names import is_layer_output
+from qconvert.export.runner import ExportedFile, Port, thread_count
 from qconvert.model.arrays import Array
 
 KEEP_QPARAMS = ("Reshape", "Clip", "Max", "Transpose", "Identity")  # may follow a layer's QuantizeLinear
@@ -61,7 +60,7 @@ def _session(path: Path, settings: dict[str, str]) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    options.log_severity_level, options.intra_op_num_threads = 4, thread_count()
     # Its threads would otherwise keep spinning after a call, while `bench` times the next contender.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     for key, value in settings.items():
