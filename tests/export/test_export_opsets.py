@@ -147,6 +147,17 @@ def test_each_form_of_a_convolutional_network_keeps_its_answers(opset, options, 
     assert (logits.argmax(1) == recorded.argmax(1)).mean() > 0.99
 
 
+def test_biases_are_stored_as_the_integers_that_onnxruntime_would_make_of_them(cli, tmp_path):
+    feeds = {"images": np.load(DIGITS / "images.npz")["images"]}
+    for opset in 19, 20:
+        cli("export", DIGITS / "digits.pt", "--shape", "2x1x8x8", "--opset", opset, "-o", tmp_path / f"{opset}.onnx")
+    old, new = (checked_file(tmp_path / f"{opset}.onnx", opset) for opset in (19, 20))
+    sources = {node.output[0]: node.op_type for node in old.graph.node}
+    biases = [sources.get(node.input[2]) for node in old.graph.node if node.op_type in ("Conv", "Gemm")]
+    assert biases == ["DequantizeLinear"] * 4
+    assert np.array_equal(results(old, feeds), results(new, feeds))
+
+
 class Sequence(nn.Module):
     def __init__(self):
         super().__init__()
@@ -166,6 +177,14 @@ def test_attention_a_scan_and_both_sides_of_a_branch_are_written_for_opset_13(tm
     assert {"If", "Scan"} <= {node.op_type for node in checked_file(path, 13).graph.node}
     for x in torch.rand(3, 6, 8), -torch.rand(1, 5, 8):
         torch.testing.assert_close(run(x)[0], model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.old_kernels
+def test_a_window_that_torch_drops_is_dropped_by_the_standard_too(tmp_path):
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.MaxPool2d((2, 3), 2, 1, ceil_mode=True)), torch.randn(2, 3, 9, 6)
+    _, run = exported(torch.jit.script(model := quantize_dynamic(model)), path := tmp_path / "m.onnx", [x], opset=13)
+    checked_file(path, 13)
+    torch.testing.assert_close(run(x)[0], model(x))
 
 
 class Warp(nn.Module):

@@ -248,6 +248,22 @@ def _pad(op: _Builder, node: Any) -> ir.Value | None:
     return op("Identity", x)
 
 
+def _max_pool(op: _Builder, node: Any) -> None:
+    """Before opset 22, `ceil_mode` keeps a last window that starts in the padding. Torch and onnxruntime drop it."""
+    given, before, after = node.attributes, node.inputs[0].shape, node.outputs[0].shape
+    if not given.get_int("ceil_mode", 0) or before is None or after is None:
+        return
+    if not all(isinstance(size, int) for size in (*before[2:], *after[2:])):
+        return  # `passes.pooling` has left only those that drop no window
+    kernel = np.array(given.get_ints("kernel_shape"))
+    strides, gaps = (np.array(given.get_ints(name, [1])) for name in ("strides", "dilations"))
+    starts, ends = np.reshape(given.get_ints("pads", [0, 0] * len(kernel)), (2, -1))
+    needed = (np.array(after[2:]) - 1) * strides + (kernel - 1) * gaps + 1 - before[2:] - starts
+    if (needed < ends).any():
+        given["pads"] = ir.AttrInt64s("pads", np.append(starts, np.maximum(needed, 0)).tolist())
+        del given["ceil_mode"]
+
+
 def _average_pool(op: _Builder, node: Any) -> None:
     if set(node.attributes.get_ints("dilations", ())) == {1}:
         del node.attributes["dilations"]
@@ -287,6 +303,7 @@ def _dft(op: _Builder, node: Any) -> None:
 # or None to keep the node. The rules apply to the nodes that it adds too.
 RULES: list[tuple[int, str, Callable[[_Builder, Any], Any]]] = [
     (OPSET + 1, "Max Min", _extreme),
+    (OPSET + 1, "MaxPool", _max_pool),
     (20, "DFT", _dft),
     (20, "Gelu", _gelu),
     (20, "GridSample", _grid_sample),

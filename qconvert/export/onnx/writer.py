@@ -20,6 +20,7 @@ from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause
 from qconvert.export.input_checks import CHECKED
 from qconvert.export.layer_outputs import MARK
 from qconvert.export.onnx import retracing
+from qconvert.export.onnx.biases import round_biases
 from qconvert.export.onnx.lowering import OPSET, TRANSLATIONS
 from qconvert.export.onnx.opsets import in_opset
 from qconvert.export.onnx.runner import OnnxFile
@@ -46,20 +47,22 @@ SATURATES = (
 def write(request: Request) -> Written:
     model = convert(request.trace)
     keep_float_layers_float(model.graph)
-    weights = request.options.weights
+    weights, opset = request.options.weights, request.options.opset or OPSET
+    if opset < OPSET:
+        round_biases(model.graph)
     if weights == "uint8":
         store_weights(model, unsigned=True)
     if weights is None:
         choose_weights_by_cpu(model)
     can_saturate = weights == "int8" and bool(saturating_nodes(model.graph))
-    save(in_opset(model, request.options.opset), request.path)
+    save(in_opset(model, opset), request.path)
     file = load(request.path)
     if not can_saturate:
         return Written(file)
     # The self-check gets a copy that cannot saturate, or its verdict would depend on this CPU.
     choose_weights_by_cpu(model)
     folder = tempfile.TemporaryDirectory()
-    save(in_opset(model, request.options.opset), checked := Path(folder.name, request.path.name))
+    save(in_opset(model, opset), checked := Path(folder.name, request.path.name))
     weakref.finalize(file := load(checked), folder.cleanup)
     return Written(file, SATURATES)
 
