@@ -1,4 +1,4 @@
-"""Formats the lists and counts in qconvert's messages, and hides other libraries' messages from the user."""
+"""Words and issues qconvert's messages, and hides other libraries' messages from the user."""
 
 import io
 import logging
@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+
+from qconvert.errors import QconvertWarning, printable
 
 STDERR = 2  # the file descriptor
 
@@ -20,6 +22,10 @@ def listed(items: Iterable[object], most: int = 8) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def warn(layer: str, message: str) -> None:
+    warnings.warn(printable(f"layer {layer}: {message}" if layer else message), QconvertWarning, stacklevel=1)
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from qconvert.agreement import Tolerance
 from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import about
 from qconvert.export.encodings import DecodedFile
-from qconvert.export.example import Example
+from qconvert.export.example import Example, flat_inputs
 from qconvert.export.exporter import export
-from qconvert.export.file_calls import FileCall, call_in_order, flat_inputs
+from qconvert.export.file_calls import FileCall, call_in_order
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 

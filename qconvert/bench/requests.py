@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from qconvert.runtime.inputs import seeded_inputs
+from qconvert.formats.inputs import seeded_inputs
 
 Request = dict[str, Any]  # a call's inputs by name, as an input file holds them
 Once = Callable[[], Any]  # one call, with its inputs ready

@@ -128,7 +128,8 @@ def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Ra
     from qconvert.bench import Job, baselines, race, time_layers
     from qconvert.bench.requests import changing_axes
     from qconvert.cli import opening
-    from qconvert.export.file_calls import call_in_order, flat_inputs
+    from qconvert.export.example import flat_inputs
+    from qconvert.export.file_calls import call_in_order
     from qconvert.runtime import CompiledModel
 
     def reopen(backend: str | None) -> CompiledModel:

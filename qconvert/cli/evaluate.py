@@ -117,7 +117,7 @@ def _evaluate(request: EvaluateOptions) -> Evaluation:
     from qconvert.evaluate.float_model import open_float
     from qconvert.evaluate.labels import read_labels
     from qconvert.evaluate.layers import LayerComparison
-    from qconvert.evaluate.runners import ModelRunner
+    from qconvert.evaluate.model_runner import ModelRunner
     from qconvert.evaluate.samples import open_samples
 
     model, other = _runners(request)

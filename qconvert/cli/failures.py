@@ -19,6 +19,9 @@ def as_qconvert_error(error: Exception) -> QconvertError:
         return error
     if isinstance(error, MemoryError):
         return QconvertError("the machine ran out of memory", "Use a smaller input, or a larger machine.")
+    if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "torch":
+        remedy = "Run pip install torch. Without it, `run` takes only a .onnx or a .tflite."
+        return QconvertError("this needs torch, which is not installed", remedy)
     for line in "".join(traceback.format_exception(error)).splitlines():
         terminal.note(line)
     return InternalError(f"internal error ({type(error).__name__}: {summary(error)})")

@@ -8,13 +8,14 @@ import click
 
 from qconvert.cli import terminal
 from qconvert.cli.options import SharedOptions, is_export
-from qconvert.evaluate.runners import ExportRunner, ModelRunner, Runner
+from qconvert.evaluate.model_runner import ModelRunner
+from qconvert.evaluate.runners import ExportRunner, Runner
 from qconvert.formats import read
+from qconvert.formats.inputs import bind, read_inputs, seeded_inputs
 from qconvert.frontends import compile_model
 from qconvert.frontends.input_scale import Arguments, quantized_if_needed, with_floats_quantized
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 
 
 def open_runner(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> Runner:

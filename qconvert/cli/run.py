@@ -39,7 +39,7 @@ def run(file: Path, input_path: Path | None, output: Path, batch_size: int | Non
     from qconvert.evaluate.runners import ExportRunner, Runner
     from qconvert.evaluate.samples import open_samples
     from qconvert.export.file_calls import state_path
-    from qconvert.runtime.inputs import read_inputs
+    from qconvert.formats.inputs import read_inputs
 
     if options.is_export(file):
         options.refuse_model_options(file)

@@ -8,9 +8,8 @@ import numpy as np
 from qconvert.errors import Unsupported
 from qconvert.evaluate.batches import Batches
 from qconvert.evaluate.labels import Labels
-from qconvert.messages import listed
+from qconvert.messages import listed, warn
 from qconvert.model.arrays import Array
-from qconvert.runtime.failures import warn
 
 NO_ANSWER = -1  # the class of a sample whose scores hold NaN
 TOP_K = 5

@@ -10,8 +10,8 @@ from qconvert.agreement import Tolerance, compare
 from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.runners import Runner
 from qconvert.evaluate.samples import SampleFile
+from qconvert.messages import warn
 from qconvert.model.arrays import Array
-from qconvert.runtime.failures import warn
 from qconvert.script.values import leaves
 
 T = TypeVar("T")

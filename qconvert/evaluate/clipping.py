@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadInput
-from qconvert.evaluate.runners import ModelRunner, Runner
-from qconvert.runtime.failures import warn
+from qconvert.evaluate.model_runner import ModelRunner
+from qconvert.evaluate.runners import Runner
+from qconvert.messages import warn
 from qconvert.runtime.quantizers import quantizer_inputs
 from qconvert.script.values import map_leaves
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, Unsupported, about, summary
+from qconvert.evaluate.model_runner import ModelRunner, arrays_of
 from qconvert.evaluate.recording import Recorder
-from qconvert.evaluate.runners import ModelRunner, Runner, arrays_of
+from qconvert.evaluate.runners import Runner
 from qconvert.formats import read
 from qconvert.formats.float_checkpoint import is_torchscript, read_state_dicts
 from qconvert.frontends import compile_model

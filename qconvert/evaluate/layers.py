@@ -12,15 +12,15 @@ from qconvert.errors import BadInput, Unsupported, about
 from qconvert.evaluate.batches import first_working_size
 from qconvert.evaluate.float_model import FloatClassRunner
 from qconvert.evaluate.kinds import WEIGHTED, kind_of
+from qconvert.evaluate.model_runner import ModelRunner
 from qconvert.evaluate.pairing import Pair, Pairing
 from qconvert.evaluate.recording import activations
-from qconvert.evaluate.runners import ModelRunner
 from qconvert.evaluate.samples import SampleFile
 from qconvert.evaluate.weights import WeightMatcher
 from qconvert.ir import Graph, Node, Value
+from qconvert.messages import warn
 from qconvert.runtime import QTensor
 from qconvert.runtime.executor import GraphInterpreter
-from qconvert.runtime.failures import warn
 
 MOST_DB = 200.0  # stands for no error at all, since JSON has no infinity
 

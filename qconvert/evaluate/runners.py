@@ -1,23 +1,15 @@
-"""Calls a model or an exported file on the values of an input file."""
+"""Calls an exported file on the values of an input file. `model_runner` does so for a model, which needs torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qconvert.errors import about
-from qconvert.evaluate.recording import record
-from qconvert.frontends.input_scale import Arguments
-from qconvert.ir import Graph
-from qconvert.messages import listed
 from qconvert.model.arrays import Array
-from qconvert.runtime import CompiledModel
-from qconvert.runtime.failures import warn
-from qconvert.script.values import leaves, named_leaves
-from qconvert.tensors import output_arrays
+from qconvert.script.values import leaves
 
 
 class Runner(ABC):
@@ -30,22 +22,6 @@ class Runner(ABC):
     @abstractmethod
     def outputs(self, values: dict[str, Any]) -> list[Array]:
         """The outputs of one call, flattened in order and dequantized."""
-
-
-class ModelRunner(Runner):
-    def __init__(
-        self, model: CompiledModel, method: str, arguments: Callable[[dict[str, Any]], Arguments], setting: str
-    ) -> None:
-        self.model, self.method, self.arguments = model, method, arguments
-        self.file, self.setting = str(model.path), setting
-
-    def outputs(self, values: dict[str, Any]) -> list[Array]:
-        with about(file=self.file):
-            return arrays_of(self.model.call(self.method, *self.arguments(values)))
-
-    def record(self, values: dict[str, Any]) -> Graph:
-        with about(file=self.file):
-            return record(self.model, self.method, *self.arguments(values))
 
 
 class ExportRunner(Runner):
@@ -62,10 +38,3 @@ class ExportRunner(Runner):
         if call.state_count and not self.has_state:
             self.has_state, self.setting = True, f"{self.setting}, first state from {self._state_path}"
         return list(map(np.asarray, leaves(call.outputs())))
-
-
-def arrays_of(result: Any) -> list[Array]:
-    outputs = [(name, output_arrays(leaf)) for name, leaf in named_leaves("output", result)]
-    if left_out := [name for name, arrays in outputs if not arrays]:
-        warn("", f"{listed(left_out)} is left out: it is neither a tensor, a number nor a string.")
-    return [array for _, arrays in outputs for array in arrays]

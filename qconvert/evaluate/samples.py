@@ -10,10 +10,10 @@ import numpy as np
 
 from qconvert.errors import BadInput, about
 from qconvert.formats.data_files import DataFile, StreamedArray
+from qconvert.formats.inputs import narrowed
 from qconvert.formats.tensor_files import usable
+from qconvert.messages import warn
 from qconvert.model import QuantizedArray
-from qconvert.runtime.failures import warn
-from qconvert.runtime.inputs import narrowed
 from qconvert.script.values import leaves, map_leaves, named_leaves
 
 

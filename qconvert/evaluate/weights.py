@@ -9,9 +9,9 @@ import numpy as np
 
 from qconvert.evaluate.kinds import kind_of
 from qconvert.ir import Node
+from qconvert.messages import warn
 from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, QuantizedArray
 from qconvert.model.arrays import Array
-from qconvert.runtime.failures import warn
 from qconvert.script.values import leaves
 from qconvert.tensors import storage_of, to_numpy
 

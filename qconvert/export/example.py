@@ -1,6 +1,5 @@
 """An exported model's signature: the arguments of a call, flattened to named tensors."""
 
-import keyword
 import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput
+from qconvert.export.names import identifier
 from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import Quantize, State
+from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.source import Call
 from qconvert.script.values import map_leaves, named_leaves
-from qconvert.tensors import QTensor, is_tensor
+from qconvert.tensors import QTensor, flat_arrays, is_tensor
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
 
@@ -92,10 +93,9 @@ class Example:
         return name, index % rank
 
 
-def identifier(name: str) -> str:
-    """A safe identifier. Torch puts names into Python source that it executes, and these come from untrusted files."""
-    word = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return f"_{word}" if not word.isidentifier() or keyword.iskeyword(word) or word in ("self", "torch") else word
+def flat_inputs(model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+    """A model's arguments, as the arrays that its exports take."""
+    return flat_arrays(Example.of(model, method, args, kwargs).inputs)
 
 
 def unique_name(name: str, taken: Container[str]) -> str:

@@ -1,6 +1,6 @@
 """Opens a user's exported file, and matches arguments to its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,18 +10,15 @@ import numpy as np
 
 from qconvert.errors import BadInput, about
 from qconvert.export.encodings import as_model, in_model_form
-from qconvert.export.example import Example
 from qconvert.export.names import identifier
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.export.runners import RUNTIMES
 from qconvert.formats.containers.files import reading
+from qconvert.formats.inputs import bind
 from qconvert.formats.tensor_files import is_unnamed, read_values
 from qconvert.model import QuantizedArray
 from qconvert.model.arrays import Array, named_dtype
-from qconvert.runtime import CompiledModel
-from qconvert.runtime.inputs import bind
 from qconvert.script.values import named_leaves
-from qconvert.tensors import flat_arrays
 
 
 @dataclass(frozen=True)
@@ -51,11 +48,6 @@ def state_path(path: Path) -> Path:
 def open_exported(path: Path) -> ExportedFile:
     with reading(path):
         return as_model(resolve_name(RUNTIMES[path.suffix.lower()])(path))
-
-
-def flat_inputs(model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
-    """A model's arguments, as the arrays that its exports take."""
-    return flat_arrays(Example.of(model, method, args, kwargs).inputs)
 
 
 def call_in_order(path: Path, arrays: Sequence[Array]) -> FileCall:

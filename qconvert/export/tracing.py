@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from qconvert.backends import Backend
 from qconvert.errors import Unsupported
 from qconvert.export.encodings import Encoding
-from qconvert.export.example import Axis, Example, identifier, unique_name
+from qconvert.export.example import Axis, Example, unique_name
 from qconvert.export.failures import reraise_own_bug, untraceable
 from qconvert.export.input_checks import SIZES_REFUSED, SizeCheck, checked
-from qconvert.export.layer_outputs import marked
+from qconvert.export.layer_outputs import as_layer_name, marked
+from qconvert.export.names import identifier
 from qconvert.export.operators import cond, layer_output
 from qconvert.export.passes.decompositions import Decompositions
 from qconvert.export.sizes.dynamic import DynamicSizes
@@ -71,6 +73,10 @@ def trace(
     except Exception as error:
         reraise_own_bug(error, has_symbols=bool(axes))
         raise untraceable(error, tracer.layer) from error
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            layer = node.meta.pop("custom", {}).get("layer")
+            node.meta["stack_trace"] = as_layer_name(layer) if layer else ""  # torch copies it to each ONNX node
     labels = _as_buffers(program, dict(reversed(list(_constant_names(graph)))))
     return Trace(program, list(example.inputs), outputs, labels, sizes.as_traced(example.inputs, program))
 
@@ -108,7 +114,7 @@ class _Tracer(GraphInterpreter):
             return self._cond(**args)
         if node.op == layer_output.name:
             return marked(args["x"], args["name"])
-        with self._decompositions:
+        with self._decompositions, preserve_node_meta(), annotate({"layer": node.layer}):
             return super().run_node(node, args)
 
     def _cond(self, condition: Any, operands: list[Any], sides: list[Graph]) -> Any:

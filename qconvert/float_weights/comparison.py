@@ -12,10 +12,10 @@ from torch import nn
 from qconvert.agreement import Agreement, Tolerance, compare
 from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.float_weights.probe import Shape, call_on
+from qconvert.formats.inputs import bind, seeded_inputs
 from qconvert.frontends import compile_model
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.runtime.inputs import bind, seeded_inputs
 from qconvert.runtime.quantizers import quantizer_inputs
 from qconvert.tensors import flat_arrays
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from qconvert.errors import QconvertError, Unsupported
+from qconvert.formats.inputs import seeded_inputs
 from qconvert.frontends.eager.architecture import call_float_class, float_arguments, parameters_of
 from qconvert.frontends.eager.fx.patterns import BATCH_NORMS, WEIGHTED
 from qconvert.frontends.eager.fx.tracing import for_evaluation, traced
 from qconvert.frontends.eager.rules import CPU
 from qconvert.messages import quietly
-from qconvert.runtime.inputs import seeded_inputs
 from qconvert.torch_compat import children_of
 
 NORMS: tuple[Any, ...] = tuple(BATCH_NORMS)

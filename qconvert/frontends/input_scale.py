@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from qconvert.errors import BadInput, QconvertError, about
+from qconvert.formats.inputs import seeded_inputs
 from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel, QTensor
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.inference import call_for_inference
-from qconvert.runtime.inputs import seeded_inputs
 from qconvert.runtime.registry import Operator
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import leaves, map_leaves

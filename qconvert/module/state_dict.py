@@ -12,10 +12,10 @@ from qconvert.frontends.state_dict import set_versions, torch_entries
 from qconvert.frontends.torchscript.calls import UNUSED, LiteralQParams, literal_qparams
 from qconvert.frontends.torchscript.source import ScriptSource
 from qconvert.frontends.torchscript.tree import Inlined, ModuleTree
+from qconvert.messages import warn
 from qconvert.migrate.flatten import DEFAULT_QPARAMS, RECURRENT_WEIGHTS, module_entries
 from qconvert.model import Layer, RecurrentCell
 from qconvert.model.tree import STORED, join, layer_name
-from qconvert.runtime.failures import warn
 from qconvert.script.program import ScriptClass
 from qconvert.script.values import Instance, map_leaves
 from qconvert.tensors import to_saved

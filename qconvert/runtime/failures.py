@@ -1,11 +1,10 @@
-"""Errors and warnings from operators. Bad arguments become a `BadInput`, and a bug in qconvert stays as it is."""
+"""Errors from operators. Bad arguments become a `BadInput`, and a bug in qconvert stays as it is."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from qconvert.errors import BadInput, QconvertError, QconvertWarning, printable, summary
+from qconvert.errors import BadInput, QconvertError, summary
 from qconvert.runtime.aten import fits
 from qconvert.tensors import is_tensor, tensors_in
 
@@ -41,7 +40,3 @@ def bad_arguments(operator: str, layer: str, args: object, error: Exception) -> 
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(args)[:3])
     given = f" on input of shape {shapes}" if shapes else ""
     return BadInput(f"{operator} failed{given} ({reason})", layer=layer or None)
-
-
-def warn(layer: str, message: str) -> None:
-    warnings.warn(printable(f"layer {layer}: {message}" if layer else message), QconvertWarning, stacklevel=1)

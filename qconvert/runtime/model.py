@@ -15,6 +15,7 @@ from qconvert.backends import choose_backend, choose_device
 from qconvert.engines import choose_engine
 from qconvert.errors import QconvertError, about
 from qconvert.forking import ForkSafeLock
+from qconvert.formats.inputs import Parameters
 from qconvert.ir import Graph
 from qconvert.model import Layer, Model, RecurrentCell
 from qconvert.runtime.builder import GraphBuilder
@@ -22,7 +23,6 @@ from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.executor import ExecutionPlan, GraphInterpreter, bind_kernel
 from qconvert.runtime.hooks import has_hooks
 from qconvert.runtime.inference import call_for_inference, without_tf32
-from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.plans import Plan, Plans, optimized
 from qconvert.runtime.sizes import SizeTracker, TrackingDispatcher
 from qconvert.runtime.source import Call, ModelSource

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from qconvert.errors import BadInput
+from qconvert.formats.inputs import Parameters
 from qconvert.model import Model
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.submodules import missing_submodule, outermost
 
 

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qconvert
 from qconvert import QconvertError, QconvertWarning
+from qconvert.formats.inputs import bind
 from qconvert.frontends import compile_model
 from qconvert.frontends.eager import import_architecture
 from qconvert.model import Geometry
-from qconvert.runtime.inputs import bind
 from qconvert.script.values import Instance, leaves
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,8 +10,8 @@ import torch
 from cases import CONVNET, arrays, write_zip
 
 from qconvert import QconvertError
+from qconvert.formats.inputs import bind, read_inputs, seeded_inputs
 from qconvert.formats.tensor_files import read_values, write_arrays
-from qconvert.runtime.inputs import bind, read_inputs, seeded_inputs
 from qconvert.script.annotations import conform
 from qconvert.script.program import Program
 from qconvert.tensors import QTensor, flat_arrays

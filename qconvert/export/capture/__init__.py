@@ -15,9 +15,10 @@ from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.export.capture.modes import CapturingDispatcher, recording
 from qconvert.export.capture.paths import Path, joined_paths, with_own_copies
 from qconvert.export.capture.recorder import PathRecorder
-from qconvert.export.example import Axis, Example, identifier, unique_name
+from qconvert.export.example import Axis, Example, unique_name
 from qconvert.export.failures import OTHER_PARTS, reraise_own_bug, root_cause, untraceable
 from qconvert.export.layer_outputs import name_layer_outputs
+from qconvert.export.names import identifier
 from qconvert.export.operators import tensor_from
 from qconvert.export.sizes.dynamic import DynamicSizes
 from qconvert.export.sizes.shared_axes import assume_shared

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from qconvert.errors import BadFile, BadInput
 from qconvert.export.encodings import PLAIN, Encoding, declared
-from qconvert.export.runner import ExportedFile, Port, require
+from qconvert.export.runner import ExportedFile, Port, require, thread_count
 from qconvert.messages import quietly
 from qconvert.model.arrays import Array
 
@@ -96,7 +95,7 @@ def _interpreter(content: bytes) -> Any:
     with _reading(), quietly():  # LiteRT logs from C++, and has no setting to stop that
         if content[4:8] != b"TFL3":
             raise ValueError("it is not a .tflite file")
-        interpreter = Interpreter(model_content=content, num_threads=torch.get_num_threads())
+        interpreter = Interpreter(model_content=content, num_threads=thread_count())
         interpreter.allocate_tensors()
     return interpreter
 

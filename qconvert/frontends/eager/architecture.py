@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, summary
+from qconvert.formats.inputs import Parameters, bind
 from qconvert.runtime.failures import bad_arguments
-from qconvert.runtime.inputs import Parameters, bind
 from qconvert.script.source import expression
 from qconvert.script.values import map_leaves
 from qconvert.tensors import QTensor, to_runtime

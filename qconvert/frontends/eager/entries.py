@@ -12,11 +12,10 @@ from torch import nn
 from qconvert.errors import QconvertError, about
 from qconvert.formats.checkpoint.state_dict import BATCH_NORM_VERSION
 from qconvert.matching import owners
-from qconvert.messages import listed
+from qconvert.messages import listed, warn
 from qconvert.model import Model
 from qconvert.model.arrays import require
 from qconvert.model.tree import join, layer_name
-from qconvert.runtime.failures import warn
 from qconvert.script.values import map_leaves
 from qconvert.tensors import to_runtime
 

@@ -13,10 +13,9 @@ from qconvert.formats.checkpoint.saved_quantizers import Settings
 from qconvert.frontends.eager.entries import MOST_LISTED, Mismatch
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
 from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped
-from qconvert.messages import listed
+from qconvert.messages import listed, warn
 from qconvert.model import Model
 from qconvert.model.tree import join
-from qconvert.runtime.failures import warn
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
 from qconvert.torch_compat import children_of, parameters_of

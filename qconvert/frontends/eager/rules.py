@@ -14,6 +14,7 @@ from qconvert.frontends.eager import quantized_modules
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import KEEP_THE_SCALES, RESCALING, Dequantize, QuantizedModule
 from qconvert.frontends.eager.recurrent import Cell, Recurrent
+from qconvert.messages import warn
 from qconvert.model import (
     Convolution,
     Embedding,
@@ -25,7 +26,6 @@ from qconvert.model import (
     SparseLinear,
 )
 from qconvert.model.tree import join
-from qconvert.runtime.failures import warn
 from qconvert.tensors import to_runtime
 
 CPU = torch.device("cpu")

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from qconvert.errors import BadInput, QconvertError, Unsupported
 from qconvert.formats.checkpoint.pickled_graph import without_own_program
+from qconvert.formats.inputs import Parameters
 from qconvert.frontends.eager.architecture import parameters_of
 from qconvert.frontends.eager.calls import Setup, for_user
 from qconvert.frontends.eager.capture import float_operators_sent_to
@@ -27,7 +28,6 @@ from qconvert.model import Layer, Model, RecurrentCell
 from qconvert.model.tree import layer_name
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
-from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.values import Instance
 from qconvert.tensors import map_tree, to_runtime

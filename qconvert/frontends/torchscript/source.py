@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 
 from qconvert.errors import BadInput, QconvertError, Unsupported, about
+from qconvert.formats.inputs import Parameters
 from qconvert.formats.torchscript.state_host import StateHost
 from qconvert.frontends.torchscript.tree import Inlined, ModuleTree
 from qconvert.frontends.torchscript.watched_tensor import watched
@@ -22,7 +23,6 @@ from qconvert.model.catalog import unsupported_operators
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.dispatcher import Dispatcher, UnknownOperator
 from qconvert.runtime.failures import explained
-from qconvert.runtime.inputs import Parameters
 from qconvert.runtime.sizes import SizeTracker
 from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.annotations import conform, parts

@@ -10,8 +10,8 @@ from torch.nn import functional
 from qconvert.backends import Backend, Kernel
 from qconvert.backends.exact import ACTIVATIONS
 from qconvert.backends.rounding import clamp_bounds, quantize_scalar
+from qconvert.messages import warn
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.failures import warn
 from qconvert.runtime.operators.movement import in_place, int_repr, make_quantized, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, define, define_by_float_op
 from qconvert.tensors import QTensor

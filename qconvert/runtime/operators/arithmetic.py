@@ -7,8 +7,8 @@ import torch
 
 from qconvert.backends import Backend, Kernel
 from qconvert.errors import BadInput
+from qconvert.messages import warn
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.failures import warn
 from qconvert.runtime.operators import activations
 from qconvert.runtime.operators.movement import assign, with_out
 from qconvert.runtime.registry import ADAPTERS, QUANTIZED_ADAPTERS, Adapter, Operator, define

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from qconvert.backends import Backend
 from qconvert.errors import BadInput
+from qconvert.messages import warn
 from qconvert.runtime.aten import MEMORY_FORMATS, call_float, plain_dtype
 from qconvert.runtime.dispatcher import Dispatcher
-from qconvert.runtime.failures import warn
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.tracked import guarded, hint

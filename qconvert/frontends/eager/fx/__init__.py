@@ -18,9 +18,8 @@ from qconvert.frontends.eager.fx.recipes import recipes
 from qconvert.frontends.eager.fx.tracing import for_evaluation, fuse, traced
 from qconvert.frontends.eager.quantized_modules import Quantize, QuantizedModule, Weighted
 from qconvert.frontends.eager.saved_entries import SavedEntries
-from qconvert.messages import listed
+from qconvert.messages import listed, warn
 from qconvert.model.tree import join
-from qconvert.runtime.failures import warn
 from qconvert.torch_compat import COMPILED_MODULE, children_of
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)

@@ -11,7 +11,7 @@ import numpy as np
 
 from qconvert.errors import BadInput, about, summary
 from qconvert.formats.tensor_files import are_numbered, is_unnamed, read_values
-from qconvert.runtime.failures import warn
+from qconvert.messages import warn
 from qconvert.script.annotations import parts
 from qconvert.script.values import map_leaves
 
