@@ -51,7 +51,7 @@ _TARGETS = [
     ),
     Target(
         ".onnx",
-        [to_qdq, lower_to_onnx],
+        [lower_to_onnx],
         onnx.write,
         "exact",
         FOR_ONNX,
@@ -77,7 +77,7 @@ _TARGETS = [
         options=("opset",),
         keeps_rounding=False,
     ),
-    Target(".pt2", [to_qdq, lower], pt2.write, exact=IntegerPrimitives(), has_output_names=False),
+    Target(".pt2", [lower], pt2.write, exact=IntegerPrimitives(), has_output_names=False),
     Target(".pt2", TO_FLOAT, partial(_noting_own_bytes, pt2.write), "float", keeps_rounding=False),
     Target(".pt2", [fit_biases, requantize_concatenated, to_qdq, lower_to_pt2e], pt2.write_pt2e, "pt2e"),
     Target(

@@ -16,6 +16,7 @@ from torch import nn
 
 import qconvert
 from qconvert.export.onnx import writer as onnx_writer
+from qconvert.export.passes.rewrite import calling
 
 NEWEST = CASES / "torch-2.13"
 MLP = NEWEST / "mlp_static/traced.pt"
@@ -149,7 +150,7 @@ def test_a_wrong_export_is_not_written(export, monkeypatch, tmp_path, suffix):
     assert export(MLP, suffix)[0].stat().st_size
     for written in tmp_path.iterdir():
         written.unlink()
-    plant(monkeypatch, suffix, {"dequantize_linear": lambda emit, *_: emit.call(torch.mul, emit.again(), 2.0)})
+    plant(monkeypatch, suffix, {"layer_output": calling(lambda x, *_: x.with_data(x.data.flip(-1)))})
     _, finished = export(MLP, suffix, status=1)
     assert "disagrees" in finished.err and not list(tmp_path.iterdir())
 

@@ -82,7 +82,7 @@ class RarelyClipped(Base):
 @pytest.mark.old_kernels
 @pytest.mark.parametrize(
     ("architecture", "size", "source", "suffix"),
-    [(Slight, 9, "script", ".onnx"), (SlightForOne, 1, "state dict", ".pt2"), (RarelyClipped, 9, "script", ".onnx")],
+    [(Slight, 9, "script", ".onnx"), (SlightForOne, 1, "state dict", ".onnx"), (RarelyClipped, 9, "script", ".onnx")],
 )
 def test_a_branch_on_a_size_fixes_it_however_little_it_changes(architecture, size, source, suffix, tmp_path):
     compiled, _ = opened(architecture, source, tmp_path)
@@ -174,6 +174,6 @@ main(sys.argv[1:])"""
 
 
 def test_a_bug_in_the_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path):
-    plant(monkeypatch, ".pt2", {"dequantize_linear": calling(lambda x, is_for_model: x.misspelt)})
+    plant(monkeypatch, ".pt2", {"layer_output": calling(lambda x, name, op: x.misspelt)})
     with pytest.raises(AttributeError, match="misspelt"):
         export(compile_model(qconvert.read(MLP)), tmp_path / "model.pt2", [np.ones((2, 24), np.float32)])

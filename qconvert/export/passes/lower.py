@@ -1,6 +1,6 @@
 """The last pass of every target. It stores each layer's weights as constants, and calls the target's primitives.
 
-The default primitives are plain ATen arithmetic, which is what a .pt2 holds.
+The default primitives are plain ATen arithmetic.
 """
 
 from collections.abc import Callable, Mapping
