@@ -2,7 +2,7 @@
 
 import keyword
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from qconvert.errors import BadInput
 from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import Quantize, State
+from qconvert.frontends.eager.generation import Step, step_of
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.source import Call
 from qconvert.script.values import map_leaves, named_leaves
@@ -28,10 +29,13 @@ class Example:
     call: Call
     inputs: dict[str, Tensor]  # quantized arguments are dequantized; the state's tensors come last
     state: State = field(default_factory=State)
+    ties: list[set[Axis]] = field(default_factory=list)  # the groups of `shared_axes`, if the method states them
 
     @classmethod
     def of(cls, model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
         module, _, listed, given = model.prepare(method, args, kwargs)
+        if step := step_of(module, method):
+            return cls._of_step(model, method, step, step.named(listed, given))
         parameters = list(model.parameters(method))
         named = {name: given[name] for name in parameters if name in given} | dict(given)
         names = [*parameters, *["input"] * len(listed)]
@@ -42,6 +46,26 @@ class Example:
                     plain = leaf.dequantize() if isinstance(leaf, QTensor) else leaf.detach()
                     inputs[unique_name(identifier(name), inputs)] = plain.clone(memory_format=torch.contiguous_format)
         return cls(model, Call(module, method, listed, named), inputs)
+
+    @classmethod
+    def _of_step(cls, model: CompiledModel, method: str, step: Step, given: dict[str, Tensor]) -> Self:
+        found = step.inputs(given, lambda name: model.call(name, (), given))
+        inputs = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in found.items()}
+        ties = [{(name, 0) for name in inputs}, *step.tied_axes(inputs)]
+        return cls(model, Call(step.model, method, [], inputs), inputs, ties=ties)
+
+    def named_results(self, result: Any) -> Iterator[tuple[str, Any]]:
+        if step_of(*self.call[:2]):
+            return iter(result.items())
+        return ((identifier(name), leaf) for name, leaf in named_leaves("output", result))
+
+    @property
+    def lengths(self) -> set[Axis]:
+        """The axes that must be dynamic without being asked for."""
+        return {(name, index) for group in self.ties for name, index in group if index}
+
+    def size(self, axis: Axis) -> int:
+        return self.inputs[axis[0]].shape[axis[1]]
 
     def with_state(self, state: State) -> Self:
         """The state's inputs are named after its attributes, and start with their present values."""

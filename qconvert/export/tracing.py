@@ -1,8 +1,9 @@
 """Lets torch.export trace a finished graph, after a target's passes."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,12 +19,15 @@ from qconvert.export.input_checks import SIZES_REFUSED, SizeCheck, checked
 from qconvert.export.layer_outputs import marked
 from qconvert.export.operators import cond, layer_output
 from qconvert.export.passes.decompositions import Decompositions
+from qconvert.export.passes.rewrite import substituted
 from qconvert.export.sizes.dynamic import DynamicSizes
-from qconvert.ir import Graph, Node
+from qconvert.ir import Graph, Node, Value
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.script.values import leaves, map_leaves
 from qconvert.tensors import SYMBOLS, QTensor, storage_of
 from qconvert.torch_compat import cond_operator, is_fake
+
+SMALLEST_TIED = 1024  # in elements. Smaller tensors are often equal by chance, and keep their own layers' names.
 
 
 @dataclass
@@ -46,6 +50,7 @@ def trace(
 ) -> Trace:
     """`sizes` are those that the graph was captured with. Of its dynamic axes, `axes` stay dynamic."""
     tracer, axes = _Tracer(example.model.backend, decompositions), axes & sizes.formulas.keys()
+    graph = _with_tied_weights(graph)
 
     class Traced(torch.nn.Module):
         def forward(self, *inputs: Tensor) -> Any:
@@ -58,7 +63,7 @@ def trace(
 
     # Torch names a program's inputs after the parameters of `forward`.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("self", *example.inputs)]
+    parameters = [inspect.Parameter(name, kind) for name in ("self", *map(identifier, example.inputs))]
     Traced.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     shapes = tuple({index: Dim.AUTO for owner, index in axes if owner == name} for name in example.inputs)
     inputs = tuple(each.detach() for each in example.inputs.values())  # a failed trace leaves its marks on them
@@ -71,6 +76,21 @@ def trace(
         raise untraceable(error, tracer.layer) from error
     labels = _as_buffers(program, dict(reversed(list(_constant_names(graph)))))
     return Trace(program, list(example.inputs), outputs, labels, sizes.as_traced(example.inputs, program))
+
+
+def _with_tied_weights(graph: Graph) -> Graph:
+    """Equal constants become one. A file holds tied weights under several names, and each is read as a copy."""
+    distinct: dict[Any, list[Value]] = defaultdict(list)
+    tied: dict[Value, Value] = {}
+    for value in dict.fromkeys(value for node in graph.nodes for value in node.inputs):
+        x = value.const
+        if isinstance(x, Tensor) and x.numel() >= SMALLEST_TIED and x.is_contiguous() and not value.storage.is_written:
+            alike, data = distinct[x.dtype, x.shape], x.view(torch.uint8)
+            first = next((each for each in alike if torch.equal(each.const.view(torch.uint8), data)), None)
+            if first is None:  # torch would store a `Parameter` again for each use
+                alike.append(first := replace(value, const=x.detach()))
+            tied[value] = first
+    return substituted(graph, tied)
 
 
 def _constant_names(graph: Graph) -> Iterator[tuple[int, str]]:

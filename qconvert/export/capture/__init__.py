@@ -27,7 +27,7 @@ from qconvert.export.state_search import attributes_read
 from qconvert.ir import Graph, Value
 from qconvert.passes import eliminate_dead_code
 from qconvert.runtime.operators import conversion
-from qconvert.script.values import leaves, named_leaves
+from qconvert.script.values import leaves
 from qconvert.tensors import SYMBOLS, QTensor, is_tensor, storage_of
 from qconvert.torch_compat import SymbolicTensors, depends_on_values, is_data_dependent_error, untraced
 
@@ -76,11 +76,11 @@ class CapturedModel:
 def capture(
     example: Example, axes: set[Axis], shared: Sequence[set[Axis]] = (), may_branch: bool = True
 ) -> CapturedModel:
-    """Each of `axes` stays symbolic unless the model fixes it. The axes of each group in `shared` get one symbol."""
+    """Each of `axes` stays symbolic unless the model fixes it. The axes of each group in `shared` grow together."""
     capturer = _Capturer(example, axes, may_branch)
     try:
         with torch.no_grad(), capturer.symbolic.as_in_export():
-            assume_shared(shared, capturer.inputs)
+            assume_shared(example, shared, capturer.inputs)
             path = joined_paths(capturer.run_path)
     except Exception as error:
         raise capturer.explained(error) from error
@@ -109,7 +109,7 @@ class _Capturer:
         self.example, self.may_branch, self.snapshot = example, may_branch, example.snapshot()
         self.symbolic = SymbolicTensors()
         self.inputs = {
-            name: self.symbolic.input(tensor, name, {index for owner, index in axes if owner == name})
+            name: self.symbolic.input(tensor, identifier(name), {index for owner, index in axes if owner == name})
             for name, tensor in example.inputs.items()
         }
         self.recorders: list[PathRecorder] = []  # one for each path
@@ -137,7 +137,7 @@ class _Capturer:
     def _named_outputs(self, ops: CapturingDispatcher) -> dict[str, Tensor]:
         example, inputs = self.example, list(self.inputs.values())
         call = example.call_with(inputs, lambda x, qparams: conversion.quantize(ops, x, *qparams))
-        results = list(named_leaves("output", example.model.source.run(ops, call)))
+        results = list(example.named_results(example.model.source.run(ops, call)))
         state = example.state.read(example.model, lambda x: conversion.dequantize(ops, x))
         with untraced():
             written = self.snapshot.written()
@@ -147,7 +147,7 @@ class _Capturer:
             tensor = tensor_from(leaf) if isinstance(leaf, (int, float, *SYMBOLS)) else leaf
             if is_tensor(tensor):
                 plain = conversion.dequantize(ops, tensor) if isinstance(tensor, QTensor) else tensor
-                outputs[unique_name(identifier(name), [*example.inputs, *outputs])] = plain
+                outputs[unique_name(name, [*example.inputs, *outputs])] = plain
             elif leaf is not None:
                 self.left_out.append(name)
         return outputs

@@ -14,6 +14,7 @@ from qconvert.export.sizes.dynamic import DynamicSizes, Trial
 from qconvert.model.arrays import Array
 
 MOST_PATHS = 8  # through a model's branches on sizes
+MOST_NAMED = 4
 
 
 class NotDynamic(Unsupported):
@@ -35,12 +36,13 @@ def try_other_sizes(
     Returns the checks that the file needs, to refuse the sizes that the model refuses.
     """
     paths, tried, refused = [(sizes, captured.graph)], list[Trial](), list[Trial]()
-    for trial in (trial for path, _ in paths for trial in path.trials()):  # the loop appends to `paths`
+    empty = [axis for axis in sizes.formulas if not check.example.size(axis)]  # as a cache is at first
+    for trial in (trial for path, _ in paths for trial in path.trials(empty)):  # the loop appends to `paths`
         if any(trial.shapes == each.shapes for each in tried):
             continue
         tried.append(trial)
         dynamic = f"with {axis_names(trial.axes)} dynamic"
-        shapes = f"input of shape {' and '.join(map(str, trial.shapes.values()))}"
+        shapes = f"input of shape {_joined(map(str, trial.shapes.values()))}"
         other = trial.resized(example)
         if trial.is_too_large:
             if _is_rejected(other, recapture):
@@ -95,4 +97,10 @@ def _can_take_back(example: Example, outputs: list[Array]) -> bool:
 
 
 def axis_names(axes: Iterable[Axis]) -> str:
-    return " and ".join(f"{name}:{index}" for name, index in axes)
+    return _joined(f"{name}:{index}" for name, index in axes)
+
+
+def _joined(items: Iterable[str]) -> str:
+    """A cache has dozens of tensors."""
+    words = list(items)
+    return " and ".join(words if len(words) <= MOST_NAMED else [*words[:MOST_NAMED], f"{len(words) - MOST_NAMED} more"])

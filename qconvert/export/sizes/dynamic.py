@@ -5,21 +5,18 @@ no file format keeps them. So the export is compared with the model at sizes tha
 """
 
 import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from qconvert.errors import BadInput
 from qconvert.export.example import Axis, Example
 from qconvert.export.input_checks import SizeCheck
-from qconvert.export.model_outputs import outputs_of
-from qconvert.export.sizes.shared_axes import shared_axes, with_size
+from qconvert.export.sizes.shared_axes import grown, shared_axes, takes, with_size
 from qconvert.torch_compat import assume, evaluated, formula_of, guards_behind
 
 LARGEST_TRIAL = 2**24  # in elements of one input
@@ -48,26 +45,23 @@ class Trial:
 
 
 def free_axes(example: Example, axes: set[Axis]) -> tuple[Example, set[Axis], list[set[Axis]]]:
-    """The example to trace, `axes` with those that the model ties to them, and the groups that share a size."""
-    enlarged = _without_size_one(example, axes)
-    shared = shared_axes(enlarged, axes)
-    if (every := axes.union(*shared)) != axes:
-        enlarged = _without_size_one(enlarged, every)
-    return enlarged, every, shared
+    """The example to trace, `axes` with those that the model ties to them, and the groups that grow together."""
+    first = _enlarged(example, axes, example.ties)
+    shared = shared_axes(first, axes)
+    enlarged = _enlarged(first, every := axes.union(*shared), shared)
+    if first is example and enlarged is not example:  # sizes of 0 and 1 may have hidden ties, or made them up
+        shared = shared_axes(enlarged, every)
+    return enlarged, every.union(*shared), shared
 
 
-def _without_size_one(example: Example, axes: Iterable[Axis]) -> Example:
-    """Enlarge each of `axes` from size 1 to 2, if the model allows. Many operators special-case a size of 1."""
-    inputs = dict(example.inputs)
-    ones = [(name, index) for name, index in axes if inputs[name].shape[index] == 1]
-    for name, index in ones:
-        inputs[name] = torch.cat([inputs[name]] * 2, index)  # a view would leave stray symbols in a .pt2
-    try:
-        if ones:
-            outputs_of(example, list(inputs.values()))
-    except BadInput:
-        return example
-    return replace(example, inputs=inputs)
+def _enlarged(example: Example, axes: set[Axis], groups: list[set[Axis]]) -> Example:
+    """Enlarge each of `axes` to size 2, if the model allows. Many operators special-case a size of 0 or 1."""
+    inputs = example.inputs
+    for group in [*(each for each in groups if each & axes), *({axis} for axis in axes.difference(*groups))]:
+        size, (name, _) = min((example.size(axis), axis) for axis in group)
+        if size == 1 or (size == 0 and name not in example.state_inputs):
+            inputs = grown(inputs, group, 2 - size)
+    return replace(example, inputs=inputs) if inputs is not example.inputs and takes(example, inputs) else example
 
 
 @dataclass
@@ -124,7 +118,7 @@ class DynamicSizes:
         equations = [each for each in self._guards if each.is_Equality and each.rhs.is_Integer]
         return {axis for axis, formula in self.formulas.items() if any(each.lhs == formula for each in equations)}
 
-    def trials(self) -> Iterator[Trial]:
+    def trials(self, may_be_empty: Collection[Axis] = ()) -> Iterator[Trial]:
         traced_sizes = dict(reversed(self.at(self.inputs).items()))
         for symbol, traced_size in traced_sizes.items():
             axes = [axis for axis, formula in self.formulas.items() if symbol in formula.free_symbols]
@@ -133,6 +127,8 @@ class DynamicSizes:
             guards = [(each.subs(others), each) for each in self._guards if symbol in each.free_symbols]
             branches = {guard for guard, source in guards if self._guards[source]}
             sizes, distinct = {1, traced_size + 1}, {guard for guard, _ in guards}
+            if any(self.formulas.get(axis) == symbol for axis in may_be_empty):
+                sizes.add(0)
             for guard in distinct:
                 sizes |= _violating_sizes(
                     guard, symbol, traced_size, distinct - {guard} if guard in branches else None, largest
@@ -149,6 +145,8 @@ class DynamicSizes:
         fixed = [(name, index) for name, index in trial.axes if (name, index) not in self.formulas]
         if any(trial.shapes[name][index] != self.inputs[name].shape[index] for name, index in fixed):
             return False
+        if any(self.inputs[name].shape[index] and not trial.shapes[name][index] for name, index in trial.axes):
+            return False  # torch takes a size for positive without a guard
         return all(guard.subs(sizes) == True for guard, is_branch in self._guards.items() if is_branch)  # noqa: E712
 
     def size_checks(self, refused: list[Trial], taken: list[Trial]) -> list[SizeCheck]:
@@ -169,7 +167,7 @@ class DynamicSizes:
         shapes = {name: list(tensor.shape) for name, tensor in self.inputs.items()}
         for (name, index), formula in self.formulas.items():
             size = formula.subs(sizes)
-            if size.is_Integer and size > 0 and shapes[name][index]:
+            if size.is_Integer and (size > 0 or (size == 0 and formula.is_Symbol)) and shapes[name][index]:
                 shapes[name][index] = int(size)
         return {name: tuple(shape) for name, shape in shapes.items()}
 

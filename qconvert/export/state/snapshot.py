@@ -1,7 +1,7 @@
 """Finds the attributes of a model that a call has written, and puts their old values back."""
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from types import ModuleType, SimpleNamespace
@@ -160,7 +160,9 @@ class Snapshot(DispatchMode):
         _, before = self._copies[id(value)]
         if isinstance(value, np.ndarray):
             return value.tobytes() != before.tobytes()
-        return set(value) != set(before) if isinstance(value, dict | set) else len(value) != len(before)
+        if isinstance(value, dict):
+            return _items(value).keys() != before.keys()
+        return value != before if isinstance(value, set) else len(value) != len(before)
 
     def restore(self) -> None:
         if not self.written():
@@ -192,7 +194,9 @@ def _items(holder: Any) -> dict[Any, Any]:
         return holder.read()
     if type(holder) is dict:
         return holder
-    return dict(holder.items() if isinstance(holder, dict) else enumerate(holder))  # a subclass may redefine `get`
+    if isinstance(holder, dict):  # a subclass may redefine its methods, as to import each item when it is asked for
+        return dict(OrderedDict.items(holder) if isinstance(holder, OrderedDict) else dict.items(holder))
+    return dict(enumerate(holder))
 
 
 def _attribute_dicts(value: Any, is_searched: Callable[[str], bool]) -> list[dict[str, Any] | Variables]:
