@@ -224,6 +224,10 @@ def test_an_encoder_and_its_decoder_generate_as_in_stock_torch(name, source, cli
     for method in "encode", "decode":
         cli("export", *options, "--method", method, "-o", f"{method}.onnx")
         cli("verify", *options, "--method", method, "--against", f"{method}.onnx")
+    if name != "whisper":
+        assert (
+            "its encoder's outputs" in cli("run", "decode.onnx", "--input", "prompt.npz", "-o", "y.npz", status=3).err
+        )
     encoder, decoder = map(onnxruntime.InferenceSession, ("encode.onnx", "decode.onnx"))
     assert [each.name for each in decoder.get_inputs()][-4:] == [
         f"past_key_values.1.{part}.{kind}" for part in ("decoder", "encoder") for kind in ("key", "value")

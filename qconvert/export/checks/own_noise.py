@@ -1,4 +1,4 @@
-"""How far a model moves from itself when its floats differ in the last bit, as they do between any two runtimes.
+"""How far a model moves from itself when its floats differ in their last bits, as between any two runtimes.
 
 A dynamic layer rounds its input to 127 or 255 steps. In a language model a few outliers make those steps so coarse
 that one value which rounds the other way changes the answer.
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qconvert.agreement import compare
 from qconvert.backends import Backend
 from qconvert.export.checks.layers import graph_outputs
+from qconvert.export.checks.size_branches import FLOAT_NOISE
 from qconvert.ir import Graph, Node
 from qconvert.model.arrays import Array
 from qconvert.runtime.executor import GraphInterpreter
@@ -42,9 +42,6 @@ class _Nudging(GraphInterpreter):
     def run_node(self, node: Node, args: dict[str, Any]) -> Any:
         self._is_inexact |= bool(INEXACT.match(node.op))
         if self._is_inexact and node.op in NUDGED:
-            args = args | {"x": self._nudged(args["x"])}
+            noise = torch.empty_like(args["x"]).uniform_(-FLOAT_NOISE, FLOAT_NOISE, generator=self._random)
+            args = args | {"x": args["x"] * (1 + noise)}
         return super().run_node(node, args)
-
-    def _nudged(self, x: Tensor) -> Tensor:
-        """Each value becomes its neighbour on one side, or stays."""
-        return torch.nextafter(x, x * torch.randint(3, x.shape, generator=self._random))
