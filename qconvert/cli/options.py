@@ -56,7 +56,13 @@ backend = click.option(
     help="The kernels that do the arithmetic. Default: native on a CPU, exact on a GPU.",
 )
 device = click.option("--device", default="cpu", show_default=True, help="cpu, cuda or cuda:N.")
-method = click.option("--method", default="forward", show_default=True, help="Which method of the model to call.")
+method = click.option(
+    "--method",
+    default="forward",
+    show_default=True,
+    help="Which method of the model to call. A generating model of transformers also has encode and decode, a step "
+    "with its cache.",
+)
 module = click.option(
     "--module", metavar="NAME", help="Use only this submodule: a dotted path, as in the names of layers."
 )

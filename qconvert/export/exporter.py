@@ -31,6 +31,7 @@ from qconvert.export.targets import SUFFIXES, TARGETS
 from qconvert.export.tracing import trace
 from qconvert.formats.containers.files import replacing
 from qconvert.formats.tensor_files import write_named_arrays
+from qconvert.frontends.eager.generation import step_of
 from qconvert.ir import Graph
 from qconvert.messages import quietly
 from qconvert.model import RecurrentCell
@@ -87,7 +88,9 @@ def export(
         model = copy(model)  # the copy has plans of its own, and shares everything else
         model.plans.expect_any_size()
         example = Example.of(model, method, args, kwargs)
-        required = {example.axis(*axis) for axis in dynamic}
+        if example.lengths and not chosen.has_dynamic_axes:
+            raise Unsupported(f"a {path.suffix} has fixed sizes, and those of {method} vary", "Export to ONNX or .pt2.")
+        required = {example.axis(*axis) for axis in dynamic} | example.lengths
         if required and not chosen.has_dynamic_axes:
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
     inputs = [*sources, *([Path(model.path)] if model.path else [])]
@@ -242,14 +245,14 @@ class _Job:
             return self._in_exact_form(worst, failure, example, expected, required, optional)
 
         def recapture(other: Example) -> CapturedModel:
-            """A size of 1 is fixed. Code such as `is_causal = length > 1 and ...` would pass a symbol on for a bool."""
-            free = {(name, index) for name, index in axes if other.inputs[name].shape[index] != 1}
+            """0 and 1 are fixed. Code such as `is_causal = length > 1 and ...` would pass a symbol on for a bool."""
+            free = {axis for axis in axes if other.size(axis) > 1}
             return capture(other, free, shared, target.has_branches)
 
         needed_checks = try_other_sizes(check, traced_example, captured, sizes, recapture)
         if needed_checks and not size_checks:
             return self._attempt(example, expected, required, optional, needed_checks)
-        remarks = self.fallback_reason, written.warning, *self._remarks(captured, constant)
+        remarks = self.fallback_reason, written.warning, *self._remarks(captured, verdict, constant)
         self.warnings = [each for each in remarks if each]
         if example.state_inputs:
             arrays = zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True)
@@ -298,15 +301,23 @@ class _Job:
             raise BadInput(f"{repeated[0]} names two of the inputs and outputs", "Choose other --output-names.")
         return names
 
-    def _remarks(self, captured: CapturedModel, constant: dict[int, bool]) -> Iterator[str]:
+    def _remarks(self, captured: CapturedModel, verdict: Verdict, constant: dict[int, bool]) -> Iterator[str]:
         names = self._output_names(captured)
+        if verdict.own_noise:
+            yield (
+                f"the export is over the limits, though every layer agrees. The model itself moves by "
+                f"{verdict.own_noise:.2%} of the range on average when its floats change in their last bits, as they "
+                "do between runtimes. Check the export's accuracy on your own data."
+            )
         for place, can_move in constant.items():
             others = "It agrees on scaled inputs that move it" if can_move else "No scaled input moves it either"
             yield (
                 f"{names[place]} is constant on the example, so comparing it there shows nothing. "
                 f"{others}. A real input makes the better check."
             )
-        if captured.left_out:
+        if captured.left_out and step_of(captured.example.call.module, "decode"):
+            yield "the model's cache is left out. To generate with it, export with --method decode."
+        elif captured.left_out:
             yield f"the model's {captured.left_out[0]} is left out: an export returns only tensors."
         if self.output_names and not self.target.has_output_names:
             yield f"a {self.path.suffix} keeps no names for its outputs, only their order."

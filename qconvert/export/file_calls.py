@@ -10,6 +10,7 @@ import numpy as np
 
 from qconvert.errors import BadInput, about
 from qconvert.export.encodings import as_model, in_model_form
+from qconvert.export.first_step import cache_ports, with_first_step
 from qconvert.export.names import identifier
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.export.runners import RUNTIMES
@@ -62,7 +63,7 @@ def call_with(path: Path, values: dict[str, Any], file: ExportedFile | None = No
     file = file or open_exported(path)
     names = [port.name for port in file.inputs]
     with about(file=path):
-        arrays = _flattened(values, names)
+        arrays = with_first_step(_flattened(values, names), file.inputs)
         if not _has_names(file.inputs) and arrays.keys().isdisjoint(names):
             names = [f"#{index + 1}" for index in range(len(names))]  # so input_ids is not read as a typo for input_1
         args, kwargs = bind(arrays, dict.fromkeys(names))
@@ -104,7 +105,9 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
     if sorted(given) != list(range(own)):
         names = [port.name for port in ports]
         remedy = f"Give {', '.join(names[:own]) or 'none'}"
-        if state:
+        if cache_ports(ports):
+            remedy = "It is a decoder's step. Name each input as it does, and give a model --method decode."
+        elif state:
             remedy += f", and either all or none of the state {', '.join(names[own:])}."
         elif given and len(given) < own:
             remedy += f". If the last are state, put {state_path(path).name} from the same export beside it."

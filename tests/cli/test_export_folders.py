@@ -10,11 +10,11 @@ import onnxruntime
 import pytest
 from cases import CASES, ROOT, arrays, assert_recorded_outputs
 
-from qconvert import export
 from qconvert.cli import batch, workers
 from qconvert.errors import Unsupported
 from qconvert.export import runner
 from qconvert.export.state.values import UnfitState
+from qconvert.export.targets import SUFFIXES
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 
 MLP = CASES / "torch-2.13/mlp_fp16"
@@ -125,4 +125,4 @@ def test_there_are_no_more_workers_than_fit_in_memory(monkeypatch):
 
 
 def test_every_target_can_be_chosen():
-    assert set(EXPORT_SUFFIXES) == set(export.SUFFIXES)
+    assert set(EXPORT_SUFFIXES) == set(SUFFIXES)

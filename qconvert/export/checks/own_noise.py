@@ -13,12 +13,12 @@ import torch
 from qconvert.agreement import compare
 from qconvert.backends import Backend
 from qconvert.export.checks.layers import graph_outputs
-from qconvert.export.checks.size_branches import FLOAT_NOISE
 from qconvert.ir import Graph, Node
 from qconvert.model.arrays import Array
 from qconvert.runtime.executor import GraphInterpreter
 
 TRIES = 3
+LAST_BITS = 2**-20  # the last three of a float32
 MARGIN = 2  # for an error to count as such noise, which itself differs from try to try
 NUDGED = ("linear_dynamic", "linear_torchao_dynamic")
 # Each runtime computes these in its own way. Up to the first of them, a file can have the model's own bits.
@@ -42,6 +42,6 @@ class _Nudging(GraphInterpreter):
     def run_node(self, node: Node, args: dict[str, Any]) -> Any:
         self._is_inexact |= bool(INEXACT.match(node.op))
         if self._is_inexact and node.op in NUDGED:
-            noise = torch.empty_like(args["x"]).uniform_(-FLOAT_NOISE, FLOAT_NOISE, generator=self._random)
+            noise = torch.empty_like(args["x"]).uniform_(-LAST_BITS, LAST_BITS, generator=self._random)
             args = args | {"x": args["x"] * (1 + noise)}
         return super().run_node(node, args)

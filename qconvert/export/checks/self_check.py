@@ -12,6 +12,7 @@ from torch import Tensor
 from qconvert.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
 from qconvert.errors import BadInput
 from qconvert.export.checks.layers import check_layers, graph_outputs
+from qconvert.export.checks.own_noise import MARGIN, own_noise
 from qconvert.export.checks.same_bits import SameBits
 from qconvert.export.example import Example
 from qconvert.export.model_outputs import outputs_of
@@ -32,6 +33,7 @@ class Verdict:
     layers: int = 0  # how many were compared on their own
     first_difference: tuple[str, str] | None = None
     is_drift: bool = False  # the outputs differ, though each layer is right and so is all after the last one
+    own_noise: float = 0.0  # the model's mean error against itself, if that is why the drift is accepted
 
     def describe(self) -> str:
         if self.first_difference is None:
@@ -114,6 +116,10 @@ class SelfCheck:
         )
         # The limits are for real inputs. A made-up one is to find a wrong branch or size, which the layers would show.
         is_excused = is_drift and expected is not self.example_outputs and not self.tolerance
+        if is_drift and not (is_excused or self.tolerance):
+            noise = own_noise(self.graph, backend, arrays, expected)
+            if 0 < agreement.mean_error <= MARGIN * noise:
+                return Verdict(True, agreement, outputs, layers.count, None, is_drift, noise)
         ok = not layers.first_difference and (agreement.ok or is_excused)
         return Verdict(ok, agreement, outputs, layers.count, layers.first_difference, is_drift)
 

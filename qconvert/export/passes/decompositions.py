@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from qconvert.export.passes import pooling, resampling
+from qconvert.export.passes.attention import attention
 from qconvert.export.passes.pooling import is_fixed
 from qconvert.model.catalog import RANKS
 
@@ -78,6 +79,12 @@ FOR_ONNX: dict[str, Callable[..., Any]] = {
     **FOR_ATEN,
     **{f"avg_pool{rank}d": partial(pooling.avg_pool, True, rank) for rank in RANKS},
     **{name: partial(from_result, decomposition) for name, decomposition in FROM_RESULTS.items()},
+    "scaled_dot_product_attention": attention,
+    # With any of these, torch would trace the whole model again.
+    "to.device": lambda _, x, device, *args, **kwargs: x.to(*args, **kwargs),
+    "to.dtype_layout": lambda _, x, dtype=None, copy=False, **__: x.to(dtype or x.dtype, copy=copy),
+    "__and__.Tensor": lambda _, x, y: torch.bitwise_and(x, y),
+    "detach_": lambda _, x: x,
 }
 FOR_TENSORRT = FOR_ONNX | {f"max_pool{rank}d": partial(pooling.max_pool, False, rank) for rank in RANKS}
 
