@@ -1,8 +1,9 @@
 """Lets torch.export trace a finished graph, after a target's passes."""
 
+import builtins
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,7 +68,7 @@ def trace(
 
     # Torch names a program's inputs after the parameters of `forward`.
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("self", *map(identifier, example.inputs))]
+    parameters = [inspect.Parameter(name, kind) for name in ("self", *_parameter_names(example.inputs))]
     Traced.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     shapes = tuple({index: Dim.AUTO for owner, index in axes if owner == name} for name in example.inputs)
     inputs = tuple(each.detach() for each in example.inputs.values())  # a failed trace leaves its marks on them
@@ -84,6 +85,12 @@ def trace(
             node.meta["stack_trace"] = as_layer_name(layer) if layer else ""  # torch copies it to each ONNX node
     labels = _as_buffers(program, dict(reversed(list(_constant_names(graph)))))
     return Trace(program, list(example.inputs), outputs, labels, sizes.as_traced(example.inputs, program))
+
+
+def _parameter_names(inputs: Iterable[str]) -> list[str]:
+    """When torch loads a program, it renames `input` to `input_1`, even if that is taken, and so confuses the two."""
+    names = list(map(identifier, inputs))
+    return [unique_name(x, names) if hasattr(builtins, x) and f"{x}_1" in names else x for x in names]
 
 
 def _with_tied_weights(graph: Graph) -> Graph:

@@ -177,3 +177,15 @@ def test_a_bug_in_the_exporter_is_not_blamed_on_the_model(monkeypatch, tmp_path)
     plant(monkeypatch, ".pt2", {"layer_output": calling(lambda x, name, op: x.misspelt)})
     with pytest.raises(AttributeError, match="misspelt"):
         export(compile_model(qconvert.read(MLP)), tmp_path / "model.pt2", [np.ones((2, 24), np.float32)])
+
+
+class LikeABuiltin(Base):
+    def forward(self, input, input_1):
+        return self.fc(input) - input_1
+
+
+@pytest.mark.old_kernels
+def test_a_pt2_keeps_input_and_input_1_apart(tmp_path):
+    compiled, model = opened(LikeABuiltin, "script", tmp_path)
+    export(compiled, tmp_path / "model.pt2", [X, X * 3])
+    torch.testing.assert_close(run_file(tmp_path / "model.pt2", X, -X)[0], model(X, -X))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, Unsupported
-from qconvert.runtime.inputs import Parameters
+from qconvert.formats.inputs import Parameters
 from qconvert.script.source import expression
 
 Tensors = dict[str, Tensor]
