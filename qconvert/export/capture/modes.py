@@ -10,17 +10,19 @@ from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import BadInput
 from qconvert.export import operators
+from qconvert.export.capture import detection
 from qconvert.export.capture.recorder import PathRecorder
 from qconvert.export.input_checks import FAILED
 from qconvert.export.packed_sequences import PACK, PAD, pack, pad
 from qconvert.frontends.eager.scope import CURRENT
+from qconvert.model.catalog import TORCHVISION
 from qconvert.runtime.aten import aten_operator
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import TORCH_ERRORS
 from qconvert.runtime.operators.prim_ops import NUMBER_CASTS
 from qconvert.runtime.registry import OPERATORS, Operator
 from qconvert.tensors import storage_of
-from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion, schema_of
+from qconvert.torch_compat import DispatchMode, below_autograd, is_fake, is_tensor_assertion, qualified_name, schema_of
 
 # A view may fail in the file, whose tensors can have other strides. And `lift_fresh` would share a constant's memory.
 RECORDED_AS = {"aten::view": "aten::reshape", "aten::view_as": "aten::reshape_as", "aten::lift_fresh": "aten::clone"}
@@ -37,6 +39,8 @@ class CapturingDispatcher(Dispatcher):
     builder: PathRecorder
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "aten::_shape_as_tensor":  # so that fixed sizes are constants
+            return super().call("aten::tensor", list(args[0].shape), dtype=torch.int64)
         if name in NUMBER_CASTS:  # as in `if bool(size > 3)`, which is the model's own branch
             return super().call(name, *args, **kwargs)
         with self.builder.in_operator():
@@ -45,6 +49,9 @@ class CapturingDispatcher(Dispatcher):
     def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator.name in (PACK, PAD):  # `_TorchFunctions` replaces these with other operators
             return operator.function(*args, **kwargs)
+        if operator.name in detection.OPERATORS:
+            self.builder.layer = self.layer
+            return detection.OPERATORS[operator.name](self, *args, **kwargs)
         return super().apply(operator, args, kwargs)
 
 
@@ -62,6 +69,9 @@ class _TorchFunctions(TorchFunctionMode):
             if not args[0].item():
                 raise BadInput(": ".join([FAILED, *args[1:]]))
             return None
+        if (qualified := qualified_name(func)) in TORCHVISION and (scope := CURRENT.get()):
+            scope.ops.layer = scope.layer
+            return scope.ops.call(qualified, *args, **kwargs or {})
         name = f"aten::{getattr(func, '__name__', '').partition('.')[0]}"
         with recorder.in_operator():
             if name == PACK:

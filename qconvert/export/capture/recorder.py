@@ -15,8 +15,9 @@ from torch import Tensor
 from qconvert.backends import Backend
 from qconvert.errors import BadInput, Unsupported, summary
 from qconvert.export import operators
+from qconvert.export.capture.computed_sizes import in_float64, needs_float64
 from qconvert.export.capture.paths import Branch, Path
-from qconvert.export.capture.shapes import fake_result
+from qconvert.export.capture.shapes import fake_result, without_unknown_size
 from qconvert.export.capture.sizes_in_tensors import SizesInTensors
 from qconvert.export.failures import ANOTHER_PART, OTHER_PARTS, is_raised_in_library, root_cause
 from qconvert.export.input_checks import FAILED
@@ -54,6 +55,7 @@ class PathRecorder(GraphBuilder):
         self._sizes: dict[Any, tuple[Value, int]] = {}  # for each symbol that is a size, a tensor and its axis
         self._items: dict[Any, Value] = {}  # for each symbol that was read from a tensor, the result of that node
         self._read: dict[Value, Any] = {}  # the number that each tensor gave, so that a second read gives the same
+        self._computed: dict[Any, Any] = {}  # the symbol that stands for each size that `needs_float64`
         self._since_branch: set[Any] = set()  # the symbols that were made after the latest branch on values
         self.constants: list[Value] = []
         super().__init__(GraphInterpreter(backend), inputs, lambda x: not is_fake(data_of(x)))
@@ -65,7 +67,7 @@ class PathRecorder(GraphBuilder):
         # No guard says that `squeeze` kept an axis of symbolic size, or that fixed sizes would make an `item` constant.
         self.has_unguarded_assumptions = False
         self.packings: dict[int, Packing] = {}  # by the storage of the batch sizes
-        self.is_in_node = self._is_in_operator = False
+        self.is_in_node = self._is_in_operator = self._is_not_empty = False
         self._operator_error: Exception | None = None
         self._last_read_in: str | None = None  # the latest layer to read a number from its input
         self._sizes_in_tensors = SizesInTensors(self._constant)
@@ -86,10 +88,23 @@ class PathRecorder(GraphBuilder):
         finally:
             self._is_in_operator = was_in_operator
 
+    @contextmanager
+    def as_if_not_empty(self) -> Iterator[None]:
+        """Within, a branch on whether values have left a tensor empty takes the side for one that is not."""
+        self._is_not_empty = True
+        try:
+            yield
+        finally:
+            self._is_not_empty = False
+
     # Nodes
 
     def add(self, operator: Operator, args: dict[str, Any], layer: str) -> Any:
         self.layer, name = layer, operator.name
+        if name != operators.call.name:
+            args = map_leaves(self._computed_exactly, args)
+        if name == "aten::reshape":
+            args["shape"] = without_unknown_size(args["self"], args["shape"])
         first: Any = next(iter(args.values()), None)
         packing = self.packings.get(storage_of(first)) if name in ("item", "tolist") else None
         if packing and (name == "tolist" or first.storage_offset() == 0):
@@ -186,6 +201,18 @@ class PathRecorder(GraphBuilder):
         self._last_read_in, self.has_unguarded_assumptions = self.layer, True
         return self._read[value]
 
+    def _computed_exactly(self, leaf: Any) -> Any:
+        if not (isinstance(leaf, torch.SymInt) and needs_float64(formula := formula_of(leaf))):
+            return leaf
+        if formula not in self._computed:
+            numbers = {symbol: self._number(symbol) for symbol in sorted(formula.free_symbols, key=str)}
+            with self.in_operator():
+                size = self._computed[formula] = self.symbolic.unknown_integer()
+            result = self._items[formula_of(size)] = Value(TensorType(NUMBER, (), ()))
+            self._append(operators.call_node(in_float64, [formula, numbers], [result], self.layer))
+            self._since_branch.add(formula_of(size))
+        return self._computed[formula]
+
     def _number(self, formula: Any) -> Value:
         """Adds the nodes that compute it. They are never shared, so that each path and each side has its own."""
         if formula in self._items:
@@ -215,6 +242,8 @@ class PathRecorder(GraphBuilder):
         except Exception as error:
             if not (is_data_dependent_error(error) and is_condition):
                 raise
+            if self._is_not_empty:
+                return bool(formula.subs(dict.fromkeys(formula.free_symbols, 1)))
             return self._branch(formula)
         if not self._is_in_operator and formula.free_symbols:
             self.branches_on_sizes.add((formula if value else ~formula) if is_condition else sympy.Eq(formula, value))

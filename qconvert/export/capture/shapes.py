@@ -1,8 +1,8 @@
 """The result of each node on fake tensors. For a quantized operator only its shape and qparams are worked out."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch import Tensor
 from qconvert.backends import Backend
 from qconvert.backends.embedding_tables import fused_table
 from qconvert.backends.windows import Window
-from qconvert.errors import Unsupported
-from qconvert.export.failures import ANOTHER_PART
 from qconvert.export.operators import tensor_from
 from qconvert.export.passes.decompositions import FOR_ATEN, Decompositions
 from qconvert.ir import Node
@@ -19,7 +17,7 @@ from qconvert.ir.ops import ops_where
 from qconvert.model import Convolution, Embedding, Layer
 from qconvert.runtime.executor import operator_of
 from qconvert.tensors import AnyTensor, QParams, QTensor, data_of, tensors_in
-from qconvert.torch_compat import with_function_modes
+from qconvert.torch_compat import depends_on_values, formula_of, with_function_modes
 
 
 def fake_result(backend: Backend, node: Node, args: dict[str, Any]) -> Any:
@@ -35,6 +33,17 @@ def fake_result(backend: Backend, node: Node, args: dict[str, Any]) -> Any:
             *(_floats(each) if isinstance(each, QTensor) else each for each in tensors)
         )
     return _quantized(result, x.with_qparams(args["scale"], args["zero_point"]) if "scale" in args else x.qparams)
+
+
+def without_unknown_size(x: Tensor, shape: Sequence[Any]) -> Sequence[Any]:
+    """Works out the -1 of a `reshape` beside a size that depends on values. If that is 0, no runtime can."""
+    known = [size for size in shape if not (isinstance(size, int) and size == -1)]
+    if len(known) == len(shape) or not any(map(depends_on_values, known)):
+        return shape
+    missing = formula_of(x.numel() // math.prod(known))
+    if not missing.is_Integer:
+        return shape
+    return [int(missing) if isinstance(size, int) and size == -1 else size for size in shape]
 
 
 def _floats(like: AnyTensor, *shape: Any) -> Tensor:
@@ -77,13 +86,8 @@ def _embedding_bag(
     return _floats(indices, count, _row_length(table, bits))
 
 
-def _refuse(name: str, *args: Any) -> NoReturn:
-    raise Unsupported(f"it calls torchvision::{name}, which cannot be exported", ANOTHER_PART)
-
-
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(ops_where(lambda op: op.mode), _layer),
-    **{name: partial(_refuse, name) for name in ("nms", "roi_align")},
     "quantize": lambda x, scale, zero_point, dtype: _quantized(x, QParams(scale, int(zero_point), dtype).checked()),
     "dequantize": _floats,
     "fake_quantize_dynamic": lambda result, *_: _floats(result),

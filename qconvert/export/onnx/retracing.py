@@ -11,11 +11,12 @@ import torch
 from onnxscript.function_libs.torch_lib.ops.core import aten_view
 from torch.export import ExportedProgram
 
+from qconvert.export.onnx import detection
 from qconvert.torch_compat import is_always_decomposed, to_copy
 
 aten = torch.ops.aten
 # Torch would decompose `reshape` into `view`. Only the translation of that keeps a size of 0.
-TRANSLATIONS = {aten.reshape.default: aten_view}
+TRANSLATIONS = {aten.reshape.default: aten_view, **detection.TRANSLATIONS}
 
 
 def decomposed_only_if_needed(program: ExportedProgram) -> ExportedProgram:
