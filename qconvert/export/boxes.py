@@ -11,6 +11,8 @@ from qconvert.errors import Unsupported
 from qconvert.export.operators import call, cond, traced_operator
 from qconvert.ir import Graph, Node, Value
 
+MOST_BOXES_AT_ONCE = 1000  # with more, torchvision's `batched_nms` takes one class at a time
+
 
 def _fake_nms(boxes: Tensor, *_: Any) -> Tensor:
     most = boxes.shape[0] if isinstance(boxes.shape[0], int) else None
@@ -18,15 +20,18 @@ def _fake_nms(boxes: Tensor, *_: Any) -> Tensor:
     return boxes.new_empty(count, dtype=torch.int64)
 
 
-def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: float, limit: int | None) -> Tensor:
+def nms(
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: float, limit: int | None, stable: bool = False
+) -> Tensor:
     """A box suppresses only those of its own class. Of those that are kept, the `limit` best are returned."""
+    stable |= classes is None or len(boxes) <= MOST_BOXES_AT_ONCE  # otherwise torchvision leaves ties in any order
     is_kept = torch.zeros_like(scores, dtype=torch.bool)
     classes = torch.zeros_like(scores) if classes is None else classes
     for each in classes.unique():
         (members,) = torch.where(classes == each)
         is_kept[members[kernels.nms(boxes[members], scores[members], iou_threshold)]] = True
-    order = scores.argsort(descending=True, stable=True)
-    return order[is_kept[order]][:limit]
+    (kept,) = torch.where(is_kept)
+    return kept[scores[kept].sort(descending=True, stable=stable).indices][:limit]
 
 
 NMS = traced_operator(
@@ -37,7 +42,7 @@ ROI_ALIGN = traced_operator(
     "roi_align(Tensor x, Tensor rois, int[] size, int sampling_ratio, bool aligned) -> Tensor",
     lambda x, rois, size, *_: x.new_empty(rois.shape[0], x.shape[1], *size),
 )
-torch.library.register_kernel(NMS, "cpu", _nms)  # the self-check runs the graph on real tensors
+torch.library.register_kernel(NMS, "cpu", nms)  # the self-check runs the graph on real tensors
 torch.library.register_kernel(ROI_ALIGN, "cpu", lambda x, rois, *options: kernels.roi_align(x, rois, 1.0, *options))
 NAMES = {NMS: "nms", ROI_ALIGN: "roi_align"}
 

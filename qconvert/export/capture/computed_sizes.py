@@ -28,11 +28,13 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def needs_float64(formula: Any) -> bool:
-    """Whether it has a float that was read from a tensor, or a quotient of sizes, and can be computed here."""
+def needs_float64(formula: Any, is_resampled: bool) -> bool:
+    """Whether it has a float from a tensor, or scales an image by a quotient of sizes, and can be computed here."""
     parts = _parts(formula)
     has_floats = any(not symbol.is_integer for symbol in formula.free_symbols)
-    has_quotient = any(type(each).__name__ in DIVISIONS and each.args[1].free_symbols for each in parts)
+    has_quotient = is_resampled and any(
+        type(each).__name__ in DIVISIONS and each.args[1].free_symbols for each in parts
+    )
     return (has_floats or has_quotient) and all(each.is_Atom or type(each).__name__ in FUNCTIONS for each in parts)
 
 

@@ -18,16 +18,15 @@ from torch.nn import functional
 
 from qconvert.backends import rounding
 from qconvert.errors import Unsupported
-from qconvert.export.boxes import NMS, ROI_ALIGN
+from qconvert.export.boxes import MOST_BOXES_AT_ONCE, NMS, ROI_ALIGN
 from qconvert.export.capture.recorder import PathRecorder
 from qconvert.export.failures import OTHER_PARTS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.movement import int_repr, make_quantized
+from qconvert.script.builtins import BUILTINS
 from qconvert.script.program import Program
 from qconvert.tensors import AnyTensor, QTensor, data_of, tensors_in
 from qconvert.torch_compat import is_fake
-
-MOST_BOXES_AT_ONCE = 1000  # with more, `batched_nms` takes one class at a time
 
 
 def nms(ops: Dispatcher, boxes: AnyTensor, scores: AnyTensor, iou_threshold: float) -> Tensor:
@@ -126,6 +125,11 @@ def _stand_ins(recorder: PathRecorder) -> dict[tuple[str, str], Callable[..., An
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"nms": nms, "roi_align": roi_align}
+# Python's own would hold only for the example's sizes.
+SYMBOLIC_BUILTINS: dict[str, dict[str, Callable[..., Any]]] = {
+    "torchvision.ops.poolers": {"len": lambda x: x.shape[0] if isinstance(x, Tensor) else len(x)},
+    "torchvision.models.detection.transform": {"min": BUILTINS["prim::min"], "max": BUILTINS["prim::max"]},
+}
 
 
 @contextmanager
@@ -138,14 +142,9 @@ def with_stand_ins(recorder: PathRecorder, program: Program | None) -> Iterator[
                 patches.enter_context(patch.dict(program.stand_ins, found))
             for holder in () if program else _in_python(owner, name):
                 patches.enter_context(patch.object(holder, name, _wrapping(stand_in, getattr(holder, name))))
-        if not program and (poolers := sys.modules.get("torchvision.ops.poolers")):
-            patches.enter_context(patch.dict(vars(poolers), len=_length))
+        for module in () if program else SYMBOLIC_BUILTINS.keys() & sys.modules.keys():
+            patches.enter_context(patch.dict(vars(sys.modules[module]), SYMBOLIC_BUILTINS[module]))
         yield
-
-
-def _length(sized: Any) -> Any:
-    """Python's own `len` cannot give a symbol."""
-    return sized.shape[0] if isinstance(sized, Tensor) else len(sized)
 
 
 def _in_program(program: Program, owner: str, name: str) -> list[ast.FunctionDef]:

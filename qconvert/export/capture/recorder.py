@@ -6,6 +6,7 @@ A symbolic number becomes nodes that compute it from the sizes of tensors and fr
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -102,7 +103,7 @@ class PathRecorder(GraphBuilder):
     def add(self, operator: Operator, args: dict[str, Any], layer: str) -> Any:
         self.layer, name = layer, operator.name
         if name != operators.call.name:
-            args = map_leaves(self._computed_exactly, args)
+            args = map_leaves(partial(self._computed_exactly, "upsample" in name), args)
         if name == "aten::reshape":
             args["shape"] = without_unknown_size(args["self"], args["shape"])
         first: Any = next(iter(args.values()), None)
@@ -201,8 +202,8 @@ class PathRecorder(GraphBuilder):
         self._last_read_in, self.has_unguarded_assumptions = self.layer, True
         return self._read[value]
 
-    def _computed_exactly(self, leaf: Any) -> Any:
-        if not (isinstance(leaf, torch.SymInt) and needs_float64(formula := formula_of(leaf))):
+    def _computed_exactly(self, is_resampled: bool, leaf: Any) -> Any:
+        if not (isinstance(leaf, torch.SymInt) and needs_float64(formula := formula_of(leaf), is_resampled)):
             return leaf
         if formula not in self._computed:
             numbers = {symbol: self._number(symbol) for symbol in sorted(formula.free_symbols, key=str)}
@@ -211,6 +212,8 @@ class PathRecorder(GraphBuilder):
             result = self._items[formula_of(size)] = Value(TensorType(NUMBER, (), ()))
             self._append(operators.call_node(in_float64, [formula, numbers], [result], self.layer))
             self._since_branch.add(formula_of(size))
+        if is_resampled:
+            assume(self._computed[formula] > 0)
         return self._computed[formula]
 
     def _number(self, formula: Any) -> Value:

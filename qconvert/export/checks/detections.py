@@ -5,17 +5,18 @@ End to end, detections are paired by their values and not by their places.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import mul
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from qconvert.agreement import Agreement, Tolerance, compare
-from qconvert.export.boxes import box_operator
+from qconvert.export.boxes import box_operator, nms
 from qconvert.export.layer_outputs import as_layer_name
-from qconvert.export.operators import cond, layer_output
+from qconvert.export.operators import call_node, cond, layer_output
 from qconvert.ir import Graph, Node, Value
 from qconvert.model.arrays import Array
 from qconvert.script.values import map_leaves
@@ -48,8 +49,9 @@ def name_choices(graph: Graph) -> Graph:
             operands = node.inputs[1:] if operator == "roi_align" else node.inputs  # the images decide nothing
             for value in filter(_can_be_named, operands):
                 if value not in named:
-                    named[value] = Value(value.type, value.storage)
-                    nodes.append(mark(value, named[value], node.layer))
+                    # A copy or a view may be simplified away, and its name with it. A product stays.
+                    named[value], product = Value(value.type), Value(value.type)
+                    nodes += call_node(mul, [value, 1], [product], node.layer), mark(product, named[value], node.layer)
             node = replace(node, args=map_leaves(lambda x: named.get(x, x) if isinstance(x, Value) else x, node.args))
         if operator == "roi_align":
             nodes.append(replace(node, outputs=[unnamed := Value(node.result.type, node.result.storage)]))
@@ -59,14 +61,31 @@ def name_choices(graph: Graph) -> Graph:
 
 
 def _can_be_named(value: Value) -> bool:
-    """The name is on a copy, which would miss a later write."""
+    """Later choices share the named copy, which would miss a write."""
     is_floats = "float" in value.type.dtype and bool(value.type.shape)
     return is_floats and value.storage.depends_on_input and not value.storage.is_written
 
 
-def topk_as_in_onnx(self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    """Of equal values, ONNX takes the first. Torch takes whichever its partial sort leaves in front."""
+def with_ties_in_order(node: Node, args: dict[str, Any]) -> Any:
+    """The result of a node that ranks, or else None. Of equal values ONNX takes the first, and torch takes any."""
+    if box_operator(node) == "nms":
+        return nms(*args["args"], stable=True)  # type: ignore[misc]
+    return RANKING[node.op](**args) if node.op in RANKING else None
+
+
+def _topk(self: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return tuple(each.narrow(dim, 0, k) for each in self.sort(dim=dim, descending=largest, stable=True))
+
+
+def _sort(self: Tensor, dim: int = -1, descending: bool = False) -> Any:
+    return self.sort(dim=dim, descending=descending, stable=True)
+
+
+RANKING: dict[str, Callable[..., Any]] = {
+    "aten::topk": _topk,
+    "aten::sort": _sort,
+    "aten::argsort": lambda **args: _sort(**args).indices,
+}
 
 
 def beyond_noise(got: Array, wanted: Array) -> str | None:
