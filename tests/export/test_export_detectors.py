@@ -240,12 +240,12 @@ def test_detections_are_paired_within_each_image():
 @pytest.mark.parametrize("suffix", [".pt2", ".tflite", ".pte"])
 def test_other_formats_refuse_a_detector(suffix, torchvision_operators, tmp_path):
     pytest.importorskip({".pt2": "torch", ".tflite": "ai_edge_litert", ".pte": "executorch"}[suffix])
-    with pytest.raises(Unsupported, match="torchvision::nms, which this format cannot hold. Export to ONNX"):
+    with pytest.raises(Unsupported, match=r"torchvision::nms, which this format cannot hold. Export to ONNX"):
         export(opened(Detector, "script", tmp_path)[0], tmp_path / f"model{suffix}", [ROWS])
     assert [each.name for each in tmp_path.iterdir()] == ["source.pt"]
 
 
 @pytest.mark.old_kernels
 def test_an_example_without_detections_is_refused(torchvision_operators, tmp_path):
-    with pytest.raises(Unsupported, match="only empty tensors .* an image with objects"):
+    with pytest.raises(Unsupported, match=r"only empty tensors .* an image with objects"):
         export(opened(Detector, "script", tmp_path)[0], tmp_path / "model.onnx", [-ROWS.abs()])
