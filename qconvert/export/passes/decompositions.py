@@ -79,6 +79,10 @@ FOR_ONNX: dict[str, Callable[..., Any]] = {
     **{f"avg_pool{rank}d": partial(pooling.avg_pool, True, rank) for rank in RANKS},
     **{name: partial(from_result, decomposition) for name, decomposition in FROM_RESULTS.items()},
 }
+FOR_EXACT_ONNX = FOR_ONNX | {
+    f"upsample_bilinear2d.{overload}": partial(from_result, resampling.image_as_torch)
+    for overload in ("vec", "default")
+}
 FOR_TENSORRT = FOR_ONNX | {f"max_pool{rank}d": partial(pooling.max_pool, False, rank) for rank in RANKS}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert.export.passes.pooling import is_fixed
 from qconvert.runtime.operators.pooling import scaled_sizes
 from qconvert.script.values import leaves
 
@@ -48,6 +49,35 @@ def linear(
         copied = input.index_select(place + 2, torch.arange(count).clamp(max=length - 1))
         input = torch.where(_number(count) == _number(length), copied, resized)
     return input
+
+
+def image_as_torch(result: Tensor, input: Tensor, size: Any, align_corners: bool, *scales: Any) -> Tensor:
+    """Resizes an RGB image with the bits of torch's kernels for AVX2 and later. Any other tensor goes to `linear`.
+
+    Resize is off by enough to move dozens of pixels by a step once they are quantized, which a deep model magnifies.
+    """
+    is_image = input.dtype == torch.float32 and type(input.shape[1]) is int and input.shape[1] == 3
+    if not is_image or align_corners or any(leaves(scales)):
+        return linear(result, input, size, align_corners, *scales)
+    (rows, (upper, lower)), (columns, (left, right)) = map(_neighbors, input.shape[2:], result.shape[2:])
+    upper, lower = upper[:, None], lower[:, None]
+    a, b, c, d = (line.index_select(3, each) for line in (input.index_select(2, x) for x in rows) for each in columns)
+    is_small = is_fixed(result, 2) and sum(result.shape[2:]) <= 128
+    if is_small or torch.get_num_threads() == 1:  # torch then has another kernel
+        return _fma(d, lower * right, _fma(c, lower * left, _fma(a, upper * left, b * (upper * right))))
+    return _fma(_fma(a, left, b * right), upper, _fma(c, left, d * right) * lower)
+
+
+def _neighbors(length: int, count: int) -> tuple[list[Tensor], list[Tensor]]:
+    """For each place along an axis, the pixels before and after it, and their weights."""
+    places = _fma(_number(length) / _number(count), torch.arange(count).float() + 0.5, _number(-0.5)).clamp(min=0)
+    before, share = places.long(), places - places.floor()
+    return [each.clamp(max=length - 1) for each in (before, before + 1)], [1 - share, share]
+
+
+def _fma(factor: Tensor, other: Tensor, addend: Tensor) -> Tensor:
+    """It rounds twice, which changes the last bit of too few values to matter before they are quantized."""
+    return (factor.double() * other.double() + addend.double()).float()
 
 
 def _number(value: float) -> Tensor:
