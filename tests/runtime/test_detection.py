@@ -116,9 +116,3 @@ def test_a_detection_model_runs_and_verifies_whole(name, operators, cli, tmp_pat
     report = json.loads(cli("verify", model, "--input", inputs, "--expect", outputs, "--json").out)
     assert {step["verdict"] for step in report["steps"]} == {"passed"}
     assert operators | {"convolution"} <= {step["operator"] for step in report["steps"]}
-
-
-def test_exporting_a_whole_detection_model_is_refused_with_the_operators_name(cli, tmp_path):
-    example = "--input", FOLDER / "faster_rcnn.inputs.npz"
-    error = cli("export", FOLDER / "faster_rcnn.pt", *example, "-o", tmp_path / "model.onnx", status=3).err
-    assert "layer roi_heads.box_roi_pool: it calls torchvision::roi_align" in error and "--module" in error

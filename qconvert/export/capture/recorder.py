@@ -60,6 +60,7 @@ class PathRecorder(GraphBuilder):
         self._since_branch: set[Any] = set()  # the symbols that were made after the latest branch on values
         self.constants: list[Value] = []
         super().__init__(GraphInterpreter(backend), inputs, lambda x: not is_fake(data_of(x)))
+        self._input_symbols = {symbol for formula in self._sizes for symbol in formula.free_symbols}
         self.symbolic, self.may_branch, self._choices = symbolic, may_branch, choices
         self.layer = ""
         self.branches: dict[Any, Branch] = {}  # those on values, by the formula of their condition
@@ -248,7 +249,7 @@ class PathRecorder(GraphBuilder):
             if self._is_not_empty:
                 return bool(formula.subs(dict.fromkeys(formula.free_symbols, 1)))
             return self._branch(formula)
-        if not self._is_in_operator and formula.free_symbols:
+        if not self._is_in_operator and formula.free_symbols & self._input_symbols:
             self.branches_on_sizes.add((formula if value else ~formula) if is_condition else sympy.Eq(formula, value))
         return value
 
