@@ -11,6 +11,7 @@ from qconvert.errors import Unsupported
 from qconvert.export.operators import call, cond, traced_operator
 from qconvert.ir import Graph, Node, Value
 
+CHOICE = "float operators"  # the `op` of a `layer_output` that names an operand of a choice
 MOST_BOXES_AT_ONCE = 1000  # with more, torchvision's `batched_nms` takes one class at a time
 
 
@@ -50,6 +51,11 @@ NAMES = {NMS: "nms", ROI_ALIGN: "roi_align"}
 def box_operator(node: Node) -> str | None:
     """torchvision's name for the node's operator, if it is one of these."""
     return NAMES.get(node.args["function"]) if node.op == call.name else None
+
+
+def is_detector(graph: Graph) -> bool:
+    sides = (side for node in graph.nodes if node.op == cond.name for side in node.args["sides"])
+    return any(map(box_operator, graph.nodes)) or any(map(is_detector, sides))
 
 
 def refuse_box_operators(graph: Graph) -> None:

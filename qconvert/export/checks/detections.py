@@ -4,10 +4,8 @@ Each operator that chooses among boxes is judged on the file's own operands, as 
 End to end, detections are paired by their values and not by their places.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -15,55 +13,11 @@ from torch import Tensor
 
 from qconvert.agreement import Agreement, Tolerance, compare
 from qconvert.export.boxes import box_operator, nms
-from qconvert.export.layer_outputs import as_layer_name
-from qconvert.export.operators import call_node, cond, layer_output
-from qconvert.ir import Graph, Node, Value
+from qconvert.ir import Graph, Node
 from qconvert.model.arrays import Array
-from qconvert.script.values import map_leaves
 
-CHOICE = "float operators"  # the `op` of a `layer_output` that names an operand of a choice
-CHOOSING = {f"aten::{name}" for name in "topk sort argsort argmax max gt ge lt le floor".split()}
 FLOAT_NOISE = 1e-3  # relative to a value, and to the mean size of its tensor's values
 SAME_DETECTION = 0.01  # as a share of each output's range
-
-
-def is_detector(graph: Graph) -> bool:
-    sides = (side for node in graph.nodes if node.op == cond.name for side in node.args["sides"])
-    return any(map(box_operator, graph.nodes)) or any(map(is_detector, sides))
-
-
-def name_choices(graph: Graph) -> Graph:
-    """In a detector, adds a `layer_output` for each float operand of a choice, and for the result of `roi_align`."""
-    if not is_detector(graph):
-        return graph
-    nodes, named, counts = list[Node](), dict[Value, Value](), Counter[str]()
-
-    def mark(value: Value, result: Value, layer: str) -> Node:
-        counts[owner := as_layer_name(layer)] += 1
-        name = f"{owner}.choice.output_{counts[owner]}"
-        return Node(layer_output.name, {"x": value, "name": name, "op": CHOICE}, [result], layer)
-
-    for node in graph.nodes:
-        operator = box_operator(node)
-        if operator or node.op.partition(".")[0] in CHOOSING:
-            operands = node.inputs[1:] if operator == "roi_align" else node.inputs  # the images decide nothing
-            for value in filter(_can_be_named, operands):
-                if value not in named:
-                    # A copy or a view may be simplified away, and its name with it. A product stays.
-                    named[value], product = Value(value.type), Value(value.type)
-                    nodes += call_node(mul, [value, 1], [product], node.layer), mark(product, named[value], node.layer)
-            node = replace(node, args=map_leaves(lambda x: named.get(x, x) if isinstance(x, Value) else x, node.args))
-        if operator == "roi_align":
-            nodes.append(replace(node, outputs=[unnamed := Value(node.result.type, node.result.storage)]))
-            node = mark(unnamed, node.result, node.layer)
-        nodes.append(node)
-    return Graph(graph.inputs, nodes, graph.outputs)
-
-
-def _can_be_named(value: Value) -> bool:
-    """Later choices share the named copy, which would miss a write."""
-    is_floats = "float" in value.type.dtype and bool(value.type.shape)
-    return is_floats and value.storage.depends_on_input and not value.storage.is_written
 
 
 def with_ties_in_order(node: Node, args: dict[str, Any]) -> Any:

@@ -54,7 +54,8 @@ def _distinct(classes: Any) -> Any:
 
 
 def _roi_align(x: Any, rois: Any, size: Sequence[int], sampling_ratio: int, aligned: bool) -> Any:
-    images, corners = op.Cast(op.Gather(rois, _constant(0), axis=1), to=ir.DataType.INT64), _columns(rois, 1, 5)
+    images: Any = op.Cast(op.Gather(rois, _constant(0), axis=1), to=ir.DataType.INT64)
+    corners = _columns(rois, 1, 5)
     if aligned and sampling_ratio <= 0:  # an inverted box then has no samples, and onnxruntime fails unless it is empty
         starts = _columns(rois, 1, 3)
         corners = op.Concat(starts, op.Max(starts, _columns(rois, 3, 5)), axis=1)
