@@ -99,8 +99,9 @@ def main(name, source, *options):
         distances = np.abs(got[:, None] - wanted).max(2).min(0, initial=np.inf)
         ours, theirs = (min(timeit.repeat(call, number=1, repeat=3)) for call in calls)
         print(
-            f"{tuple(image.shape)}: {(distances < 0.01).sum()} of stock's {len(wanted)} detections are among "
-            f"onnxruntime's {len(got)}, within 0.01 pixels. It takes {ours / theirs:.2f} times as long."
+            f"{tuple(image.shape)}: {(distances < 0.5).sum()} of stock's {len(wanted)} detections are among "
+            f"onnxruntime's {len(got)}, within half a pixel. The median distance is {np.median(distances):.1g}. "
+            f"It takes {ours / theirs:.2f} times as long."
         )
 
 

@@ -19,6 +19,7 @@ from qconvert.export.boxes import NMS, ROI_ALIGN
 from qconvert.export.checks.detections import compare_detections
 from qconvert.export.exporter import export
 from qconvert.export.onnx import retracing
+from qconvert.export.passes.resampling import image_as_torch
 from qconvert.frontends import compile_model
 from qconvert.ir import Graph, TensorType, Value
 
@@ -105,6 +106,7 @@ def test_batched_nms_chooses_as_torchvision_for_any_number_of_boxes(tmp_path):
         assert len(given[0]) > 1000 or torch.equal(got, wanted)  # with more, torch leaves equal scores in any order
 
 
+@pytest.mark.slow
 def test_masks_are_pasted_as_by_torchvision(tmp_path):
     torch.manual_seed(0)
     model = compile_model(qconvert.read(FOLDER / "functions.pt"))
@@ -116,7 +118,7 @@ def test_masks_are_pasted_as_by_torchvision(tmp_path):
         torch.testing.assert_close(runner(path)(*given)[0], model.call("paste", given, {}), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["faster_rcnn", pytest.param("ssd", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [pytest.param("faster_rcnn", marks=pytest.mark.slow), "ssd"])
 def test_a_scripted_detector_gives_torchvisions_boxes_for_two_images(name, cli, tmp_path):
     cli("export", FOLDER / f"{name}.pt", "--input", FOLDER / f"{name}.inputs.npz", "-o", path := tmp_path / "m.onnx")
     assert_same_detections(runner(path)(*arrays_in(f"{name}.inputs.npz")), arrays_in(f"{name}.outputs.npz"))
@@ -146,6 +148,19 @@ def test_a_size_that_is_computed_in_floats_is_rounded_as_in_python(source, tmp_p
     run, inputs = runner(path), [torch.rand(length, 4) for length in range(1, 120)]
     lengths = [run(x)[0].shape[-1] for x in inputs]
     assert lengths == [model(x).shape[-1] for x in inputs] and set(lengths) == {56, 57}
+
+
+@pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="other kernels round otherwise")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("size", [(20, 31), (57, 130), (150, 83)])
+def test_an_image_is_resized_with_torchs_bits(size, threads):
+    image, usual = torch.randn(1, 3, 57, 83, generator=torch.Generator().manual_seed(0)), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        wanted = nn.functional.interpolate(image, size, mode="bilinear")
+        assert torch.equal(image_as_torch(torch.empty_like(wanted), image, size, False, None), wanted)
+    finally:
+        torch.set_num_threads(usual)
 
 
 class Detector(Base):
@@ -202,7 +217,7 @@ def test_tied_scores_are_no_fault_of_the_file_but_are_reported(torchvision_opera
 
 
 @pytest.mark.old_kernels
-@pytest.mark.parametrize("threshold", [0.0, 0.9])
+@pytest.mark.parametrize("threshold", [0.0, pytest.param(0.9, marks=pytest.mark.slow)])
 def test_tied_scores_do_not_excuse_a_wrong_nms(threshold, torchvision_operators, monkeypatch, tmp_path):
     right = retracing.TRANSLATIONS[NMS]
     monkeypatch.setitem(retracing.TRANSLATIONS, NMS, lambda a, b, c, _, limit: right(a, b, c, threshold, limit))

@@ -3,6 +3,7 @@
 A symbolic number becomes nodes that compute it from the sizes of tensors and from numbers that were read with `item`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,6 +35,7 @@ from qconvert.tensors import SYMBOLS, QTensor, data_of, storage_of
 from qconvert.torch_compat import (
     SymbolicTensors,
     assume,
+    depends_on_values,
     evaluated,
     formula_of,
     hint_of,
@@ -108,6 +110,8 @@ class PathRecorder(GraphBuilder):
         if name == "aten::reshape":
             args["shape"] = without_unknown_size(args["self"], args["shape"])
         first: Any = next(iter(args.values()), None)
+        if "upsample" in name or "pool" in name:
+            _assume_not_empty(first.shape, args.get("output_size"))
         packing = self.packings.get(storage_of(first)) if name in ("item", "tolist") else None
         if packing and (name == "tolist" or first.storage_offset() == 0):
             return packing if name == "tolist" else packing[0]
@@ -213,8 +217,6 @@ class PathRecorder(GraphBuilder):
             result = self._items[formula_of(size)] = Value(TensorType(NUMBER, (), ()))
             self._append(operators.call_node(in_float64, [formula, numbers], [result], self.layer))
             self._since_branch.add(formula_of(size))
-        if is_resampled:
-            assume(self._computed[formula] > 0)
         return self._computed[formula]
 
     def _number(self, formula: Any) -> Value:
@@ -294,6 +296,14 @@ class PathRecorder(GraphBuilder):
         return Path(
             graph.inputs, graph.nodes, dict(zip(outputs, graph.outputs, strict=True)), [*self.branches.values()]
         )
+
+
+def _assume_not_empty(shape: torch.Size, output_size: Any) -> None:
+    """Pooling and resampling take no empty image. Torch asks about that, and of a size from values it cannot know."""
+    count = math.prod(shape) if not depends_on_values(shape[0]) else None  # a batch of boxes may be empty
+    for size in filter(depends_on_values, leaves([*shape[2:], count, output_size])):
+        assume(size > 0)
+        assume(size != 0)
 
 
 def _read_number(x: Tensor | QTensor) -> Any:
