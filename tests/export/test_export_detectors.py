@@ -252,7 +252,7 @@ def test_detections_are_paired_within_each_image():
 
 
 @pytest.mark.old_kernels
-@pytest.mark.parametrize("suffix", [".pt2", ".tflite", ".pte"])
+@pytest.mark.parametrize("suffix", [".pt2", ".tflite", pytest.param(".pte", marks=pytest.mark.slow)])
 def test_other_formats_refuse_a_detector(suffix, torchvision_operators, tmp_path):
     pytest.importorskip({".pt2": "torch", ".tflite": "ai_edge_litert", ".pte": "executorch"}[suffix])
     with pytest.raises(Unsupported, match=r"torchvision::nms, which this format cannot hold. Export to ONNX"):

@@ -10,6 +10,7 @@ from qconvert.export.operators import call_node, layer_output
 from qconvert.ir import Graph, Node, Value
 from qconvert.script.values import map_leaves
 
+CASTS = ("cast", "aten::to", "aten::_to_copy")
 CHOOSING = {f"aten::{name}" for name in "topk sort argsort argmax max gt ge lt le floor".split()}
 
 
@@ -26,7 +27,7 @@ def name_choices(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         operator = box_operator(node)
-        if operator or node.op.partition(".")[0] in CHOOSING:
+        if operator or _chooses(node):
             operands = node.inputs[1:] if operator == "roi_align" else node.inputs  # the images decide nothing
             for value in filter(_can_be_named, operands):
                 if value not in named:
@@ -39,6 +40,11 @@ def name_choices(graph: Graph) -> Graph:
             node = mark(unnamed, node.result, node.layer)
         nodes.append(node)
     return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _chooses(node: Node) -> bool:
+    name = node.op.partition(".")[0]
+    return name in CHOOSING or (name in CASTS and "int" in node.result.type.dtype)
 
 
 def _can_be_named(value: Value) -> bool:
