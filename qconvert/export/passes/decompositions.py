@@ -86,6 +86,10 @@ FOR_ONNX: dict[str, Callable[..., Any]] = {
     "__and__.Tensor": lambda _, x, y: torch.bitwise_and(x, y),
     "detach_": lambda _, x: x,
 }
+FOR_EXACT_ONNX = FOR_ONNX | {
+    f"upsample_bilinear2d.{overload}": partial(from_result, resampling.image_as_torch)
+    for overload in ("vec", "default")
+}
 FOR_TENSORRT = FOR_ONNX | {f"max_pool{rank}d": partial(pooling.max_pool, False, rank) for rank in RANKS}
 
 
