@@ -344,6 +344,9 @@ class SymbolicTensors:
         context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
         return self._mode.from_tensor(tensor, source=ConstantSource(name), symbolic_context=context)
 
+    def unknown_integer(self) -> Any:
+        return self._shapes.create_unbacked_symint()
+
     def constant(self, tensor: Tensor) -> Tensor:
         with untraced():
             return self._mode.from_tensor(tensor, static_shapes=True)

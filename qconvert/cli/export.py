@@ -126,6 +126,7 @@ def _parse_names(context: click.Context, option: click.Parameter, text: str | No
 @options.method
 @options.model
 @options.engine
+@options.like_torch
 @options.key
 @options.jobs
 @_seldom_collecting()

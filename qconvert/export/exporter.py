@@ -12,6 +12,7 @@ import torch
 
 from qconvert.agreement import Agreement, Tolerance
 from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
+from qconvert.export.boxes import is_detector, refuse_box_operators
 from qconvert.export.capture import CapturedModel, capture
 from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
 from qconvert.export.checks.same_bits import SameBits, same_bits
@@ -43,6 +44,10 @@ from qconvert.torch_compat import symbolic_ones
 FIXED_BY_MODEL = "the model hard-codes that size, or loops over that axis"
 ANOTHER_TRY = (
     "Nothing was written. Try a real input or another format, or set limits with --mean-error and --worst-error."
+)
+TIED_SCORES = (
+    "Each layer and each choice of boxes is right: onnxruntime ranks equal scores in its own way, "
+    "and the last bits of its floats differ from torch's."
 )
 WRONG_LAYER = "Nothing was written. Try another format, or export the other parts with --module."
 
@@ -177,6 +182,8 @@ class _Job:
             else:
                 break
         fixed = [axis for axis in sorted(batch_axes) if exported.inputs[axis[0]][axis[1]] is not None]
+        if self.latest and is_detector(self.latest.graph):  # it takes each image on its own, channels first
+            fixed = [(name, index) for name, index in fixed if example.inputs[name].ndim != 3]
         if fixed and (reason or len(fixed) == len(batch_axes)):
             self.warnings.append(f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}.")
         return exported
@@ -220,6 +227,8 @@ class _Job:
         captured = self._captured(traced_example, axes, shared)
         if captured.changes.resized:
             raise _ResizedState(captured.changes.resized)
+        if target.suffix != ".onnx":
+            refuse_box_operators(captured.graph)
         names = self._output_names(captured)
         ports = Ports(settle_layers(captured.graph, example.model.backend), example, names, self.options)
         (graph, bits), with_ports = self._lowered(captured, ports.graph), ports.for_tracing(traced_example)
@@ -236,7 +245,8 @@ class _Job:
         )
         verdict = check.on_example()
         constant = check.constant_outputs()
-        has_more_to_try = verdict.ok and (example.state_inputs or captured.paths > 1 or constant)
+        depends_on_values = captured.paths > 1 or is_detector(captured.graph)
+        has_more_to_try = verdict.ok and (example.state_inputs or depends_on_values or constant)
         if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
             remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
             failure = CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
@@ -254,6 +264,8 @@ class _Job:
             return self._attempt(example, expected, required, optional, needed_checks)
         remarks = self.fallback_reason, written.warning, *self._remarks(captured, verdict, constant)
         self.warnings = [each for each in remarks if each]
+        if not verdict.agreement.ok:
+            self.warnings.append(f"{verdict.agreement.other_answers or 'the detections differ'}. {TIED_SCORES}")
         if example.state_inputs:
             arrays = zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True)
             first_values = {name: ports.encoded(name, array) for name, array in arrays}

@@ -34,8 +34,11 @@ def repeatable_outputs(example: Example) -> list[Array]:
     """The outputs on the example. Raises if there are none, or if a second call gives others."""
     inputs, method = list(example.inputs.values()), example.call.method
     outputs = outputs_of(example, inputs)
-    if not any(each.size for each in outputs[: len(outputs) - len(example.state_inputs)]):
+    if not (own := outputs[: len(outputs) - len(example.state_inputs)]):
         raise Unsupported(f"{method} returns no tensor", "Choose another method with --method.")
+    if not any(each.size for each in own):
+        cause = f"{method} returns only empty tensors for the example, so an export could not be checked"
+        raise Unsupported(cause, "Give an --input for which it returns something, such as an image with objects in it.")
     if not are_equal(outputs_of(example, inputs), outputs):
         cause = "with the same input differ, so it draws random numbers or keeps state outside the model"
         raise Unsupported(f"two calls of {method} {cause}", ANOTHER_PART)

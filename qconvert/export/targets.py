@@ -19,7 +19,7 @@ from qconvert.export.onnx.exact import ONNX_INTEGERS
 from qconvert.export.onnx.lowering import lower_to_onnx
 from qconvert.export.onnx.tensorrt import writer as tensorrt
 from qconvert.export.onnx.tensorrt.lowering import lower_to_tensorrt, to_fake_quantized
-from qconvert.export.passes.decompositions import FOR_ONNX, FOR_TENSORRT
+from qconvert.export.passes.decompositions import FOR_EXACT_ONNX, FOR_ONNX, FOR_TENSORRT
 from qconvert.export.passes.layers import fit_biases
 from qconvert.export.passes.lower import lower
 from qconvert.export.passes.to_float import lower_to_float, to_float
@@ -54,7 +54,7 @@ _TARGETS = [
         [lower_to_onnx],
         onnx.write,
         "exact",
-        FOR_ONNX,
+        FOR_EXACT_ONNX,
         exact=ONNX_INTEGERS,
         options=("io", "opset"),
         takes_uint8=True,

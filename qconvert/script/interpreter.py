@@ -98,6 +98,11 @@ class Interpreter:
         return result
 
     def _call_function(self, closure: Closure, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if stand_in := self.program.stand_ins.get(closure.function):
+            return stand_in(lambda *args, **kwargs: self._run_function(closure, args, kwargs), *args, **kwargs)
+        return self._run_function(closure, args, kwargs)
+
+    def _run_function(self, closure: Closure, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         signature = closure.function.args
         names = [parameter.arg for parameter in signature.args]
         if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):

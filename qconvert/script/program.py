@@ -2,8 +2,9 @@
 
 import ast
 import re
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
+from typing import Any
 
 from qconvert import limits
 from qconvert.errors import BadFile
@@ -44,6 +45,8 @@ class Program:
         self.sources: dict[str, Source] = {}
         self.classes: dict[str, ScriptClass] = {}
         self.functions: dict[str, ast.FunctionDef] = {}
+        # Python functions that run in place of some of these. Each takes the original, and then its arguments.
+        self.stand_ins: dict[ast.FunctionDef, Callable[..., Any]] = {}
         self._bodies: dict[str, Source] = {}
         for name, text in sorted(texts.items()):
             self.add(name, text)

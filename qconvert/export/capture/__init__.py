@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from qconvert.errors import BadInput, QconvertError, Unsupported
+from qconvert.export.boxes import limit_suppression
+from qconvert.export.capture.choices import name_choices
+from qconvert.export.capture.detection import with_stand_ins
 from qconvert.export.capture.modes import CapturingDispatcher, recording
 from qconvert.export.capture.paths import Path, joined_paths, with_own_copies
 from qconvert.export.capture.recorder import PathRecorder
@@ -93,7 +96,7 @@ def capture(
     return CapturedModel(
         example,
         axes,
-        eliminate_dead_code(name_layer_outputs(graph)),
+        name_choices(limit_suppression(eliminate_dead_code(name_layer_outputs(graph)))),
         list(path.outputs),
         capturer.left_out,
         DynamicSizes.of(example.inputs, shapes, guards),
@@ -123,7 +126,7 @@ class _Capturer:
         recorder = PathRecorder(model.backend, self.symbolic, list(self.inputs.values()), choices, self.may_branch)
         self.recorders.append(recorder)
         try:
-            with recording(recorder):
+            with recording(recorder), with_stand_ins(recorder, getattr(model.source, "program", None)):
                 outputs = self._named_outputs(CapturingDispatcher(model.backend, model.names, recorder))
         except BadInput as error:
             if not (recorder.branches and recorder.is_raised_by_model(error)):

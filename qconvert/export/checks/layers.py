@@ -14,6 +14,8 @@ import torch
 from qconvert.agreement import Tolerance, compare
 from qconvert.backends import Backend
 from qconvert.errors import BadInput
+from qconvert.export.boxes import CHOICE
+from qconvert.export.checks.detections import beyond_noise, with_ties_in_order
 from qconvert.export.operators import layer_output
 from qconvert.export.runner import ExportedFile
 from qconvert.ir import Graph, Node
@@ -73,13 +75,16 @@ class _Checker(GraphInterpreter):
     ) -> None:
         super().__init__(backend)
         self.layers, self.keeps_rounding, self.equal = layers, keeps_rounding, equal
-        self.count = 0
+        self.count, self._is_detector = 0, False
         self.first_difference: tuple[str, str] | None = None
 
     def run_node(self, node: Node, args: dict[str, Any]) -> Any:
+        self._is_detector |= node.op == layer_output.name and args["op"] == CHOICE
+        if self._is_detector and (ranked := with_ties_in_order(node, args)) is not None:
+            return ranked
         if node.op != layer_output.name or args["name"] not in self.layers or self.first_difference:
             return super().run_node(node, args)
-        self.count += 1
+        self.count += args["op"] != CHOICE
         return self._replaced(node, self.layers[args["name"]], args["x"])
 
     def _replaced(self, node: Node, theirs: Array, ours: AnyTensor) -> AnyTensor:
@@ -89,6 +94,8 @@ class _Checker(GraphInterpreter):
         elif isinstance(ours, QTensor):
             steps = _in_steps(theirs.reshape(data.shape), ours)
             fault, theirs = self._step_fault(steps, to_numpy(data)), np.clip(np.rint(steps), *ours.qparams.bounds)
+        elif node.args["op"] == CHOICE and self.keeps_rounding:
+            fault = beyond_noise(theirs.reshape(data.shape), to_numpy(data))
         else:
             found = compare([theirs.reshape(data.shape)], [to_numpy(data)], self._float_tolerance())
             fault = None if found.ok or not theirs.size else found.describe()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qconvert.export.boxes import CHOICE
 from qconvert.export.operators import cond, layer_output
 from qconvert.ir import Graph, Node, Storage
 from qconvert.ir.ops import REARRANGING, VIEWING, op_def
@@ -53,7 +54,7 @@ def same_bits(graph: Graph, is_exact: Callable[[Node], bool]) -> SameBits:
     def visit(node: Node) -> None:
         nonlocal layers
         results, read = [each.storage for each in (*node.outputs, *node.written)], [*node.inputs]
-        if node.op == layer_output.name:
+        if node.op == layer_output.name and node.args["op"] != CHOICE:
             layers += 1
             if node.result.storage not in since_layers:
                 found.layers.add(node.args["name"])

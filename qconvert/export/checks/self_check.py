@@ -11,7 +11,9 @@ from torch import Tensor
 
 from qconvert.agreement import DEFAULT_TOLERANCE, Agreement, Tolerance, compare
 from qconvert.errors import BadInput
-from qconvert.export.checks.layers import check_layers, graph_outputs
+from qconvert.export.boxes import is_detector
+from qconvert.export.checks.detections import beyond_noise, compare_detections
+from qconvert.export.checks.layers import LayerCheck, check_layers, graph_outputs
 from qconvert.export.checks.own_noise import MARGIN, own_noise
 from qconvert.export.checks.same_bits import SameBits
 from qconvert.export.example import Example
@@ -68,7 +70,7 @@ class SelfCheck:
         flat = [
             place
             for place, each in enumerate(own)
-            if (each.dtype.kind == "f" or not has_floats) and (each == each.flat[:1]).all()
+            if (each.dtype.kind == "f" or not has_floats) and each.size and (each == each.flat[:1]).all()
         ]
         moved, state = set[int](), list(self.example.inputs.values())[len(self.example.own_inputs) :]
         for inputs in variations(self.example.own_inputs) if flat else ():
@@ -107,6 +109,9 @@ class SelfCheck:
         layers = check_layers(self.graph, backend, self.file, arrays, self.target.keeps_rounding, self.same_bits.layers)
         if layers is None:
             return Verdict(agreement.ok, agreement, outputs)
+        can_do_better = self.target.fallback and expected is self.example_outputs and not self.tolerance
+        if not (agreement.ok or layers.first_difference or can_do_better) and is_detector(self.graph):
+            return self._as_detector(arrays, outputs, expected, layers) or Verdict(False, agreement, outputs)
         # The run that shows the layers is optimized otherwise, so it must agree with the ordinary one too.
         # And the layers were judged by the graph, so that must give the model's own outputs.
         is_drift = (
@@ -122,6 +127,22 @@ class SelfCheck:
                 return Verdict(True, agreement, outputs, layers.count, None, is_drift, noise)
         ok = not layers.first_difference and (agreement.ok or is_excused)
         return Verdict(ok, agreement, outputs, layers.count, layers.first_difference, is_drift)
+
+    def _as_detector(
+        self, inputs: list[Array], outputs: list[Array], expected: list[Array], layers: LayerCheck
+    ) -> Verdict | None:
+        """None unless all that differs is rounding and ties. No file does better on those than an exact one."""
+        paired = partial(compare_detections, self.graph, tolerance=DEFAULT_TOLERANCE)
+        graphs = graph_outputs(self.graph, GraphInterpreter(self.example.model.backend), inputs)
+        is_drift = (
+            len(layers.file_outputs) == len(layers.model_outputs)
+            and not any(map(beyond_noise, layers.file_outputs, layers.model_outputs))
+            and paired(outputs, layers.file_outputs).ok
+            and paired(graphs, expected).ok
+        )
+        agreement = paired(outputs, expected, tolerance=self.tolerance or DEFAULT_TOLERANCE)
+        is_excused = not self.tolerance and (expected is not self.example_outputs or bool(self.target.exact))
+        return Verdict(agreement.ok or is_excused, agreement, outputs, layers.count, None, True) if is_drift else None
 
     def _compare(self, outputs: list[Array], expected: list[Array]) -> Agreement:
         """Error is relative to an output's range, which a small trial underestimates. So it may use the example's."""

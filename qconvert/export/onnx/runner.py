@@ -1,7 +1,9 @@
 """Runs an ONNX file in onnxruntime."""
 
 import tempfile
+import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,6 +38,17 @@ class OnnxFile(ExportedFile):
 
     def run_layers(self, inputs: Sequence[Array]) -> tuple[list[Array], dict[str, Array]] | None:
         """Runs a copy of the file in which each layer's output is an output of the graph too."""
+        if self._with_layers is None:
+            return None
+        session, outputs, marked, shown = self._with_layers
+        results = self._run(session, inputs)
+        found = dict(zip(outputs, results, strict=True))
+        arrays = {value: found[out] if out is value else np.moveaxis(found[out], -1, 1) for value, out in shown.items()}
+        return results[: len(self.outputs)], {name: _real(value, arrays[value]) for value, name in marked.items()}
+
+    @cached_property
+    def _with_layers(self) -> tuple[Any, list[ir.Value], dict[ir.Value, str], dict[ir.Value, ir.Value]] | None:
+        """That copy's session and outputs, and each layer's name and output. It takes seconds to make."""
         model = ir.load(self.path, format="protobuf")
         # A layer's output that is one of the graph's has the layer's name as its doc string.
         names = {value: value.doc_string or value.name for node in model.graph for value in node.outputs}
@@ -43,12 +56,9 @@ class OnnxFile(ExportedFile):
         if not marked:
             return None
         shown = {value: _exposed(model.graph, value) for value in marked}
-        with tempfile.TemporaryDirectory() as folder:
-            ir.save(model, copy := Path(folder, "model.onnx"), external_data="weights")
-            results = self._run(_session(copy, self.settings), inputs)
-        found = dict(zip(model.graph.outputs, results, strict=True))
-        arrays = {value: found[out] if out is value else np.moveaxis(found[out], -1, 1) for value, out in shown.items()}
-        return results[: len(self.outputs)], {name: _real(value, arrays[value]) for value, name in marked.items()}
+        weakref.finalize(self, (folder := tempfile.TemporaryDirectory()).cleanup)
+        ir.save(model, copy := Path(folder.name, "model.onnx"), external_data="weights")
+        return _session(copy, self.settings), list(model.graph.outputs), marked, shown
 
     def _run(self, session: Any, inputs: Sequence[Array]) -> list[Array]:
         feeds = {port.name: np.asarray(x, port.dtype, order="C") for port, x in zip(self.inputs, inputs, strict=True)}

@@ -223,6 +223,8 @@ def _is_alias(a: Any, b: Any) -> bool:
     """Whether assigning `b` in place of `a` changes nothing on any input, as in `self.table = self.table.to(x)`."""
     if a is b or (type(a) is type(b) and isinstance(a, PLAIN_VALUES) and a == b):
         return True
+    if type(a) is type(b) is list and a and len(a) == len(b) and all(isinstance(each, Tensor) for each in a):
+        return all(map(_is_alias, a, b))
     views = [_plain_tensor(each) for each in (a, b)]
     places = [(storage_of(x), x.storage_offset(), x.shape, x.stride(), x.dtype) for x in views if x is not None]
     return len(places) == 2 and places[0] == places[1]
