@@ -19,7 +19,7 @@ from qconvert.formats.suffixes import EXPORT_SUFFIXES
 from qconvert.messages import counted
 
 if TYPE_CHECKING:
-    from qconvert.export.exporter import Exported
+    from qconvert.export.draft import Exported
     from qconvert.export.target import Target
 
 # A process needs torch and the runtime, and several float copies of the int8 weights.

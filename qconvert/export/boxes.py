@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qconvert.backends import boxes as kernels
 from qconvert.errors import Unsupported
-from qconvert.export.operators import call, cond, traced_operator
+from qconvert.export.operators import all_nodes, call, traced_operator
 from qconvert.ir import Graph, Node, Value
 
 CHOICE = "float operators"  # the `op` of a `layer_output` that names an operand of a choice
@@ -54,14 +54,11 @@ def box_operator(node: Node) -> str | None:
 
 
 def is_detector(graph: Graph) -> bool:
-    sides = (side for node in graph.nodes if node.op == cond.name for side in node.args["sides"])
-    return any(map(box_operator, graph.nodes)) or any(map(is_detector, sides))
+    return any(map(box_operator, all_nodes(graph)))
 
 
 def refuse_box_operators(graph: Graph) -> None:
-    for node in graph.nodes:
-        for side in node.args["sides"] if node.op == cond.name else ():
-            refuse_box_operators(side)
+    for node in all_nodes(graph):
         if name := box_operator(node):
             raise Unsupported(
                 f"it calls torchvision::{name}, which this format cannot hold",

@@ -1,66 +1,35 @@
-"""Captures a model, runs a target's passes, and writes the file. It is moved into place only once it is checked."""
+"""Finds the state, the dynamic axes and the form with which a model exports. Only a checked file is put in place."""
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qconvert.agreement import Agreement, Tolerance
-from qconvert.errors import BadInput, CheckFailed, QconvertWarning, Unsupported, about, printable
-from qconvert.export.boxes import is_detector, refuse_box_operators
+from qconvert.agreement import Tolerance
+from qconvert.errors import CheckFailed, QconvertWarning, Unsupported, about, printable
+from qconvert.export.boxes import is_detector
 from qconvert.export.capture import CapturedModel, capture
-from qconvert.export.checks.other_sizes import NotDynamic, axis_names, try_other_sizes
-from qconvert.export.checks.same_bits import SameBits, same_bits
-from qconvert.export.checks.self_check import SelfCheck, Verdict
-from qconvert.export.exact.rules import EngineRounding
+from qconvert.export.checks.other_sizes import NotDynamic, axis_names
+from qconvert.export.draft import FIXED_BY_MODEL, Disagrees, Draft, Exported, FreeAxes, Order
 from qconvert.export.example import Axis, Example
-from qconvert.export.input_checks import SizeCheck
 from qconvert.export.model_outputs import repeatable_outputs
-from qconvert.export.passes.layers import settle_layers
-from qconvert.export.ports import Ports
 from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.sizes.dynamic import free_axes
 from qconvert.export.state.values import MoreState, UnfitState
 from qconvert.export.state_search import with_state
-from qconvert.export.target import Options, Request, Target
+from qconvert.export.target import Options, Target
 from qconvert.export.targets import SUFFIXES, TARGETS
-from qconvert.export.tracing import trace
 from qconvert.formats.containers.files import replacing
-from qconvert.formats.tensor_files import write_named_arrays
-from qconvert.frontends.eager.generation import step_of
-from qconvert.ir import Graph
 from qconvert.messages import quietly
 from qconvert.model import RecurrentCell
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
-from qconvert.tensors import flat_arrays
 from qconvert.torch_compat import symbolic_ones
-
-FIXED_BY_MODEL = "the model hard-codes that size, or loops over that axis"
-ANOTHER_TRY = (
-    "Nothing was written. Try a real input or another format, or set limits with --mean-error and --worst-error."
-)
-TIED_SCORES = (
-    "Each layer and each choice of boxes is right: onnxruntime ranks equal scores in its own way, "
-    "and the last bits of its floats differ from torch's."
-)
-WRONG_LAYER = "Nothing was written. Try another format, or export the other parts with --module."
-
-
-@dataclass(frozen=True)
-class Exported:
-    files: dict[str, int]  # sizes in bytes, by file name
-    inputs: dict[str, tuple[int | None, ...]]  # each input's shape, with None for a dynamic axis
-    outputs: list[str]
-    agreement: Agreement  # between the file and the model, on the example
-    layers: int  # how many were compared on their own
-    state: list[str]  # the last inputs, whose new values are the last outputs
-    notes: Sequence[str]  # what the target has to say, such as what it left in float
 
 
 def export(
@@ -80,9 +49,8 @@ def export(
     """Write the model to `path`, in the format of its suffix, provided that file and model agree on these arguments.
 
     The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
-    `target` is a `Target.variant`.
     `tolerance` limits the outputs' errors. `sources` are files besides the model's own that must not be replaced.
-    `choices` are the fields of `Options`.
+    `target` is a `Target.variant`, and `choices` are the fields of `Options`.
     """
     options = Options(**choices)
     with about(file=model.path):
@@ -100,8 +68,7 @@ def export(
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
     inputs = [*sources, *([Path(model.path)] if model.path else [])]
     with replacing(path) as draft, about(file=model.path):
-        job = _Job(chosen, path, draft, required, options, output_names, tolerance)
-        exported = job.finish(example)
+        exported = _Job(Order(path, draft, options, output_names, tolerance), chosen, required).finish(example)
         earlier = own_side_files(path, inputs)
         for name in exported.files.keys() - {path.name}:
             check_side_file(path, draft.with_name(name), earlier, inputs)
@@ -109,7 +76,7 @@ def export(
         if side.name not in exported.files:
             with contextlib.suppress(OSError):  # nothing uses it any more
                 side.unlink()
-    for message in job.warnings:
+    for message in exported.warnings:
         warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     return exported
 
@@ -130,16 +97,10 @@ class _ResizedState(Exception):
 
 @dataclass
 class _Job:
+    order: Order
     target: Target
-    path: Path  # as the user gave it
-    draft: Path  # the temporary file; if `path` is a link, it is named after the link's target
     required: set[Axis]  # the axes that must be dynamic
-    options: Options
-    output_names: Sequence[str]
-    tolerance: Tolerance | None
-    warnings: list[str] = field(default_factory=list)
     latest: CapturedModel | None = None
-    fallback_reason: str | None = None
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
@@ -160,7 +121,7 @@ class _Job:
         """Export with every batch axis dynamic. After a failure, fix the batch axes at fault and try again."""
         growing = {(example.state_inputs[place], axis) for place, axis in example.state.growing}
         if growing and not self.target.has_dynamic_axes:
-            raise UnfitState([min(growing)[0]], f"which changes its size, and a {self.path.suffix} has fixed sizes")
+            raise UnfitState([min(growing)[0]], f"which changes its size, and a {self.target.suffix} has fixed sizes")
         batch_axes = self._batch_axes(example) if self.target.has_dynamic_axes else set()
         optional, reason = batch_axes - self.required, ""
         while True:
@@ -185,7 +146,8 @@ class _Job:
         if self.latest and is_detector(self.latest.graph):  # it takes each image on its own, channels first
             fixed = [(name, index) for name, index in fixed if example.inputs[name].ndim != 3]
         if fixed and (reason or len(fixed) == len(batch_axes)):
-            self.warnings.append(f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}.")
+            warning = f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}."
+            return replace(exported, warnings=[*exported.warnings, warning])
         return exported
 
     def _batch_axes(self, example: Example) -> set[Axis]:
@@ -214,122 +176,23 @@ class _Job:
         self.latest = captured
         return captured
 
-    def _attempt(
-        self,
-        example: Example,
-        expected: list[Array],
-        required: set[Axis],
-        optional: set[Axis],
-        size_checks: Sequence[SizeCheck] = (),
-    ) -> Exported:
-        inputs, target = example.inputs, self.target
-        traced_example, axes, shared = free_axes(example, required | optional)
-        captured = self._captured(traced_example, axes, shared)
+    def _attempt(self, example: Example, expected: list[Array], required: set[Axis], optional: set[Axis]) -> Exported:
+        """A file that is over the default limits is written again in the target's exact form."""
+        free = FreeAxes(*free_axes(example, required | optional), required)
+        captured = self._captured(free.example, free.axes, free.shared)
         if captured.changes.resized:
             raise _ResizedState(captured.changes.resized)
-        if target.suffix != ".onnx":
-            refuse_box_operators(captured.graph)
-        names = self._output_names(captured)
-        ports = Ports(settle_layers(captured.graph, example.model.backend), example, names, self.options)
-        (graph, bits), with_ports = self._lowered(captured, ports.graph), ports.for_tracing(traced_example)
-        traced = trace(graph, with_ports, names, captured.sizes, axes, target.decompositions, size_checks)
-        sizes, traced.encodings = traced.sizes, ports.encodings
-        # If torch fixed a batch axis, the trace is still usable, unless that axis was enlarged from 1 for tracing.
-        changed = {(name, i) for name, i in axes if traced_example.inputs[name].shape[i] != inputs[name].shape[i]}
-        if fixed := sizes.pinned() | ((required | changed) - sizes.formulas.keys()):
-            blamed = axis_names(sorted(fixed & required or fixed))
-            raise NotDynamic(fixed, f"{blamed} cannot vary: {FIXED_BY_MODEL}")
-        written = target.write(Request(traced, self.draft, flat_arrays(inputs), self.options))
-        check = SelfCheck(
-            example, captured.graph, expected, target, ports.for_check(written.file), self.tolerance, bits
-        )
-        verdict = check.on_example()
-        constant = check.constant_outputs()
-        depends_on_values = captured.paths > 1 or is_detector(captured.graph)
-        has_more_to_try = verdict.ok and (example.state_inputs or depends_on_values or constant)
-        if not (worst := (has_more_to_try and check.on_other_values()) or verdict).ok:
-            remedy = WRONG_LAYER if worst.first_difference and target.keeps_rounding else ANOTHER_TRY
-            failure = CheckFailed(f"the export disagrees with the model: {worst.describe()}", remedy)
-            if not target.fallback:
-                raise failure
-            return self._in_exact_form(worst, failure, example, expected, required, optional)
-
-        def recapture(other: Example) -> CapturedModel:
-            """0 and 1 are fixed. Code such as `is_causal = length > 1 and ...` would pass a symbol on for a bool."""
-            free = {axis for axis in axes if other.size(axis) > 1}
-            return capture(other, free, shared, target.has_branches)
-
-        needed_checks = try_other_sizes(check, traced_example, captured, sizes, recapture)
-        if needed_checks and not size_checks:
-            return self._attempt(example, expected, required, optional, needed_checks)
-        remarks = self.fallback_reason, written.warning, *self._remarks(captured, verdict, constant)
-        self.warnings = [each for each in remarks if each]
-        if not verdict.agreement.ok:
-            self.warnings.append(f"{verdict.agreement.other_answers or 'the detections differ'}. {TIED_SCORES}")
-        if example.state_inputs:
-            arrays = zip(example.state_inputs, flat_arrays(example.state.first_values), strict=True)
-            first_values = {name: ports.encoded(name, array) for name, array in arrays}
-            write_named_arrays(first_values, self.draft.with_name(self.path.with_suffix(".state.npz").name))
-        shapes = {
-            name: ports.shape(name, [None if (name, i) in sizes.formulas else size for i, size in enumerate(x.shape)])
-            for name, x in inputs.items()
-        }
-        in_folder = sorted(self.draft.parent.iterdir())
-        files = {(self.path if file == self.draft else file).name: file.stat().st_size for file in in_folder}
-        state, notes = example.state_inputs, [*ports.notes(), *written.notes, *[bits.describe()] * bool(target.exact)]
-        return Exported(files, shapes, traced.outputs, verdict.agreement, verdict.layers, state, notes)
-
-    def _lowered(self, captured: CapturedModel, graph: Graph) -> tuple[Graph, SameBits]:
-        backend, bits = captured.example.model.backend, SameBits()
-        if primitives := self.target.exact:
-            rounding = EngineRounding(captured.graph, backend, list(captured.example.inputs.values()), primitives)
-            graph, bits = rounding.applied(graph), same_bits(captured.graph, rounding.keeps_bits)
-        for each in self.target.passes:
-            graph = each(graph)
-        return graph, bits
-
-    def _in_exact_form(self, verdict: Verdict, failure: CheckFailed, *attempt: Any) -> Exported:
-        """Goes on with the target's fallback. If that cannot hold the model, the first `failure` is what to report."""
-        first, self.target = self.target, TARGETS[self.target.suffix, self.target.fallback]
-        self.fallback_reason = (
-            f"the default form is over its limits ({verdict.describe()}), so the file has the slower form of --exact."
-        )
         try:
-            return self._attempt(*attempt)
-        except (NotDynamic, MoreState):
-            raise
-        except Unsupported as error:
-            self.target, self.fallback_reason = first, None
-            raise failure from error
-
-    def _output_names(self, captured: CapturedModel) -> list[str]:
-        given, usual = list(self.output_names), captured.outputs
-        own = usual[: len(usual) - len(captured.example.state_inputs)]
-        if given and len(given) not in (len(own), len(usual)):
-            cause = f"--output-names gives {len(given)}, and the number of the model's outputs is {len(own)}"
-            raise BadInput(cause, f"Give one name for each of {', '.join(own)}.")
-        names = [*given, *usual[len(given) :]]
-        if repeated := [name for name in given if [*captured.example.inputs, *names].count(name) > 1]:
-            raise BadInput(f"{repeated[0]} names two of the inputs and outputs", "Choose other --output-names.")
-        return names
-
-    def _remarks(self, captured: CapturedModel, verdict: Verdict, constant: dict[int, bool]) -> Iterator[str]:
-        names = self._output_names(captured)
-        if verdict.own_noise:
-            yield (
-                f"the export is over the limits, though every layer agrees. The model itself moves by "
-                f"{verdict.own_noise:.2%} of the range on average when its floats change in their last bits, as they "
-                "do between runtimes. Check the export's accuracy on your own data."
-            )
-        for place, can_move in constant.items():
-            others = "It agrees on scaled inputs that move it" if can_move else "No scaled input moves it either"
-            yield (
-                f"{names[place]} is constant on the example, so comparing it there shows nothing. "
-                f"{others}. A real input makes the better check."
-            )
-        if captured.left_out and step_of(captured.example.call.module, "decode"):
-            yield "the model's cache is left out. To generate with it, export with --method decode."
-        elif captured.left_out:
-            yield f"the model's {captured.left_out[0]} is left out: an export returns only tensors."
-        if self.output_names and not self.target.has_output_names:
-            yield f"a {self.path.suffix} keeps no names for its outputs, only their order."
+            return Draft(self.order, self.target, example, captured, free).write(expected)
+        except Disagrees as failure:
+            if not self.target.fallback or self.order.tolerance:
+                raise
+            exact = TARGETS[self.target.suffix, self.target.fallback]
+            try:
+                exported = Draft(self.order, exact, example, captured, free).write(expected)
+            except (NotDynamic, MoreState):
+                raise
+            except Unsupported as error:  # so the first failure is the one that the user can do something about
+                raise failure from error
+            cause = f"the default form is over its limits ({failure.verdict.describe()})"
+        return replace(exported, warnings=[f"{cause}, so the file has the slower form of --exact.", *exported.warnings])

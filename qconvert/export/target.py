@@ -41,7 +41,7 @@ class Target(NamedTuple):
     variant: str | None = None  # the `--target` that chooses it, or "float" or "exact" for those options
     decompositions: Mapping[str, Callable[..., Any]] = FOR_ATEN  # of float operators, applied in the trace
     exact: IntegerPrimitives | None = None  # if set, quantized operators get the engine's rounding before the passes
-    fallback: str | None = None  # the variant that is written if this one fails the self-check
+    fallback: str | None = None  # the variant that is written if this one is over the default limits
     options: tuple[str, ...] = ()  # those of `Options` that apply, besides `weights`
     takes_uint8: bool = False  # whether `--weights uint8` applies
     has_dynamic_axes: bool = True

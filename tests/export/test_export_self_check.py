@@ -33,7 +33,7 @@ class Amplified(nn.Module):
 
 
 @pytest.mark.old_kernels
-def test_rounding_that_adds_up_gets_the_exact_form_unless_the_limits_allow_it(cli, tmp_path):
+def test_rounding_that_adds_up_gets_the_exact_form_unless_limits_are_given(cli, tmp_path):
     torch.jit.script(model := Amplified()).save(source := tmp_path / "model.pt")
     np.save(tmp_path / "x.npy", x := np.array([[2, 6, 4, 2], [6, 2, 0, 2]], np.float32))
     arguments = "export", source, "--input", tmp_path / "x.npy", "-o", (output := tmp_path / "model.onnx")
@@ -41,6 +41,7 @@ def test_rounding_that_adds_up_gets_the_exact_form_unless_the_limits_allow_it(cl
     assert "all 3 layers agree and only their rounding adds up" in finished.err and "--exact" in finished.err
     assert "every output equals" in finished.out and "any x 4" in finished.out
     assert torch.equal(run_file(output, torch.tensor(x))[0], model(torch.tensor(x)))
+    assert "Try --exact" in cli(*arguments, "--mean-error", "5%", status=1).err
     finished = cli(*arguments, "--mean-error", "100%", "--worst-error", "100%")
     assert "3 layers compared" in finished.out and "same bits" not in finished.out and not finished.err
 

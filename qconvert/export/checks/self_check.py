@@ -26,6 +26,16 @@ from qconvert.model.arrays import Array
 from qconvert.runtime.executor import GraphInterpreter
 from qconvert.tensors import flat_arrays
 
+AS_NOISY_ITSELF = (
+    "the export is over the limits, though every layer agrees. The model itself moves by {:.2%} of the range on "
+    "average when its floats change in their last bits, as they do between runtimes. Check the export's accuracy on "
+    "your own data."
+)
+TIED_SCORES = (
+    "{}. Each layer and each choice of boxes is right: onnxruntime ranks equal scores in its own way, "
+    "and the last bits of its floats differ from torch's."
+)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -35,7 +45,7 @@ class Verdict:
     layers: int = 0  # how many were compared on their own
     first_difference: tuple[str, str] | None = None
     is_drift: bool = False  # the outputs differ, though each layer is right and so is all after the last one
-    own_noise: float = 0.0  # the model's mean error against itself, if that is why the drift is accepted
+    excuse: str | None = None  # a warning that says why the file is accepted over the default limits
 
     def describe(self) -> str:
         if self.first_difference is None:
@@ -109,29 +119,41 @@ class SelfCheck:
         layers = check_layers(self.graph, backend, self.file, arrays, self.target.keeps_rounding, self.same_bits.layers)
         if layers is None:
             return Verdict(agreement.ok, agreement, outputs)
-        can_do_better = self.target.fallback and expected is self.example_outputs and not self.tolerance
-        if not (agreement.ok or layers.first_difference or can_do_better) and is_detector(self.graph):
-            return self._as_detector(arrays, outputs, expected, layers) or Verdict(False, agreement, outputs)
+        if agreement.ok or other_bits or layers.first_difference:
+            is_right = agreement.ok and not layers.first_difference
+            return Verdict(is_right, agreement, outputs, layers.count, layers.first_difference)
+        judge = self._drift_of_detector if is_detector(self.graph) else self._drift
+        return judge(arrays, outputs, expected, layers) or Verdict(False, agreement, outputs, layers.count)
+
+    def _drift(
+        self, inputs: list[Array], outputs: list[Array], expected: list[Array], layers: LayerCheck
+    ) -> Verdict | None:
+        """For outputs that are over the limits though each layer is right. None unless only rounding adds up."""
+        backend, agreement = self.example.model.backend, self._compare(outputs, expected)
         # The run that shows the layers is optimized otherwise, so it must agree with the ordinary one too.
         # And the layers were judged by the graph, so that must give the model's own outputs.
-        is_drift = (
-            not (agreement.ok or other_bits or layers.first_difference)
-            and all(self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs))
-            and self._compare(graph_outputs(self.graph, GraphInterpreter(backend), arrays), expected).ok
-        )
-        # The limits are for real inputs. A made-up one is to find a wrong branch or size, which the layers would show.
-        is_excused = is_drift and expected is not self.example_outputs and not self.tolerance
-        if is_drift and not (is_excused or self.tolerance):
-            noise = own_noise(self.graph, backend, arrays, expected)
-            if 0 < agreement.mean_error <= MARGIN * noise:
-                return Verdict(True, agreement, outputs, layers.count, None, is_drift, noise)
-        ok = not layers.first_difference and (agreement.ok or is_excused)
-        return Verdict(ok, agreement, outputs, layers.count, layers.first_difference, is_drift)
+        if not (
+            all(self._compare(each, layers.file_outputs).ok for each in (layers.model_outputs, outputs))
+            and self._compare(graph_outputs(self.graph, GraphInterpreter(backend), inputs), expected).ok
+        ):
+            return None
+        verdict = Verdict(self._is_made_up(expected), agreement, outputs, layers.count, is_drift=True)
+        if verdict.ok or self.tolerance:
+            return verdict
+        if 0 < agreement.mean_error <= MARGIN * (noise := own_noise(self.graph, backend, inputs, expected)):
+            return replace(verdict, ok=True, excuse=AS_NOISY_ITSELF.format(noise))
+        return verdict
 
-    def _as_detector(
+    def _is_made_up(self, expected: list[Array]) -> bool:
+        """The default limits are for real inputs. Another is to find a wrong branch or size, which the layers show."""
+        return expected is not self.example_outputs and not self.tolerance
+
+    def _drift_of_detector(
         self, inputs: list[Array], outputs: list[Array], expected: list[Array], layers: LayerCheck
     ) -> Verdict | None:
         """None unless all that differs is rounding and ties. No file does better on those than an exact one."""
+        if self.target.fallback and expected is self.example_outputs and not self.tolerance:
+            return None
         paired = partial(compare_detections, self.graph, tolerance=DEFAULT_TOLERANCE)
         graphs = graph_outputs(self.graph, GraphInterpreter(self.example.model.backend), inputs)
         is_drift = (
@@ -141,8 +163,11 @@ class SelfCheck:
             and paired(graphs, expected).ok
         )
         agreement = paired(outputs, expected, tolerance=self.tolerance or DEFAULT_TOLERANCE)
-        is_excused = not self.tolerance and (expected is not self.example_outputs or bool(self.target.exact))
-        return Verdict(agreement.ok or is_excused, agreement, outputs, layers.count, None, True) if is_drift else None
+        verdict = Verdict(agreement.ok or self._is_made_up(expected), agreement, outputs, layers.count, is_drift=True)
+        if not (verdict.ok or self.tolerance) and self.target.exact:
+            excuse = TIED_SCORES.format(agreement.other_answers or "the detections differ")
+            verdict = replace(verdict, ok=True, excuse=excuse)
+        return verdict if is_drift else None
 
     def _compare(self, outputs: list[Array], expected: list[Array]) -> Agreement:
         """Error is relative to an output's range, which a small trial underestimates. So it may use the example's."""
