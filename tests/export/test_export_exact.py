@@ -20,7 +20,7 @@ from torch.nn import functional
 from qconvert.backends import rounding
 from qconvert.export.exact import formulas
 from qconvert.export.exporter import export
-from qconvert.tensors import QParams
+from qconvert.tensors import QParams, QTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FORMS = [("model.onnx", "exact"), ("model.pt2", None)]
@@ -154,6 +154,17 @@ def test_pools_keep_the_bits_at_other_sizes(tmp_path, engine, name, target):
     for others in calls(3, 19, 12, 6), calls(1, 19, 7, 6):
         expected = [call_ours(*call, "exact", engine)[0] for call in others]
         assert_bits(run_file(tmp_path / name, *model_of(others, engine)[1]), expected, POOLS)
+
+
+@pytest.mark.old_kernels
+def test_a_mean_that_torch_sums_in_floats_is_no_promise(fixed_batch, tmp_path):
+    volume = Draw(0).q(2, 19, 2, 3, 4)
+    integers = volume.int_repr().contiguous(memory_format=torch.channels_last_3d)
+    ours = QTensor(integers, volume.q_scale(), volume.q_zero_point())
+    model, inputs = model_of([("aten::adaptive_avg_pool3d", [ours, [1, 1, 1]])], "fbgemm")
+    assert "float operator, adaptive_avg_pool" in export(model, tmp_path / "m.onnx", inputs, target="exact").notes[0]
+    (got,), wanted = run_file(tmp_path / "m.onnx", *inputs), functional.adaptive_avg_pool3d(volume, 1)
+    torch.testing.assert_close(got, wanted.dequantize(), atol=wanted.q_scale() * 1.001, rtol=0)
 
 
 class Normalized(Base):

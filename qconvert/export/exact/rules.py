@@ -81,7 +81,7 @@ class EngineRounding:
         if node.op in ("embedding", "embedding_fused"):  # the model's own `addcmul` is fused only on these CPUs
             return torch.backends.cpu.get_cpu_capability().startswith("AVX")
         is_float = node.op.endswith("rnn_layer") or isinstance(node.args.get("layer"), HalfLinear)
-        is_summed_in_floats = node.op == "mean" and not self._mean_rule(node, node.args["dims"])
+        is_summed_in_floats = (dims := _dims_of_mean(node)) is not None and not self._mean_rule(node, dims)
         return node.op in self._rules and not (is_float or is_summed_in_floats)
 
     def _rounded(self, emit: Rewriter, steps: Callable[..., Steps], *args: Any) -> Value:
@@ -190,8 +190,8 @@ class EngineRounding:
         return self._rounded(emit, averages.avg_pool, rule, x, kernel, *window)
 
     def _adaptive_avg_pool(self, emit: Rewriter, x: Value, size: list[Any]) -> Value:
-        if size == [1, 1, 1]:
-            return self._mean(emit, x, [-1, -2, -3], True)
+        if dims := _dims_of_mean(emit.node):
+            return self._mean(emit, x, dims, True)
         held, ones = self._pool_input(emit.node, len(size)), [1] * max(len(size), 2)
         rules = (pooling.adaptive_rule(each, ones) for each in (held, held._replace(is_on_qnnpack=False)))
         return self._rounded(emit, averages.adaptive_avg_pool, *rules, x, size)
@@ -219,6 +219,13 @@ class EngineRounding:
 
 def _target(emit: Rewriter) -> QParams:
     return qparams_of(emit.node.result.type)
+
+
+def _dims_of_mean(node: Node) -> list[int] | None:
+    """Torch pools a whole volume with `mean` too."""
+    if node.op == "adaptive_avg_pool" and node.args["size"] == [1, 1, 1]:
+        return [-1, -2, -3]
+    return node.args["dims"] if node.op == "mean" else None
 
 
 def _with_zero_point(formula: Callable[..., Tensor]) -> Callable[..., Steps]:
