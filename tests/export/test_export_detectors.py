@@ -150,6 +150,7 @@ def test_a_size_that_is_computed_in_floats_is_rounded_as_in_python(source, tmp_p
     assert lengths == [model(x).shape[-1] for x in inputs] and set(lengths) == {56, 57}
 
 
+@pytest.mark.old_kernels  # with several threads, torch 2.16 rounds otherwise
 @pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="other kernels round otherwise")
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("size", [(20, 31), (57, 130), (150, 83)])
