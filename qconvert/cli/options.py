@@ -60,8 +60,8 @@ method = click.option(
     "--method",
     default="forward",
     show_default=True,
-    help="Which method of the model to call. A generating model of transformers also has encode and decode, a step "
-    "with its cache.",
+    help="Which method of the model to call. A generating model of transformers also has encode, and decode, "
+    "which takes and returns its cache.",
 )
 module = click.option(
     "--module", metavar="NAME", help="Use only this submodule: a dotted path, as in the names of layers."

@@ -21,7 +21,7 @@ from qconvert.export.sizes.dynamic import DynamicSizes
 from qconvert.export.target import Options, Request, Target
 from qconvert.export.tracing import Trace, trace
 from qconvert.formats.tensor_files import write_named_arrays
-from qconvert.frontends.eager.generation import step_of
+from qconvert.frontends.eager.generation import generating_method
 from qconvert.model.arrays import Array
 from qconvert.tensors import flat_arrays
 
@@ -157,7 +157,7 @@ class Draft:
                 f"{self._outputs[place]} is constant on the example, so comparing it there shows nothing. "
                 f"{others}. A real input makes the better check."
             )
-        if (left_out := self._captured.left_out) and step_of(self._example.call.module, "decode"):
+        if (left_out := self._captured.left_out) and generating_method(self._example.call.module, "decode"):
             yield "the model's cache is left out. To generate with it, export with --method decode."
         elif left_out:
             yield f"the model's {left_out[0]} is left out: an export returns only tensors."

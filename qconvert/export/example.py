@@ -12,7 +12,7 @@ from qconvert.errors import BadInput
 from qconvert.export.names import identifier
 from qconvert.export.state.snapshot import Snapshot
 from qconvert.export.state.values import Quantize, State
-from qconvert.frontends.eager.generation import Step, step_of
+from qconvert.frontends.eager.generation import GeneratingMethod, generating_method
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.source import Call
@@ -35,8 +35,8 @@ class Example:
     @classmethod
     def of(cls, model: CompiledModel, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
         module, _, listed, given = model.prepare(method, args, kwargs)
-        if step := step_of(module, method):
-            return cls._of_step(model, method, step, step.named(listed, given))
+        if generating := generating_method(module, method):
+            return cls._of_generating(model, method, generating, generating.named(listed, given))
         parameters = list(model.parameters(method))
         named = {name: given[name] for name in parameters if name in given} | dict(given)
         names = [*parameters, *["input"] * len(listed)]
@@ -49,14 +49,16 @@ class Example:
         return cls(model, Call(module, method, listed, named), inputs)
 
     @classmethod
-    def _of_step(cls, model: CompiledModel, method: str, step: Step, given: dict[str, Tensor]) -> Self:
-        found = step.inputs(given, lambda name: model.call(name, (), given))
+    def _of_generating(
+        cls, model: CompiledModel, method: str, generating: GeneratingMethod, given: dict[str, Tensor]
+    ) -> Self:
+        found = generating.inputs(given, lambda name: model.call(name, (), given))
         inputs = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in found.items()}
-        ties = [{(name, 0) for name in inputs}, *step.tied_axes(inputs)]
-        return cls(model, Call(step.model, method, [], inputs), inputs, ties=ties)
+        ties = [{(name, 0) for name in inputs}, *generating.tied_axes(inputs)]
+        return cls(model, Call(generating.model, method, [], inputs), inputs, ties=ties)
 
     def named_results(self, result: Any) -> Iterator[tuple[str, Any]]:
-        if step_of(*self.call[:2]):
+        if generating_method(*self.call[:2]):
             return iter(result.items())
         return ((identifier(name), leaf) for name, leaf in named_leaves("output", result))
 

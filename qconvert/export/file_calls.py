@@ -10,7 +10,7 @@ import numpy as np
 
 from qconvert.errors import BadInput, about
 from qconvert.export.encodings import as_model, in_model_form
-from qconvert.export.first_step import cache_ports, with_first_step
+from qconvert.export.first_call import cache_ports, with_first_call
 from qconvert.export.names import identifier
 from qconvert.export.runner import ExportedFile, Port
 from qconvert.export.runners import RUNTIMES
@@ -63,7 +63,7 @@ def call_with(path: Path, values: dict[str, Any], file: ExportedFile | None = No
     file = file or open_exported(path)
     names = [port.name for port in file.inputs]
     with about(file=path):
-        arrays = with_first_step(_flattened(values, names), file.inputs)
+        arrays = with_first_call(_flattened(values, names), file.inputs)
         if not _has_names(file.inputs) and arrays.keys().isdisjoint(names):
             names = [f"#{index + 1}" for index in range(len(names))]  # so input_ids is not read as a typo for input_1
         args, kwargs = bind(arrays, dict.fromkeys(names))
@@ -106,7 +106,7 @@ def _completed(path: Path, file: ExportedFile, given: dict[int, Array]) -> FileC
         names = [port.name for port in ports]
         remedy = f"Give {', '.join(names[:own]) or 'none'}"
         if cache_ports(ports):
-            remedy = "It is a decoder's step. Name each input as it does, and give a model --method decode."
+            remedy = "It is a decoder with a cache. Name each input as it does, and give a model --method decode."
         elif state:
             remedy += f", and either all or none of the state {', '.join(names[own:])}."
         elif given and len(given) < own:

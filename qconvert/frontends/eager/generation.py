@@ -24,7 +24,7 @@ KEY_AND_VALUE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 WITHOUT_CACHE = "Leave out --method, for a model that takes all its tokens at every call."
 
 
-def step_of(module: Any, method: str) -> "Step | None":
+def generating_method(module: Any, method: str) -> "GeneratingMethod | None":
     transformers = sys.modules.get("transformers")  # it is there if the user's class has imported it
     if method not in ("encode", "decode") or transformers is None or hasattr(module, method):
         return None
@@ -37,7 +37,7 @@ def step_of(module: Any, method: str) -> "Step | None":
     return Decode(module, transformers)
 
 
-class Step:
+class GeneratingMethod:
     """One call of the model. Its arguments are a prompt, or all that `inputs` would make of one."""
 
     def __init__(self, model: nn.Module, transformers: Any) -> None:
@@ -105,8 +105,8 @@ class Step:
         return self.model(**arguments, **{parameter: cache}, use_cache=True, return_dict=True)
 
 
-class Decode(Step):
-    """A step of a model that is only a decoder."""
+class Decode(GeneratingMethod):
+    """`decode` of a model that is only a decoder."""
 
     @property
     def parameters(self) -> Parameters:
@@ -145,8 +145,8 @@ class Decode(Step):
         return tokens
 
 
-class Encode(Step):
-    """The encoder, with the keys and values that the decoder's layers make of its result and then use at each step."""
+class Encode(GeneratingMethod):
+    """The encoder, with the keys and values that the decoder's layers make of its result and then use at each call."""
 
     def run(self, given: Tensors) -> Tensors:
         prompt, cache = self._prompt(given), self.transformers.EncoderDecoderCache(self._cache({}), self._cache({}))
@@ -157,8 +157,8 @@ class Encode(Step):
         }
 
 
-class DecodeEncoded(Step):
-    """A step of an encoder-decoder. Given the encoder's input, it is the first step, from the start token."""
+class DecodeEncoded(GeneratingMethod):
+    """`decode` of an encoder-decoder. Given the encoder's input, it is the first call, from the start token."""
 
     @property
     def parameters(self) -> Parameters:

@@ -20,7 +20,7 @@ from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.fx import assemble_with_graphs
 from qconvert.frontends.eager.fx.module import ConvertedGraph
-from qconvert.frontends.eager.generation import Step, step_of
+from qconvert.frontends.eager.generation import GeneratingMethod, generating_method
 from qconvert.frontends.eager.loaded import make_loaded
 from qconvert.frontends.eager.saved_entries import keep_entries
 from qconvert.frontends.eager.scope import Scope
@@ -81,7 +81,7 @@ class EagerSource(ModelSource):
         function = _function(module, method)
         if isinstance(function, ConvertedGraph):
             return function.declared_parameters
-        if isinstance(function, Step):
+        if isinstance(function, GeneratingMethod):
             return function.parameters
         return parameters_of(function.forward if isinstance(function, nn.Module) else function)
 
@@ -110,7 +110,7 @@ class EagerSource(ModelSource):
 
 def _function(module: nn.Module, method: str) -> Callable[..., Any]:
     """A forward is called through its module, so that its hooks run."""
-    found = module if method == "forward" else step_of(module, method) or getattr(module, method, None)
+    found = module if method == "forward" else generating_method(module, method) or getattr(module, method, None)
     if not callable(found):
         raise BadInput(f"the model has no method {method}", "Name a method of the architecture.")
     return found

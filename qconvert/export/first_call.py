@@ -1,4 +1,4 @@
-"""Completes a prompt to the inputs of an exported decoder's first step."""
+"""Completes a prompt to the inputs of an exported decoder's first call."""
 
 import re
 
@@ -16,7 +16,7 @@ def cache_ports(ports: list[Port]) -> list[Port]:
     return [port for port in ports if CACHE_NAME.fullmatch(port.name) and port.shape[2:3] == (None,)]
 
 
-def with_first_step(arrays: dict[str, Array], ports: list[Port]) -> dict[str, Array]:
+def with_first_call(arrays: dict[str, Array], ports: list[Port]) -> dict[str, Array]:
     """Adds an empty cache, and the mask and positions that the model's own `decode` would assume."""
     ids, cache = arrays.get("input_ids"), cache_ports(ports)
     if ids is None or ids.ndim != 2 or not cache or any(CACHE_NAME.fullmatch(name) for name in arrays):
