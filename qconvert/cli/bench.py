@@ -69,7 +69,7 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
 
     \b
     Examples:
-      qconvert bench old.pt --shape 1x3x224x224 --layers
+      qconvert bench old.pt --layers
       qconvert bench text.pt --shape 1x5..200:int64
       qconvert bench old.pt --shape 1x3x224x224 --only torch-qnnpack --against model.pte
       qconvert bench model.tflite --shape 1x3x224x224
@@ -85,7 +85,7 @@ def bench(file: Path, against: tuple[Path, ...], threads: int | None, as_json: b
             raise click.UsageError(f"--against takes a file that `qconvert export` wrote, and not {path}.")
     if options.is_export(file):
         options.refuse_model_options(file)
-        found = _race_exports([file, *against], chosen)
+        found = _race_exports([file, *against], options.with_declared_shapes(chosen, file))
     else:
         found = _race_model(file, against, chosen)
     has_changing_shapes = bool(changing_axes(chosen.shapes))
@@ -126,7 +126,7 @@ def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Ra
     from qconvert.backends import BACKENDS, available_backends
     from qconvert.backends.native.programs import peak_rate
     from qconvert.bench import Job, baselines, race, time_layers
-    from qconvert.bench.requests import changing_axes
+    from qconvert.bench.requests import changing_axes, largest
     from qconvert.cli import opening
     from qconvert.export.example import flat_inputs
     from qconvert.export.file_calls import call_in_order
@@ -135,9 +135,10 @@ def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Ra
     def reopen(backend: str | None) -> CompiledModel:
         return opening.open_model(file, replace(chosen, backend=backend))
 
-    compiled, method, only = opening.open_model(file, chosen), chosen.method, chosen.only
+    opened = opening.open_with_input(file, replace(chosen, shapes=largest(chosen.shapes)))
+    compiled, method, only = opened.compiled, chosen.method, chosen.only
     with about(file=file), terminal.progress("Timing"), tempfile.TemporaryDirectory() as folder:
-        (example, requests), bind = _requests(chosen), opening.binder(compiled, method)
+        example, bind = opened.inputs(), opening.binder(compiled, method)
         job = Job(partial(read, file, key=chosen.key), reopen, method, bind, example, changing_axes(chosen.shapes))
         makers = baselines(job, compiled, Path(folder))
         if unknown := set(only) - makers.keys():
@@ -149,7 +150,7 @@ def _race_model(file: Path, against: Sequence[Path], chosen: BenchOptions) -> Ra
 
         files = _contenders((call_in_order(path, inputs(example)) for path in against), inputs)
         peers = makers.keys() - BACKENDS.keys()
-        timings, baseline = race({**makers, **files}, peers, compiled.device, chosen.seconds, requests)
+        timings, baseline = race({**makers, **files}, peers, compiled.device, chosen.seconds, _timed(chosen, example))
         peak = peak_rate() if chosen.with_layers and "native" in available_backends(compiled.device) else None
         layers = time_layers(job, compiled, peak) if chosen.with_layers else []
     setting = opening.describe_setting(compiled)
@@ -160,10 +161,11 @@ def _race_exports(paths: list[Path], chosen: BenchOptions) -> Race:
     import torch
 
     from qconvert.bench import race
+    from qconvert.bench.requests import largest
     from qconvert.export.file_calls import call_in_order, call_with
 
     with terminal.progress("Timing"):
-        example, requests = _requests(chosen)
+        example = replace(chosen, shapes=largest(chosen.shapes)).given_inputs()
         first = call_with(paths[0], example)
 
         def inputs(request: "Request") -> list[Any]:
@@ -171,17 +173,15 @@ def _race_exports(paths: list[Path], chosen: BenchOptions) -> Race:
 
         others = [call_in_order(path, inputs(example)) for path in paths[1:]]
         files = _contenders([first, *others], inputs)
-        timings, baseline = race(files, set(), torch.device("cpu"), chosen.seconds, requests)
+        timings, baseline = race(files, set(), torch.device("cpu"), chosen.seconds, _timed(chosen, example))
     return Race(timings, baseline, f"runtime {first.file.runtime}")
 
 
-def _requests(chosen: BenchOptions) -> tuple["Request", Any]:
-    """Returns an example input, and the input to time: that example, or a stream of inputs of changing sizes."""
-    from qconvert.bench.requests import changing_axes, drawn_requests, largest
-    from qconvert.cli.opening import example_values
+def _timed(chosen: BenchOptions, example: "Request") -> Any:
+    """The input to time: the example, or a stream of inputs of changing sizes."""
+    from qconvert.bench.requests import changing_axes, drawn_requests
 
-    example = example_values(replace(chosen, shapes=largest(chosen.shapes)))
-    return example, drawn_requests(chosen.shapes) if changing_axes(chosen.shapes) else example
+    return drawn_requests(chosen.shapes) if changing_axes(chosen.shapes) else example
 
 
 def _contenders(calls: Iterable["FileCall"], inputs: Callable[["Request"], list[Any]]) -> dict[str, Callable[[], Any]]:

@@ -85,7 +85,7 @@ def _parse_names(context: click.Context, option: click.Parameter, text: str | No
     "--to",
     type=click.Choice([suffix[1:] for suffix in EXPORT_SUFFIXES]),
     help="The format, when exporting several files or a folder. Each model's example input is then NAME.npz beside "
-    "it, or else --input or --shape.",
+    "it, or else --input or --shape, or else what its file shows.",
 )
 @options.inputs
 @options.shape
@@ -134,11 +134,12 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
     """Export a model to ONNX, torch.export, ExecuTorch or LiteRT.
 
     The suffix of -o chooses the format, and the weights stay in 8 bits. The result needs no qconvert, and takes and
-    returns plain tensors. It is written only if it agrees with the model on the example from --input or --shape.
+    returns plain tensors. It is written only if it agrees with the model on an example. Without --input or --shape,
+    that comes from the file, and the sizes that the model leaves open stay free.
 
     \b
     Examples:
-      qconvert export old.pt --shape 1x3x224x224 -o model.onnx
+      qconvert export old.pt -o model.onnx
       qconvert export lstm.pt --input x.npz --dynamic x:1 -o model.pt2
       qconvert export old.ptl --shape 1x3x224x224 -o model.tflite
       qconvert export models/ --to onnx -o exported/
@@ -204,19 +205,23 @@ def export_file(
     """Export one file, and return the lines to print. `others` are further inputs that must not be replaced."""
     from qconvert.agreement import Tolerance
     from qconvert.backends import available_backends, choose_device
-    from qconvert.cli.opening import open_model, required_call
+    from qconvert.cli.opening import binder, open_with_input
     from qconvert.export.exporter import export
 
     # The file is compared with the engine's own bits, which the `fast` backend does not have.
     backend = "native" if "native" in available_backends(choose_device("cpu")) else "exact"
-    compiled = open_model(file, replace(request, backend=backend), is_one_of_several=in_batch)
+    compiled, inputs, own = open_with_input(file, replace(request, backend=backend), is_one_of_several=in_batch)
+    target = _chosen_target(output.suffix, request)
+    if own and not (target.has_dynamic_axes or own.is_only_shape):
+        raise click.UsageError(f"A {output.suffix} has fixed sizes, and the model leaves some open. {own.suggestion()}")
     done = export(
         compiled,
         output,
-        *required_call(compiled, request),
+        *binder(compiled, request.method)(inputs()),
         method=request.method,
         dynamic=request.dynamic,
-        target=_chosen_target(output.suffix, request).variant,
+        own_example=own,
+        target=target.variant,
         weights=request.weights,
         output_names=request.output_names,
         tolerance=Tolerance(**request.error_limits) if request.error_limits else None,
@@ -264,13 +269,13 @@ def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, 
             warnings.simplefilter("always", QconvertWarning)
             first, *rest = export_file(file, place.path, request, inputs, in_batch=True)
     except click.UsageError as error:  # as a usage error, a missing example would stop the other files too
-        remedy = f"Save one as {file.with_suffix('.npz')}, or give --input or --shape."
+        remedy = f"{error.message} Or save the example as {file.with_suffix('.npz')}."
         raise BadInput("it has no example input", remedy) from error
     finally:
         for message in dict.fromkeys(str(each.message) for each in caught):
             terminal.show_warning(f"{file}: {message.removeprefix(f'{file}: ')}")
         gc.collect()  # a trace has reference cycles, which would keep the weights in memory
-    example = request.input_path or ("--shape" if request.shapes else "none")
+    example = request.input_path or ("--shape" if request.shapes else "from the file")
     return [first, *(f"  {line}" for line in (f"example: {example}", *rest))]
 
 

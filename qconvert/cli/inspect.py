@@ -10,11 +10,12 @@ from qconvert.formats import read
 from qconvert.formats.description import describe
 from qconvert.ir import format_graph
 from qconvert.messages import listed
+from qconvert.shapes import InputSpec
 
 
 @click.command()
 @options.files
-@click.option("--graph", "with_graph", is_flag=True, help="Print the graph of one call, on --input or --shape.")
+@click.option("--graph", "with_graph", is_flag=True, help="Print the graph of one call.")
 @options.inputs
 @options.shape
 @options.method
@@ -23,7 +24,7 @@ from qconvert.messages import listed
 @options.key
 @options.jobs
 def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int | None, **values: Any) -> int:
-    """Show a file's format, its layers and the engines that run it.
+    """Show a file's format, its inputs, its layers and the engines that run it.
 
     Also lists every operator that qconvert does not support. FILE may be a folder.
 
@@ -41,7 +42,7 @@ def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int 
     if shared.has_input or shared.architecture:
         raise click.UsageError("--input, --shape and --model go with --graph.")
     calls = [(file,) for file in batch.model_files(paths)]
-    outcomes = batch.work_on(partial(describe_file, key=shared.key), calls, "Reading", jobs)
+    outcomes = batch.work_on(partial(describe_file, key=shared.key, method=shared.method), calls, "Reading", jobs)
     if as_json:
         batch.show_json(outcomes, paths, lambda outcome: outcome.result)
     else:
@@ -50,16 +51,16 @@ def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int 
     return batch.finish(outcomes, "read")
 
 
-def describe_file(file: Path, key: str | None) -> dict[str, Any]:
-    return describe(read(file, key=key))
+def describe_file(file: Path, key: str | None, method: str) -> dict[str, Any]:
+    return describe(read(file, key=key), method)
 
 
 def show_graph(file: Path, shared: options.SharedOptions, as_json: bool) -> None:
     from qconvert.cli import opening
 
-    compiled = opening.open_model(file, shared)
+    compiled, inputs, _ = opening.open_with_input(file, shared)
     with about(file=file):
-        capture = compiled.graph_of(shared.method, *opening.required_call(compiled, shared))
+        capture = compiled.graph_of(shared.method, *opening.binder(compiled, shared.method)(inputs()))
     lines, reason = format_graph(capture.graph), capture.unsupported_reason
     if as_json:
         terminal.show_json({"file": str(file), "graph": lines, "interpreted_because": reason})
@@ -85,6 +86,9 @@ def show(description: dict[str, Any]) -> None:
         "old forms": "; ".join(f"{rule} ({count})" for rule, count in description["old_forms"].items()),
         "lacks": description["lacks"] and f"{description['lacks']}, which --model gives",
         "methods": ", ".join(description["methods"]),
+        "inputs": "; ".join(map(_input, description["inputs"])),
+        "optional inputs": ", ".join(description["optional_inputs"]),
+        "example": description["example"] and _example(**description["example"]),
         "engines": ", ".join(name for name, refused in description["engines"].items() if not refused),
         **{f"not {name}": _reasons(refused) for name, refused in description["engines"].items()},
         "unsupported": ", ".join(description["unsupported_operators"]),
@@ -106,6 +110,25 @@ def show(description: dict[str, Any]) -> None:
     ]
     terminal.show_table(["layer", "kind", "shape", "weights", "bias", "geometry"], rows)
     terminal.say("")
+    if float_layers := description["float_layers"]:
+        terminal.show_table(["float layer", "dtype", "tensors"], map(_float_row, float_layers))
+        terminal.say("")
+
+
+def _input(described: dict[str, Any]) -> str:
+    name, dtype, shape = described.values()
+    sizes = "of unknown shape" if shape is None else " x ".join("any" if size is None else str(size) for size in shape)
+    return f"{name}: {dtype or 'unknown dtype'} {sizes}".rstrip()
+
+
+def _example(is_stored: bool, inputs: list[dict[str, Any]]) -> str:
+    shapes = " ".join(InputSpec(**each).as_option() for each in inputs)
+    return f"{shapes} ({'from the file' if is_stored else 'its open sizes are a guess'})"
+
+
+def _float_row(layer: dict[str, Any]) -> tuple[str, str, str]:
+    tensors = (f"{name} {'x'.join(map(str, shape))}" for name, shape in layer["shapes"].items())
+    return layer["name"] or "(top)", layer["dtype"], ", ".join(tensors)
 
 
 def _reasons(refused: dict[str, str]) -> str:

@@ -1,28 +1,36 @@
 """Builds a compiled model and its example arguments from the options that several commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from qconvert.cli import terminal
 from qconvert.cli.options import SharedOptions, is_export
+from qconvert.errors import about
 from qconvert.evaluate.model_runner import ModelRunner
 from qconvert.evaluate.runners import ExportRunner, Runner
 from qconvert.formats import read
-from qconvert.formats.inputs import bind, read_inputs, seeded_inputs
+from qconvert.formats.inputs import bind
 from qconvert.frontends import compile_model
 from qconvert.frontends.input_scale import Arguments, quantized_if_needed, with_floats_quantized
+from qconvert.frontends.own_example import ExampleSearch
+from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
+from qconvert.shapes import ExampleCall
 
 
 def open_runner(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> Runner:
     """Opens a model, or an exported file in its own runtime."""
     if is_export(path):
         return ExportRunner(path)
-    compiled = open_model(path, shared, is_one_of_several)
+    return model_runner(open_model(path, shared, is_one_of_several), shared)
+
+
+def model_runner(compiled: CompiledModel, shared: SharedOptions) -> ModelRunner:
     return ModelRunner(compiled, shared.method, binder(compiled, shared.method), describe_setting(compiled))
 
 
@@ -63,16 +71,39 @@ def binder(compiled: CompiledModel, method: str) -> Callable[[dict[str, Any]], A
     return arguments
 
 
-def example_values(shared: SharedOptions) -> dict[str, Any]:
-    """The values from --input or --shape. There are none if neither option is given."""
-    return read_inputs(shared.input_path) if shared.input_path else seeded_inputs(shared.shapes)
+class OpenedModel(NamedTuple):
+    compiled: CompiledModel
+    inputs: Callable[[], dict[str, Any]]  # a function, since a large input file may be read in batches instead
+    example: ExampleCall | None  # if the inputs are not the user's
 
 
-def required_call(compiled: CompiledModel, shared: SharedOptions) -> Arguments:
-    args, kwargs = binder(compiled, shared.method)(example_values(shared))
-    if not (args or kwargs) and (parameters := compiled.parameters(shared.method)):
-        raise click.UsageError(f"Give an example of {', '.join(parameters)}, by --input or --shape.")
-    return args, kwargs
+def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> OpenedModel:
+    """Without --input and --shape, the input comes from what the file shows."""
+    model = read(path, key=shared.key)
+    compiled = compiled_model(model, shared, is_one_of_several)
+    if shared.has_input or not (parameters := compiled.parameters(shared.method)):
+        return OpenedModel(compiled, shared.given_inputs, None)
+    with about(file=path):
+        example = ExampleSearch(model, compiled, shared.method).find()
+    if example is None:
+        request = f"Give an example of {listed(parameters, 4)}, by --input or --shape."
+        raise click.UsageError(f"{request} The file does not show enough to make one.")
+    terminal.note(f"{path}: {describe_example(example)}")
+    return OpenedModel(compiled, partial(values_of, example, compiled, shared.method), example)
+
+
+def values_of(example: ExampleCall, compiled: CompiledModel, method: str) -> dict[str, Any]:
+    args, kwargs = example.call(compiled.parameters(method))
+    return {f"arr_{index}": value for index, value in enumerate(args)} | kwargs
+
+
+def describe_example(example: ExampleCall) -> str:
+    shapes = listed((f"{each.name} {'x'.join(map(str, each.shape or ()))}".rstrip() for each in example.inputs), 4)
+    if example.has_stored_values:
+        return f"no input was given, so the example that the file holds is used ({shapes})"
+    is_stated = example.is_stored or example.is_only_shape
+    sizes = "the shape that the file shows" if is_stated else "a shape that it takes, whose open sizes are a guess"
+    return f"no input was given, so seeded values are used, in {sizes} ({shapes})"
 
 
 def describe_setting(compiled: CompiledModel) -> str:

@@ -1,25 +1,31 @@
 """The arguments and options that several commands share, and the checks of their usage."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
+from qconvert import limits
+from qconvert.cli import terminal
 from qconvert.cli.batch import has_pytorch_suffix
 from qconvert.engines import ENGINES
 from qconvert.engines.releases import DEFAULT_RELEASE, release_of
 from qconvert.errors import BadFile, QconvertError
 from qconvert.formats import read
 from qconvert.formats.containers.files import is_same_file
+from qconvert.formats.inputs import read_inputs, seeded_inputs
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
+from qconvert.messages import listed
+from qconvert.shapes.example import SHAPE_DTYPES
 
 # The reader checks that a file exists, so that a missing file exits as bad input (3), not as wrong usage (2).
 PATH = click.Path(path_type=Path, readable=False)
@@ -90,7 +96,7 @@ model = click.option(
 
 
 def _parse_shapes(context: Any, option: Any, texts: tuple[str, ...], size: str) -> list[tuple[Any, str]]:
-    pattern = rf"({size}(?:[x,]{size})*)(?::(float32|float16|int64|int32|uint8|bool))?"
+    pattern = rf"({size}(?:[x,]{size})*)(?::({'|'.join(SHAPE_DTYPES)}))?"
     found = [re.fullmatch(pattern, text) for text in texts]
     if not all(found):
         raise click.BadParameter("write it as 1x3x224x224, or as 1x128:int64 with a type.")
@@ -163,6 +169,10 @@ class SharedOptions:
     def has_input(self) -> bool:
         return bool(self.input_path or self.shapes)
 
+    def given_inputs(self) -> dict[str, Any]:
+        """The values from --input or --shape. There are none if neither option is given."""
+        return read_inputs(self.input_path) if self.input_path else seeded_inputs(self.shapes)
+
     @property
     def error_limits(self) -> dict[str, float]:
         """The limits that the user gave, as arguments for `Tolerance`."""
@@ -171,6 +181,9 @@ class SharedOptions:
     @property
     def other_file(self) -> Path | None:
         return Path(self.against) if self.against is not None and self.against not in ENGINES else None
+
+
+Options = TypeVar("Options", bound=SharedOptions)
 
 
 def output(what: str, required: bool = True) -> Callable[[Any], Any]:
@@ -186,6 +199,18 @@ def is_export(path: Path) -> bool:
     except QconvertError as error:
         return isinstance(error, BadFile)
     return False
+
+
+def with_declared_shapes(shared: Options, export: Path) -> Options:
+    """An export that is given no input gets seeded values, if it declares their sizes."""
+    from qconvert.export.file_calls import declared_shapes
+
+    if shared.has_input or not (shapes := declared_shapes(export)):
+        return shared
+    limits.VIEW_BYTES.check(sum(4 * math.prod(shape) for shape, _ in shapes))
+    sizes = listed(("x".join(map(str, shape)) for shape, _ in shapes), 4)
+    terminal.note(f"{export}: no input was given, so seeded values are used, in the shape that it declares ({sizes})")
+    return replace(shared, shapes=shapes)
 
 
 def refuse_model_options(path: Path) -> None:

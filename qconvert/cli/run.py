@@ -13,6 +13,7 @@ from qconvert.model.arrays import Array
 @click.command()
 @options.file
 @options.inputs
+@options.shape
 @options.output("The file for the outputs, in order and dequantized: .npz, .safetensors, or .npy for one output.")
 @click.option(
     "--batch-size",
@@ -20,43 +21,46 @@ from qconvert.model.arrays import Array
     help="Read and run this many samples at a time, along the first axis. Default: all in one call.",
 )
 @options.runtime
-def run(file: Path, input_path: Path | None, output: Path, batch_size: int | None, **values: Any) -> None:
+def run(file: Path, output: Path, batch_size: int | None, **values: Any) -> None:
     """Run a model on the inputs in a file, and save its outputs.
 
-    FILE is a model, or a file that `export` wrote. A .onnx and a .tflite run without torch.
+    FILE is a model, or a file that `export` wrote. A .onnx and a .tflite run without torch. Without --input or
+    --shape, it runs on the example that the file holds, or on seeded values of a shape that it takes.
 
     \b
     Examples:
       qconvert run old.pt --input images.npz -o logits.npz
       qconvert run model.onnx --input images.npz --batch-size 32 -o logits.npz
     """
-    options.protect(output, file, input_path)
+    shared = options.SharedOptions(**values)
+    options.protect(output, file, shared.input_path)
     if output.suffix.lower() not in ("", *OUTPUT_SUFFIXES):
         raise click.UsageError(f"run writes {', '.join(OUTPUT_SUFFIXES)} files, and not {output.suffix}.")
-    if batch_size and not input_path:
+    if batch_size and not shared.input_path:
         raise click.UsageError("--batch-size needs --input.")
     from qconvert.evaluate.batches import Batches
     from qconvert.evaluate.runners import ExportRunner, Runner
     from qconvert.evaluate.samples import open_samples
     from qconvert.export.file_calls import state_path
-    from qconvert.formats.inputs import read_inputs
 
     if options.is_export(file):
         options.refuse_model_options(file)
         options.protect(output, state_path(file))
         runner: Runner = ExportRunner(file)
+        inputs = options.with_declared_shapes(shared, file).given_inputs
     else:
-        from qconvert.cli.opening import open_runner  # only now, since it imports torch
+        from qconvert.cli import opening  # only now, since it imports torch
 
-        runner = open_runner(file, options.SharedOptions(**values))
-    if batch_size and input_path:
-        with open_samples(input_path) as samples:
+        opened = opening.open_with_input(file, shared)
+        runner, inputs = opening.model_runner(opened.compiled, shared), opened.inputs
+    if batch_size and shared.input_path:
+        with open_samples(shared.input_path) as samples:
             batches = Batches(runner, samples, batch_size)
             with terminal.progress("Running", len(batches)) as advance:
                 arrays = batches.joined(advance)
     else:
         with about(file=file):
-            arrays = runner.outputs(read_inputs(input_path) if input_path else {})
+            arrays = runner.outputs(inputs())
     write_arrays(arrays, output)
     if with_nan := [str(index) for index, array in enumerate(arrays) if (array != array).any()]:
         terminal.show_warning(f"{output}: output {', '.join(with_nan)} holds NaN. Check the inputs for infinities.")

@@ -7,7 +7,7 @@ from qconvert.cli import batch, terminal
 from qconvert.cli.destinations import write_report
 from qconvert.errors import printable
 from qconvert.messages import counted
-from qconvert.scan.commands import CommandWriter
+from qconvert.scan.commands import EXPORT, CommandWriter
 from qconvert.scan.findings import STATUSES, Finding, NoModel, Status
 from qconvert.verify.reports.markdown import code_cell, code_span, table
 
@@ -22,6 +22,7 @@ class Row:
     status: Status
     reason: str
     next: str | None
+    export: str | None
 
 
 @dataclass
@@ -59,6 +60,7 @@ def rows(findings: dict[Path, Finding]) -> list[Row]:
             each.status,
             each.reason,
             each.command and writer.write(each.command, file, each.keys, each.float_keys),
+            writer.write(EXPORT, file, [None], []) if each.has_program else None,
         )
         for file, each in sorted(findings.items(), key=lambda item: (STATUSES.index(item[1].status), item[0]))
     ]
@@ -71,8 +73,9 @@ def show(report: ScanReport, as_json: bool) -> None:
     for row in () if as_json else report.rows:
         label = row.status.ljust(STATUS_WIDTH)
         terminal.say_labelled(label, COLOURS[row.status], f"{row.file} ({row.kind}): {row.reason}")
-        if row.next:
-            terminal.say(f"{'  next:'.ljust(STATUS_WIDTH)}{row.next}")
+        for label, command in (("  next:", row.next), ("  or:", row.export)):
+            if command:
+                terminal.say(f"{label.ljust(STATUS_WIDTH)}{command}")
     for note in report.notes():
         terminal.note(note)
     (terminal.note if as_json else terminal.say)(report.summary())
@@ -84,6 +87,8 @@ def write_markdown(report: ScanReport, path: Path) -> None:
         cells = ([row.status, code_cell(row.file), row.kind, code_cell(row.reason)] for row in report.rows)
         blocks.append(table(("status", "file", "kind", "reason"), cells))
     # The commands go in a code block, since a table's cell would change some of their characters.
-    if commands := [f"    {printable(row.next)}" for row in report.rows if row.next]:
-        blocks += ["### Next", "\n".join(commands)]
+    sections = {"Next": [row.next for row in report.rows], "Or export": [row.export for row in report.rows]}
+    for title, commands in sections.items():
+        if lines := [f"    {printable(command)}" for command in commands if command]:
+            blocks += [f"### {title}", "\n".join(lines)]
     write_report(("\n\n".join([*blocks, *map(code_span, report.notes())]) + "\n").encode(), path)

@@ -113,11 +113,10 @@ def _for_stock_torch(model: Model, output: Path, target: str, conv_version: int)
 
 def _for_float_class(model: Model, output: Path, architecture: str, shared: options.SharedOptions) -> None:
     from qconvert.agreement import Tolerance
-    from qconvert.cli.opening import example_values
     from qconvert.float_weights import float_weights
     from qconvert.frontends.eager import import_architecture
 
-    example, tolerance = example_values(shared), Tolerance(**shared.error_limits)
+    example, tolerance = shared.given_inputs(), Tolerance(**shared.error_limits)
     with terminal.progress("Unpacking"):
         done = float_weights(model, import_architecture(architecture), example, bool(shared.shapes), tolerance)
     write_safetensors(done.tensors, output)

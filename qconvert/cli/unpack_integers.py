@@ -70,7 +70,7 @@ def _static_calls(model: Model, shared: SharedOptions) -> StaticCalls:
     from qconvert.frontends.static_calls import calls_on
 
     compiled = opening.compiled_model(model, replace(shared, backend="exact"), is_one_of_several=True)
-    values = opening.example_values(shared if shared.has_input else replace(shared, shapes=_likely_shapes(shared)))
+    values = (shared if shared.has_input else replace(shared, shapes=_likely_shapes(shared))).given_inputs()
     try:
         return calls_on(compiled, opening.binder(compiled, "forward")(values), model.layers)
     except BadInput as error:

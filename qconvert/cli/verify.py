@@ -1,3 +1,4 @@
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ import click
 from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import write_report
 from qconvert.engines import ENGINES
+from qconvert.errors import QconvertError
 from qconvert.formats import read
 from qconvert.messages import counted
 from qconvert.model import Model
@@ -55,7 +57,8 @@ def verify(
     """Check each quantized operator against onnxruntime.
 
     Also warns of hazards: layers whose results may differ on other machines. Without --input or --shape, each layer
-    is checked alone, on random inputs. --mean-error and --worst-error are the limits for --expect and --against.
+    is checked alone, on random inputs, and the model on an input that its file shows. --mean-error and --worst-error
+    are the limits for --expect and --against.
 
     \b
     Examples:
@@ -65,7 +68,8 @@ def verify(
       qconvert verify models/ --strict --junit report.xml
     """
     shared = options.SharedOptions(**values)
-    _check_usage(shared, expect)
+    if expect and not shared.input_path:
+        raise click.UsageError("--expect needs the --input that gave those outputs.")
     options.check_plot(plot)
     options.keep_apart({"--junit": junit, "--markdown": markdown, "--plot": plot})
     files = batch.model_files(paths)
@@ -92,40 +96,50 @@ def verify(
     return batch.finish(outcomes, "passed", sum(not report.passed for report in reports))
 
 
-def _check_usage(shared: options.SharedOptions, expect: Path | None) -> None:
+def _check_without_input(file: Path, shared: options.SharedOptions) -> None:
     needs_input = {
         "--model": shared.architecture,
         f"--against {shared.against}": shared.against in ENGINES
         or (shared.other_file and options.is_export(shared.other_file)),
     }
     for option, is_given in needs_input.items():
-        if is_given and not shared.has_input:
-            raise click.UsageError(f"{option} needs --input or --shape.")
-    if expect and not shared.input_path:
-        raise click.UsageError("--expect needs the --input that gave those outputs.")
+        if is_given:
+            raise click.UsageError(f"{option} needs --input or --shape, since {file} does not show what it takes.")
 
 
 def verify_file(file: Path, shared: options.SharedOptions, **checks: Any) -> Report:
     from qconvert.agreement import Tolerance
     from qconvert.cli import opening
+    from qconvert.frontends.own_example import ExampleSearch
+    from qconvert.runtime import CompiledModel
     from qconvert.verify.check import ModelCall, verify
 
-    def example_of(model: Model, engine: str | None, is_other_file: bool = False) -> ModelCall:
-        compiled = opening.compiled_model(model, replace(shared, engine=engine), is_one_of_several=is_other_file)
-        arguments = opening.binder(compiled, shared.method)(opening.example_values(shared))
-        return ModelCall(compiled, shared.method, *arguments)
-
     model = read(file, key=shared.key)
-    example = example_of(model, shared.engine) if shared.has_input else None
+    other_model = shared.other_file if shared.other_file and not options.is_export(shared.other_file) else None
+    # Without an input, two model files are compared by their weights.
+    is_called = shared.has_input or shared.architecture or (model.program and not other_model)
+    compiled, own = opening.compiled_model(model, shared) if is_called else None, None
+    if compiled and not (shared.has_input or other_model):
+        with suppress(QconvertError):  # its layers can still be checked alone
+            own = ExampleSearch(model, compiled, shared.method).find(must_run=True)
+
+    def call_of(compiled: CompiledModel) -> ModelCall:
+        values = opening.values_of(own, compiled, shared.method) if own else shared.given_inputs()
+        return ModelCall(compiled, shared.method, *opening.binder(compiled, shared.method)(values))
+
+    example = call_of(compiled) if compiled and (own or shared.has_input) else None
+    if not example:
+        _check_without_input(file, shared)
     against: ModelCall | Model | Path | None = shared.other_file
     if shared.against in ENGINES:
-        against = example_of(model, shared.against)
-    elif shared.other_file and not options.is_export(shared.other_file):
-        other = read(shared.other_file)
-        against = example_of(other, None, is_other_file=True) if example else other
+        against = call_of(opening.compiled_model(model, replace(shared, engine=shared.against)))
+    elif other_model:
+        other = read(other_model)
+        against = call_of(opening.compiled_model(other, replace(shared, engine=None), True)) if example else other
     return verify(
         model,
         example,
+        own_input=opening.describe_example(own) if own else "",
         module=shared.module or "",
         against=against,
         tolerance=Tolerance(**shared.error_limits),

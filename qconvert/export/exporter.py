@@ -18,6 +18,7 @@ from qconvert.export.checks.other_sizes import NotDynamic, axis_names
 from qconvert.export.draft import FIXED_BY_MODEL, Disagrees, Draft, Exported, FreeAxes, Order
 from qconvert.export.example import Axis, Example
 from qconvert.export.model_outputs import repeatable_outputs
+from qconvert.export.names import identifier
 from qconvert.export.side_files import check_side_file, own_side_files
 from qconvert.export.sizes.dynamic import free_axes
 from qconvert.export.state.values import MoreState, UnfitState
@@ -29,6 +30,7 @@ from qconvert.messages import quietly
 from qconvert.model import RecurrentCell
 from qconvert.model.arrays import Array
 from qconvert.runtime import CompiledModel
+from qconvert.shapes import ExampleCall
 from qconvert.torch_compat import symbolic_ones
 
 
@@ -40,6 +42,7 @@ def export(
     *,
     method: str = "forward",
     dynamic: Iterable[Axis] = (),
+    own_example: ExampleCall | None = None,
     target: str | None = None,
     output_names: Sequence[str] = (),
     tolerance: Tolerance | None = None,
@@ -49,6 +52,7 @@ def export(
     """Write the model to `path`, in the format of its suffix, provided that file and model agree on these arguments.
 
     The file takes the arguments' tensors, flattened in order. `dynamic` names axes that must vary, besides the batch.
+    If the arguments are the file's `own_example`, its open axes vary too, and no size is fixed at an arbitrary guess.
     `tolerance` limits the outputs' errors. `sources` are files besides the model's own that must not be replaced.
     `target` is a `Target.variant`, and `choices` are the fields of `Options`.
     """
@@ -66,9 +70,16 @@ def export(
         required = {example.axis(*axis) for axis in dynamic} | example.lengths
         if required and not chosen.has_dynamic_axes:
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
+    open_axes = _as_exported(own_example.open_axes, example) if own_example else set()
     inputs = [*sources, *([Path(model.path)] if model.path else [])]
     with replacing(path) as draft, about(file=model.path):
-        exported = _Job(Order(path, draft, options, output_names, tolerance), chosen, required).finish(example)
+        job = _Job(Order(path, draft, options, output_names, tolerance), chosen, required, open_axes)
+        exported = job.finish(example)
+        if own_example and (fixed := _fixed(_as_exported(own_example.arbitrary_axes, example), exported)):
+            cause = (
+                f"{axis_names(fixed)} cannot stay free, and the file does not say which size is meant ({job.reason})"
+            )
+            raise Unsupported(cause, f"Nothing was written. {own_example.suggestion()}")
         earlier = own_side_files(path, inputs)
         for name in exported.files.keys() - {path.name}:
             check_side_file(path, draft.with_name(name), earlier, inputs)
@@ -79,6 +90,14 @@ def export(
     for message in exported.warnings:
         warnings.warn(printable(message), QconvertWarning, stacklevel=1)
     return exported
+
+
+def _as_exported(axes: Iterable[Axis], example: Example) -> set[Axis]:
+    return {(identifier(name), index) for name, index in axes if identifier(name) in example.inputs}
+
+
+def _fixed(axes: set[Axis], exported: Exported) -> list[Axis]:
+    return [axis for axis in sorted(axes) if exported.inputs[axis[0]][axis[1]] is not None]
 
 
 def _has_recurrent_layers(model: CompiledModel) -> bool:
@@ -100,7 +119,9 @@ class _Job:
     order: Order
     target: Target
     required: set[Axis]  # the axes that must be dynamic
+    open_axes: set[Axis]  # further ones, which are dynamic if they can be
     latest: CapturedModel | None = None
+    reason: str = FIXED_BY_MODEL  # why the last of the optional axes was fixed
 
     def finish(self, example: Example) -> Exported:
         """Start again whenever tracing finds more state. The model is left as it was."""
@@ -118,12 +139,15 @@ class _Job:
                 initial.restore()
 
     def _with_free_batch(self, example: Example, expected: list[Array]) -> Exported:
-        """Export with every batch axis dynamic. After a failure, fix the batch axes at fault and try again."""
+        """Export with every batch axis and open axis dynamic. After a failure, fix those at fault and try again."""
         growing = {(example.state_inputs[place], axis) for place, axis in example.state.growing}
         if growing and not self.target.has_dynamic_axes:
             raise UnfitState([min(growing)[0]], f"which changes its size, and a {self.target.suffix} has fixed sizes")
         batch_axes = self._batch_axes(example) if self.target.has_dynamic_axes else set()
-        optional, reason = batch_axes - self.required, ""
+        open_axes = self.open_axes - batch_axes
+        if open_axes and batch_axes:  # time may come first
+            open_axes |= {(name, 0) for name, _ in self.open_axes} - batch_axes
+        optional, reason = (batch_axes | open_axes) - self.required, ""
         while True:
             try:
                 with quietly(), symbolic_ones():
@@ -136,17 +160,17 @@ class _Job:
             except (Unsupported, CheckFailed) as error:
                 if isinstance(error, NotDynamic) and (stuck := (error.axes & growing) - self.required):
                     raise UnfitState([min(stuck)[0]], f"which changes its size, but {error.cause}") from error
-                blamed = optional & error.axes if isinstance(error, NotDynamic) else optional
+                blamed = optional & error.axes if isinstance(error, NotDynamic) else (optional & open_axes or optional)
                 if not blamed:
                     raise
                 optional, reason = optional - blamed, reason if error.cause.endswith(FIXED_BY_MODEL) else error.cause
             else:
                 break
-        fixed = [axis for axis in sorted(batch_axes) if exported.inputs[axis[0]][axis[1]] is not None]
+        fixed, self.reason = _fixed(batch_axes | open_axes, exported), reason or FIXED_BY_MODEL
         if self.latest and is_detector(self.latest.graph):  # it takes each image on its own, channels first
             fixed = [(name, index) for name, index in fixed if example.inputs[name].ndim != 3]
-        if fixed and (reason or len(fixed) == len(batch_axes)):
-            warning = f"the size of {axis_names(fixed)} is fixed in the export: {reason or FIXED_BY_MODEL}."
+        if fixed and (reason or len(fixed) >= len(batch_axes) or not open_axes.isdisjoint(fixed)):
+            warning = f"the size of {axis_names(fixed)} is fixed in the export: {self.reason}."
             return replace(exported, warnings=[*exported.warnings, warning])
         return exported
 

@@ -58,6 +58,16 @@ def call_in_order(path: Path, arrays: Sequence[Array]) -> FileCall:
         return _completed(path, file, dict(enumerate(arrays)))
 
 
+def declared_shapes(path: Path) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and dtype of each input but the state, with one sample. Empty if any other size is open."""
+    ports = open_exported(path).inputs
+    with about(file=path):
+        own = ports[: len(ports) - len(first_state(state_path(path), ports))] if state_path(path).exists() else ports
+    if any(None in port.shape[1:] for port in own):
+        return []
+    return [(tuple(1 if size is None else size for size in port.shape), port.dtype) for port in own]
+
+
 def call_with(path: Path, values: dict[str, Any], file: ExportedFile | None = None) -> FileCall:
     """Matches the values of an input file to the export's inputs, by name or in order, as for a model."""
     file = file or open_exported(path)

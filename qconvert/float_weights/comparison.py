@@ -11,12 +11,13 @@ from torch import nn
 
 from qconvert.agreement import Agreement, Tolerance, compare
 from qconvert.errors import BadInput, QconvertError, Unsupported
-from qconvert.float_weights.probe import Shape, call_on
+from qconvert.float_weights.probe import call_on
 from qconvert.formats.inputs import bind, seeded_inputs
 from qconvert.frontends import compile_model
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.quantizers import quantizer_inputs
+from qconvert.shapes.first_layer import ShapeAndDtype
 from qconvert.tensors import flat_arrays
 
 MOST_TRIES = 3
@@ -48,9 +49,9 @@ class FloatCheck:
             raise _does_not_run(error) from error
         return compare(flat_arrays(call_on(self.filled, values)), expected, self.tolerance)
 
-    def on_made_up_inputs(self, shapes: list[Shape]) -> tuple[Agreement, Shape]:
+    def on_made_up_inputs(self, shapes: list[ShapeAndDtype]) -> tuple[Agreement, ShapeAndDtype]:
         """Tries a few shapes, since a pooled layer's values leave their range at a size that was not calibrated."""
-        found: list[tuple[Agreement, Shape]] = []
+        found: list[tuple[Agreement, ShapeAndDtype]] = []
         for shape in shapes:
             with suppress(BadInput):
                 found.append((self.on_example(seeded_inputs([shape]), is_seeded=True), shape))

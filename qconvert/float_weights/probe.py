@@ -18,17 +18,11 @@ from qconvert.frontends.eager.fx.patterns import BATCH_NORMS, WEIGHTED
 from qconvert.frontends.eager.fx.tracing import for_evaluation, traced
 from qconvert.frontends.eager.rules import CPU
 from qconvert.messages import quietly
+from qconvert.shapes.first_layer import ShapeAndDtype, convolution_inputs
 from qconvert.torch_compat import children_of
 
 NORMS: tuple[Any, ...] = tuple(BATCH_NORMS)
 FOLDING_LAYERS: tuple[Any, ...] = tuple(WEIGHTED)
-# The sizes to try for a convolution's input, by its rank. A linear layer after it may allow only one of them.
-SIZES = {
-    1: (1024, 128, 32, 512, *range(256, 0, -1)),
-    2: (224, 32, 16, 299, 256, 128, 112, 96, *range(64, 0, -1)),
-    3: (32, 16, 8),
-}
-Shape = tuple[tuple[int, ...], str]
 
 
 class Probe:
@@ -37,7 +31,7 @@ class Probe:
     def __init__(self, architecture: nn.Module, example: dict[str, Any]) -> None:
         self.architecture = architecture
         self.called: list[str] = []  # the modules' names, in the order of their first calls
-        self.shapes: list[Shape] = []  # the shapes to try for a made-up input. The class takes the first.
+        self.shapes: list[ShapeAndDtype] = []  # the shapes to try for a made-up input. The class takes the first.
         self._feeders: dict[str, set[str | None]] = {}
         if example:
             self._watch(example)
@@ -98,7 +92,7 @@ def _runnable(architecture: nn.Module) -> nn.Module:
     return model
 
 
-def _likely_shapes(architecture: nn.Module) -> list[Shape]:
+def _likely_shapes(architecture: nn.Module) -> list[ShapeAndDtype]:
     """Guesses the input's shape from the first layer that the class defines."""
     module: Any
     for module in architecture.modules():
@@ -108,9 +102,8 @@ def _likely_shapes(architecture: nn.Module) -> list[Shape]:
             width = module.in_features if isinstance(module, nn.Linear) else module.input_size
             return [((*batch, width), "float32") for batch in ((4,), (4, 4), (1,))]
         if isinstance(module, FOLDING_LAYERS):
-            rank = len(module.kernel_size)
-            sizes = dict.fromkeys(SIZES[rank])
-            return [((batch, module.in_channels, *[size] * rank), "float32") for batch in (2, 1) for size in sizes]
+            channels, rank = module.in_channels, len(module.kernel_size)
+            return [*convolution_inputs(2, channels, rank), *convolution_inputs(1, channels, rank)]
     return []
 
 

@@ -46,5 +46,5 @@ def folded_program(model: Model) -> Model:
         return model
     model.origin.upgrades = model.origin.upgrades | {FOLDED: count}
     folded = as_model(graphs, model.origin, model.program.version)
-    folded.extra_files = model.extra_files
+    folded.extra_files, folded.example = model.extra_files, model.example
     return folded

@@ -175,7 +175,7 @@ class _Inliner(Interpreter):
         """A branch on the input is kept only if one side just raises an error, or it is an `and` or an `or`."""
         condition = super()._truth(node.test, variables)
         if isinstance(condition, Value):
-            raised = [_message(side) for side in (node.body, node.orelse)]
+            raised = [raised_message(side) for side in (node.body, node.orelse)]
             if raised == [None, None]:
                 return self._both_sides(node, condition, variables)
             expected = raised[0] is None
@@ -204,7 +204,7 @@ def _has_value(items: Iterable[Any]) -> bool:
     return any(isinstance(item, Value) for item in items)
 
 
-def _message(block: list[ast.stmt]) -> str | None:
+def raised_message(block: list[ast.stmt]) -> str | None:
     """Returns the message of the error that the block always raises. It is empty unless it is a plain string."""
     for statement in block:
         match statement:

@@ -1,17 +1,27 @@
 """Describes a model as JSON-ready data, for `qconvert inspect`."""
 
+import re
+from collections import defaultdict
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from qconvert.engines import ENGINES, unsupported_layers
 from qconvert.formats.artifact.manifest import described_input
 from qconvert.formats.checkpoint.prepared import outline
 from qconvert.model import Convolution, HalfLinear, Layer, Model, TorchaoLinear
+from qconvert.model.arrays import Array
 from qconvert.model.catalog import unsupported_operators
+from qconvert.shapes import Signature
+
+NO_WEIGHT = re.compile(r"(^|\.)scale$|_scale_\d+$|activation_post_process|fake_quant|^_bundled_inputs")
 
 
-def describe(model: Model) -> dict[str, Any]:
-    layers, origin = outline(model).layers, model.origin
+def describe(model: Model, method: str = "forward") -> dict[str, Any]:
+    outlined, origin = outline(model), model.origin
+    layers = outlined.layers
     return {
         "file": model.path,
         "artifact": model.engine and {"format_version": model.format_version, "engine": model.engine},
@@ -24,10 +34,41 @@ def describe(model: Model) -> dict[str, Any]:
         "old_forms": origin.upgrades,
         "lacks": model.lacks or None,
         "methods": model.methods,
+        **_inputs(model, method),
         "layers": [_layer(name, layer) for name, layer in layers.items()],
+        "float_layers": _float_layers(outlined),
         "engines": {name: unsupported_layers(engine, layers) for name, engine in ENGINES.items()},
         "unsupported_operators": unsupported_operators(model.program) if model.program else [],
     }
+
+
+def _inputs(model: Model, method: str) -> dict[str, Any]:
+    if method not in model.methods:
+        return {"inputs": [], "optional_inputs": [], "example": None}
+    signature = Signature(model, method)
+    example = next((each for each in islice(signature.examples(), 1) if each.is_sure and each.inputs), None)
+    return {
+        "inputs": list(map(asdict, signature.inputs)),
+        "optional_inputs": signature.optional,
+        "example": example and {"is_stored": example.is_stored, "inputs": list(map(asdict, example.inputs))},
+    }
+
+
+def _float_layers(model: Model) -> list[dict[str, Any]]:
+    """The float tensors of each module, without the scales of activations."""
+    found = defaultdict[str, dict[str, Array]](dict)
+    for path, value in model.walk():
+        owner, _, name = path.rpartition(".")
+        if isinstance(value, np.ndarray) and "float" in value.dtype.name and value.ndim and not NO_WEIGHT.search(path):
+            found[path if owner == "CONSTANTS" else owner][name] = value
+    return [
+        {
+            "name": owner,
+            "dtype": next(iter(tensors.values())).dtype.name,
+            "shapes": {name: tensor.shape for name, tensor in tensors.items()},
+        }
+        for owner, tensors in found.items()
+    ]
 
 
 def _layer(name: str, layer: Layer) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from qconvert.errors import BadInput, about, summary
 from qconvert.formats.tensor_files import are_numbered, is_unnamed, read_values
 from qconvert.messages import warn
+from qconvert.model.arrays import named_dtype
 from qconvert.script.annotations import parts
 from qconvert.script.values import map_leaves
 
@@ -34,7 +35,7 @@ def seeded_inputs(shapes: Sequence[tuple[tuple[int, ...], str]]) -> dict[str, An
         except (MemoryError, OverflowError, ValueError) as error:
             cause = f"an input of shape {'x'.join(map(str, shape))} cannot be made ({summary(error)})"
             raise BadInput(cause, "Give a smaller --shape.") from error
-        values[f"arr_{index}"] = np.asarray(drawn, dtype)
+        values[f"arr_{index}"] = np.asarray(drawn, named_dtype(dtype))
     return values
 
 

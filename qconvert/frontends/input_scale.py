@@ -14,18 +14,17 @@ import torch
 
 from qconvert.errors import BadInput, QconvertError, about
 from qconvert.formats.inputs import seeded_inputs
-from qconvert.model import Convolution, Linear
 from qconvert.runtime import CompiledModel, QTensor
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.registry import Operator
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import leaves, map_leaves
+from qconvert.shapes.first_layer import first_layer_inputs
 from qconvert.tensors import QParams, tensors_in
 
 Arguments = tuple[list[Any], dict[str, Any]]
 ANY_QPARAMS = QParams(1 / 32, 128)
-USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # guesses at an input, by the first convolution's rank
 
 
 def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> tuple[Arguments, QParams | None]:
@@ -80,7 +79,8 @@ class _Trial(Dispatcher):
 
 def _input_qparams(model: CompiledModel, given_shape: tuple[int, ...]) -> QParams | None:
     """The qparams that enter the submodule, if they are the same when the whole model runs on two different ranges."""
-    for shape in (given_shape, *_first_layer_inputs(model)):
+    guesses = first_layer_inputs(((name, value) for value, name in model.source.named), sizes=1)
+    for shape in (given_shape, *(shape for shape, dtype in guesses if dtype == "float32")):
         (x,), found = seeded_inputs([(shape, "float32")]).values(), set[QParams]()
         for values in (x, 3 * x + 1):
             whole = _Trial(model, is_whole=True)
@@ -89,14 +89,6 @@ def _input_qparams(model: CompiledModel, given_shape: tuple[int, ...]) -> QParam
         if found:
             return found.pop() if len(found) == 1 else None
     return None
-
-
-def _first_layer_inputs(model: CompiledModel) -> list[tuple[int, ...]]:
-    layer = next((value for value, _ in model.source.named if isinstance(value, Convolution | Linear)), None)
-    if isinstance(layer, Convolution):
-        ranks = dict.fromkeys([layer.rank, 1])  # torch saves a 1-d convolution's weight as 2-d
-        return [(1, layer.in_channels, *USUAL_SIZES[rank]) for rank in ranks]
-    return [(1, layer.weight.shape[1])] if layer else []
 
 
 def with_floats_quantized(model: CompiledModel, given: Arguments, qparams: QParams) -> Arguments:

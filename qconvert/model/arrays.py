@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,3 +101,24 @@ class QuantizedArray:
         shape = along_axis(self.axis, self.values.ndim)
         scale, zero_point = (part.astype(np.float32).reshape(shape) for part in (self.scale, self.zero_point))
         return np.asarray((self.integers().astype(np.float32) - zero_point) * scale)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A tensor without its values. None stands for a dtype, a rank or a size that is not known."""
+
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+
+    def __post_init__(self) -> None:
+        is_valid = all(size is None or (type(size) is int and 0 <= size < 2**63) for size in self.shape or ())
+        require(is_valid and len(self.shape or ()) < 64, "the shape of its example is malformed")
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of a type whose sizes are all known."""
+        return tuple(size or 0 for size in self.shape or ())
+
+    @classmethod
+    def of(cls, array: Array | QuantizedArray) -> Self:
+        return cls(array.dtype.name if isinstance(array, np.ndarray) else f"q{array.values.dtype}", array.shape)

@@ -57,6 +57,7 @@ class Model:
     constants: list[Any] = field(default_factory=list)
     versions: dict[str, int] = field(default_factory=dict)
     extra_files: dict[str, bytes] = field(default_factory=dict)
+    example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorType for each tensor
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
     like_torch: str | None = None  # the release whose rounding an artifact was packed for, unless that is the default
     path: str | None = None  # the file that was read, for messages

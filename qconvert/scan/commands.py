@@ -16,6 +16,7 @@ class Command(NamedTuple):
 
 PACK = Command("qconvert pack {file}{key} -o {output}")
 UNPACK_TENSORS = Command("qconvert unpack {file}{key} --to tensors -o {output}")
+EXPORT = Command("qconvert export {file} -o {output}", ".onnx")
 MIGRATE_PT2 = Command("qconvert migrate {file} -o {output}", ".migrated.pt2")
 PULL_FROM_LFS = Command("git -C {folder} lfs pull")
 GET_FROM_ANNEX = Command("git -C {folder} annex get")

@@ -28,6 +28,7 @@ class Finding:
     command: Command | None = None
     keys: Sequence[str | None] = (None,)  # the command is given once for each --key
     float_keys: Sequence[str | None] = ()  # the keys to give `unpack --to tensors`. None is the whole file.
+    has_program: bool = False  # whether `export` needs nothing but the file
 
 
 def unread(kind: str, reason: str, loader: str) -> Finding:

@@ -42,7 +42,7 @@ def examine_pt2(container: Pt2Container) -> Finding:
         return Finding(KIND, "stranded", f"{error.cause}. {error.remedy}")
     if schema < NEWEST_SCHEMA or zip_fault:
         reason = zip_fault or f"{NEWEST_TORCH} does not read its schema {schema}"
-        return Finding(KIND, "stranded", reason, command)
+        return Finding(KIND, "stranded", reason, command, has_program=command is PACK)
     if has_old_nodes:
         reason = f"{NEWEST_TORCH} does not read a no_grad, cond or other higher-order node as torch 2.6 wrote it"
         return Finding(KIND, "stranded", reason, command)
@@ -50,7 +50,7 @@ def examine_pt2(container: Pt2Container) -> Finding:
         return Finding(KIND, "fine", "torch.export.load reads it")
     if foreign == [PT2E] and is_own_export(container):
         return Finding(KIND, "fine", f"it is an export for PyTorch's compilers; {needs_import}")
-    return Finding(KIND, "stranded", needs_import, command)
+    return Finding(KIND, "stranded", needs_import, command, has_program=command is PACK)
 
 
 def _has_pickled_tensor(container: Pt2Container) -> bool:

@@ -59,5 +59,5 @@ def _examine_marked(file: BufferedReader, mark: str, names: list[str], top: str)
         return examine_pt2(Pt2Container(file))
     container = ZipContainer(file)
     if container.is_archive:
-        return Finding(container.kind, "stranded", f"{NEWEST_TORCH} loads no TorchScript", PACK)
+        return Finding(container.kind, "stranded", f"{NEWEST_TORCH} loads no TorchScript", PACK, has_program=True)
     return examine_checkpoint(container)

@@ -75,6 +75,7 @@ def verify(
     model: Model,
     example: ModelCall | None = None,
     *,
+    own_input: str = "",
     module: str = "",
     expect: Path | None = None,
     against: ModelCall | Model | Path | None = None,
@@ -90,6 +91,7 @@ def verify(
 
     `against` is a call of another model, or an export. Without an example, it is a model whose weights are compared.
     Only the layers within `module` are checked. An example is then a call of that submodule.
+    `own_input` describes an example that is not the user's. That one only adds to the checks of each layer alone.
     """
     if example:
         kernels = example.compiled.backend
@@ -97,7 +99,11 @@ def verify(
         kernels = choose_backend(backend, choose_engine(model, engine, like_torch), choose_device(device))
     report = Report(str(model.path), kernels.engine.name, kernels.name, str(kernels.device), max_steps, strict)
     checker = Checker(report, kernels)
-    _check_whole_model(model, checker, has_input=example is not None)
+    has_input = example is not None and not own_input
+    _check_whole_model(model, checker, has_input)
+    if own_input:
+        checker.checks_clipping = False
+        report.notes.append(f"{own_input[0].upper()}{own_input[1:]}.")
     if example:
         _check_example(example, checker, expect, against, tolerance)
     elif isinstance(against, Model):
@@ -109,8 +115,20 @@ def verify(
     # A layer that is held under several names is checked under the first.
     first_names = {layer: name for name, layer in reversed(layers.items())}
     layers = {name: layer for name, layer in layers.items() if first_names[layer] == name}
-    unreached = {name: layer for name, layer in layers.items() if not checker.has_reached(name, layer)}
-    _check_on_seeded_inputs(unreached, checker, SeededInputs(model, kernels), has_input=example is not None)
+    unreached = {name: layer for name, layer in layers.items() if not (has_input and checker.has_reached(name, layer))}
+    _check_on_seeded_inputs(unreached, checker, SeededInputs(model, kernels))
+    if not has_input:
+        between = (
+            "With --input, the operators between layers and any weights that are packed at run time are checked too."
+        )
+        report.notes.append(
+            f"Each layer was {'also ' * bool(example)}checked alone, on seeded inputs that include the extremes."
+            + f" {between}" * (not example)
+        )
+    elif unreached:
+        report.notes.append(
+            f"The input did not reach {len(unreached)} of the layers. They were checked on seeded inputs."
+        )
     for name, layer in layers.items():
         if isinstance(layer, Convolution | Linear) and not has_right_layout(kernels.engine, layer):
             reason = f"its packed weight is not in the layout of {report.engine}"
@@ -211,7 +229,7 @@ def _plan_fault(example: ModelCall, copy: CompiledModel, checked: list[Output]) 
     return None
 
 
-def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: SeededInputs, has_input: bool) -> None:
+def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: SeededInputs) -> None:
     checker.is_seeded = True
     for name, layer in layers.items():
         ops = WatchedDispatcher(checker.backend, watch=checker.check_node)
@@ -224,16 +242,8 @@ def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: 
         scales = [qparams[0] for qparams in others if qparams != UNUSED_QPARAMS]
         if scales and isinstance(layer, Weighted) and False in seeded.dynamic_modes(name, layer):
             checker.warn(hazards.bias_overflow(name, layer, min(scales), "the model's smallest activation scale"))
-    notes = checker.report.notes
-    if not has_input:
-        notes.append(
-            "Each layer was checked alone, on seeded inputs that include the extremes. "
-            "With --input, the operators between layers and any weights that are packed at run time are checked too."
-        )
-    elif layers:
-        notes.append(f"The input did not reach {len(layers)} of the layers. They were checked on seeded inputs.")
     if any(isinstance(layer, Convolution) and not layer.geometry for layer in layers.values()):
-        notes.append(
+        checker.report.notes.append(
             "A state dict holds no geometry, so its convolutions were checked with stride 1 and one group. "
             "--model with --input checks the true geometry."
         )

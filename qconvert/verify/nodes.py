@@ -27,6 +27,7 @@ class Checker:
         self.report, self.backend, self.engine = report, backend, backend.engine
         self.is_seeded = False  # whether the inputs are made up
         self.checks_calibration = False
+        self.checks_clipping = True  # it says nothing on an input that is not the user's
         self.on_node: Callable[[ExecutedNode], None] = lambda node: None
         self._reached: set[Layer | str] = set()
         self._hazards: dict[tuple[str, str], Hazard] = {}
@@ -49,7 +50,7 @@ class Checker:
 
     def warn(self, found: Iterable[Hazard]) -> None:
         """Add hazards to the report. Of several of one kind in one layer, only the worst is kept."""
-        for hazard in found:
+        for hazard in (each for each in found if self.checks_clipping or each.kind != "clipping"):
             known = self._hazards.setdefault((hazard.kind, hazard.layer), hazard)
             if (hazard.share or 0) > (known.share or 0):
                 self._hazards[hazard.kind, hazard.layer] = hazard

@@ -18,7 +18,7 @@ from qconvert.formats.containers.files import tensor_name
 from qconvert.formats.containers.records import ORDERED_DICT
 from qconvert.formats.containers.torch_files import FLOAT8_DTYPES
 from qconvert.model import Geometry, InputQuantizer, Model, Origin, QuantizedArray, TorchaoLinear
-from qconvert.model.arrays import Array, named_dtype, require
+from qconvert.model.arrays import Array, TensorType, named_dtype, require
 from qconvert.model.checks import checked, checked_call, entry
 from qconvert.model.layers import Convolution, Embedding, HalfLinear, Layer, Linear, RecurrentCell, SparseLinear
 from qconvert.model.tree import OtherEntries, join, layer_name
@@ -49,6 +49,8 @@ def describe(model: Model, engine: Engine) -> tuple[dict[str, Any], dict[str, Ar
     }
     if engine.like_torch != DEFAULT_RELEASE:
         described["like_torch"] = engine.like_torch
+    if model.example:
+        described["example"] = writer.value(model.example, "")
     if model.others:
         described["checkpoint"] = model.others.described | {"tensors": list(model.others.tensors)}
     if model.trained:
@@ -76,6 +78,8 @@ def restore(described: dict[str, Any], tensors: dict[str, Array]) -> Model:
     )
     if "like_torch" in described:
         model.like_torch = release_of(entry(described, "like_torch", str))
+    if "example" in described:
+        model.example = checked(reader.value(described["example"]), list[Any], "its example")
     if "checkpoint" in described:
         model.others = _other_entries(entry(described, "checkpoint", dict), tensors)
     if "trained" in described:
@@ -121,6 +125,8 @@ class _ManifestWriter:
                 return {"dict": [[self.value(k, path), self.value(v, join(path, str(k)))] for k, v in value.items()]}
             case Device():
                 return {"device": value.name}
+            case TensorType():
+                return {"dtype": value.dtype, "shape": value.shape}
             case EnumMember():
                 return {"enum": [value.class_name, value.name, value.value]}
             case np.ndarray():
@@ -226,6 +232,8 @@ class _ManifestReader:
                 return _number(float, text)
             case {"complex": str(text)}:
                 return _number(complex, text)
+            case {"dtype": str(dtype), "shape": list(shape)}:
+                return TensorType(dtype, tuple(shape))
             case {"device": str(name)}:
                 return Device(name)
             case {"enum": [str(class_name), str(name), int() | float() | str() as value]}:

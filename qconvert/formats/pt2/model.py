@@ -15,6 +15,7 @@ from qconvert.formats.pt2.signature import Signature
 from qconvert.formats.pt2.sizes import SizeChecks
 from qconvert.ir import Value
 from qconvert.model import Model, Origin
+from qconvert.model.arrays import TensorType
 from qconvert.model.checks import checked, entry, fits
 from qconvert.script.values import map_leaves
 
@@ -76,7 +77,17 @@ def read_model(container: Pt2Container) -> Model:
     emit.finish("forward", parameters, result)
     model = folded_graphs(graphs, Origin(container.kind, FORM))
     model.extra_files = container.extra_files()
+    model.example = _example(nesting, program)
     return model
+
+
+def _example(nesting: dict[str, Any], program: Pt2Program) -> list[Any]:
+    """The arguments as the signature declares them. An integer that may vary has no example."""
+    types = {
+        name: TensorType(dtype, tuple(size if isinstance(size, int) else None for size in shape))
+        for name, dtype, shape in program.inputs
+    }
+    return [] if program.numbers else map_leaves((program.arguments | types).__getitem__, list(nesting.values()))
 
 
 def _is_fixed(name: str, program: Pt2Program) -> bool:
