@@ -121,7 +121,7 @@ def verify_file(file: Path, shared: options.SharedOptions, **checks: Any) -> Rep
     compiled, own = opening.compiled_model(model, shared) if is_called else None, None
     if compiled and not (shared.has_input or other_model):
         with suppress(QconvertError):  # its layers can still be checked alone
-            own = ExampleSearch(model, compiled, shared.method).find(must_run=True)
+            own = ExampleSearch(model, compiled, shared.method).find()
 
     def call_of(compiled: CompiledModel) -> ModelCall:
         values = opening.values_of(own, compiled, shared.method) if own else shared.given_inputs()

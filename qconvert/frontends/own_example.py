@@ -7,23 +7,19 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from qconvert import limits
 from qconvert.errors import BadInput
 from qconvert.formats.inputs import seeded_inputs
-from qconvert.formats.torchscript.traced_inputs import traced_values
 from qconvert.frontends.input_scale import quantized_if_needed
 from qconvert.model import Model
 from qconvert.model.arrays import TensorType
 from qconvert.model.tree import layer_name
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.submodules import is_within
-from qconvert.script.values import Instance, leaves, map_leaves
+from qconvert.script.values import Instance
 from qconvert.shapes import ExampleCall, Signature
+from qconvert.shapes.example import map_inputs, named_inputs
 from qconvert.shapes.first_layer import TOKENS, first_layer_inputs
 from qconvert.tensors import tensors_in
 
@@ -36,9 +32,9 @@ class ExampleSearch:
         self._model, self._compiled, self._method = model, compiled, method
         self._module, self._parameters = compiled.source.root_name, list(compiled.parameters(method))
 
-    def find(self, must_run: bool = False) -> ExampleCall | None:
-        """Its arguments hold arrays. A guess is taken only if the model runs on it, and with `must_run` any example."""
-        return next(filter(None, (self._accepted(each, must_run) for each in self._candidates())), None)
+    def find(self) -> ExampleCall | None:
+        """The first example on which the model runs. Its arguments hold arrays."""
+        return next(filter(None, map(self._accepted, self._candidates())), None)
 
     def _candidates(self) -> Iterator[ExampleCall]:
         values = [(path, value) for path, value in self._model.walk() if is_within(layer_name(path), self._module)]
@@ -56,31 +52,23 @@ class ExampleSearch:
                 axes = frozenset((name, index) for index in range(1 if dtype == "int64" else 2, len(shape)))
                 yield ExampleCall({name: TensorType(dtype, shape)}, False, False, axes)
 
-    def _accepted(self, example: ExampleCall, must_run: bool) -> ExampleCall | None:
-        filled = self._with_values(example)
-        if filled is None or (example.is_sure and not must_run):
+    def _accepted(self, example: ExampleCall) -> ExampleCall | None:
+        if not (filled := self._tried(example)) or example.is_sure or not example.open_axes:
             return filled
-        if not self._runs(filled):
-            return None
-        if example.is_sure or not example.open_axes:
-            return filled
-        doubled = self._with_values(example.with_doubled_axes())
-        axes = example.open_axes if doubled and self._runs(doubled) else frozenset()
+        axes = example.open_axes if self._tried(example.with_doubled_axes()) else frozenset()
         return replace(filled, open_axes=axes, arbitrary_axes=axes)
 
-    def _with_values(self, example: ExampleCall) -> ExampleCall | None:
-        """None if the model takes a quantized tensor, and nothing gives its scale. A submodule's is found later."""
-        given = list(leaves(example.arguments))
-        if example.is_stored and self._model.path and (stored := traced_values(Path(self._model.path))):
-            given = [x if _is_worth_using(x) else kind for x, kind in zip(leaves(stored), given, strict=True)]
-        missing = [(each.sizes, str(each.dtype)) for each in given if isinstance(each, TensorType)]
-        if not self._module and any(dtype.startswith("q") for _, dtype in missing):
+    def _tried(self, example: ExampleCall) -> ExampleCall | None:
+        """Nothing gives the scale of a quantized input, unless it is a submodule's."""
+        types = {name: each for name, each in named_inputs(example.arguments) if isinstance(each, TensorType)}
+        shapes = [(each.sizes, str(each.dtype)) for each in types.values()]
+        if not self._module and any(dtype.startswith("q") for _, dtype in shapes):
             return None
-        limits.VIEW_BYTES.check(sum(4 * math.prod(sizes) for sizes, _ in missing))
-        seeded = seeded_inputs([(sizes, "float32" if dtype.startswith("q") else dtype) for sizes, dtype in missing])
-        pending, drawn = iter(given), iter(seeded.values())
-        filled = map_leaves(lambda _: next(drawn) if type(x := next(pending)) is TensorType else x, example.arguments)
-        return replace(example, arguments=filled, has_stored_values=not missing)
+        limits.VIEW_BYTES.check(sum(4 * math.prod(sizes) for sizes, _ in shapes))
+        drawn = seeded_inputs([(sizes, "float32" if dtype.startswith("q") else dtype) for sizes, dtype in shapes])
+        values = dict(zip(types, drawn.values(), strict=True))
+        filled = replace(example, arguments=map_inputs(values.get, example.arguments), has_stored_values=not types)
+        return filled if self._runs(filled) else None
 
     @cached_property
     def _copy(self) -> CompiledModel:
@@ -98,9 +86,3 @@ class ExampleSearch:
             return False
         shape = results[0].shape if results else ()
         return example.is_sure or len(shape) < 2 or 1 in shape[: min(len(shape) - 1, 2)]  # time may come first
-
-
-def _is_worth_using(x: Any) -> bool:
-    """Models are often traced on `torch.zeros` or `torch.empty`, on which a check would show little."""
-    is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size > 1
-    return not is_float or bool(np.isfinite(x).all() and x.min() < x.max())

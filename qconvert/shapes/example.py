@@ -30,7 +30,7 @@ class InputSpec:
 class ExampleCall:
     arguments: dict[str, Any]  # by parameter. A tensor in them is a TensorType or an array.
     is_stored: bool  # whether the file states its sizes. If not, the open ones are a guess.
-    is_sure: bool  # whether the model is known to take it. If not, it must be tried.
+    is_sure: bool  # whether the file states it, or all of the code was followed
     open_axes: frozenset[Axis] = frozenset()  # those that may have other sizes, without the batch
     arbitrary_axes: frozenset[Axis] = frozenset()  # those of them for whose size the file gives no reason at all
     is_only_shape: bool = False  # whether the file fixes every size, that of the batch too

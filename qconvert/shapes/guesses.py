@@ -8,7 +8,7 @@ from qconvert.model.arrays import Array
 from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.shapes.sizes import Axis, Conditions, Lost, Rejected
 
-# The side of an image, and the length of a sequence. All but the first pair are for a model that must be tried.
+# The side of an image, and the length of a sequence. The later pairs are for a model that refuses the first.
 USUAL_SIZES = [(224, 128), (32, 16), (28, 1024), (64, 16000), (256, 8)]
 SMALL_SIDE = 32  # for a volume, or a feature map of many channels
 LONGEST_SIDE = 1024  # of an image that cannot be square

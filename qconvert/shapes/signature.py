@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from qconvert.model import Model
 from qconvert.model.arrays import TensorType
 from qconvert.script.annotations import parts
@@ -62,7 +64,7 @@ class Signature:
             yield ExampleCall(self._arguments, self._is_stored, True, open_axes, is_only_shape=not unstated)
             return
         for path in sorted(self._paths, key=lambda path: not path.is_complete):
-            for usual in USUAL_SIZES[: 1 if path.is_complete else None]:
+            for usual in USUAL_SIZES:
                 if sizes := guessed_sizes(path, usual):
                     yield from self._guesses(path, sizes)
 
@@ -132,6 +134,9 @@ class Signature:
 
 
 def _as_stored(leaf: Any) -> Any:
+    """Bundled tensors are often all zeros, on which a check would show little."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" and leaf.size > 1 and not leaf.min() < leaf.max():
+        return TensorType.of(leaf)
     if not isinstance(leaf, Shaped):
         return leaf
     is_known = isinstance(leaf.dtype, str) and all(type(size) is int and size >= 0 for size in leaf.shape)

@@ -12,7 +12,7 @@ from qconvert.formats.containers.decoder import Decoder
 from qconvert.formats.containers.records import Record
 from qconvert.formats.containers.torch_files import ZipContainer
 from qconvert.formats.torchscript.state_host import StateHost
-from qconvert.formats.torchscript.traced_inputs import traced_types
+from qconvert.formats.torchscript.traced_inputs import traced_inputs
 from qconvert.model import Convolution, Layer, Model, Origin, QuantizedArray, RecurrentCell, SparseLinear
 from qconvert.model.arrays import require
 from qconvert.model.checks import checked
@@ -87,7 +87,7 @@ def read_archive(container: ZipContainer) -> tuple[Model, Decoder]:
     _restore_one_dimension(program, decoder.constants)
     extras = container.extra_files()
     model = Model(root, Origin(container.kind, "TorchScript"), program, decoder.constants, extra_files=extras)
-    model.example = traced_types(container)
+    model.example = traced_inputs(container)
 
     values, operators = dict(model.walk()), program.operators
     quantizes = any(name.startswith(("quantized", "aten::quantize")) or "fake_quant" in name for name in operators)
