@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from qconvert.backends.rounding import fma
+from qconvert.errors import BadInput
 from qconvert.model import Embedding
+from qconvert.torch_compat import is_recording
 
 
 @dataclass(eq=False)
@@ -74,6 +76,9 @@ def fused_table(fused: Tensor, bits: int) -> Table:
 
 
 def sum_in_any_order(table: Table, bags: Bags) -> Tensor:
+    # On a CPU, torch does not check this, and returns memory that it never wrote.
+    if bags.offsets.is_cpu and not is_recording() and (bags.offsets.diff() < 0).any():
+        raise BadInput("its offsets decrease", "Give the start of each bag, in order.")
     rows = table.rows(bags.indices.clamp(min=0) if bags.is_pruned else bags.indices)
     for factor in filter(torch.is_tensor, (bags.weights, bags.indices >= 0 if bags.is_pruned else None)):
         rows = rows * factor[:, None]

@@ -20,7 +20,7 @@ from qconvert.frontends.own_example import ExampleSearch
 from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.shapes import ExampleCall
+from qconvert.shapes import ExampleCall, Signature
 
 
 def open_runner(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> Runner:
@@ -81,6 +81,8 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
     """Without --input and --shape, the input comes from what the file shows."""
     model = read(path, key=shared.key)
     compiled = compiled_model(model, shared, is_one_of_several)
+    if shared.shapes and not shared.module and shared.method in model.methods:
+        _check_rows(Signature(model, shared.method), [shape for shape, _ in shared.shapes], path)
     if shared.has_input or not (parameters := compiled.parameters(shared.method)):
         return OpenedModel(compiled, shared.given_inputs, None)
     with about(file=path):
@@ -90,6 +92,14 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
         raise click.UsageError(f"{request} The file does not show enough to make one.")
     terminal.note(f"{path}: {describe_example(example)}")
     return OpenedModel(compiled, partial(values_of, example, compiled, shared.method), example)
+
+
+def _check_rows(signature: Signature, shapes: list[tuple[int, ...]], path: Path) -> None:
+    if signature.splits_samples(shapes) and (example := next(signature.examples(), None)):
+        fitting = " ".join(each.as_option() for each in example.inputs)
+        terminal.show_warning(
+            f"{path}: at this shape, a view in the model does not give each sample one row. It does at {fitting}."
+        )
 
 
 def values_of(example: ExampleCall, compiled: CompiledModel, method: str) -> dict[str, Any]:

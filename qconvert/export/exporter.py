@@ -76,9 +76,7 @@ def export(
         job = _Job(Order(path, draft, options, output_names, tolerance), chosen, required, open_axes)
         exported = job.finish(example)
         if own_example and (fixed := _fixed(_as_exported(own_example.arbitrary_axes, example), exported)):
-            cause = (
-                f"{axis_names(fixed)} cannot stay free, and the file does not say which size is meant ({job.reason})"
-            )
+            cause = f"the file gives no size for {axis_names(fixed)}, and it cannot stay free: {job.reason}"
             raise Unsupported(cause, f"Nothing was written. {own_example.suggestion()}")
         earlier = own_side_files(path, inputs)
         for name in exported.files.keys() - {path.name}:

@@ -11,6 +11,7 @@ from qconvert.shapes.sizes import Axis, Conditions, Lost, Rejected
 # The side of an image, and the length of a sequence. The later pairs are for a model that refuses the first.
 USUAL_SIZES = [(224, 128), (32, 16), (28, 1024), (64, 16000), (256, 8)]
 SMALL_SIDE = 32  # for a volume, or a feature map of many channels
+RECURRENT_STEPS = 16  # rounding adds up over time
 LONGEST_SIDE = 1024  # of an image that cannot be square
 NEAR = 1.25
 
@@ -37,7 +38,7 @@ def _usual_size(path: Conditions, axis: Axis, side: int, length: int) -> int:
     if is_batch(path, axis):
         return 1
     if rank < 4:
-        return length
+        return min(length, RECURRENT_STEPS) if path.batch else length
     if axis[1] == 1:
         return 3
     return side if rank == 4 and (path.fixed((name, 1)) or 0) <= 4 else min(side, SMALL_SIDE)

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 from qconvert.model import Model
 from qconvert.model.arrays import TensorType
 from qconvert.script.annotations import parts
+from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.source import printed
 from qconvert.script.values import Instance, leaves, map_leaves
 from qconvert.shapes.example import ExampleCall, InputSpec, map_inputs, named_inputs, type_of
 from qconvert.shapes.guesses import USUAL_SIZES, guessed_sizes, is_batch
-from qconvert.shapes.sizes import Axis, Conditions, Size
+from qconvert.shapes.sizes import Axis, Conditions, Lost, Size
 from qconvert.shapes.tensors import RANKS, Input, Shaped
 from qconvert.shapes.walk import walk
 
@@ -67,6 +69,15 @@ class Signature:
             for usual in USUAL_SIZES:
                 if sizes := guessed_sizes(path, usual):
                     yield from self._guesses(path, sizes)
+
+    def splits_samples(self, shapes: list[tuple[int, ...]]) -> bool:
+        """Whether, on tensors of these shapes, a `view` would not give each sample a row of its own."""
+        given = dict(zip(self._tensors, shapes, strict=False))
+        sizes = {(name, index): size for name, shape in given.items() for index, size in enumerate(shape)}
+        paths = [path for path in self._paths if path.ranks == {name: len(shape) for name, shape in given.items()}]
+        with suppress(Lost, RecursionError, *ARGUMENT_ERRORS):
+            return len(paths) == 1 and not paths[0].all_hold(paths[0].one_row, sizes)
+        return False
 
     def _guesses(self, path: Conditions, sizes: dict[Axis, int]) -> Iterator[ExampleCall]:
         shapes = {name: tuple(sizes[name, index] for index in range(rank)) for name, rank in path.ranks.items()}

@@ -159,6 +159,11 @@ def _transposed(x: Tensor, dim0: int, dim1: int) -> Shaped:
     return like(x, [shape[{first: second, second: first}.get(axis, axis)] for axis in range(len(shape))])
 
 
+def _transposed_matrix(x: Tensor) -> Shaped:
+    require(len(x.shape) <= 2)
+    return like(x, x.shape[::-1])
+
+
 def _unsqueezed(x: Tensor, dim: int) -> Shaped:
     axis = position(dim, len(x.shape) + 1)
     return like(x, [*x.shape[:axis], 1, *x.shape[axis:]])
@@ -235,10 +240,12 @@ def _padded(x: Tensor, pad: Shape, *_: Any, **__: Any) -> Shaped:
 
 
 def _expanded(x: Tensor, sizes: Shape, **_: Any) -> Shaped:
-    require(len(sizes) >= len(x.shape))
-    old = [1] * (len(sizes) - len(x.shape)) + list(x.shape)
+    added = len(sizes) - len(x.shape)
+    require(added >= 0 and not any(type(size) is int and size == -1 for size in sizes[:added]))
+    old = [1] * added + list(x.shape)
     new = [before if type(size) is int and size == -1 else size for before, size in zip(old, sizes, strict=True)]
-    broadcast(old, new)
+    for size, wanted in zip(broadcast(old, new), new, strict=True):
+        same(size, wanted)
     return like(x, new)
 
 
@@ -313,7 +320,7 @@ RULES: dict[str, Rule] = {
     "aten::unflatten": _unflattened,
     "aten::permute": _permuted,
     "aten::transpose": _transposed,
-    "aten::t": lambda x: _transposed(x, 0, -1),
+    "aten::t": _transposed_matrix,
     "aten::unsqueeze": _unsqueezed,
     "aten::squeeze": _squeezed,
     "aten::select": _selected,

@@ -118,7 +118,7 @@ def _broadcast_size(left: Any, right: Any) -> Any:
         return right if is_one(left) else left
     _note_comparison(left, right)
     require((left == right) | (left == 1) | (right == 1))
-    return left if type(left) is int else right if type(right) is int else larger(left, right)
+    return left if type(left) is int else right if type(right) is int else left + (right - 1) * (left == 1)
 
 
 def _note_comparison(left: Any, right: Any) -> None:

@@ -25,10 +25,10 @@ UNPACKING = {
     name: function for name, function in PACKING.items() if name.startswith("method::") or "cell_params" in name
 }
 RULES = layer_rules.RULES | tensor_rules.RULES | UNPACKING
-MOST_PATHS, MOST_STATEMENTS = 100, 200_000
+MOST_PATHS, MOST_FOUND, MOST_STATEMENTS = 100, 16, 200_000
 # What these give is not known from shapes. Code that branches on it is followed down both sides.
 PROPERTIES = {
-    *(f"prim::{name}" for name in "dtype layout is_quantized requires_grad is_nested is_sparse is_mkldnn".split()),
+    *(f"prim::{name}" for name in "dtype layout is_quantized requires_grad is_sparse".split()),
     *(f"aten::{name}" for name in "is_floating_point is_contiguous q_scale q_zero_point".split()),
 }
 NUMBERS: dict[str, Callable[[Any], Any]] = {
@@ -37,7 +37,7 @@ NUMBERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("aten::item", "aten::ScalarImplicit"), lambda number: number),
     "aten::Bool": lambda number: number != 0,
 }
-CONSTANTS = {"prim::device": Device("cpu"), "prim::is_cuda": False}
+CONSTANTS = {"prim::device": Device("cpu"), "prim::is_cuda": False, "prim::is_nested": False, "prim::is_mkldnn": False}
 
 
 def walk(
@@ -50,9 +50,9 @@ def walk(
     pending, found, statements = [Conditions()], list[tuple[Conditions, Any]](), Allowance(MOST_STATEMENTS)
     shared = {id(value): value for _, value in model.walk() if isinstance(value, STORED)}
     for _ in range(MOST_PATHS):
-        if not pending or statements.left < 0:
+        if not pending or len(found) == MOST_FOUND or statements.left < 0:
             break
-        conditions, result = pending.pop().again(), None
+        conditions, result = pending.pop(0).again(), None
         try:
             walker = _Walker(model, conditions, statements)
             result = walker.run_on_copy(module, method, arguments(conditions), shared)
@@ -64,7 +64,7 @@ def walk(
             found.append((conditions, None))
         else:
             found.append((conditions, result))
-        pending += sorted(conditions.others, key=lambda other: (len(other.choices), -other.choices[-1]))
+        pending += conditions.others  # the early forks come first, since least is known at them
     return [*found, *((conditions, None) for conditions in pending)]
 
 

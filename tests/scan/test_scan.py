@@ -352,7 +352,7 @@ def test_a_name_stays_text_and_no_output_replaces_a_file(cli, scan):
     tokens = MarkdownIt().enable("table").parse(Path("report.md").read_text())
     assert sum(token.type == "td_open" for token in tokens) == 7 * 4
     assert {child.type for token in tokens for child in token.children or ()} == {"text", "code_inline"}
-    (commands,) = [token.content for token in tokens if token.type == "code_block"]
+    commands, _exports = [token.content for token in tokens if token.type == "code_block"]
     calls = words_of(commands)
     assert sorted(source.removeprefix("./") for _, source, _, _ in calls) == sorted(names)
     assert len({output for *_, output in calls if not os.path.exists(output) and output[0] != "-"}) == len(names)
