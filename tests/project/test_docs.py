@@ -33,7 +33,7 @@ def in_digits(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(DIGITS, tmp_path / "digits"))
 
 
-@pytest.mark.parametrize("page", [README, ROOT / "docs/guide.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, ROOT / "docs/guide.md", ROOT / "docs/inputs.md"], ids=lambda page: page.name)
 def test_the_commands_print_what_the_page_shows(page, in_digits, cli):
     for example in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
         command, _, shown = example.partition("\n")
