@@ -57,12 +57,12 @@ class Model:
     constants: list[Any] = field(default_factory=list)
     versions: dict[str, int] = field(default_factory=dict)
     extra_files: dict[str, bytes] = field(default_factory=dict)
-    example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorType for each tensor
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
     like_torch: str | None = None  # the release whose rounding an artifact was packed for, unless that is the default
     path: str | None = None  # the file that was read, for messages
     obstacle: str = ""  # why a pickled GraphModule has no `program`
     format_version: int | None = None  # set if an artifact was read
+    example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorType for each tensor
     others: OtherEntries | None = None  # only if the file was read `whole`
     trained: dict[str, Any] = field(default_factory=dict)  # the float entries of a model that was never converted
     # Names a setting that converting `trained` needs and that only the architecture has. Until then `root` is empty.
