@@ -32,7 +32,7 @@ def load(
     map_location: "str | torch.device | None" = None,
     _extra_files: dict[str, Any] | None = None,
     *,
-    model: "torch.nn.Module | None" = None,
+    model: "torch.nn.Module | str | os.PathLike[str] | None" = None,
     device: "str | torch.device | None" = None,
     backend: str | None = None,
     engine: str | None = None,
@@ -43,6 +43,7 @@ def load(
 
     The first three arguments are those of `torch.jit.load`, and `device` is another name for `map_location`.
     A state dict needs `model`, its float architecture, and gives a copy of that with its layers replaced.
+    For a Hugging Face model, `model` may be its folder with config.json.
     `engine` says whose rounding to follow, and `backend` which kernels do the arithmetic.
     `like_torch` names the release of torch, such as "2.16", whose rounding of float inputs to follow.
     """

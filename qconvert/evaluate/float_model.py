@@ -15,8 +15,15 @@ from qconvert.evaluate.runners import Runner
 from qconvert.formats import read
 from qconvert.formats.float_checkpoint import is_torchscript, read_state_dicts
 from qconvert.frontends import compile_model
-from qconvert.frontends.eager.architecture import call_float_class, float_arguments, import_architecture, parameters_of
+from qconvert.frontends.eager.architecture import (
+    call_float_class,
+    float_arguments,
+    import_architecture,
+    is_folder,
+    parameters_of,
+)
 from qconvert.frontends.eager.fx.tracing import for_evaluation
+from qconvert.frontends.eager.model_folder import from_folder
 from qconvert.ir import Graph
 from qconvert.matching import fitting_prefixes, moved
 from qconvert.messages import listed
@@ -37,12 +44,19 @@ def open_float(
         if not is_torchscript(path):
             if architecture is None:
                 raise Unsupported("it holds weights but no program", "Give their float class, with --model PKG:NAME.")
-            return FloatClassRunner(path, import_architecture(architecture), module or "", method, device)
+            return FloatClassRunner(path, _float_class(architecture, path), module or "", method, device)
         if (model := read(path)).layers:
             raise Unsupported("it is quantized", "Give the float model to --float, or this one to --against.")
         script = compile_model(model, device=device, module=module)
     arguments = partial(float_arguments, parameters=script.parameters(method), device=script.device)
     return ModelRunner(script, method, arguments, FloatClassRunner.setting)
+
+
+def _float_class(architecture: str, path: Path) -> nn.Module:
+    if not is_folder(architecture):
+        return import_architecture(architecture)
+    entries = {key: each for weights in read_state_dicts(path, REMEDY).values() for key, each in weights.items()}
+    return from_folder(architecture, entries, has_weights=True)
 
 
 class FloatClassRunner(Runner):

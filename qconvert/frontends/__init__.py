@@ -1,8 +1,12 @@
 """A frontend is a `ModelSource`, which runs one kind of model and sends its operators to the runtime."""
 
+import os
+import shlex
+
 import torch
 
 from qconvert.errors import Unsupported, about
+from qconvert.formats.checkpoint.prepared import outline
 from qconvert.frontends.torchscript.source import ScriptSource
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
@@ -10,26 +14,41 @@ from qconvert.runtime import CompiledModel
 
 def compile_model(
     model: Model,
-    architecture: torch.nn.Module | None = None,
+    architecture: torch.nn.Module | str | os.PathLike[str] | None = None,
     device: str | torch.device = "cpu",
     backend: str | None = None,
     engine: str | None = None,
     module: str | None = None,
     like_torch: str | None = None,
 ) -> CompiledModel:
-    """A state dict needs its float `architecture`. A TorchScript file has its own code.
+    """A state dict needs its float `architecture`, or its Hugging Face folder. A TorchScript file has its own code.
 
     `module` names a submodule, which then stands for the whole model.
     """
-    if architecture is None and model.obstacle:
-        remedy = "Give the architecture with --model or model=: its float class, or the result of convert_fx."
-        with about(file=model.path):
-            raise Unsupported(f"its graph cannot run by itself: {model.obstacle}", remedy)
     if architecture is None:
+        _require_program(model)
         return CompiledModel(model, ScriptSource(), device, backend, engine, module, like_torch)
     from qconvert.frontends.eager import EagerSource
+    from qconvert.frontends.eager.model_folder import from_folder
 
+    if isinstance(architecture, str | os.PathLike):
+        architecture = from_folder(architecture, outline(model).root.attributes)
     source = EagerSource(architecture)
     compiled = CompiledModel(model, source, device, backend, engine, module, like_torch)
     source.setup.engine, source.setup.backend_name, source.setup.backend = compiled.engine, backend, compiled.backend
     return compiled
+
+
+def _require_program(model: Model) -> None:
+    if model.program is not None:
+        return
+    cause = f"a {model.origin.form} holds weights but no program"
+    remedy = "Give its float architecture: --model package.module:name, or model=MyNet() in Python."
+    if model.obstacle:
+        cause = f"its graph cannot run by itself: {model.obstacle}"
+        remedy = "Give the architecture with --model or model=: its float class, or the result of convert_fx."
+    folder = model.path and (model.path if os.path.isdir(model.path) else os.path.dirname(model.path) or ".")
+    if folder and os.path.isfile(os.path.join(folder, "config.json")):
+        remedy = f"A config.json lies beside it, so try --model {shlex.quote(folder)}, or model={folder!r} in Python."
+    with about(file=model.path):
+        raise Unsupported(cause, remedy)

@@ -16,7 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, summary
+from qconvert.formats.checkpoint.prepared import outline
 from qconvert.formats.inputs import Parameters, bind
+from qconvert.frontends.eager.model_folder import from_folder
+from qconvert.model import Model
 from qconvert.runtime.failures import bad_arguments
 from qconvert.script.source import expression
 from qconvert.script.values import map_leaves
@@ -26,13 +29,19 @@ DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 MAKE_A_FUNCTION = "Name a class or a function that takes no arguments and returns the float module."
 
 
-def import_architecture(reference: str) -> nn.Module:
-    """The module that `package.module:name` makes. The working directory is searched first, as by `python -m`."""
+def import_architecture(reference: str, model: Model | None = None) -> nn.Module:
+    """What --model names: the module that `package.module:name` makes, or that a Hugging Face folder describes.
+
+    The working directory is searched first, as by `python -m`. The keys of `model` choose among a folder's classes.
+    """
+    if is_folder(reference):
+        return from_folder(reference, outline(model).root.attributes if model else {})
     match = re.fullmatch(rf"([\w-]+(?:\.[\w-]+)*)(?<!\.py):({DOTTED_NAME})", reference)
     if not match:
         raise BadInput(
-            f"--model {reference} is not of the form package.module:name",
-            "For the class Net in models/net.py, write models.net:Net.",
+            f"--model {reference} is not of the form package.module:name, and is no folder",
+            "For the class Net in models/net.py, write models.net:Net. For a Hugging Face model, give its folder with "
+            "config.json, since nothing is downloaded.",
         )
     source, name = match.groups()
     directory = os.getcwd()
@@ -48,6 +57,10 @@ def import_architecture(reference: str) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise BadInput(f"{reference} gives the type {type(module).__name__}, not a torch.nn.Module", MAKE_A_FUNCTION)
     return module
+
+
+def is_folder(reference: str) -> bool:
+    return os.path.isdir(reference) or (reference.endswith(".json") and os.path.isfile(reference))
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""Prepares a state dict for assembling: takes a prefix off its keys, and converts it if it was never converted."""
+"""Prepares a state dict for assembling: takes a prefix off its keys, ties its weights, and converts it if need be."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from qconvert.frontends.eager.entries import MOST_LISTED, Mismatch
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
 from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped
 from qconvert.messages import listed, warn
-from qconvert.model import Model
+from qconvert.model import Model, TorchaoLinear
 from qconvert.model.tree import join
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
@@ -36,7 +36,34 @@ def fitted(model: Model, architecture: nn.Module) -> Model:
         unscaled += filter(LSTM_GATE.search, _observed_names(model))
         outputs = {join(name, key) for name in unscaled for key in ("scale", "zero_point", OUTPUT_DTYPE)}
         model = _without(model, outputs | {join(name, FOLDED_EPS) for name in observed})
-    return _without_prefix(model, prefix) if prefix else model
+    return _with_tied_weights(_without_prefix(model, prefix) if prefix else model, architecture)
+
+
+def tied_names(architecture: nn.Module) -> list[list[str]]:
+    """All the names of each parameter. One that is tied has several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in architecture.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return list(names.values())
+
+
+def _with_tied_weights(model: Model, architecture: nn.Module) -> Model:
+    """safetensors keeps a tied weight under only one of its names."""
+    saved, added = model.root.attributes, {}
+    quantized = owners(key for key in saved if "_packed_" in key)
+    for names in tied_names(architecture):
+        absent = [name for name in names if name not in saved and name.rpartition(".")[0] not in quantized]
+        for name, other in product(absent, names):
+            layer = saved.get(_packed_key(other))
+            if other in saved:
+                added[name] = saved[other]
+            elif isinstance(layer, TorchaoLinear) and layer.bias is None and other.endswith("weight"):
+                added[_packed_key(name)] = layer
+    return replace(model, root=Instance("", saved | added)) if added else model
+
+
+def _packed_key(weight: str) -> str:
+    return join(weight.rpartition(".")[0], "_packed_params")
 
 
 def convert_for(model: Model, architecture: nn.Module) -> None:
