@@ -27,10 +27,11 @@ from qconvert.frontends.eager.model_folder import from_folder
 from qconvert.ir import Graph
 from qconvert.matching import fitting_prefixes, moved
 from qconvert.messages import listed
+from qconvert.model import Model, Origin
 from qconvert.model.arrays import Array
 from qconvert.model.tree import join
 from qconvert.runtime.submodules import missing_submodule
-from qconvert.script.values import map_leaves
+from qconvert.script.values import Instance, map_leaves
 from qconvert.tensors import storage_of, to_runtime
 
 NO_WEIGHT = re.compile(r"activation_post_process|fake_quant|num_batches_tracked")
@@ -56,7 +57,7 @@ def _float_class(architecture: str, path: Path) -> nn.Module:
     if not is_folder(architecture):
         return import_architecture(architecture)
     entries = {key: each for weights in read_state_dicts(path, REMEDY).values() for key, each in weights.items()}
-    return from_folder(architecture, entries, has_weights=True)
+    return from_folder(architecture, Model(Instance("", entries), Origin("", "")), has_weights=True)
 
 
 class FloatClassRunner(Runner):

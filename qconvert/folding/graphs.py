@@ -12,6 +12,7 @@ from qconvert.ir.graph import RETURN, Graph, Node, Value
 
 GET_ITEM = "aten::__getitem__"  # (sequence, index): one of an operator's several results
 CHECK = "qconvert::check"  # (condition, expected, message): raises unless the condition is as expected
+OR_ELSE = "qconvert::or_else"  # (an optional input of the method, the value to take if that is None)
 
 
 @dataclass(eq=False, kw_only=True)

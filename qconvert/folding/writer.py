@@ -5,7 +5,7 @@ import keyword
 import math
 from typing import Any, cast
 
-from qconvert.folding.graphs import CHECK, GET_ITEM, MethodInput, ModelGraphs
+from qconvert.folding.graphs import CHECK, GET_ITEM, OR_ELSE, MethodInput, ModelGraphs
 from qconvert.ir.graph import RETURN, Graph, Node, Value
 from qconvert.model import Model, Origin
 from qconvert.model.arrays import require
@@ -18,7 +18,8 @@ from qconvert.script.values import Device, Instance, NamedValues
 SOURCE, CLASS = "__torch__.qconvert", "Model"
 ARCHIVE_VERSION = 10  # every operator has today's meaning
 CONVERSIONS = {"aten::Int": "int", "aten::Float": "float", "aten::Bool": "bool"}
-RESERVED = {"self", "torch", "ops", "CONSTANTS", "inf", "nan", "getattr", "annotate", *CONVERSIONS.values()}
+RESERVED = {"self", "torch", "ops", "CONSTANTS", "inf", "nan", "getattr", "annotate", "unchecked_cast"}
+RESERVED |= set(CONVERSIONS.values())
 
 
 def as_model(graphs: ModelGraphs, origin: Origin, version: int = ARCHIVE_VERSION) -> Model:
@@ -57,6 +58,11 @@ class _SourceWriter:
         if node.op == CHECK:
             failed = f"torch.__not__({args[0]})" if node.positional[1] else args[0]
             return [f"if {failed}:", f"  ops.prim.RaiseException({args[2]})"]
+        if node.op == OR_ELSE:
+            kind = node.positional[0].annotation.removeprefix("Optional[").removesuffix("]")
+            self._variables[node.result] = name = f"_v{len(self._variables)}"
+            given = f"  {name} = unchecked_cast({kind}, {args[0]})"
+            return [f"if torch.__is__({args[0]}, None):", f"  {name} = {args[1]}", "else:", given]
         listed = ", ".join([*args, *(f"{_identifier(key)}={self._value(each)}" for key, each in node.keywords.items())])
         namespace, _, name = node.op.partition("::")
         if node.op == GET_ITEM and len(args) == 2:

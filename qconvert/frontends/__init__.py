@@ -6,9 +6,10 @@ import shlex
 import torch
 
 from qconvert.errors import Unsupported, about
-from qconvert.formats.checkpoint.prepared import outline
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.frontends.torchscript.source import ScriptSource
 from qconvert.model import Model
+from qconvert.model.tree import join
 from qconvert.runtime import CompiledModel
 
 
@@ -27,12 +28,17 @@ def compile_model(
     """
     if architecture is None:
         _require_program(model)
+        if module and without_own_program(model) is not model:
+            with about(file=model.path):
+                key = shlex.quote(join(model.origin.key or "", module))
+                remedy = f"Take that part of the PyTorch file with --key {key}, or give the float class with --model."
+                raise Unsupported("by itself it runs as one graph, in which --module finds nothing", remedy)
         return CompiledModel(model, ScriptSource(), device, backend, engine, module, like_torch)
     from qconvert.frontends.eager import EagerSource
     from qconvert.frontends.eager.model_folder import from_folder
 
     if isinstance(architecture, str | os.PathLike):
-        architecture = from_folder(architecture, outline(model).root.attributes)
+        architecture = from_folder(architecture, model)
     source = EagerSource(architecture)
     compiled = CompiledModel(model, source, device, backend, engine, module, like_torch)
     source.setup.engine, source.setup.backend_name, source.setup.backend = compiled.engine, backend, compiled.backend
@@ -45,8 +51,7 @@ def _require_program(model: Model) -> None:
     cause = f"a {model.origin.form} holds weights but no program"
     remedy = "Give its float architecture: --model package.module:name, or model=MyNet() in Python."
     if model.obstacle:
-        cause = f"its graph cannot run by itself: {model.obstacle}"
-        remedy = "Give the architecture with --model or model=: its float class, or the result of convert_fx."
+        cause = f"this pickled module cannot run by itself: {model.obstacle}"
     folder = model.path and (model.path if os.path.isdir(model.path) else os.path.dirname(model.path) or ".")
     if folder and os.path.isfile(os.path.join(folder, "config.json")):
         remedy = f"A config.json lies beside it, so try --model {shlex.quote(folder)}, or model={folder!r} in Python."

@@ -13,7 +13,7 @@ KINDS = {
     "fx/torch-2.13/module.pt": "migrate torchscript state-dict",
     "fx/torch-2.13/state_dict.pt": "migrate state-dict",
     "pt2e/torch-2.5/static.pt2": "migrate torchscript",
-    "checkpoints/never_converted_module.pt": "migrate state-dict",
+    "checkpoints/never_converted_module.pt": "migrate torchscript state-dict",
     "torchao_weights/0.18-dynamic.pt": "migrate",
 }
 

@@ -3,6 +3,8 @@
 import json
 import socket
 import sys
+from collections import OrderedDict
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -98,6 +100,34 @@ def test_a_tied_weight_may_be_saved_under_one_name():
     stock = saved("LlamaForCausalLM", {"model.layers"}, tie_word_embeddings=True)
     state = stock.state_dict()
     del state["lm_head.weight"]
+    torch.save(state, "m.pth")
+    assert_runs_as(stock)
+
+
+def test_the_keys_of_an_older_release_are_renamed():
+    stock, pixels = saved("ViTForImageClassification", image_size=8, patch_size=4), torch.randn(1, 3, 8, 8)
+    older = {
+        "vit.layers.": "vit.encoder.layer.",
+        **{f"attention.{name[0]}_proj": f"attention.attention.{name}" for name in ("query", "key", "value")},
+        "attention.o_proj": "attention.output.dense",
+        "mlp.fc1": "intermediate.dense",
+        "mlp.fc2": "output.dense",
+    }
+
+    def renamed(table):
+        return OrderedDict((reduce(lambda x, pair: x.replace(*pair), older.items(), k), v) for k, v in table.items())
+
+    state = renamed(stock.state_dict())
+    state._metadata = renamed(stock.state_dict()._metadata)
+    assert "vit.encoder.layer.0.attention.attention.key.scale" in state
+    torch.save(state, "m.pth")
+    assert torch.equal(qconvert.load("m.pth", model="hf")(pixels).logits, stock(pixels).logits)
+
+
+def test_buffers_that_an_older_release_saved_are_ignored():
+    stock = saved("LlamaForCausalLM")
+    state = stock.state_dict()
+    state["model.layers.0.self_attn.rotary_emb.inv_freq"] = stock.model.rotary_emb.inv_freq
     torch.save(state, "m.pth")
     assert_runs_as(stock)
 

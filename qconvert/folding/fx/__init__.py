@@ -1,4 +1,4 @@
-"""Turns a pickled `torch.fx.GraphModule` into a graph. Its Python source is parsed, and never executed."""
+"""Turns a pickled GraphModule, or torch's own layers and containers, into a graph. Nothing in it is executed."""
 
 from qconvert.folding.fx.calls import Module, Untranslatable
 from qconvert.folding.fx.code import translate

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import Unsupported, summary
-from qconvert.folding.graphs import CHECK, ModelGraphs, NodeRecorder
+from qconvert.folding.graphs import CHECK, OR_ELSE, ModelGraphs, NodeRecorder
 from qconvert.folding.quantizers import MOVING_AVERAGE, QUANTIZERS
 from qconvert.ir import Value
 from qconvert.model import QuantizedArray, catalog
@@ -35,7 +35,11 @@ class Module(ABC):
 
     @abstractmethod
     def packed(self, key: str) -> Any:
-        """The layer that a state dict would have under this key."""
+        """The layer or the tensor that a `Model` has under this key."""
+
+    @abstractmethod
+    def has_hook(self) -> bool:
+        """Whether a call runs code besides the `forward` of its class, which may change the result."""
 
     @abstractmethod
     def children(self) -> list["Module"]: ...
@@ -87,6 +91,13 @@ class Emit(NodeRecorder):
         if op in ("aten::size", "aten::stride"):
             return self.mark(result, Kind.NUMBERS if self.nodes[-1].argument(1, "dim") is None else Kind.NUMBER)
         return self.mark(result, RESULT_KINDS.get(op, Kind.TENSOR))
+
+    def or_else(self, optional: Value, default: Any) -> Value:
+        return super().__call__(OR_ELSE, optional, default)  # which keeps a tuple a tuple
+
+    def require_rank(self, x: Any, rank: int, module: Module) -> None:
+        """Torch's module takes one sample without a batch axis too, which its operator would misread."""
+        self.check(self("eq", self("dim", x), rank), f"{module.path or 'the model'} takes a batch, with {rank} axes")
 
     def mark(self, value: Value, kind: Kind) -> Value:
         self._kinds[value] = kind

@@ -1,4 +1,4 @@
-"""Walks the syntax tree of a GraphModule's `forward`, which has only assignments and a `return`."""
+"""Follows a call through torch's containers, and through a GraphModule's code: assignments and a `return`."""
 
 import ast
 import re
@@ -18,16 +18,33 @@ from qconvert.script.values import leaves
 
 # The first pattern that matches a class's qualified name gives the table in which to find it.
 FAMILIES: dict[str, dict[str, Forward]] = {
+    r"torch\.(ao\.)?quantization\.stubs\.": dict.fromkeys(("QuantStub", "DeQuantStub"), float_modules.identity),
     r"torch\.(ao\.)?quantization\.": dict.fromkeys(
         (*float_modules.FAKE_QUANTIZERS, "PlaceholderObserver", "NoopObserver"), float_modules.fake_quantize
     ),
     r"torch\.(ao\.)?nn\.quantized\._?reference\.": float_modules.WEIGHTED,
     r"torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.dynamic\.": quantized_modules.DYNAMIC,
     r"torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.modules\.": quantized_modules.STATIC,
+    r"torch\.ao\.nn\.sparse\.quantized\.dynamic\.": quantized_modules.SPARSE_DYNAMIC,
+    r"torch\.ao\.nn\.sparse\.quantized\.": quantized_modules.SPARSE,
     r"torch\.(ao\.)?nn\.(intrinsic\.)?qat\.modules\.": float_modules.QAT,
     r"torch\.nn\.modules\.": float_modules.FLOAT,
 }
 SEQUENCES = re.compile(r"torch\.nn\.modules\.container\.Sequential|torch\.(ao\.)?nn\.intrinsic\.modules\.fused\.\w+")
+# These containers pass their arguments on to one child.
+WRAPPERS = {
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+}
+QUANT_WRAPPER = re.compile(r"torch\.(ao\.)?quantization\.(stubs|quantize)\.QuantWrapper")
+# The parameters of torch's layers that take more than an input, by the names of their classes.
+SIGNATURES = {
+    **dict.fromkeys(("GRU", "RNN", "GRUCell", "RNNCell"), "input, hx=None"),
+    **dict.fromkeys(("LSTM", "LSTMCell"), "input, hx: Optional[Tuple[Tensor, Tensor]] = None"),
+    **dict.fromkeys(("ConvAdd2d", "ConvAddReLU2d"), "input, extra_input"),
+    "EmbeddingBag": "indices, offsets=None, per_sample_weights=None",
+}
 PARAMETER_KINDS = {
     **dict.fromkeys(("int", "float", "bool"), Kind.NUMBER),
     **dict.fromkeys(("List[int]", "Tuple[int, int]"), Kind.NUMBERS),
@@ -46,7 +63,7 @@ def translate(root: Module, graphs: ModelGraphs) -> None:
     """Adds the method `forward`. Raises Untranslatable if the graph holds something that the tables lack."""
     translator = _Translator(Emit(graphs))
     try:
-        names, function = translator.parsed(root)
+        names, function = translator.signature(root)
         defaults = _Frame(translator, names).defaults(function)
         parameters = [_parameter(each, defaults) for each in function.args.args[1:]]
         for each in parameters:
@@ -62,9 +79,17 @@ class _Translator:
         self.emit, self.steps = emit, limits.Budget(limits.STEPS)
         self._depth, self._source_bytes = limits.Budget(limits.CALL_DEPTH), limits.Budget(limits.SOURCE_BYTES)
 
-    def parsed(self, module: Module) -> tuple[dict[str, Any], ast.FunctionDef]:
+    def signature(self, module: Module) -> tuple[dict[str, Any], ast.FunctionDef]:
+        """Like `parsed`, but for any module. Only the parameters of the function count."""
+        with translating("its own forward"):
+            while module.class_name in WRAPPERS:
+                self.steps.spend()
+                module = module[WRAPPERS[module.class_name]]
+        parameters = SIGNATURES.get(module.class_name.rpartition(".")[2], "input")
+        return self.parsed(module.source() or f"def forward(self, {parameters}): pass")
+
+    def parsed(self, text: str) -> tuple[dict[str, Any], ast.FunctionDef]:
         """Returns the names that the source imports, and its `forward`."""
-        text = module.source() or ""
         limits.SOURCE_FILE_BYTES.check(len(text))
         self._source_bytes.spend(len(text))
         try:
@@ -87,7 +112,7 @@ class _Translator:
         outer, self.emit.layer = self.emit.layer, module.path
         what = f"the module {module.path}" if module.path else "its own forward"
         with translating(what):
-            if module.get("_forward_hooks") or module.get("_forward_pre_hooks") or module.get("forward"):
+            if module.has_hook():
                 raise Untranslatable(f"{what} has a hook, whose code the file does not hold")
             result = self._forward(module, args, kwargs)
         self.emit.layer = outer
@@ -95,19 +120,23 @@ class _Translator:
         return result
 
     def _forward(self, module: Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if module.source() is not None:
-            names, function = self.parsed(module)
+        if (source := module.source()) is not None:
+            names, function = self.parsed(source)
             own, *parameters = (each.arg for each in function.args.args)
             given = _Frame(self, names).defaults(function) | dict(zip(parameters, args, strict=False)) | kwargs
             return _Frame(self, names | {own: module} | {name: given[name] for name in parameters}).run(function.body)
-        if SEQUENCES.fullmatch(module.class_name) and "Add" not in module.class_name:
+        if module.class_name in WRAPPERS:
+            return self.call(module[WRAPPERS[module.class_name]], args, kwargs)
+        is_between_stubs = QUANT_WRAPPER.fullmatch(module.class_name)
+        if is_between_stubs or (SEQUENCES.fullmatch(module.class_name) and "Add" not in module.class_name):
             (x,) = args
-            for child in module.children():
+            for child in module.each("quant module dequant") if is_between_stubs else module.children():
                 x = self.call(child, [x], {})
             return x
         table = next((table for pattern, table in FAMILIES.items() if re.match(pattern, module.class_name)), {})
         if (forward := table.get(module.class_name.rpartition(".")[2])) is None:
-            raise Untranslatable(f"its module {module.path} is a {module.class_name}, which qconvert does not know")
+            what = f"its module {module.path}" if module.path else "it"
+            raise Untranslatable(f"{what} is a {module.class_name}, whose code the file does not hold")
         return forward(self.emit, module, *(args or [kwargs.pop("input")]), **kwargs)
 
 

@@ -1,5 +1,6 @@
 """The layers of torch.nn, and their reference and QAT forms, whose weights pass through a quantizer."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from qconvert.folding.fx.attention import attention
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable, number
-from qconvert.folding.fx.functions import FUNCTIONALS, aten
+from qconvert.folding.fx.functions import FUNCTIONALS, aten, per_axis
 from qconvert.folding.fx.recurrent import float_cell, float_recurrent
 from qconvert.folding.quantizers import BOUNDS, MOVING_AVERAGE
 from qconvert.ir import Value
@@ -115,6 +116,30 @@ def _normalizing(name: str, emit: Emit, module: Module, x: Any) -> Value:
     return emit(name, x, *tensors, tensors[2] is None, 0.1, module["eps"], False)
 
 
+def _instance_norm(rank: int, emit: Emit, module: Module, x: Any) -> Value:
+    emit.require_rank(x, rank + 2, module)
+    return _normalizing("instance_norm", emit, module, x)
+
+
+def _local_response_norm(emit: Emit, module: Module, x: Any) -> Value:
+    size, alpha, beta, k = module.each("size alpha beta k")
+    squares = emit("reshape", emit("mul", x, x), [emit("size", x, 0), 1, emit("size", x, 1), -1])
+    means = emit("avg_pool2d", emit("pad", squares, [0, 0, size // 2, (size - 1) // 2]), [size, 1], [1, 1])
+    return emit("div", x, emit("pow", emit("add", emit("mul", emit("reshape_as", means, x), alpha), k), beta))
+
+
+def _power_pool(rank: int, emit: Emit, module: Module, x: Any) -> Value:
+    power, kernel, stride, ceil_mode = module.each("norm_type kernel_size stride ceil_mode")
+    if math.isinf(power):
+        raise Untranslatable(f"its pooling {module.path} has an infinite norm")
+    means = FUNCTIONALS[f"avg_pool{rank}d"](emit, emit("pow", x, power), kernel, stride, 0, ceil_mode)
+    return emit("pow", emit("mul", means, math.prod(per_axis(kernel, rank))), 1 / power)
+
+
+def _windows(op: str, attributes: str) -> Forward:
+    return lambda emit, module, x: emit(op, x, *(per_axis(each, 2) for each in module.each(attributes)))
+
+
 def _upsample(emit: Emit, module: Module, x: Any) -> Any:
     options = module.each("size scale_factor mode align_corners")
     return FUNCTIONALS["interpolate"](emit, x, *options, module.get("recompute_scale_factor"))
@@ -134,6 +159,7 @@ def _embedding(emit: Emit, module: Module, x: Any) -> Any:
 
 FAKE_QUANTIZERS = ("FakeQuantize", "FusedMovingAvgObsFakeQuantize", "FixedQParamsFakeQuantize")
 PADDINGS = {"Zero": "constant", "Constant": "constant", "Reflection": "reflect", "Replication": "replicate"}
+PADDINGS["Circular"] = "circular"
 COPYING = {"reflect": "reflection", "replicate": "replication"}  # unlike `pad`, `fold` knows these as exact
 POOLING = "kernel_size stride padding"
 # These also have a reference form and a QAT form.
@@ -152,12 +178,14 @@ QAT: dict[str, Forward] = {
 FLOAT: dict[str, Forward] = {
     **WEIGHTED,
     **{name: _calling(name.lower()) for name in "ReLU Sigmoid Tanh SiLU SELU Mish Hardswish Hardsigmoid".split()},
-    **dict.fromkeys("Identity Dropout Dropout1d Dropout2d Dropout3d AlphaDropout".split(), identity),
+    **dict.fromkeys(
+        "Identity Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout".split(), identity
+    ),
     **dict.fromkeys(("Hardtanh", "ReLU6"), _calling("hardtanh", "min_val max_val")),
     **dict.fromkeys(("Upsample", "UpsamplingNearest2d", "UpsamplingBilinear2d"), _upsample),
     **{f"{kind}Pad{rank}d": _padding(mode) for kind, mode in PADDINGS.items() for rank in RANKS},
     **{f"BatchNorm{rank}d": partial(_normalizing, "batch_norm") for rank in RANKS},
-    **{f"InstanceNorm{rank}d": partial(_normalizing, "instance_norm") for rank in RANKS},
+    **{f"InstanceNorm{rank}d": partial(_instance_norm, rank) for rank in RANKS},
     **{f"MaxPool{n}d": _calling(f"max_pool{n}d", f"{POOLING} dilation ceil_mode return_indices") for n in RANKS},
     **{
         f"AvgPool{n}d": _calling(f"avg_pool{n}d", f"{POOLING} ceil_mode count_include_pad divisor_override")
@@ -165,8 +193,19 @@ FLOAT: dict[str, Forward] = {
     },
     **{f"AdaptiveAvgPool{n}d": _calling(f"adaptive_avg_pool{n}d", "output_size") for n in RANKS},
     **{f"AdaptiveMaxPool{n}d": _calling(f"adaptive_max_pool{n}d", "output_size return_indices") for n in RANKS},
-    **{name: partial(float_recurrent, name.lower()) for name in ("LSTM", "GRU")},
+    **{name: partial(float_recurrent, name.lower()) for name in ("LSTM", "GRU", "RNN")},
     **{f"{name}Cell": partial(float_cell, name.lower()) for name in ("LSTM", "GRU", "RNN")},
+    **{f"LPPool{rank}d": partial(_power_pool, rank) for rank in RANKS},
+    **{name: _calling(name.lower(), "lambd") for name in ("Hardshrink", "Softshrink")},
+    "SyncBatchNorm": partial(_normalizing, "batch_norm"),
+    "LocalResponseNorm": _local_response_norm,
+    "RReLU": lambda emit, module, x: aten("leaky_relu", emit, x, sum(module.each("lower upper")) / 2),
+    "Softsign": lambda emit, module, x: emit("div", x, emit("add", emit("abs", x), 1)),
+    "Tanhshrink": lambda emit, module, x: emit("sub", x, emit("tanh", x)),
+    "Softmin": lambda emit, module, x: FUNCTIONALS["softmax"](emit, emit("neg", x), module["dim"]),
+    "Softmax2d": lambda emit, module, x: emit("softmax", x, -3),
+    "Unfold": _windows("im2col", "kernel_size dilation padding stride"),
+    "Fold": _windows("col2im", "output_size kernel_size dilation padding stride"),
     "AvgPool1d": _calling("avg_pool1d", f"{POOLING} ceil_mode count_include_pad"),
     "LeakyReLU": _calling("leaky_relu", "negative_slope"),
     "ELU": _calling("elu", "alpha"),

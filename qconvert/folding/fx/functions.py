@@ -66,7 +66,7 @@ def _stochastic_depth(emit: Emit, x: Any, p: float, mode: str, training: bool = 
     return x
 
 
-def _per_axis(sizes: Any, rank: int) -> Any:
+def per_axis(sizes: Any, rank: int) -> Any:
     return [sizes] * rank if isinstance(sizes, int) else sizes
 
 
@@ -81,7 +81,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
-    sizes = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation))
+    sizes = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding, dilation))
     return emit(f"max_pool{rank}d{'_with_indices' * return_indices}", x, *sizes, ceil_mode)
 
 
@@ -93,7 +93,7 @@ def _max_pool_with_indices(rank: int, emit: Emit, x: Any, *window: Any, **option
 def _avg_pool(
     rank: int, emit: Emit, x: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any, **options: Any
 ) -> Value:
-    sizes = (_per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+    sizes = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
     return emit(f"avg_pool{rank}d", x, *sizes, *rest, **options)
 
 
@@ -106,13 +106,13 @@ def _adaptive_pool(kind: str, rank: int, emit: Emit, x: Any, output_size: Any, r
 
 
 def _normalize(emit: Emit, x: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Value:
-    return emit("div", x, emit("clamp_min", emit("linalg_vector_norm", x, p, _per_axis(dim, 1), True), eps))
+    return emit("div", x, emit("clamp_min", emit("linalg_vector_norm", x, p, per_axis(dim, 1), True), eps))
 
 
 def _norm(
     emit: Emit, x: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None
 ) -> Value:
-    return emit("linalg_vector_norm", x, 2 if p in ("fro", None) else p + 0, _per_axis(dim, 1), keepdim, dtype=dtype)
+    return emit("linalg_vector_norm", x, 2 if p in ("fro", None) else p + 0, per_axis(dim, 1), keepdim, dtype=dtype)
 
 
 def _grid_sample(emit: Emit, x: Any, grid: Any, mode: str, padding_mode: str, align_corners: bool | None) -> Value:

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
-from qconvert.folding.fx.calls import Emit, Module, number
-from qconvert.folding.fx.float_modules import Forward, identity
+from qconvert.folding.fx.calls import Emit, Module, Untranslatable
+from qconvert.folding.fx.float_modules import FLOAT, Forward, identity
 from qconvert.folding.fx.functions import softmax_axis
 from qconvert.folding.fx.recurrent import cell, cell_kind, recurrent
 from qconvert.ir import Value
@@ -16,29 +16,30 @@ LINEAR = "_packed_params._packed_params"
 REDUCE_RANGE_VERSION = 4
 
 
-def _output(module: Module) -> tuple[float, int]:
-    scale, zero_point = map(number, module.each("scale zero_point"))
-    return float(scale), int(zero_point)
+def _output(emit: Emit, module: Module) -> tuple[Value, Value]:
+    """The code reads the attributes, as a scripted module's does, so that a caller may assign them."""
+    return emit("Float", module.packed("scale")), emit("Int", module.packed("zero_point"))
 
 
 def _rescaling(name: str, before: str = "", after: str = "") -> Forward:
     """The operator takes these attributes before and after the output's scale and zero point."""
-    return lambda emit, module, x: emit(name, x, *module.each(before), *_output(module), *module.each(after))
+    return lambda emit, module, x: emit(name, x, *module.each(before), *_output(emit, module), *module.each(after))
 
 
 def _linear(suffix: str, after: str, emit: Emit, module: Module, x: Any) -> Value:
-    return emit(f"quantized::linear{suffix}", x, module.packed(LINEAR), *_output(module), *module.each(after))
+    return emit(f"quantized::linear{suffix}", x, module.packed(LINEAR), *_output(emit, module), *module.each(after))
 
 
 def _convolution(name: str, emit: Emit, module: Module, x: Any, *addend: Any) -> Value:
     if (mode := module["padding_mode"]) != "zeros":
         sides = [size for size in reversed(module["padding"][: len(module["kernel_size"])]) for _ in range(2)]
         x = emit("pad", x, sides, mode)
-    return emit(f"quantized::{name}", x, *addend, module.packed("_packed_params"), *_output(module))
+    last = [True] if name.endswith("dynamic") else _output(emit, module)  # the flag is reduce_range
+    return emit(f"quantized::{name}", x, *addend, module.packed("_packed_params"), *last)
 
 
 def _softmax(emit: Emit, module: Module, x: Any) -> Value:
-    return emit("quantized::softmax", x, softmax_axis(emit, x, module["dim"]), *_output(module))
+    return emit("quantized::softmax", x, softmax_axis(emit, x, module["dim"]), *_output(emit, module))
 
 
 def _embedding(emit: Emit, module: Module, x: Any) -> Value:
@@ -47,9 +48,13 @@ def _embedding(emit: Emit, module: Module, x: Any) -> Value:
 
 
 def _bag(emit: Emit, module: Module, x: Any, offsets: Any = None, per_sample_weights: Any = None) -> Value:
+    if module.get("pruned_weights"):
+        raise Untranslatable(f"its table {module.path} is pruned")
     layer = module.packed("_packed_params._packed_weight")
     name = f"quantized::embedding_bag_{'byte' if layer.weight.bits == 8 else '4bit'}"
-    return emit(name, layer, x, offsets, False, 0, False, per_sample_weights, None, module["include_last_offset"])
+    return emit(
+        name, layer, x, offsets, False, 0, False, per_sample_weights, None, module.get("include_last_offset", False)
+    )
 
 
 def _dynamic_linear(suffix: str, emit: Emit, module: Module, x: Any) -> Value:
@@ -85,6 +90,8 @@ STATIC: dict[str, Forward] = {
     "LinearTanh": partial(_linear, "_tanh", ""),
     "LinearLeakyReLU": partial(_linear, "_leaky_relu", "negative_slope"),
     "Softmax": _softmax,
+    "Sigmoid": lambda emit, module, x: emit("quantized::sigmoid", x, *module.each("output_scale output_zero_point")),
+    "ReLU": FLOAT["ReLU"],  # up to torch 1.7
     "ReLU6": lambda emit, module, x: emit("quantized::relu6", x, module["inplace"]),
     "Dropout": identity,
     "Quantize": _rescaling("quantize_per_tensor", after="dtype"),
@@ -92,7 +99,15 @@ STATIC: dict[str, Forward] = {
     "Embedding": _embedding,
     "EmbeddingBag": _bag,
 }
+SPARSE: dict[str, Forward] = {
+    "Linear": lambda emit, module, x: emit("sparse::qlinear", x, module.packed(LINEAR), *_output(emit, module))
+}
+SPARSE_DYNAMIC: dict[str, Forward] = {
+    "Linear": lambda emit, module, x: emit("sparse::qlinear_dynamic", x, module.packed(LINEAR))
+}
 DYNAMIC: dict[str, Forward] = {
+    **{f"Conv{rank}d": partial(_convolution, f"conv{rank}d_dynamic") for rank in RANKS},
+    **{f"ConvTranspose{rank}d": partial(_convolution, f"conv_transpose{rank}d_dynamic") for rank in RANKS},
     "Linear": partial(_dynamic_linear, ""),
     "LinearReLU": partial(_dynamic_linear, "_relu"),
     **{name: partial(_dynamic_recurrent, name.lower()) for name in ("LSTM", "GRU")},

@@ -4,31 +4,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from qconvert.folding.fx.calls import Emit, Module, Untranslatable
-from qconvert.folding.graphs import GET_ITEM
+from qconvert.folding.graphs import GET_ITEM, MethodInput
 from qconvert.ir import Value
 
 
-def _zero_state(emit: Emit, module: Module, x: Any, is_lstm: bool, *sizes: Any) -> Any:
-    zeros = emit("new_zeros", x, [*sizes, module["hidden_size"]])
-    return [zeros, zeros] if is_lstm else zeros
+def _state(emit: Emit, module: Module, x: Any, hx: Any, is_lstm: bool, batch_axis: int, *leading: int) -> Any:
+    """The state that is given, or else zeros. That of an LSTM is a list of two tensors."""
+    emit.require_rank(x, 2 + len(leading), module)
+    if hx is None or (isinstance(hx, MethodInput) and hx.default == "None"):
+        zeros = emit("new_zeros", x, [*leading, emit("size", x, batch_axis), module["hidden_size"]])
+        default = (zeros, zeros) if is_lstm else zeros
+        hx = default if hx is None else emit.or_else(hx, default)
+    return [emit(GET_ITEM, hx, index) for index in (0, 1)] if is_lstm and isinstance(hx, Value) else hx
 
 
 def recurrent(op: str, weights: list[Any], emit: Emit, module: Module, x: Any, hx: Any = None) -> Any:
     is_lstm, (depth, is_bidirectional, batch_first) = "lstm" in op, module.each("num_layers bidirectional batch_first")
     if module.get("proj_size"):
         raise Untranslatable(f"its LSTM {module.path} has projections")
-    if hx is None:
-        batch = emit("size", x, int(not batch_first))
-        hx = _zero_state(emit, module, x, is_lstm, depth * (1 + bool(is_bidirectional)), batch)
-    elif is_lstm and not isinstance(hx, list | tuple):
-        hx = [emit(GET_ITEM, hx, index) for index in (0, 1)]
+    hx = _state(emit, module, x, hx, is_lstm, int(not batch_first), depth * (1 + bool(is_bidirectional)))
     results = emit(op, x, hx, weights, bool(module["bias"]), depth, 0.0, False, is_bidirectional, batch_first)
     output, *state = (emit(GET_ITEM, results, index) for index in range(2 + is_lstm))
     return output, tuple(state) if is_lstm else state[0]
 
 
-def float_recurrent(op: str, emit: Emit, module: Module, x: Any, hx: Any = None) -> Any:
-    return recurrent(op, [module[name] for name in module["_flat_weights_names"]], emit, module, x, hx)
+def float_recurrent(kind: str, emit: Emit, module: Module, x: Any, hx: Any = None) -> Any:
+    weights = [module[name] for names in module["_all_weights"] for name in names]
+    return recurrent(cell_kind(kind, module), weights, emit, module, x, hx)
 
 
 def cell_kind(kind: str, module: Module) -> str:
@@ -36,8 +38,7 @@ def cell_kind(kind: str, module: Module) -> str:
 
 
 def cell(op: str, weights: Sequence[Any], emit: Emit, module: Module, x: Any, hx: Any) -> Value:
-    hx = _zero_state(emit, module, x, "lstm" in op, emit("size", x, 0)) if hx is None else hx
-    return emit(op, x, hx, *weights)
+    return emit(op, x, _state(emit, module, x, hx, "lstm" in op, 0), *weights)
 
 
 def float_cell(kind: str, emit: Emit, module: Module, x: Any, hx: Any = None) -> Any:

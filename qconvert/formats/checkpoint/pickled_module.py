@@ -57,9 +57,13 @@ def module_records(root: Record) -> Iterator[tuple[str, Record]]:
         budget.spend(len(children))
         require(all(isinstance(name, str) for name in children), "a module's name is not a string")
         for name, child in reversed(children.items()):
-            is_wrapper = name == "_orig_mod" or (name == "module" and record.name.endswith("DataParallel"))
             if module_state(child) is not None:
-                pending.append((path if is_wrapper else join(path, name), child, depth + 1))
+                pending.append((path if is_wrapped(record, name) else join(path, name), child, depth + 1))
+
+
+def is_wrapped(parent: Record, name: str) -> bool:
+    """Whether this child is what `torch.compile` or a DataParallel wraps. It then takes its parent's path."""
+    return name == "_orig_mod" or (name == "module" and parent.name.endswith("DataParallel"))
 
 
 def packed_objects(state: Any) -> Entries:

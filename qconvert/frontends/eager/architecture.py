@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import BadInput, summary
-from qconvert.formats.checkpoint.prepared import outline
 from qconvert.formats.inputs import Parameters, bind
 from qconvert.frontends.eager.model_folder import from_folder
 from qconvert.model import Model
@@ -35,7 +34,7 @@ def import_architecture(reference: str, model: Model | None = None) -> nn.Module
     The working directory is searched first, as by `python -m`. The keys of `model` choose among a folder's classes.
     """
     if is_folder(reference):
-        return from_folder(reference, outline(model).root.attributes if model else {})
+        return from_folder(reference, model)
     match = re.fullmatch(rf"([\w-]+(?:\.[\w-]+)*)(?<!\.py):({DOTTED_NAME})", reference)
     if not match:
         raise BadInput(

@@ -11,6 +11,7 @@ from qconvert.formats.checkpoint.pickled_module import PICKLED_MODULE
 from qconvert.formats.checkpoint.prepared import FOLDED_EPS, OUTPUT_DTYPE, converted, outline
 from qconvert.formats.checkpoint.saved_quantizers import Settings
 from qconvert.frontends.eager.entries import MOST_LISTED, Mismatch
+from qconvert.frontends.eager.older_transformers import with_current_keys
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
 from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped
 from qconvert.messages import listed, warn
@@ -29,6 +30,7 @@ WEIGHTED = ("Conv", "Linear", "Embedding", "LSTM", "GRU", "RNN")
 
 def fitted(model: Model, architecture: nn.Module) -> Model:
     convert_for(model, architecture)
+    model = with_current_keys(model, architecture)
     modules = list(_named_modules(architecture))
     prefix = _find_prefix(model, modules)
     if observed := _observed(model, modules, prefix):

@@ -18,10 +18,12 @@ import numpy as np
 from torch import nn
 
 from qconvert.errors import BadInput, Unsupported, about, summary
+from qconvert.formats.checkpoint.prepared import outline
 from qconvert.frontends.eager.fitting import tied_names
+from qconvert.frontends.eager.older_transformers import with_current_keys
 from qconvert.matching import fitting_prefixes, unwrapped
 from qconvert.messages import listed, quietly, warn
-from qconvert.model import Layer
+from qconvert.model import Layer, Model
 from qconvert.model.tree import join, layer_name
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -43,8 +45,8 @@ class Misfit(NamedTuple):
     needs_ties: bool
 
 
-def from_folder(path: str | os.PathLike[str], entries: Mapping[str, Any], has_weights: bool = False) -> nn.Module:
-    """The class that the folder names, or else the one of its model type that fits a state dict's `entries`.
+def from_folder(path: str | os.PathLike[str], saved: Model | None, has_weights: bool = False) -> nn.Module:
+    """The class that the folder names, or else the one of its model type that fits the keys of the `saved` model.
 
     Unless it `has_weights`, its parameters are on the meta device. Its buffers always have their values.
     """
@@ -56,7 +58,7 @@ def from_folder(path: str | os.PathLike[str], entries: Mapping[str, Any], has_we
         transformers = _transformers()
         with _running_transformers():
             config = _config(transformers, settings, file)
-            module, doubt = _chosen(transformers, config, _shapes(entries))
+            module, doubt = _chosen(transformers, config, saved)
             module = type(module)(config) if has_weights else module
             if module.can_generate() and (generation := file.with_name(GENERATION_CONFIG)).is_file():
                 module.generation_config = type(module.generation_config).from_dict(_settings(generation))
@@ -128,20 +130,20 @@ def _needs_remote_code() -> Unsupported:
     return Unsupported("the model needs the remote code that its auto_map names, which qconvert never runs", GIVE_CLASS)
 
 
-def _chosen(transformers: Any, config: Any, shapes: dict[str, Any]) -> tuple[Any, str]:
+def _chosen(transformers: Any, config: Any, saved: Model | None) -> tuple[Any, str]:
     """Returns the module, and the reason to tell the user of its class, if there is one."""
     classes, named = _classes(transformers, config), str(next(iter(config.architectures or ()), ""))
     is_foreign, has_remote_code = bool(named) and named not in dir(transformers), hasattr(config, "auto_map")
     if is_foreign and has_remote_code:
         raise _needs_remote_code()
     modules = {named: _without_weights(classes.pop(named), config)} if named in classes else {}
-    if shapes and (not modules or any(_misfit(modules[named], shapes))):
+    if saved and (not modules or any(_misfit(modules[named], saved))):
         for name, cls in classes.items():
             with suppress(Exception), quietly():  # a head may need settings that this config lacks
                 modules[name] = _without_weights(cls, config)
     if not modules:
         raise Unsupported("its architectures name no class of its model type", f"Name one of {listed(classes)}.")
-    misfits = {name: _misfit(module, shapes) for name, module in modules.items()}
+    misfits = {name: _misfit(module, saved) for name, module in modules.items()}
     least = min(misfits.values())
     best = [name for name in modules if misfits[name] == least]
     if named in best or (named in modules and least.lacks_weights):
@@ -191,7 +193,8 @@ def _shapes(entries: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
     return shapes
 
 
-def _misfit(module: nn.Module, shapes: dict[str, Any]) -> Misfit:
+def _misfit(module: nn.Module, model: Model | None) -> Misfit:
+    shapes = _shapes(with_current_keys(outline(model), module).root.attributes if model else {})
     modules = dict(module.named_modules(remove_duplicate=False))
     groups = [[name.rpartition(".")[0] for name in names] for names in tied_names(module)]
     # A batch norm may have been folded away, and a parametrized weight has other keys in older files.
