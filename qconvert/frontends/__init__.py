@@ -54,6 +54,6 @@ def _require_program(model: Model) -> None:
         cause = f"this pickled module cannot run by itself: {model.obstacle}"
     folder = model.path and (model.path if os.path.isdir(model.path) else os.path.dirname(model.path) or ".")
     if folder and os.path.isfile(os.path.join(folder, "config.json")):
-        remedy = f"A config.json lies beside it, so try --model {shlex.quote(folder)}, or model={folder!r} in Python."
+        remedy += f" If the config.json beside it is a Hugging Face model's, --model {shlex.quote(folder)} is enough."
     with about(file=model.path):
         raise Unsupported(cause, remedy)

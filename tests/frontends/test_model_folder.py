@@ -196,7 +196,7 @@ def test_what_is_missing_is_named_with_its_remedy(cli, tmp_path, monkeypatch):
     assert "save_pretrained" in cli(*run, "m.pth", "--model", ".", status=3).err
     assert "nothing is downloaded" in cli(*run, "m.pth", "--model", "someone/model", status=3).err
     (tmp_path / "m.pth").rename("hf/m.pth")
-    assert "try --model hf," in cli(*run, "hf/m.pth", status=3).err
+    assert "--model hf is enough" in cli(*run, "hf/m.pth", status=3).err
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install transformers" in cli(*run, "hf/m.pth", "--model", "hf", status=3).err
     (tmp_path / "hf/config.json").write_text("{")

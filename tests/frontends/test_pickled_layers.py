@@ -11,6 +11,7 @@ from torch import nn
 from torch.ao import quantization as tq
 from torch.ao.nn import intrinsic, quantized
 from torch.ao.nn.intrinsic import quantized as fused
+from torch.ao.nn.sparse import quantized as sparse
 
 import qconvert
 from qconvert.folding.fx import float_modules, quantized_modules
@@ -182,6 +183,19 @@ def test_a_dynamic_convolution(row):
     assert_same_bits(getattr(quantized.dynamic, row[0]).from_float(layer), x)
 
 
+@pytest.mark.parametrize("engine", ["fbgemm", "qnnpack"])
+def test_a_block_sparse_layer(engine):
+    """Torch has the static one on fbgemm, and the dynamic one on qnnpack."""
+    torch.backends.quantized.engine, x = engine, torch.randn(3, 8)
+    (layer := nn.Linear(8, 4)).sparse_params = {"sparse_block_shape": (1, 4)}
+    if engine == "fbgemm":
+        mapping = tq.get_default_static_quant_module_mappings() | {nn.Linear: sparse.Linear}
+        assert_same_bits(tq.convert(prepared(tq.QuantWrapper(nn.Sequential(layer)), x), mapping), x)
+    else:
+        layer.qconfig = tq.default_dynamic_qconfig
+        assert_same_bits(sparse.dynamic.Linear.from_float(layer), x)
+
+
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
 def test_dynamic_linear_layers(dtype):
     layers = nn.Linear(4, 8), nn.Tanh(), intrinsic.LinearReLU(nn.Linear(8, 3), nn.ReLU())
@@ -288,6 +302,7 @@ def hooked():
     ("make", "cause"),
     [
         (Doubled, "its module 1.0 is a test_pickled_layers.Doubled"),
+        (tq.FakeQuantize, "fake quantization"),
         (hooked, "the module 1.0 has a hook"),
         (lambda: nn.utils.weight_norm(nn.Conv1d(3, 2, 1)), "the module 1.0 has a hook"),
     ],
@@ -297,7 +312,8 @@ def test_a_subclass_or_a_hook_still_needs_the_class(make, cause):
     model = dynamic(*architecture)
     with pytest.raises(qconvert.QconvertError, match=f"m.pt: .*{cause}.*--model"):
         loaded(model)
-    assert torch.equal(loaded(model, model=architecture)(x), model(x))
+    if make is not tq.FakeQuantize:
+        assert torch.equal(loaded(model, model=architecture)(x), model(x))
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*/mixed_float/module.pt")), ids=lambda path: path.parts[-3])

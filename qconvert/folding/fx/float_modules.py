@@ -178,9 +178,8 @@ QAT: dict[str, Forward] = {
 FLOAT: dict[str, Forward] = {
     **WEIGHTED,
     **{name: _calling(name.lower()) for name in "ReLU Sigmoid Tanh SiLU SELU Mish Hardswish Hardsigmoid".split()},
-    **dict.fromkeys(
-        "Identity Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout".split(), identity
-    ),
+    **dict.fromkeys("Identity Dropout Dropout1d Dropout2d Dropout3d".split(), identity),
+    **dict.fromkeys(("AlphaDropout", "FeatureAlphaDropout"), identity),
     **dict.fromkeys(("Hardtanh", "ReLU6"), _calling("hardtanh", "min_val max_val")),
     **dict.fromkeys(("Upsample", "UpsamplingNearest2d", "UpsamplingBilinear2d"), _upsample),
     **{f"{kind}Pad{rank}d": _padding(mode) for kind, mode in PADDINGS.items() for rank in RANKS},

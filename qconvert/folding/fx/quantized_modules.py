@@ -52,9 +52,8 @@ def _bag(emit: Emit, module: Module, x: Any, offsets: Any = None, per_sample_wei
         raise Untranslatable(f"its table {module.path} is pruned")
     layer = module.packed("_packed_params._packed_weight")
     name = f"quantized::embedding_bag_{'byte' if layer.weight.bits == 8 else '4bit'}"
-    return emit(
-        name, layer, x, offsets, False, 0, False, per_sample_weights, None, module.get("include_last_offset", False)
-    )
+    has_last_offset = module.get("include_last_offset", False)
+    return emit(name, layer, x, offsets, False, 0, False, per_sample_weights, None, has_last_offset)
 
 
 def _dynamic_linear(suffix: str, emit: Emit, module: Module, x: Any) -> Value:

@@ -28,6 +28,7 @@ from qconvert.model.tree import FOLDED, join
 from qconvert.script.values import DTYPE_NAMES, Instance
 
 TRAINING = "training"  # the one attribute that a program adds to the flat ones
+HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 OBSERVER_HOOK = re.compile(r"torch\.(ao\.)?quantization\.quantize\._observer_forward_(pre_)?hook")
 OBSERVER = re.compile(r"torch\.(ao\.)?quantization\.observer\.\w+")
 QUANTIZED = "torch.ao.nn.quantized.modules."
@@ -45,7 +46,7 @@ def with_own_program(model: Model, saved: Any, decoder: Decoder) -> Model:
         if name := next((key or "it" for key, each in model.layers.items() if isinstance(each, TorchaoLinear)), None):
             raise fx.Untranslatable(f"{name} has a weight that another library quantized")
         fx.translate((_Trained if model.trained else _Saved)("", saved, model, decoder, graphs), graphs)
-        if not is_graph and any(node.op in FAKE_QUANTIZE for node in graphs.nodes if model.layers):
+        if not is_graph and any(node.op in FAKE_QUANTIZE for node in graphs.nodes):
             raise fx.Untranslatable("a part of it has fake quantization, and was never converted")
         with translating("a quantizer"):
             folded = _folded(model, graphs) if is_graph and not model.layers else None
@@ -115,7 +116,7 @@ class _Saved(fx.Module):
         return self._flat[join(self.path, key)]
 
     def has_hook(self) -> bool:
-        hooks = [*self._table("_forward_hooks").values(), *self._table("_forward_pre_hooks").values()]
+        hooks = [hook for name in HOOKS for hook in self._table(name).values()]
         are_observers = all(isinstance(each, Global) and OBSERVER_HOOK.fullmatch(str(each)) for each in hooks)
         return "forward" in self._state or bool(hooks and not (are_observers and self._only_observes()))
 
@@ -147,7 +148,8 @@ class _Trained(_Saved):
         if record.name.startswith("torch.") and (name == "DeQuantize" or (is_observed and has_quantized_form)):
             self.class_name = QUANTIZED + name
             if name.startswith(("Conv", "BNReLU")) and (first := module_state(self._table("_modules").get("0"))):
-                self._state = (mapping(first) or {}) | {"_forward_hooks": self._state.get("_forward_hooks")}
+                hooks = {key: self._state.get(key) for key in HOOKS}
+                self._state = (mapping(first) or {}) | hooks  # a fused sequence has the settings of its first layer
 
     def __getitem__(self, name: str) -> Any:
         is_converted = self.class_name != self._record.name
