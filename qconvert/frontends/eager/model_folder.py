@@ -66,7 +66,7 @@ def from_folder(path: str | os.PathLike[str], saved: Model | None, has_weights: 
                 module.generation_config.update(**settings)
     if doubt:
         warn("", f"{file}: {doubt}, so the model is taken to be transformers' own {type(module).__name__}")
-    return module.eval()  # type: ignore[no-any-return]
+    return module.eval()
 
 
 def _settings(file: Path) -> dict[str, Any]:
@@ -172,13 +172,13 @@ def _without_weights(cls: type, config: Any) -> nn.Module:
     """Under `torch.device("meta")` the buffers that no file holds would be lost too, so only parameters go there."""
     thread = threading.get_ident()
 
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:  # one that is tied stays the same object
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(on_meta):
-        return cls(deepcopy(config))  # type: ignore[no-any-return]
+        return cls(deepcopy(config))
 
 
 def _shapes(entries: Mapping[str, Any]) -> dict[str, tuple[int, ...] | None]:
