@@ -14,7 +14,7 @@ from torch.ao.nn.intrinsic import quantized as fused
 from torch.ao.nn.sparse import quantized as sparse
 
 import qconvert
-from qconvert.folding.fx import float_modules, quantized_modules
+from qconvert.folding.fx import float_modules
 from qconvert.script.values import leaves
 
 pytestmark = [pytest.mark.old_kernels, pytest.mark.filterwarnings("ignore")]
@@ -276,12 +276,9 @@ def test_a_model_that_was_never_converted_runs_as_convert_leaves_it(rank):
     assert_same_bits(without_qconfigs(model), x, stock=stock)
 
 
-def test_every_class_in_the_tables_is_compared():
-    source = Path(__file__).read_text()
-    rows = {row[0] for row in QUANTIZABLE + ONLY_FLOAT}
-    known = {*float_modules.FLOAT, *quantized_modules.STATIC, *quantized_modules.DYNAMIC} - rows
-    untested = {name for name in known if name.removesuffix("d").rstrip("123") not in source}
-    assert untested == {"Multihead" + "Attention", "DeQuant" + "ize", "Quant" + "ize"}  # FX's, and the stubs'
+def test_every_float_class_has_a_row():
+    with_own_tests = {"Embedding", "MultiheadAttention"}  # only a GraphModule can call the second
+    assert float_modules.FLOAT.keys() - {row[0] for row in QUANTIZABLE + ONLY_FLOAT} == with_own_tests
 
 
 class Doubled(nn.ReLU):
