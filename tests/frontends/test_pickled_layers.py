@@ -299,7 +299,6 @@ def hooked():
     ("make", "cause"),
     [
         (Doubled, "its module 1.0 is a test_pickled_layers.Doubled"),
-        (tq.FakeQuantize, "fake quantization"),
         (hooked, "the module 1.0 has a hook"),
         (lambda: nn.utils.weight_norm(nn.Conv1d(3, 2, 1)), "the module 1.0 has a hook"),
     ],
@@ -309,8 +308,12 @@ def test_a_subclass_or_a_hook_still_needs_the_class(make, cause):
     model = dynamic(*architecture)
     with pytest.raises(qconvert.QconvertError, match=f"m.pt: .*{cause}.*--model"):
         loaded(model)
-    if make is not tq.FakeQuantize:
-        assert torch.equal(loaded(model, model=architecture)(x), model(x))
+    assert torch.equal(loaded(model, model=architecture)(x), model(x))
+
+
+def test_fake_quantization_beside_converted_layers_is_refused():
+    with pytest.raises(qconvert.QconvertError, match="a part of it has fake quantization"):
+        loaded(nn.Sequential(dynamic(nn.Linear(4, 4)), tq.FakeQuantize()))
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*/mixed_float/module.pt")), ids=lambda path: path.parts[-3])
