@@ -345,7 +345,16 @@ def test_the_commands_take_it_with_and_without_its_class(cli):
     assert torch.equal(torch.jit.load("script.pt")(x), model(x))
     assert "--key 1," in cli("run", "m.pt", *given, "--module", "1", "-o", "y.npz", status=3).err
     cli("run", "m.pt", *given, "--module", "1", "--model", f"{__name__}:small", "-o", "y.npz")
-    cli("export", "m.pt", *given, "-o", "m.onnx")
+
+
+@pytest.mark.slow
+def test_it_exports_without_its_class(cli):
+    x = torch.randn(SHAPES[2])
+    model = tq.convert(prepared(small(), x))
+    torch.save(model, "m.pt"), np.save("x.npy", x)
+    cli("export", "m.pt", "--input", "x.npy", "-o", "m.onnx")
+    cli("run", "m.onnx", "--input", "x.npy", "-o", "y.npy")
+    assert np.abs(np.load("y.npy") - model(x).numpy()).max() < 1.5 * model[1][3].scale  # one step at most
 
 
 def test_a_loaded_model_has_stocks_state_dict_and_follows_an_assigned_scale():
