@@ -80,7 +80,7 @@ def show(description: dict[str, Any]) -> None:
         and "format {format_version}, for {engine}".format(**description["artifact"]),
         "like torch": description["like_torch"],
         "source" if description["artifact"] else "kind": description["container"]
-        + (f", {description['form']}" if description["archive_version"] is None else ""),
+        + f", {description['form']}" * (description["archive_version"] is None or "pickled" in description["form"]),
         "key": description["key"],
         "archive version": description["archive_version"],
         "old forms": "; ".join(f"{rule} ({count})" for rule, count in description["old_forms"].items()),

@@ -13,6 +13,7 @@ from qconvert.errors import about
 from qconvert.evaluate.model_runner import ModelRunner
 from qconvert.evaluate.runners import ExportRunner, Runner
 from qconvert.formats import read
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.formats.inputs import bind
 from qconvert.frontends import compile_model
 from qconvert.frontends.input_scale import Arguments, quantized_if_needed, with_floats_quantized
@@ -41,10 +42,11 @@ def open_model(path: Path, shared: SharedOptions, is_one_of_several: bool = Fals
 def compiled_model(model: Model, shared: SharedOptions, is_one_of_several: bool = False) -> CompiledModel:
     """If a command opens several models, --model applies only to those that have no code of their own."""
     architecture = None
-    if shared.architecture is not None and not (is_one_of_several and model.program):
+    program = (without_own_program(model) if shared.module else model).program  # a pickle's has no submodules
+    if shared.architecture is not None and not (is_one_of_several and program):
         from qconvert.frontends.eager import import_architecture
 
-        architecture = import_architecture(shared.architecture)
+        architecture = import_architecture(shared.architecture, model)
     return compile_model(
         model, architecture, shared.device, shared.backend, shared.engine, shared.module, shared.like_torch
     )

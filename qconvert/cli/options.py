@@ -89,9 +89,10 @@ inputs = click.option(
 model = click.option(
     "--model",
     "architecture",
-    metavar="PKG:NAME",
+    metavar="PKG:NAME|FOLDER",
     help="The float model that a state dict belongs to, such as nets.vision:MyNet: a class, or a function that "
-    "makes the module. It is imported and called, which is the only case in which qconvert runs your code.",
+    "makes the module. It is imported and called, which is the only case in which qconvert runs your code. "
+    "For a Hugging Face model, its folder with config.json.",
 )
 
 

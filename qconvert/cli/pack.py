@@ -75,7 +75,7 @@ def read_converted(file: Path, shared: options.SharedOptions) -> Model:
         from qconvert.frontends.eager.fitting import convert_for
 
         with about(file=file):
-            convert_for(model, import_architecture(shared.architecture))
+            convert_for(model, import_architecture(shared.architecture, model))
     return model
 
 

@@ -38,8 +38,9 @@ from qconvert.model.arrays import Array
 @click.option(
     "--model",
     "architecture",
-    metavar="PKG:NAME",
-    help="The float class, or a function that makes the module. It is imported and called. With --to float, the "
+    metavar="PKG:NAME|FOLDER",
+    help="The float class, or a function that makes the module. It is imported and called. Or a Hugging Face model's "
+    "folder. With --to float, the "
     "weights are made to fit it. With --to plain, it gives a state dict's layers their input scales. A state dict that "
     "was never converted needs it for the eps of its batch norms.",
 )
@@ -118,7 +119,8 @@ def _for_float_class(model: Model, output: Path, architecture: str, shared: opti
 
     example, tolerance = shared.given_inputs(), Tolerance(**shared.error_limits)
     with terminal.progress("Unpacking"):
-        done = float_weights(model, import_architecture(architecture), example, bool(shared.shapes), tolerance)
+        float_class = import_architecture(architecture, model)
+        done = float_weights(model, float_class, example, bool(shared.shapes), tolerance)
     write_safetensors(done.tensors, output)
     terminal.say(f"{output}: {counted(len(done.tensors), 'tensor')}, for {architecture}")
     if done.identities:

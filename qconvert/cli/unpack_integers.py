@@ -70,7 +70,7 @@ def _static_calls(model: Model, shared: SharedOptions) -> StaticCalls:
     from qconvert.frontends.static_calls import calls_on
 
     compiled = opening.compiled_model(model, replace(shared, backend="exact"), is_one_of_several=True)
-    values = (shared if shared.has_input else replace(shared, shapes=_likely_shapes(shared))).given_inputs()
+    values = (shared if shared.has_input else replace(shared, shapes=_likely_shapes(model, shared))).given_inputs()
     try:
         return calls_on(compiled, opening.binder(compiled, "forward")(values), model.layers)
     except BadInput as error:
@@ -78,10 +78,10 @@ def _static_calls(model: Model, shared: SharedOptions) -> StaticCalls:
         raise
 
 
-def _likely_shapes(shared: SharedOptions) -> list[Any]:
+def _likely_shapes(model: Model, shared: SharedOptions) -> list[Any]:
     from qconvert.float_weights.probe import Probe
     from qconvert.frontends.eager import import_architecture
 
-    if not (shapes := Probe(import_architecture(str(shared.architecture)), {}).shapes[:1]):
+    if not (shapes := Probe(import_architecture(str(shared.architecture), model), {}).shapes[:1]):
         raise Unsupported("its class takes none of the usual inputs", GIVE_INPUT)
     return shapes

@@ -9,6 +9,7 @@ from qconvert.errors import Unsupported
 from qconvert.formats import artifact
 from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_entries, flat_other_entries
 from qconvert.formats.checkpoint.other_entries import restored
+from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.formats.checkpoint.pickled_module import flatten_module, module_state
 from qconvert.formats.checkpoint.search import is_quantized, models_by_key
 from qconvert.formats.checkpoint.state_dict import decoded_entries, named_entries
@@ -81,6 +82,7 @@ def _from_records(saved: Any, key: str | None) -> FlatEntries:
 
 def _from_artifact(model: Model, key: str | None) -> FlatEntries:
     """Reads the same from an artifact. A model that was never converted gives its original float tensors."""
+    model = without_own_program(model)
     if model.program and not model.others:
         raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
     own_key, own = model.origin.key or "", model.trained or model.root.attributes

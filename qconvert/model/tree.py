@@ -60,7 +60,7 @@ class Model:
     engine: str | None = None  # the engine that an artifact was packed for; None for a PyTorch file
     like_torch: str | None = None  # the release whose rounding an artifact was packed for, unless that is the default
     path: str | None = None  # the file that was read, for messages
-    obstacle: str = ""  # why a pickled GraphModule has no `program`
+    obstacle: str = ""  # why a pickled module has no `program`
     format_version: int | None = None  # set if an artifact was read
     example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorType for each tensor
     others: OtherEntries | None = None  # only if the file was read `whole`

@@ -50,11 +50,11 @@ def read_checkpoint(container: Container, key: str | None, whole: bool = False) 
     origin.key, origin.upgrades = key or None, dict(sorted((+decoder.upgrades).items()))
     if is_quantized(saved):
         model = Model(Instance("", torchao.with_biases(attributes)), origin, versions=versions)
-        model = with_own_program(model, saved, decoder)
     else:
         records = module_records(saved) if is_module else ()
         settings = {path: (mapping(module_state(each)) or {}) | {"__class__": each.name} for path, each in records}
         model = converted(Model(Instance("", {}), origin, versions=versions, trained=attributes), settings)
+    model = with_own_program(model, saved, decoder)
     if whole:
         checkpoint.among_weights |= {} if is_module else _with_dtypes(saved, checkpoint.among_weights)
         model.others = kept_entries(checkpoint, key)

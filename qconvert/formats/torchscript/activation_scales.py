@@ -96,7 +96,7 @@ class _ScaleSearch:
         assigned: dict[str, list[Any]] = defaultdict(list)
         for statement in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=_place):
             for name, node in _assignments(statement):
-                if (value := self._value(node, variables)) is not None:
+                if (value := self._value(node, variables)) is not None and not _is_saved_scale(node):
                     variables[name] = value
                     assigned[name].append(value)
         for call in sorted((node for node in nodes if isinstance(node, ast.Call)), key=_place):
@@ -128,6 +128,14 @@ class _ScaleSearch:
             return self._interpreter.evaluate(node, variables)
         except (BadFile, BadInput, Unsupported):
             return None
+
+
+def _is_saved_scale(node: ast.expr) -> bool:
+    """Whether a pickled module's program reads a submodule's scale here. That is written under its own key."""
+    match node:
+        case ast.Call(ast.Name("float"), [ast.Call(ast.Name("getattr"), [_, ast.Constant(str(key))])]):
+            return key.endswith(".scale")
+    return False
 
 
 def _place(node: ast.AST) -> tuple[int, int]:

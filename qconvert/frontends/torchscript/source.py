@@ -39,11 +39,7 @@ class ScriptSource(ModelSource):
     can_be_replayed = True
 
     def open(self, model: Model) -> Model:
-        if model.program is None:
-            raise Unsupported(
-                f"a {model.origin.form} holds weights but no program",
-                "Give its float architecture: --model package.module:name, or model=MyNet() in Python.",
-            )
+        assert model.program is not None
         copies: dict[int, Any] = {}
         self.program, self.device = model.program, torch.device("cpu")
         self.root, self.constants = _copied((model.root, model.constants), _onto(self.device), copies)
