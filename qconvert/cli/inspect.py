@@ -24,7 +24,7 @@ from qconvert.shapes import InputSpec
 @options.key
 @options.jobs
 def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int | None, **values: Any) -> int:
-    """Show a file's format, its inputs, its layers and the engines that run it.
+    """Show a file's format, inputs and layers, and the engines for it.
 
     Also lists every operator that qconvert does not support. FILE may be a folder.
 

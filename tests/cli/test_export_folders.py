@@ -37,7 +37,8 @@ def names_in(folder):
 
 
 def test_the_tree_is_kept_and_bad_files_stop_nothing(cli):
-    put("traced.pt", "zoo/old/a.pth", "zoo/no_example.pt")
+    put("traced.pt", "zoo/old/a.pth")
+    shutil.copy(MLP.parent / "embedding_8bit/traced.pt", "zoo/no_example.pt")
     put("inputs.npz", "zoo/old/a.npz")
     Path("zoo/old/a.pt").write_text("not a model")
     done = cli("export", "zoo", *TO_ONNX, "-o", "out", status=3)

@@ -21,7 +21,7 @@ def test_inspect_prints_the_graph(cli):
 @pytest.mark.parametrize(
     ("words", "status", "said"),
     [
-        ((DIGITS, "--graph"), 2, "Give an example of images"),
+        ((CASES / "torch-2.13/embedding_8bit/traced.pt", "--graph"), 2, "Give an example of indices, offsets"),
         ((DIGITS, "--shape", "2x1x8x8"), 2, "go with --graph"),
         ((CASES, "--graph"), 2, "one file"),
         ((CONVNET / "state_dict.pt", "--graph", "--shape", "1x3x8x8"), 3, "--model"),

@@ -87,7 +87,7 @@ def test_a_bug_in_a_worker_costs_only_its_own_file(tmp_path):
 
 @pytest.mark.parametrize(("error", "status", "words"), [(TypeError, 70, "internal error"), (MemoryError, 3, "memory")])
 def test_json_names_the_file_of_an_unexpected_error(cli, monkeypatch, error, status, words):
-    def describe(model):
+    def describe(model, method):
         if model.program:
             raise error
         return {"file": model.path}

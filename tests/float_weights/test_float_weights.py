@@ -13,7 +13,7 @@ from torch import nn
 
 import qconvert
 from qconvert.agreement import compare
-from qconvert.float_weights import probe
+from qconvert.shapes import first_layer
 from qconvert.tensors import flat_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -98,7 +98,7 @@ class Doubling(Net):
 
 def test_a_class_that_computes_something_else_fails_with_or_without_an_example(unpack, monkeypatch):
     assert "disagrees" in unpack(CONVNET / "traced.pt", Doubling, "--shape", "2x3x18x18", status=1)
-    monkeypatch.setitem(probe.SIZES, 2, (18,))
+    monkeypatch.setitem(first_layer.SIZES, 2, (18,))
     assert "disagrees" in unpack(CONVNET / "frozen.pt", Doubling, status=1)
     assert "disagrees" in unpack(CONVNET / "traced.pt", Doubling, status=1)
     unpack(CONVNET / "traced.pt", Doubling, "--shape", "2x3x18x18", "--mean-error", "1", "--worst-error", "1")

@@ -73,7 +73,7 @@ def test_a_kernel_that_reads_its_weight_in_the_wrong_layout_is_named(cli, monkey
     monkeypatch.setattr(int_gemm, "centred_weight", lambda layer: right(layer).swapaxes(-1, -2))
     finished = cli("verify", MODEL, *given, "--backend", "exact", status=1)
     assert finished.out.splitlines()[1].split()[1] == "depthwise" and "layer depthwise: " in finished.err
-    assert "1 failed" in finished.out
+    assert f"{1 if given else 2} failed" in finished.out
 
 
 def test_an_engine_that_packs_and_unpacks_in_the_same_wrong_layout_is_named(cli, verify, monkeypatch, tmp_path):
@@ -228,9 +228,6 @@ def test_a_bad_other_file_is_named(cli, tmp_path, name):
 @pytest.mark.parametrize(
     "options",
     [
-        ("--against", "qnnpack"),
-        ("--against", "model.onnx"),
-        ("--model", "package:Net"),
         ("--expect", OUTPUTS),
         ("--shape", "1x3", "--expect", OUTPUTS),
         ("--shape", "1x3", *INPUT),
@@ -242,6 +239,14 @@ def test_a_bad_other_file_is_named(cli, tmp_path, name):
 )
 def test_options_that_would_check_less_than_they_say_are_wrong_usage(cli, options):
     cli("verify", MODEL, *options, status=2)
+
+
+@pytest.mark.parametrize("against", ["qnnpack", "model.onnx"])
+def test_a_comparison_needs_an_input_if_the_file_shows_none(cli, against):
+    assert (
+        "needs --input"
+        in cli("verify", CASES / "torch-2.13/embedding_8bit/traced.pt", "--against", against, status=2).err
+    )
 
 
 def test_a_folder_is_verified_on_a_pool_and_a_bad_file_does_not_stop_the_rest(cli, tmp_path):
