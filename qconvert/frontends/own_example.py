@@ -19,11 +19,12 @@ from qconvert.runtime import CompiledModel
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
 from qconvert.shapes import ExampleCall, Signature
-from qconvert.shapes.example import map_inputs, named_inputs
+from qconvert.shapes.example import SHAPE_DTYPES, map_inputs, named_inputs
 from qconvert.shapes.first_layer import TOKENS, first_layer_inputs
 from qconvert.tensors import tensors_in
 
 MOST_OF_PROGRAM = 20  # guesses to try
+SEEDED_DTYPES = (*SHAPE_DTYPES, "float64", "bfloat16", "int16", "int8")
 TOKEN_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids")  # as transformers names them
 
 
@@ -61,12 +62,12 @@ class ExampleSearch:
     def _tried(self, example: ExampleCall) -> ExampleCall | None:
         """Nothing gives the scale of a quantized input, unless it is a submodule's."""
         types = {name: each for name, each in named_inputs(example.arguments) if isinstance(each, TensorType)}
-        shapes = [(each.sizes, str(each.dtype)) for each in types.values()]
-        if not self._module and any(dtype.startswith("q") for _, dtype in shapes):
+        as_floats = ("quint8", "qint8") if self._module else ()
+        shapes = [(each.sizes, "float32" if each.dtype in as_floats else str(each.dtype)) for each in types.values()]
+        if any(dtype not in SEEDED_DTYPES for _, dtype in shapes):
             return None
         limits.VIEW_BYTES.check(sum(4 * math.prod(sizes) for sizes, _ in shapes))
-        drawn = seeded_inputs([(sizes, "float32" if dtype.startswith("q") else dtype) for sizes, dtype in shapes])
-        values = dict(zip(types, drawn.values(), strict=True))
+        values = dict(zip(types, seeded_inputs(shapes).values(), strict=True))
         filled = replace(example, arguments=map_inputs(values.get, example.arguments), has_stored_values=not types)
         return filled if self._runs(filled) else None
 
