@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter, truediv
@@ -137,9 +137,12 @@ def without_any_modes() -> Iterator[None]:
         yield
 
 
-def wrapper_tensor(cls: Any) -> Any:
+def wrapper_tensor(cls: Any, shape: Sequence[int] = (0,), device: torch.device | None = None) -> Any:
     """An instance of a subclass of `Tensor` that has no memory."""
-    return Tensor._make_wrapper_subclass(cls, (0,))
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
+
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
 def torch_library() -> ctypes.CDLL:

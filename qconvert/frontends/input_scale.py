@@ -31,13 +31,20 @@ USUAL_SIZES = {1: (1024,), 2: (224, 224), 3: (16, 64, 64)}  # guesses at an inpu
 def quantized_if_needed(model: CompiledModel, method: str, given: Arguments) -> tuple[Arguments, QParams | None]:
     """The arguments for the submodule that is `model`'s root, and the qparams if its floats had to be quantized."""
     floats = list(filter(_is_float_array, leaves(given)))
-    if not floats or _Trial(model).succeeds(method, given):
+    if not floats:
+        return given, None
+    on_floats = _Trial(model)
+    runs = on_floats.succeeds(method, given)
+    if runs and not on_floats.fallbacks:
         return given, None
     alone = _Trial(model)
     takes_quantized = alone.succeeds(method, with_floats_quantized(model, given, ANY_QPARAMS))
     # A layer shared with another module may have that module's name. Its result would be mistaken for the input.
-    if len(floats) == 1 and not alone.went_outside and (qparams := _input_qparams(model, floats[0].shape)):
-        return with_floats_quantized(model, given, qparams), qparams
+    entering, falls_back = _entering(model, floats[0].shape)
+    if len(floats) == 1 and not alone.went_outside and len(entering) == 1:
+        return with_floats_quantized(model, given, qparams := entering.pop()), qparams
+    if runs and not entering and (falls_back or on_floats.has_quantized):
+        return given, None  # it gets floats in the whole model too
     if not takes_quantized:
         return given, None  # something else is wrong, which the call itself will report
     with about(file=model.path):
@@ -57,7 +64,7 @@ class _Trial(Dispatcher):
             self.model.source.select("")
             self.model.move_to("cpu")
         super().__init__(self.model.backend, self.model.names)
-        self.went_outside = False
+        self.went_outside = self.has_quantized = False
         self.entering: set[QParams] = set()
         self._made_outside: WeakSet[QTensor] = WeakSet()
 
@@ -69,6 +76,7 @@ class _Trial(Dispatcher):
         return False
 
     def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.has_quantized |= operator.name == "quantize" and not self.fallbacks
         if is_within(self.layer_of(args), self.module):  # noted first, since the operator may fail on a guessed shape
             self.entering |= {x.qparams for x in _quantized_in((args, kwargs)) if x in self._made_outside}
             return super().apply(operator, args, kwargs)
@@ -78,17 +86,19 @@ class _Trial(Dispatcher):
         return result
 
 
-def _input_qparams(model: CompiledModel, given_shape: tuple[int, ...]) -> QParams | None:
-    """The qparams that enter the submodule, if they are the same when the whole model runs on two different ranges."""
+def _entering(model: CompiledModel, given_shape: tuple[int, ...]) -> tuple[set[QParams], bool]:
+    """The qparams that enter the submodule when the whole model runs on two ranges, and whether that falls back."""
+    falls_back = False
     for shape in (given_shape, *_first_layer_inputs(model)):
         (x,), found = seeded_inputs([(shape, "float32")]).values(), set[QParams]()
         for values in (x, 3 * x + 1):
             whole = _Trial(model, is_whole=True)
             whole.succeeds("forward", ([values], {}))  # the shape is a guess, so it may fail after the submodule
             found |= whole.entering
+            falls_back |= bool(whole.fallbacks)
         if found:
-            return found.pop() if len(found) == 1 else None
-    return None
+            return found, falls_back
+    return set(), falls_back
 
 
 def _first_layer_inputs(model: CompiledModel) -> list[tuple[int, ...]]:

@@ -126,6 +126,13 @@ FLOAT_GROUPS = {
     "Shaped by values": SHAPED_BY_VALUES,
 }
 FLOAT = frozenset().union(*FLOAT_GROUPS.values())
+# Stock torch runs these on quantized tensors, and qconvert does not. Dequantizing would give other bits than torch's.
+NOT_ON_QUANTIZED = _named(
+    "aten",
+    """broadcast_tensors cartesian_prod column_stack conj conj_physical diag diagonal_scatter embedding fill
+    is_nonzero linalg_matrix_power matrix_H matrix_power meshgrid mH msort real resolve_conj resolve_neg select_scatter
+    slice_scatter special_expit sum_to_size""",
+)
 
 # The operators that exist only for quantized tensors and packed layers.
 QUANTIZED_ONLY = frozenset().union(

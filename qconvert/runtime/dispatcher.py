@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from qconvert.backends import Backend
 from qconvert.errors import Unsupported
-from qconvert.model import catalog
+from qconvert.model import Layer, catalog
 from qconvert.runtime.aten import call_float
 from qconvert.runtime.builder import GraphBuilder
-from qconvert.runtime.registry import ADAPTERS, OPERATORS, QUANTIZED_ADAPTERS, Operator
-from qconvert.script.values import leaves
+from qconvert.runtime.fallback import NOT_IN_PLACE, Fallbacks
+from qconvert.runtime.registry import ADAPTERS, FALLBACKS, OPERATORS, QUANTIZED_ADAPTERS, Operator
+from qconvert.script.values import leaves, map_leaves
 from qconvert.tensors import AnyTensor, QTensor, is_tensor, tensors_in
 
 
@@ -17,6 +18,14 @@ class UnknownOperator(Unsupported):
     usual_remedy = (
         "Take the parts that do not use it, with --module or --method. The file can still be packed and migrated."
     )
+
+
+def takes_only_floats(name: str, args: Any = ()) -> bool:
+    """Whether this is a float operator for which stock torch refuses any quantized tensor."""
+    if name == "aten::einsum" and len(tensors_in(args)) == 1:  # it may be a mere transposition
+        return False
+    is_adapted = name in ADAPTERS or name in QUANTIZED_ADAPTERS
+    return name in catalog.FLOAT and not is_adapted and name not in catalog.NOT_ON_QUANTIZED
 
 
 class Dispatcher:
@@ -30,9 +39,12 @@ class Dispatcher:
         self.names, self.builder = names, builder
         self.layer = ""  # the name of the module that is running
         self.before_write: Callable[[AnyTensor], None] = lambda tensor: None
+        self.fallbacks = Fallbacks()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Apply the operator that TorchScript knows by this name."""
+        if self.falls_back(name, args, kwargs):
+            return self._call_on_floats(name, args, kwargs)
         if name in ADAPTERS:
             return ADAPTERS[name](self, *args, **kwargs)
         is_quantized = any(isinstance(leaf, QTensor) for leaf in leaves((args, kwargs)))
@@ -41,8 +53,42 @@ class Dispatcher:
         if name not in catalog.FLOAT:
             raise UnknownOperator(f"the operator {name} is not supported")
         if is_quantized:
-            raise Unsupported(f"{name} is given a quantized tensor, which torch refuses too", "Dequantize it first.")
+            raise Unsupported(f"{name} is not supported on a quantized tensor", "Dequantize it first.")
         return call_float(self, name, args, kwargs)
+
+    def falls_back(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether stock torch refuses this call for its kinds of tensors, so that it runs on floats."""
+        if name in FALLBACKS:
+            return FALLBACKS[name].is_needed(self, *args, **kwargs)
+        return takes_only_floats(name, args) and any(isinstance(leaf, QTensor) for leaf in leaves((args, kwargs)))
+
+    def _call_on_floats(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        adapter = FALLBACKS[name].adapter if name in FALLBACKS else None
+        if adapter and (layers := [value for value in args if isinstance(value, Layer)]):
+            self.fallbacks.layers.update(layers)
+        else:
+            self.fallbacks.note(name)
+        args, kwargs = self.dequantized(args, kwargs, name.endswith("_") and not name.endswith("__"))
+        return adapter(self, *args, **kwargs) if adapter else self.call(name, *args, **kwargs)
+
+    def dequantized(self, args: Any, kwargs: dict[str, Any], is_in_place: bool) -> Any:
+        """The arguments for a float operator. If that `is_in_place`, the first stays float for the rest of the call."""
+        if isinstance(kwargs.get("out"), QTensor):
+            raise Unsupported("a float operator is given a quantized tensor as its `out`", NOT_IN_PLACE)
+        floats = map_leaves(self._dequantize, (args, kwargs))
+        if is_in_place and isinstance(args[0], QTensor):
+            self.before_write(args[0])
+            self.fallbacks.overwrite(args[0], floats[0][0])
+        return floats
+
+    def as_floats(self, name: str, x: QTensor) -> Any:
+        """Dequantizes the input of the float operator or module of this name."""
+        self.fallbacks.note(name)
+        return self._dequantize(x)
+
+    def _dequantize(self, x: Any) -> Any:
+        """Contiguous, since a float class may call `view` on what follows from it."""
+        return self.call("aten::contiguous", OPERATORS["dequantize"](self, x)) if isinstance(x, QTensor) else x
 
     def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator.writes:

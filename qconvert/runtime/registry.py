@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ Adapter = Callable[..., Any]
 OPERATORS: dict[str, "Operator"] = {}
 ADAPTERS: dict[str, Adapter] = {}  # by torch's operator name
 QUANTIZED_ADAPTERS: dict[str, Adapter] = {}  # the same, but used only when an argument is a quantized tensor
+FALLBACKS: dict[str, "Fallback"] = {}  # the same, but used only for a call that stock torch refuses
 
 NUMBER_TYPES = (int, float, int | None, float | None)
 OUTPUT_ARGUMENTS = ("scale", "zero_point", "relu")
@@ -31,6 +32,13 @@ OUTPUT_QPARAMS = [
     inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
     for name, kind in (("scale", float), ("zero_point", int))
 ]
+
+
+class Fallback(NamedTuple):
+    """How an operator runs on floats. Both functions take a `Dispatcher` and torch's arguments."""
+
+    is_needed: Callable[..., bool]
+    adapter: Adapter | None = None  # it gets dequantized arguments. By default the same operator does.
 
 
 class OperatorRunner(Protocol):

@@ -316,7 +316,7 @@ class TrackingDispatcher(Dispatcher):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         tracker, run = self.builder, super().call
-        if tracker.is_in_adapter:
+        if tracker.is_in_adapter or self.falls_back(name, args, kwargs):  # a fallback calls other operators by name
             return run(name, *args, **kwargs)
         if name in TYPE_QUERIES and len(args) == 1:
             tracker.rely_on_type_of(args[0])

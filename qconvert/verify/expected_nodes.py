@@ -1,5 +1,6 @@
 """The nodes that each of torch's quantized operators must become, stated independently of the runtime's adapters."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -303,3 +304,21 @@ def rule_of(name: str) -> Rule | None:
     """`quantized::NAME` and `qconvert::NAME` need no rule if they are the operator NAME with the same arguments."""
     op = name.removeprefix("quantized::").removeprefix("qconvert::")
     return RULES.get(name) or (_same_arguments(op) if op in ORACLES else None)
+
+
+# The operators in a name such as `quantized::conv2d_add_relu`.
+FLOAT_PARTS = re.compile(
+    r"(conv(?:_transpose)?\dd|q?linear|batch_norm|.+?)(?:(?<=norm)\dd|_scalar)?(?:_(add))?(?:_(leaky_relu|relu|tanh))?"
+)
+
+
+def on_floats(name: str) -> list[str] | None:
+    """The operators that stand for a quantized one which is given floats. None if it takes floats anyway."""
+    space, _, short = name.partition("::")
+    if space == "aten" or "dynamic" in short:
+        return None
+    if short in ("leaky_relu", "instance_norm"):
+        return ["aten::group_norm" if short == "instance_norm" else "aten::leaky_relu"]
+    first, *after = filter(None, FLOAT_PARTS.fullmatch(short).groups())  # type: ignore[union-attr]
+    layer = "conv_dynamic" if first.startswith("conv") else "linear_dynamic" if first.endswith("linear") else None
+    return [layer or f"aten::{first}", *(f"aten::{each}" for each in after)]

@@ -17,7 +17,7 @@ from qconvert.runtime.dispatcher import ExecutedNode
 from qconvert.runtime.operators.prim_ops import DROPOUTS
 from qconvert.script.values import leaves
 from qconvert.tensors import AnyTensor, QTensor, data_of, is_tensor, tensors_in
-from qconvert.verify.expected_nodes import rule_of
+from qconvert.verify.expected_nodes import on_floats, rule_of
 
 FUSED_FLOAT_OPERATORS = ("aten::add", "aten::leaky_relu", "aten::linear", "aten::relu", "aten::tanh")
 # Operators without a rule, each with another operator that the runtime may run in its place.
@@ -65,6 +65,28 @@ def fault(
             if (key in given or len(wanted_node.operators) == 1) and not _is_same(given[key], value):
                 return f"it ran {each.op} with the wrong {key}{_shown(given[key], value)}"
     return None if _returns(name, arithmetic, result) else "it does not return what its last node computed"
+
+
+def fallback_fault(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], executed: Sequence[ExecutedNode], result: Any
+) -> str | None:
+    """The same for a call that stock torch refuses. It must dequantize its operands, and then round nothing but a
+    layer's input."""
+    operands = [x for x in tensors_in((args, kwargs)) if isinstance(x, QTensor)]
+    made = [each for each in executed if each.op == "dequantize"][: len(operands)]
+    if not _is_same([each.args["x"] for each in made], operands):
+        return "it did not dequantize each of its quantized operands"
+    rest = [each for each in executed if not any(each is one for one in made)]
+    ran = [each.op.partition(".")[0] for each in rest if each.op != "aten::contiguous"]
+    expected = on_floats(name)
+    if expected is None:
+        return None  # it is the same operator, whose nodes are checked one by one
+    if [op.removesuffix("_") for op in ran] != expected:
+        return f"it ran {', '.join(ran) or 'nothing'}, and should run {', '.join(expected)}"
+    layers = [value for value in args if isinstance(value, Layer)]
+    if [each.args["layer"] for each in rest if "layer" in each.args] != layers:
+        return "it ran the wrong layer"
+    return None if result is rest[-1].result else "it does not return what its last node computed"
 
 
 def _movement_fault(name: str, executed: Sequence[ExecutedNode]) -> str | None:

@@ -28,6 +28,7 @@ class Checker:
         self.is_seeded = False  # whether the inputs are made up
         self.checks_calibration = False
         self.on_node: Callable[[ExecutedNode], None] = lambda node: None
+        self.not_in_stock: set[Layer] = set()  # stock torch cannot run these as they are called, so has no hazards
         self._reached: set[Layer | str] = set()
         self._hazards: dict[tuple[str, str], Hazard] = {}
 
@@ -56,11 +57,12 @@ class Checker:
         self.report.hazards = list(self._hazards.values())
 
     def check_mapping(
-        self, name: str, layer: str, args: Any, kwargs: Any, executed: list[ExecutedNode], result: Any
+        self, name: str, layer: str, args: Any, kwargs: Any, executed: list[ExecutedNode], result: Any, falls_back: bool
     ) -> None:
         """`executed` holds the nodes that the runtime ran for the torch operator `name`."""
         with self._failing_on_error(layer=layer, operator=name):
-            if fault := mapping.fault(name, args, kwargs, executed, result):
+            find_fault = mapping.fallback_fault if falls_back else mapping.fault
+            if fault := find_fault(name, args, kwargs, executed, result):
                 self.add(layer=layer, operator=name, verdict="failed", reason=f"for {name}, {fault}")
 
     def _compare_with_oracle(self, node: ExecutedNode, **place: Any) -> None:
@@ -74,7 +76,8 @@ class Checker:
             self.add(**place, verdict="unchecked", reason=f"not checked: {error}. Give another --input")
             return
         found = measure(list(leaves(result)), answer, self.report.max_steps)
-        self.warn(hazards.of_node(self.engine, node.layer, operator, args, answer, place["seeded"]))
+        if layer not in self.not_in_stock:
+            self.warn(hazards.of_node(self.engine, node.layer, operator, args, answer, place["seeded"]))
         figures = {"worst_error": found.worst_error, "differing": found.differing, "reason": found.fault}
         self.add(**place, **figures, oracle=answer.oracle, verdict="failed" if found.fault else "passed")
         if self.checks_calibration and not self.is_seeded and calibration.is_uncalibrated(operator, node.args, answer):
@@ -110,12 +113,15 @@ class CheckedDispatcher(WatchedDispatcher):
         if self._executed is not None or not mapping.is_quantized(name, (args, kwargs)):
             return super().call(name, *args, **kwargs)
         executed = self._executed = []
+        falls_back = self.falls_back(name, args, kwargs)
+        if falls_back:
+            self._checker.not_in_stock.update(value for value in args if isinstance(value, Layer))
         try:
             result = super().call(name, *args, **kwargs)
         finally:
             self._executed = None
         layer = self.layer_of([value for each in executed for value in each.args.values()])
-        self._checker.check_mapping(name, layer, args, kwargs, executed, result)
+        self._checker.check_mapping(name, layer, args, kwargs, executed, result, falls_back)
         return result
 
 

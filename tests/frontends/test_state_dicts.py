@@ -268,9 +268,7 @@ def test_entries_that_were_dropped_are_never_guessed(lost):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda self, x: self.stem(x), "layer stem: .*given floats.*QuantStub"),
-        (lambda self, x: self.quant(x) + self.quant(x), "add .*FloatFunctional"),
-        (lambda self, x: self.quant(x).exp(), "exp .*Dequantize"),
+        (lambda self, x: self.quant(x).msort(), "msort .*Dequantize"),
         (lambda self, x: F.dropout(self.quant(x)), "at random"),
         (lambda self, x: self.stem(self.quant(x[:, :2])), "layer stem: .*3 channels"),
         (lambda self, x: x.view(7, -1), r"forward failed on input of shape \(4, 3, 18, 18\)"),

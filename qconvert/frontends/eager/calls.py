@@ -17,13 +17,15 @@ from qconvert.errors import BadInput, QconvertError, Unsupported, about, summary
 from qconvert.frontends import tracers
 from qconvert.frontends.eager.noted import compute_readers_of
 from qconvert.frontends.eager.scope import CURRENT, Scope
-from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, QuantizingCalls
+from qconvert.frontends.eager.stand_ins import as_floats
+from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, QuantizingCalls, follow_writes
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
+from qconvert.runtime.fallback import FallbackWarning
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.plans import Plans
 from qconvert.runtime.registry import Operator
-from qconvert.tensors import QTensor, tensors_in
+from qconvert.tensors import QTensor, map_tree, tensors_in
 from qconvert.torch_compat import outside_dynamo, without_any_modes
 
 
@@ -40,6 +42,7 @@ class Setup:
     engine: Engine = field(init=False)
     backend_name: str | None = None
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    fallback_warning: FallbackWarning = field(default_factory=FallbackWarning)
 
     @cached_property
     def backend(self) -> Backend:
@@ -64,6 +67,9 @@ class Setup:
             with QuantizingCalls() if self.quantizes_itself else nullcontext():
                 result = function(*for_user(scope, tuple(args)), **for_user(scope, dict(kwargs)))
             scope.compute_noted()
+            self.fallback_warning.give(scope.ops.fallbacks)
+            if scope.ops.fallbacks.overwritten:
+                return map_tree(lambda leaf: as_floats(follow_writes(scope, leaf)), result)
             return result
         except Exception as error:
             with about(layer=scope.layer or None):

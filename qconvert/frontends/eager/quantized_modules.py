@@ -1,21 +1,24 @@
 """The modules that replace the user's float modules. They behave as those that torch's `convert` makes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qconvert.errors import BadInput, Unsupported
+from qconvert.errors import Unsupported
 from qconvert.frontends.eager.scope import CURRENT
+from qconvert.frontends.eager.stand_ins import LayerTensor
 from qconvert.frontends.eager.tensor_subclass import apply
-from qconvert.model import Embedding, Linear
+from qconvert.model import Embedding, HalfLinear, Linear
 from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 from qconvert.runtime.operators.conversion import quantize
 from qconvert.tensors import QTensor, to_runtime
 
 Output = tuple[float, int]  # a result's scale and zero point
 UNIT_OUTPUT = (1.0, 0)  # the default, which a dynamic layer saves but never uses
+LOWEST_ZERO_POINTS = (0, -64, -128)  # of a range that starts at 0, as that of a layer with a fused ReLU does
 KEEP_THE_SCALES = "Give the quantized model as TorchScript, or saved whole with torch.save(model)."
 
 
@@ -49,11 +52,23 @@ def is_quantized(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_quantized
 
 
+def dequantized(operator: str, x: Any) -> Any:
+    """The input for an operator that takes floats."""
+    return apply(lambda ops, x: ops.as_floats(operator, x), x) if is_quantized(x) else x
+
+
+def dequantize_inputs(module: nn.Module, args: Any) -> Any:
+    """A pre-hook for a float module that looks at its input's dtype before it calls any operator."""
+    if any(map(is_quantized, args)):
+        return tuple(dequantized(type(module).__name__, x) for x in args)
+    return None
+
+
 class Quantize(QuantizedModule):
     integers = torch.uint8
 
     def forward(self, x: Tensor) -> Tensor:
-        return apply(quantize, x, self.scale, self.zero_point, self.integers)
+        return apply(quantize, dequantized("quantize_per_tensor", x), self.scale, self.zero_point, self.integers)
 
 
 class Dequantize(QuantizedModule):
@@ -62,19 +77,32 @@ class Dequantize(QuantizedModule):
 
 
 class Packed(QuantizedModule):
-    """A module with a packed weight. As in torch, `weight` and `bias` are methods."""
+    """A module with a packed weight. Its `weight` and `bias` are float tensors, and can be called as in torch."""
 
     layer: Any
 
-    def weight(self) -> Any:
-        return apply(lambda ops: to_runtime(self.layer.weight, ops.backend.device))
+    @property
+    def weight(self) -> Tensor:
+        return self.layer_tensor("weight")
 
-    def bias(self) -> Any:
-        return apply(lambda ops: to_runtime(self.layer.bias, ops.backend.device))
+    @property
+    def bias(self) -> Tensor:
+        if isinstance(self.layer, Embedding):
+            raise AttributeError("bias")
+        return self.layer_tensor("bias")
+
+    # These are public so that they run within a call of the model, whoever calls them.
+
+    def layer_tensor(self, part: str) -> Tensor:
+        scope = CURRENT.get()
+        return LayerTensor(self.layer, part, scope and scope.ops.backend, partial(self.saved_tensor, part))
+
+    def saved_tensor(self, part: str) -> Any:
+        return apply(lambda ops: to_runtime(getattr(self.layer, part), ops.backend.device))
 
 
 class Weighted(Packed):
-    """A convolution or a linear layer. Static and dynamic layers save the same keys, so the input's type decides."""
+    """A convolution or a linear layer. Static and dynamic layers save the same keys, so the saved scale decides."""
 
     operator: str
     fused = ""  # the operator's suffix, such as `_relu` in `linear_relu`
@@ -84,21 +112,24 @@ class Weighted(Packed):
     def forward(self, input: Tensor, *addend: Tensor) -> Tensor:
         if self.outer_padding:
             input = nn.functional.pad(input, list(self.outer_padding[0]), self.outer_padding[1])
-        if not is_quantized(input):
+        if not is_static(self) and not self._is_uncalibrated(input):
             return self._dynamic(input)
-        if self.output is None:
-            raise BadInput("it is a dynamic layer, and is given a quantized tensor", "Put a DeQuantStub before it.")
         slope = [self.negative_slope] if self.fused == "_leaky_relu" else []
         result = apply(self.operator + self.fused, input, *addend, self.layer, *self.output, *slope)
-        result.fusable_layer = self.saved_name
+        if is_quantized(result):
+            result.fusable_layer = self.saved_name
+            return result
+        result = result.contiguous()
+        result.is_fused_with_relu = self.zero_point in LOWEST_ZERO_POINTS
         return result
 
+    def _is_uncalibrated(self, x: Tensor) -> bool:
+        """Whether a layer with the default output scale is static. Only a dynamic one has `reduce_range`."""
+        if not (is_quantized(x) and self.has_output):
+            return False
+        return not (self.reduce_range and isinstance(self.layer, Linear | HalfLinear) and x.q_scale() != 1)
+
     def _dynamic(self, x: Tensor) -> Tensor:
-        if self.has_output and (self.scale, self.zero_point) != UNIT_OUTPUT:
-            raise BadInput(
-                "it was quantized statically, and is given floats",
-                "Give the architecture that was quantized, with its QuantStub before this layer.",
-            )
         scope, result = CURRENT.get(), None
         if scope and scope.plans is not None and type(self.layer) is Linear and type(x) is Tensor:
             result = scope.ops.backend.dynamic_linear_at_once(self.layer, x, self.reduce_range)
@@ -148,7 +179,7 @@ class Functional(QuantizedModule):
         return apply("quantized::mul_scalar", x, y) if is_quantized(x) else torch.mul(x, y)
 
     def _binary(self, name: str, float_op: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
-        if not any(map(is_quantized, x if isinstance(x, list | tuple) else (x, y))):
+        if not all(map(is_quantized, x if isinstance(x, list | tuple) else (x, y))):
             return float_op(x, y)
         if self.output is None:
             raise missing_scale_error(self.saved_name)
@@ -182,8 +213,6 @@ class Rescaling(QuantizedModule):
     has_relu = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_quantized(input):
-            raise BadInput("it was quantized, and is given floats", "Give the architecture with its QuantStub.")
         result = RESCALING[self.kind](self, input)
         if self.kind.startswith("BatchNorm"):
             result.fusable_layer = self.saved_name  # type: ignore[attr-defined]

@@ -32,6 +32,8 @@ CPU = torch.device("cpu")
 # On a torch without these classes, users define their own with the same names.
 STUBS = ("QuantStub", "DeQuantStub", "FloatFunctional")
 FUSED_OPERATORS = {"LeakyReLU": "_leaky_relu", "AddReLU": "_add_relu", "Add": "_add", "ReLU": "_relu", "Tanh": "_tanh"}
+# `convert` leaves the first two float. A quantized PReLU saves no weight, and LeakyReLU can keep its input's scale.
+NEED_NO_SCALE = ("BatchNorm1d", "Softmax", "PReLU", "LeakyReLU")
 GATE_COUNTS = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
@@ -44,6 +46,7 @@ class ModuleInfo:
     kind: str  # see `kind_of`
     fused: str  # the suffix of the fused operator, such as `_relu`
     whole: nn.Module
+    has_lost_scale: bool = False  # torch may have quantized it, and left its output scale out of the file
 
     @classmethod
     def of(cls, name: str, whole: nn.Module) -> "ModuleInfo":
@@ -202,6 +205,12 @@ def _cell(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
     return made
 
 
+def _may_have_lost_scale(kind: str, entries: Entries) -> bool:
+    """If not, a module without a scale was left float. Torch 2.1 saves the scales that older releases lost."""
+    is_recent = entries.origin.container == "zip checkpoint" and not entries.origin.is_before_2_1
+    return kind == "ELU" or not (is_recent or kind in NEED_NO_SCALE)
+
+
 def _rescaling(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
     name, module, output = info.name, info.module, entries.output(info.name)
     if output is None:
@@ -210,6 +219,8 @@ def _rescaling(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
             return QuantizedModule(module, name)
         if info.is_converted:
             raise quantized_modules.missing_scale_error(name)
+        is_folded = info.kind.startswith("BatchNorm") and entries.has_folded(name, module)
+        info.has_lost_scale = not is_folded and _may_have_lost_scale(info.kind, entries)
         return None
     made = quantized_modules.Rescaling(module, name, output)
     made.kind, made.has_relu = info.kind, info.fused == "_relu"

@@ -22,8 +22,10 @@ from qconvert.frontends.eager.fx import assemble_with_graphs
 from qconvert.frontends.eager.fx.module import ConvertedGraph
 from qconvert.frontends.eager.generation import GeneratingMethod, generating_method
 from qconvert.frontends.eager.loaded import make_loaded
+from qconvert.frontends.eager.quantized_modules import dequantize_inputs, is_static
 from qconvert.frontends.eager.saved_entries import keep_entries
 from qconvert.frontends.eager.scope import Scope
+from qconvert.frontends.eager.stand_ins import as_floats
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass
 from qconvert.model import Layer, Model, RecurrentCell
 from qconvert.model.tree import layer_name
@@ -32,6 +34,8 @@ from qconvert.runtime.failures import bad_arguments
 from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.values import Instance
 from qconvert.tensors import map_tree, to_runtime
+
+READING_DTYPES = (nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell, nn.MultiheadAttention)
 
 
 class EagerSource(ModelSource):
@@ -57,6 +61,9 @@ class EagerSource(ModelSource):
         keep_entries(self.root, entries)
         self.setup = Setup(model.path, any(map(_quantizes_itself, names)))
         make_loaded(names, self.setup)
+        if any(map(is_static, names)):
+            for module in (each for each in names if type(each) in READING_DTYPES):
+                module.register_forward_pre_hook(dequantize_inputs)
         # A submodule is found by its path or by its name in the file. These differ if one side has a DataParallel.
         self._submodules = dict(self.root.named_modules(remove_duplicate=False))
         self._submodules |= {name: module for module, name in names.items() if name}
@@ -117,7 +124,7 @@ def _function(module: nn.Module, method: str) -> Callable[..., Any]:
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, QTensorSubclass) else value
+    return value.value if isinstance(value, QTensorSubclass) else as_floats(value)
 
 
 def _quantizes_itself(module: nn.Module) -> bool:

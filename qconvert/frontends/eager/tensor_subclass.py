@@ -7,14 +7,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from qconvert.errors import Unsupported
 from qconvert.frontends.eager.noted import AS_INPUT, NOTED, NotedCall, Run, as_literals
 from qconvert.frontends.eager.scope import CURRENT, Scope
+from qconvert.frontends.eager.stand_ins import StandIn, as_floats, writes_in_place
 from qconvert.ir.ops import REARRANGING
 from qconvert.model.catalog import RANKS
-from qconvert.runtime.dispatcher import Dispatcher
+from qconvert.runtime.dispatcher import Dispatcher, takes_only_floats
 from qconvert.runtime.failures import explained
 from qconvert.runtime.operators import movement
 from qconvert.script.values import map_leaves
@@ -83,11 +85,21 @@ class QTensorSubclass(Tensor):
         return self.clone()
 
 
+def follow_writes(scope: Scope, leaf: Any) -> Any:
+    """If a float operator has changed this tensor in place, it stands for the new floats from now on."""
+    is_computed = type(leaf) is QTensorSubclass and leaf.run is None
+    if is_computed and (values := scope.ops.fallbacks.current(leaf.computed)) is not leaf.computed:
+        leaf.__class__, leaf.__dict__ = StandIn, {"floats": values}  # type: ignore[assignment]
+    return leaf
+
+
 def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls an operator, given by name or as an adapter. Unwraps `QTensorSubclass` arguments and wraps the results."""
     scope = CURRENT.get() or next((x.scope for x in tensors_in((args, kwargs)) if isinstance(x, QTensorSubclass)), None)
     if scope is None:
         raise Unsupported("a quantized layer is called from outside its model", "Call it through the loaded module.")
+    if scope.ops.fallbacks.overwritten:
+        map_leaves(partial(follow_writes, scope), (args, kwargs))
     if scope.plans is not None and (result := _noted(scope, operator, args, kwargs)) is not None:
         return result
     if scope.noted is not None:  # this operator may change one of their inputs in place
@@ -99,7 +111,7 @@ def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         if isinstance(leaf, QTensorSubclass):
             given[id(leaf.value)] = leaf
             return leaf.value
-        return to_runtime(leaf, ops.backend.device) if isinstance(leaf, Tensor) else leaf
+        return to_runtime(as_floats(leaf), ops.backend.device) if isinstance(leaf, Tensor) else leaf
 
     def for_user(leaf: Any) -> Any:
         if isinstance(leaf, QTensor):
@@ -110,7 +122,10 @@ def apply(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     adapter = partial(ops.call, operator) if isinstance(operator, str) else partial(operator, ops)
     ops.layer, scope.is_in_runtime = scope.layer, True
     try:
-        return map_leaves(for_user, adapter(*args, **kwargs))
+        result = map_leaves(for_user, adapter(*args, **kwargs))
+        if ops.fallbacks.overwritten and given:
+            follow_writes(scope, next(iter(given.values())))
+        return result
     except Exception as error:
         scope.runtime_error = error
         with explained(operator if isinstance(operator, str) else "an operator", ops.layer, args, kwargs):
@@ -190,6 +205,8 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     name = _name_of(func)
     if not args:
         args = [kwargs.pop(key) for key in ("input", "tensors") if key in kwargs]
+    if _needs_floats(func, name, args):
+        return _on_floats(func, name, args, kwargs)
     kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out" or value is not None}
     if kwargs.pop("inplace", False):
         name += "_"
@@ -213,8 +230,28 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return apply(name, *args, **kwargs)
 
 
+def _needs_floats(func: Any, name: str, args: list[Any]) -> bool:
+    """Whether torch refuses this call. The dispatcher finds the others, whose Python arguments are the schema's."""
+    if name == "aten::setitem":
+        x, _, value = args
+        is_float = isinstance(value, Tensor) and not value.is_quantized
+        return not isinstance(x, QTensorSubclass) or (is_float and bool((CURRENT.get() or x.scope).ops.fallbacks))
+    return takes_only_floats(name, args) or name in FLOAT_FUNCTIONS or func is functional.unfold
+
+
+def _on_floats(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def dequantized(ops: Dispatcher, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        ops.fallbacks.note(name)
+        return ops.dequantized(args, kwargs, writes_in_place(func, kwargs))
+
+    args, kwargs = apply(dequantized, args, kwargs)
+    return func(*args, **kwargs)
+
+
 def _on_integers(func: Any, ops: Dispatcher, x: QTensor, *args: Any, **kwargs: Any) -> Any:
     """Applies a view or indexing function to the integers. Torch parses the arguments, which vary more in Python."""
+    if not isinstance(x, QTensor):  # it has been changed in place under another name
+        return func(x, *args, **kwargs)
     moved = func(movement.int_repr(ops, x), *args, **kwargs)
     return map_leaves(lambda data: movement.make_quantized(ops, data, x.scale, x.zero_point), moved)
 
@@ -270,19 +307,12 @@ def _grid_sample(
 
 def _set_item(x: Any, index: Any, value: Any) -> None:
     parts = index if isinstance(index, tuple) else (index,)
-    is_view = isinstance(x, QTensorSubclass) and not any(isinstance(part, Tensor | list) for part in parts)
+    is_view = not any(isinstance(part, Tensor | list) for part in parts)
     if not is_view or (isinstance(value, QTensorSubclass) and value.value.qparams != x.value.qparams):
         raise Unsupported(
             "a quantized `x[i] = y` needs a plain slice and equal qparams", "Dequantize both sides first."
         )
     apply("aten::copy_" if isinstance(value, Tensor) else "aten::fill_", x[index], value)
-
-
-def _arithmetic(name: str, *args: Any, **kwargs: Any) -> None:
-    raise Unsupported(
-        f"it applies {name} to a quantized tensor, which torch refuses too",
-        "Give the architecture that was quantized: it has a FloatFunctional or a DeQuantStub here.",
-    )
 
 
 LOWEST_INTEGERS = {dtype: torch.iinfo(dtype).min for dtype in QUANTIZED_NAMES}
@@ -293,6 +323,14 @@ METADATA = set(
     is_meta is_mkldnn is_nested is_sparse layout len ndim ndimension nelement numel requires_grad shape size
     stride""".split()
 )
+# Python's functions that torch refuses on a quantized tensor, and that are no operator of the same name.
+FLOAT_FUNCTIONS = {
+    f"aten::{name}"
+    for name in """adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices adaptive_max_pool3d_with_indices
+    affine_grid bfloat16 double float floordiv fold gumbel_softmax half idiv ifloordiv ipow local_response_norm long
+    lp_pool1d lp_pool2d lp_pool3d multi_head_attention_forward normalize rdiv rfloordiv rmatmul rmod rpow softmin
+    softsign stft tanhshrink""".split()
+}
 MOVING: dict[str, Any] = dict.fromkeys([*REARRANGING, "T", "data"]) | {"view": _view}
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()
 PYTHON_ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -312,9 +350,4 @@ PYTHON_ADAPTERS: dict[str, Callable[..., Any]] = {
     **{name: partial(_select, name) for name in movement.SELECTING},
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, rank) for rank in RANKS},
     **{f"{name}{suffix}": _dropout for name in DROPOUTS for suffix in ("", "_")},
-    **{
-        f"{name}{suffix}": partial(_arithmetic, name)
-        for name in ("add", "sub", "mul", "matmul")
-        for suffix in ("", "_")
-    },
 }

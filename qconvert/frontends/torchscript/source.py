@@ -23,6 +23,7 @@ from qconvert.model.catalog import unsupported_operators
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.dispatcher import Dispatcher, UnknownOperator
 from qconvert.runtime.failures import explained
+from qconvert.runtime.fallback import NOT_IN_PLACE, FallbackWarning
 from qconvert.runtime.sizes import SizeTracker
 from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.annotations import conform, parts
@@ -57,6 +58,7 @@ class ScriptSource(ModelSource):
         self._leading_tensors: dict[tuple[str, str], int] = {}  # by class and method: how many come first
         self.tree, self.versions = ModuleTree(self.program, self.root), model.versions
         self._hook_targets: dict[Instance, torch.nn.Module] = {}
+        self._fallback_warning = FallbackWarning()
         return model
 
     def move_to(self, device: torch.device) -> None:
@@ -145,6 +147,11 @@ class ScriptSource(ModelSource):
                     changed = [name for name, now in holder.items() if not _is_same(now, before.get(name, MISSING))]
                     self._add_state((holder, name) for name in changed)
             self._add_state_holding([*host.written, *map(_identity, _reachable(self.get_state()))])
+        if ops.fallbacks.overwritten:
+            if any(ops.fallbacks.current(x) is not x for x in tensors_in(self.get_state())):
+                raise Unsupported("a float operator changes one of its quantized attributes in place", NOT_IN_PLACE)
+            result = map_leaves(ops.fallbacks.current, result)
+        self._fallback_warning.give(ops.fallbacks)
         self._add_state_holding(map(storage_of, filter(is_tensor, _reachable([result]))))
         return map_leaves(self._detached, result)  # as in torch, the caller gets copies of lists and dicts
 
@@ -256,6 +263,8 @@ class _Host:
         ops = self.ops
         ops.layer = ops.names.get(id(owner), ops.layer)
         try:
+            if ops.fallbacks.overwritten:
+                args, kwargs = map_leaves(ops.fallbacks.current, (args, kwargs))
             return ops.call(name, *args, **kwargs)
         except Exception:
             with explained(name, ops.layer_of(args), args, kwargs):

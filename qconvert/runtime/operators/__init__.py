@@ -6,6 +6,7 @@ from qconvert.runtime.operators import (  # noqa: F401
     conversion,
     detection,
     embedding,
+    fallbacks,
     movement,
     norms,
     pooling,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qconvert.backends import Backend
 from qconvert.backends.rounding import quantize_scalar
-from qconvert.errors import BadInput, Unsupported
+from qconvert.errors import BadInput
 from qconvert.ir.ops import REARRANGING
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
@@ -79,8 +79,6 @@ def _modify(name: str, ops: Dispatcher, x: QTensor, *args: Any, **kwargs: Any) -
 
 
 def _select(name: str, ops: Dispatcher, x: QTensor, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(value, Tensor | QTensor) for value in args):
-        raise Unsupported(f"element-wise {name} takes no quantized tensor, as in torch", "Dequantize it first.")
     result = on_integers(name, ops, x, *args, **kwargs)
     if isinstance(result, Tensor):
         return make_quantized(ops, result, x.scale, x.zero_point)
@@ -116,14 +114,10 @@ def _masked_fill(ops: Dispatcher, x: QTensor, mask: Tensor, value: Tensor | floa
 def _index_put(
     ops: Dispatcher, x: QTensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> QTensor:
-    if accumulate:
-        raise Unsupported("it accumulates into a quantized tensor, which torch refuses too", "Dequantize it first.")
     return _modify("aten::index_put_", ops, x, indices, quantize(ops, values, *x.qparams))
 
 
-def _copy(ops: Dispatcher, target: AnyTensor, source: AnyTensor, non_blocking: bool = False) -> QTensor:
-    if not isinstance(target, QTensor):
-        raise Unsupported("it copies a quantized tensor into a float one, which torch refuses", "Dequantize it first.")
+def _copy(ops: Dispatcher, target: QTensor, source: AnyTensor, non_blocking: bool = False) -> QTensor:
     return assign(ops, target, source if isinstance(source, QTensor) else quantize(ops, source, *target.qparams))
 
 

@@ -19,7 +19,7 @@ from qconvert.runtime.registry import ADAPTERS, Adapter, define
 from qconvert.script.builtins import BUILTINS
 from qconvert.script.tracked import guarded, hint
 from qconvert.script.values import DTYPE_NAMES, Device
-from qconvert.tensors import QUANTIZED_NAMES, AnyTensor, Dtype, QTensor, data_of, dtype_name, is_tensor
+from qconvert.tensors import INTEGERS_OF, QUANTIZED_NAMES, AnyTensor, Dtype, QTensor, data_of, dtype_name, is_tensor
 
 RESAMPLERS = {
     "nearest": "upsample_nearest{}d",
@@ -98,6 +98,12 @@ def _to(ops: Dispatcher, x: AnyTensor, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(names, args, strict=False)) | kwargs
     dtype, memory_format = given.get("dtype"), given.get("memory_format")
     dtype = _dtype(ops, x) if dtype is None else _dtype(ops, dtype) if is_tensor(dtype) else dtype
+    if isinstance(x, QTensor) != (dtype_name(dtype) in INTEGERS_OF):  # torch refuses both
+        if isinstance(x, QTensor):
+            x = ops.as_floats("to", x)
+        elif x.is_floating_point() and (ops.fallbacks or is_tensor(given.get("dtype"))):
+            ops.fallbacks.note("to")
+            dtype = torch.float32  # the dtype of a quantized tensor, which had this one in the float model
     if isinstance(x, QTensor):
         if dtype_name(dtype) != QUANTIZED_NAMES[x.integer_type]:
             raise BadInput(f"it casts a quantized tensor to {dtype_name(dtype)}", "Dequantize it first.")

@@ -96,7 +96,7 @@ def _check_shape(shape: torch.Size, layer: Weighted | HalfLinear) -> None:
         raise BadInput(f"{given}, which is too small for its kernel of {layer.kernel}")
 
 
-def _with_rank_check(rank: int, adapter: Adapter) -> Adapter:
+def with_rank_check(rank: int, adapter: Adapter) -> Adapter:
     def checked(ops: Dispatcher, x: AnyTensor, *args: Any, **kwargs: Any) -> AnyTensor:
         if x.ndim != rank + 2:
             raise BadInput(f"its input has the shape {tuple(x.shape)}, but conv{rank}d takes rank {rank + 2}")
@@ -106,10 +106,10 @@ def _with_rank_check(rank: int, adapter: Adapter) -> Adapter:
 
 
 def _with_rank_of_layer(adapter: Adapter) -> Adapter:
-    return lambda ops, x, layer, *rest: _with_rank_check(layer.rank, adapter)(ops, x, layer, *rest)
+    return lambda ops, x, layer, *rest: with_rank_check(layer.rank, adapter)(ops, x, layer, *rest)
 
 
-def _then_relu(adapter: Adapter) -> Adapter:
+def then_relu(adapter: Adapter) -> Adapter:
     return lambda ops, *args, **kwargs: ops.call("aten::relu", adapter(ops, *args, **kwargs))
 
 
@@ -148,22 +148,22 @@ CONVOLUTION_ADAPTERS: dict[str, Adapter] = {
 }
 ADAPTERS |= {
     **{
-        f"quantized::{name.format(rank)}": _with_rank_check(rank, adapter)
+        f"quantized::{name.format(rank)}": with_rank_check(rank, adapter)
         for name, adapter in CONVOLUTION_ADAPTERS.items()
         for rank in (1, 2, 3)
     },
-    "quantized::conv2d_add": _with_rank_check(2, _convolution_add),
-    "quantized::conv2d_add_relu": _with_rank_check(2, partial(_convolution_add, relu=True)),
+    "quantized::conv2d_add": with_rank_check(2, _convolution_add),
+    "quantized::conv2d_add_relu": with_rank_check(2, partial(_convolution_add, relu=True)),
     "quantized::linear_relu": partial(linear, relu=True),
     "quantized::linear_leaky_relu": partial(_linear_then, "aten::leaky_relu"),
     "quantized::linear_tanh": partial(_linear_then, "aten::tanh"),
-    "quantized::linear_relu_dynamic": _then_relu(linear_dynamic),
-    "quantized::linear_relu_dynamic_fp16": _then_relu(linear_dynamic),
+    "quantized::linear_relu_dynamic": then_relu(linear_dynamic),
+    "quantized::linear_relu_dynamic_fp16": then_relu(linear_dynamic),
     "quantized::linear_dynamic_fp16_unpacked_weight": _unpacked_half_linear,
     "quantized::linear_with_input_q_dq_qweight_dq_output_fp32": _quantize_then_linear,
-    "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32": _then_relu(_quantize_then_linear),
+    "quantized::linear_with_input_q_dq_qweight_dq_relu_output_fp32": then_relu(_quantize_then_linear),
     "sparse::qlinear_relu": partial(linear, relu=True),
-    "sparse::qlinear_relu_dynamic": _then_relu(linear_dynamic),
+    "sparse::qlinear_relu_dynamic": then_relu(linear_dynamic),
     # Torch has no operators for these. qconvert writes them when it folds a quantize/dequantize graph into layers.
     "qconvert::conv_to_float": _with_rank_of_layer(conv_to_float),
     "qconvert::conv_dynamic": _with_rank_of_layer(conv_dynamic),
