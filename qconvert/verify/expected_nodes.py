@@ -136,8 +136,9 @@ def _bilinear(x: QTensor, size: Any, align_corners: bool, *_: Any) -> list[Expec
 def _interpolate(
     x: QTensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: Any = None, *_: Any
 ) -> list[Expected]:
+    """Torch refuses a quantized tensor in the other modes, such as bicubic."""
     nodes = {"area": [node("adaptive_avg_pool")], "bilinear": _bilinear(x, size, bool(align_corners))}
-    return nodes.get(mode, [])
+    return nodes.get(mode, [] if "nearest" in mode else [node("dequantize", x=x)])
 
 
 def _recurrent(kind: str, x: Tensor, *args: Any) -> list[Expected]:

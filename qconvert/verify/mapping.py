@@ -70,8 +70,7 @@ def fault(
 def fallback_fault(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], executed: Sequence[ExecutedNode], result: Any
 ) -> str | None:
-    """The same for a call that stock torch refuses. It must dequantize its operands, and then round nothing but a
-    layer's input."""
+    """The same for a call that stock torch refuses. It must dequantize its operands, and run the float operator."""
     operands = [x for x in tensors_in((args, kwargs)) if isinstance(x, QTensor)]
     made = [each for each in executed if each.op == "dequantize"][: len(operands)]
     if not _is_same([each.args["x"] for each in made], operands):
@@ -80,7 +79,7 @@ def fallback_fault(
     ran = [each.op.partition(".")[0] for each in rest if each.op != "aten::contiguous"]
     expected = on_floats(name)
     if expected is None:
-        return None  # it is the same operator, whose nodes are checked one by one
+        return f"it did not run {name}" if name in catalog.FLOAT and name not in ran else None
     if [op.removesuffix("_") for op in ran] != expected:
         return f"it ran {', '.join(ran) or 'nothing'}, and should run {', '.join(expected)}"
     layers = [value for value in args if isinstance(value, Layer)]
@@ -132,6 +131,8 @@ def _returns(name: str, arithmetic: Sequence[ExecutedNode], result: Any) -> bool
         layouts = [outputs, outputs.transpose(0, 1)]  # the latter with `batch_first`
         return any(_are_equal(result, [each, *states]) for each in layouts)
     if not arithmetic or arithmetic[-1].op in ("bilinear", "aten::clone"):  # the result may be cropped afterwards
+        return True
+    if arithmetic[-1].op == "dequantize" and name != "aten::dequantize":  # a float operator follows
         return True
     if name == "torchvision::qroi_align":
         return result is arithmetic[-1].result.data

@@ -13,8 +13,11 @@ from torch.nn import functional as F
 import qconvert
 from qconvert import QconvertError, QconvertWarning
 from qconvert.backends import available_backends
+from qconvert.frontends import compile_model
 from qconvert.model import catalog
 from qconvert.runtime.dispatcher import takes_only_floats
+from qconvert.runtime.registry import FALLBACKS
+from qconvert.verify.check import ModelCall, verify
 
 tq = pytest.importorskip("torch.ao.quantization", exc_type=ImportError)
 pytestmark = [pytest.mark.old_kernels, pytest.mark.filterwarnings("ignore")]
@@ -137,13 +140,21 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_that_torch_refuses_runs_on_floats(load, name):
+def test_a_function_that_torch_refuses_runs_on_floats(load, tmp_path, name):
     model = Net(FUNCTIONS[name])
-    with pytest.raises(Exception, match="(?i)quantize|QUInt8"):
+    with pytest.raises(Exception, match=r"(?i)quantize|QUInt8"):
         converted(model)(X)
     loaded = load(model)
     with pytest.warns(QconvertWarning, match="stock torch cannot run"):
         assert_near(loaded(X), model(X))
+    saved = qconvert.read(tmp_path / "model.pt")
+    report = verify(saved, ModelCall(compile_model(saved, model), "forward", [X.numpy()], {}))
+    assert report.steps and not [step.reason for step in report.steps if step.verdict != "passed"]
+
+
+def test_verify_notices_a_wrong_fallback(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(FALLBACKS, "quantized::conv2d", FALLBACKS["quantized::conv2d_relu"])
+    assert "it ran conv_dynamic, aten::relu" in cli("verify", *saved_yolo(tmp_path, "scripted"), status=1).err
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
@@ -179,6 +190,7 @@ MODULES = {
     "float PReLU": lambda: left_float(nn.PReLU(4)),
     "norms": lambda: after_silu(nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(6)),
     "activations": lambda: after_silu(nn.Hardswish(), nn.LeakyReLU(0.3), nn.ReLU6(), nn.Dropout(), nn.MaxPool2d(2)),
+    "ELU": lambda: after_silu(nn.Conv2d(4, 4, 1), nn.ELU(0.5)),
     "fused ReLU": lambda: after_silu(nn.intrinsic.ConvReLU2d(nn.Conv2d(4, 4, 3, padding_mode="reflect"), nn.ReLU())),
     "Conv1d": lambda: after_silu(nn.Flatten(2), nn.Conv1d(4, 4, 1), nn.Unflatten(2, (6, 6))),
     "FloatFunctional": Joined,
@@ -198,9 +210,7 @@ def test_a_module_runs_on_the_other_kind_of_tensor(load, cli, tmp_path, name, fo
         cli("verify", tmp_path / "model.pt", "--shape", "2x4x6x6")
 
 
-def test_a_module_whose_scale_torch_loses_needs_none_after_a_float_operator(load):
-    model = Net(after_silu(nn.Conv2d(4, 4, 1), nn.ELU()))
-    assert_near(load(model)(X), model(X))
+def test_a_module_whose_scale_torch_lost_is_not_run_on_floats_in_its_place(load):
     with pytest.raises(QconvertError, match=r"layer middle\.2: .*lacks its output's scale"):
         load(Net(nn.Sequential(nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ELU())))
 
@@ -262,6 +272,16 @@ def test_no_operator_that_torch_runs_on_quantized_tensors_is_dequantized():
 
     assert runs("aten::msort")
     assert not list(filter(runs, filter(takes_only_floats, catalog.FLOAT)))
+
+
+def test_a_class_with_silu_is_refused_for_a_file_with_a_fused_relu(load):
+    def with_relu(model):
+        return converted(tq.fuse_modules(Net(nn.Sequential(nn.ReLU(), nn.SiLU())).eval(), ["first", "middle.0"]))
+
+    right = Net(nn.Sequential(nn.ReLU(), nn.SiLU()))
+    assert_near(load(right, convert=with_relu)(X), right(X))
+    with pytest.raises(QconvertError, match=r"layer first: .*fused ReLU, but the architecture has silu"):
+        load(Net(nn.SiLU()), convert=with_relu)(X)
 
 
 def test_a_view_that_misses_a_write_in_place_is_refused(load):

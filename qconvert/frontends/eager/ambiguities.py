@@ -93,6 +93,7 @@ class CheckedRelu:
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         self._check(input)
         if isinstance(input, QTensorSubclass) and input.has_fused_relu:
+            input.has_had_relu = True
             return input
         return type(self.module).forward(self.module, input)
 

@@ -86,7 +86,7 @@ class Packed(QuantizedModule):
         return self.layer_tensor("weight")
 
     @property
-    def bias(self) -> Tensor:
+    def bias(self) -> Tensor | None:
         if isinstance(self.layer, Embedding):
             raise AttributeError("bias")
         return self.layer_tensor("bias")
@@ -94,8 +94,8 @@ class Packed(QuantizedModule):
     # These are public so that they run within a call of the model, whoever calls them.
 
     def layer_tensor(self, part: str) -> Tensor:
-        scope = CURRENT.get()
-        return LayerTensor(self.layer, part, scope and scope.ops.backend, partial(self.saved_tensor, part))
+        backend = scope.ops.backend if (scope := CURRENT.get()) else None
+        return LayerTensor(self.layer, part, backend, partial(self.saved_tensor, part))
 
     def saved_tensor(self, part: str) -> Any:
         return apply(lambda ops: to_runtime(getattr(self.layer, part), ops.backend.device))
@@ -115,9 +115,9 @@ class Weighted(Packed):
         if not is_static(self) and not self._is_uncalibrated(input):
             return self._dynamic(input)
         slope = [self.negative_slope] if self.fused == "_leaky_relu" else []
-        result = apply(self.operator + self.fused, input, *addend, self.layer, *self.output, *slope)
+        result = apply(self.operator + self.fused, input, *addend, self.layer, self.scale, self.zero_point, *slope)
         if is_quantized(result):
-            result.fusable_layer = self.saved_name
+            result.fusable_layer, result.has_had_relu = self.saved_name, bool(self.fused)
             return result
         result = result.contiguous()
         result.is_fused_with_relu = self.zero_point in LOWEST_ZERO_POINTS

@@ -65,7 +65,7 @@ class LayerTensor(StandIn):
     def __new__(cls, layer: Any, part: str, backend: Backend | None, saved: Callable[[], Any]) -> Self:
         shape = layer.shape if isinstance(layer, SparseLinear) else layer.weight.shape
         shape, make = (shape, _weight) if part == "weight" else ((_channels(layer),), _bias)
-        made = wrapper_tensor(cls, shape, backend and backend.device)
+        made = wrapper_tensor(cls, shape, backend.device if backend else None)
         vars(made).update(layer=layer, make=make, backend=backend, saved=saved)
         return made
 

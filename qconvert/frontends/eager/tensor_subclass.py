@@ -35,6 +35,7 @@ class QTensorSubclass(Tensor):
     known_zero_point: int | None = None  # while it is not computed
     is_quantized = True
     fusable_layer: str | None = None  # the name of the layer that it comes from, if a ReLU can be fused into that
+    has_had_relu = False
 
     def __new__(cls, value: QTensor | None, scope: Scope) -> Self:
         made = wrapper_tensor(cls)
@@ -89,7 +90,7 @@ def follow_writes(scope: Scope, leaf: Any) -> Any:
     """If a float operator has changed this tensor in place, it stands for the new floats from now on."""
     is_computed = type(leaf) is QTensorSubclass and leaf.run is None
     if is_computed and (values := scope.ops.fallbacks.current(leaf.computed)) is not leaf.computed:
-        leaf.__class__, leaf.__dict__ = StandIn, {"floats": values}  # type: ignore[assignment]
+        leaf.__class__, leaf.__dict__ = StandIn, {"floats": values}
     return leaf
 
 
@@ -206,6 +207,7 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not args:
         args = [kwargs.pop(key) for key in ("input", "tensors") if key in kwargs]
     if _needs_floats(func, name, args):
+        _refuse_in_place_of_relu(name, args)
         return _on_floats(func, name, args, kwargs)
     kwargs = {KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out" or value is not None}
     if kwargs.pop("inplace", False):
@@ -237,6 +239,17 @@ def _needs_floats(func: Any, name: str, args: list[Any]) -> bool:
         is_float = isinstance(value, Tensor) and not value.is_quantized
         return not isinstance(x, QTensorSubclass) or (is_float and bool((CURRENT.get() or x.scope).ops.fallbacks))
     return takes_only_floats(name, args) or name in FLOAT_FUNCTIONS or func is functional.unfold
+
+
+def _refuse_in_place_of_relu(name: str, args: list[Any]) -> None:
+    """SiLU is often swapped for ReLU before quantizing. The keys stay the same, but a fused layer's range shows it."""
+    x = args[0] if args and name.removesuffix("_") in SIGNED_ACTIVATIONS else None
+    if isinstance(x, QTensorSubclass) and x.has_fused_relu and not x.has_had_relu and x.value.scale != 1:
+        raise Unsupported(
+            f"its saved range starts at 0, as with a fused ReLU, but the architecture has {name[6:].strip('_')} here",
+            "Give the architecture that was quantized. If this is it, put a DeQuantStub after the layer.",
+            layer=x.fusable_layer,
+        )
 
 
 def _on_floats(func: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -273,6 +286,7 @@ def _same(value: Any) -> Any:
 
 
 def _relu(name: str, x: QTensorSubclass) -> QTensorSubclass:
+    x.has_had_relu = True
     return x if x.has_fused_relu else apply(f"aten::{name}", x)
 
 
@@ -323,6 +337,7 @@ METADATA = set(
     is_meta is_mkldnn is_nested is_sparse layout len ndim ndimension nelement numel requires_grad shape size
     stride""".split()
 )
+SIGNED_ACTIVATIONS = {f"aten::{name}" for name in "celu elu hardswish mish selu silu".split()}
 # Python's functions that torch refuses on a quantized tensor, and that are no operator of the same name.
 FLOAT_FUNCTIONS = {
     f"aten::{name}"

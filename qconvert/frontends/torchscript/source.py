@@ -4,6 +4,7 @@ A graph holds the model's attributes as constants. So an attribute becomes *stat
 in place or handed to the caller. From then on it is an input and an output of every graph.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -34,6 +35,7 @@ from qconvert.tensors import is_tensor, storage_of, tensors_in, to_runtime, to_s
 
 Slot = tuple[Any, Any]  # an object's attributes and one name, or the program's constants and one index
 MISSING = object()
+QUANTIZED_ELU = re.compile(r"__torch__\.torch\.(ao\.)?nn\.quantized\.modules\.activation\.(\w+\.)?ELU")
 
 
 class ScriptSource(ModelSource):
@@ -262,6 +264,8 @@ class _Host:
     def operate(self, name: str, args: list[Any], kwargs: dict[str, Any], owner: Instance | None) -> Any:
         ops = self.ops
         ops.layer = ops.names.get(id(owner), ops.layer)
+        if name == "prim::is_quantized" and owner and QUANTIZED_ELU.fullmatch(owner.class_name):
+            return True  # alone among torch's modules, it refuses floats before its operator is reached
         try:
             if ops.fallbacks.overwritten:
                 args, kwargs = map_leaves(ops.fallbacks.current, (args, kwargs))
