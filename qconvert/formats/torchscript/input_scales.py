@@ -96,6 +96,9 @@ class _Flow:
         return found
 
     def _of(self, operand: Any) -> Quantization | str:
+        items = operand if isinstance(operand, list | tuple) else ()
+        if causes := [self._causes[x] for x in items if isinstance(x, Value) and x in self._causes]:
+            return causes[0]  # it may be float, which makes the result float too
         first = operand[0] if isinstance(operand, list | tuple) and operand else operand
         found = isinstance(first, Value) and (self._known.get(first) or self._causes.get(first))
         return found or "the input arrives quantized, or is a constant"

@@ -13,7 +13,7 @@ from qconvert.errors import BadInput, Unsupported, about, summary
 from qconvert.frontends.eager import ambiguities, quantized_modules
 from qconvert.frontends.eager.dry_run import check_scales_by_dry_run
 from qconvert.frontends.eager.entries import Entries
-from qconvert.frontends.eager.quantized_modules import RESCALING, Quantize, QuantizedModule, Weighted, is_static
+from qconvert.frontends.eager.quantized_modules import Quantize, QuantizedModule, Weighted, is_static
 from qconvert.frontends.eager.rewrites import rewritten
 from qconvert.frontends.eager.rules import CPU, RULES, ModuleInfo
 from qconvert.frontends.eager.sparse import take_tensor
@@ -176,7 +176,7 @@ class _Assembler:
             if path and COMPILED_MODULE in children_of(modules[path]):
                 children_of(modules[path[:-1]])[path[-1]] = children_of(modules[path])[COMPILED_MODULE]
         root = modules[()].requires_grad_(False)
-        unscaled = {module: info.name for module, info in first_infos.items() if _lacks_scale(module, info)}
+        unscaled = {module: info.name for module, info in first_infos.items() if info.has_lost_scale}
         check_scales_by_dry_run(root, unscaled)
         relus = {module: info.name for module, info in first_infos.items() if info.kind == "ReLU"}
         ambiguities.watch_relus(root, relus, [modules[path] for path in self.fused_in_float])
@@ -219,16 +219,11 @@ def _keep_hooks(original: nn.Module, made: nn.Module, memo: dict[int, Any]) -> N
         new_table.update(copy.deepcopy({key: value for key, value in table.items() if key in users}, memo))
 
 
-def _lacks_scale(module: nn.Module, info: ModuleInfo) -> bool:
-    """Whether the module needs an output scale for quantized input, and has none. LeakyReLU can reuse its input's."""
-    return info.kind in RESCALING.keys() - {"LeakyReLU"} and not isinstance(module, QuantizedModule | nn.Identity)
-
-
 def _prepare_module(module: Any, info: ModuleInfo) -> None:
     if isinstance(module, torch.jit.ScriptModule):  # a ScriptModule takes no hooks
         return
     vars(module).pop("qconfig", None)  # no longer needed, and not always picklable
-    if _lacks_scale(module, info):
+    if info.has_lost_scale:
         module.register_forward_pre_hook(partial(quantized_modules.refuse_quantized, info.name))
     if isinstance(module, nn.DataParallel):
         module.device_ids = []

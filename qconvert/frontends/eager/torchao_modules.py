@@ -1,14 +1,12 @@
 """The modules for a state dict of torchao, which quantizes a module's weight and leaves the module as it is."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qconvert.errors import Unsupported
 from qconvert.frontends.eager.entries import Entries
-from qconvert.frontends.eager.quantized_modules import QuantizedModule
+from qconvert.frontends.eager.quantized_modules import Packed, QuantizedModule
 from qconvert.frontends.eager.rules import CPU, ModuleInfo
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
@@ -17,21 +15,7 @@ from qconvert.runtime.operators.weighted import linear_torchao_dynamic, linear_w
 from qconvert.tensors import to_runtime
 
 
-class WeightMetadata(NamedTuple):
-    """What a `forward` may read of a weight. It is not a tensor, so nothing can compute with it outside its layer."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
-class TorchaoModule(QuantizedModule):
-    layer: Any
-
-    @property
-    def weight(self) -> WeightMetadata:
-        return WeightMetadata(torch.Size(self.layer.weight.shape), torch.float32, _device())
-
+class TorchaoModule(Packed):
     @property
     def bias(self) -> Tensor | None:
         return to_runtime(self.layer.bias, _device())
