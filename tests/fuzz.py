@@ -56,6 +56,12 @@ MODELS = sorted(path for path in FIXTURES.glob("cases/*/*/*") if path.suffix in 
 OTHER_KINDS = [
     path for path in sorted(FIXTURES.glob("*/**/*")) if path.suffix in (".pt", ".pt2") and path not in MODELS
 ]
+# Files and folders of shards that other libraries wrote.
+LIBRARIES = [
+    path
+    for path in sorted([*FIXTURES.glob("int8_checkpoints/*"), *FIXTURES.glob("int8_checkpoints/others/*")])
+    if path.suffix in (".bin", ".safetensors") or any(path.glob("*.index.json"))
+]
 INPUTS = sorted(FIXTURES.glob("cases/*/*/inputs.npz"))
 ODD_VALUES = [
     *(None, True, 0, 1, -1, 2, 3, 255, 2**31, 2**62, -(2**63), 10**30, 0.0, -1.5, 1e308, "", "2", "a.b", "\ud800\n"),
@@ -78,7 +84,7 @@ CATCHING_CHECKS = {
     "artifact/__init__.py": {"read", "parsed_header", "_tensor"},
     "artifact/manifest.py": {"_number"},
     "checkpoint/other_entries.py": {"_parsed"},
-    "checks.py": {"checked_call"},
+    "checks.py": {"checked_call", "json_object"},
     "source.py": {"_parse_python", "printed"},
     "interpreter.py": {"_builtin"},
     "tensor_files.py": {"checked_safetensors", "npy_header", "array_in"},
@@ -288,15 +294,71 @@ def mutate_inputs(source, target, rng):
         archive.writestr("x.npy", array[:8] + len(header).to_bytes(2, "little") + header + rest)
 
 
+def mutate_safetensors(source, target, rng):
+    """Changes the header, the JSON that torchao keeps within it, or a tensor's dtype, shape, name or bytes."""
+    data = source.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header, data, choice = json.loads(data[8:end]), data[end:], rng.random()
+    metadata, name = header.get("__metadata__") or {}, rng.choice(sorted(header.keys() - {"__metadata__"}))
+    described = sorted(key for key, text in metadata.items() if "_data" in text)
+    if described and choice < 0.4:
+        metadata[key] = mutated_json(metadata[key := rng.choice(described)], rng).decode()
+    elif choice < 0.55:
+        header = json.loads(mutated_json(json.dumps(header), rng))
+    elif choice < 0.75:
+        first, last = header[name]["data_offsets"]
+        dtype, size = rng.choice(
+            [("I8", 1), ("BOOL", 1), ("F8_E4M3", 1), ("F4", 1), ("BF16", 2), ("U32", 4), ("C64", 8)]
+        )
+        count = (last - first) // size
+        header[name] |= {
+            "dtype": dtype,
+            "shape": rng.choice([[count], [count, 1], [1, 1, count], header[name]["shape"]]),
+        }
+    elif choice < 0.85:
+        endings = ["weight", "bias", "SCB", "weight_format", "scale", "zero_point", "_packed_params", "input_quantizer"]
+        header[f"{rng.choice([name.rpartition('.')[0], 'a'])}.{rng.choice(endings)}"] = header.pop(name)
+    else:
+        at = rng.randrange(len(data))
+        data = (data[:at] + rng.choice([b"\xff", b"\0", b"\x7f"]) * 8 + data[at + 8 :])[: len(data)]
+    text = json.dumps(header).encode()
+    target.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def mutate_shards(source, target, rng):
+    """Changes the index or one shard, and returns the path by which to open the model."""
+    shutil.copytree(source, target)
+    [index], shards = target.glob("*.index.json"), sorted(target.glob("*-of-*"))
+    shard, choice = rng.choice(shards), rng.random()
+    if choice < 0.3:
+        index.write_bytes(rng.choice([mutated_json, mutated_json, mutated_bytes])(index.read_bytes(), rng))
+    elif choice < 0.4:
+        shutil.copyfile(rng.choice([*source.iterdir(), *MODELS[:: len(MODELS) // 4]]), shard)
+    else:
+        mutate_file(source / shard.name, shard, rng)
+    return index
+
+
 def mutate(seed, target):
+    """Returns the path of the mutated model."""
     rng = random.Random(seed)
-    source, choice = rng.choice(rng.choice([MODELS, OTHER_KINDS])), rng.random()
+    source = rng.choice(rng.choice([MODELS, MODELS, OTHER_KINDS, OTHER_KINDS, LIBRARIES]))
+    if source.is_dir():
+        return mutate_shards(source, target, rng)
+    mutate_file(source, target, rng)
+    return target
+
+
+def mutate_file(source, target, rng):
+    choice = rng.random()
     if choice < 0.08:
         target.write_bytes(mutated_bytes(source.read_bytes(), rng))
     elif choice < 0.12:
         mutate_inputs(rng.choice(INPUTS), target, rng)
     elif choice < 0.35:
         mutate_artifact(source, target, rng)
+    elif source.suffix == ".safetensors":
+        mutate_safetensors(source, target, rng)
     elif choice < 0.65 and source.suffix != ".pt2" and source.stem != "package":
         mutate_records(source, target, rng)
     else:
@@ -366,9 +428,10 @@ def hidden_error(refusal):
 
 def attempt(seed, folder):
     """Whether the mutated file was read. Anything but a check's refusal is raised."""
+    shutil.rmtree(folder / "mutated", ignore_errors=True)
+    (folder / "mutated").mkdir()
     with warnings.catch_warnings(action="ignore"):
-        mutate(seed, folder / "mutated")
-        return use(folder / "mutated", folder / "output", random.Random(seed))
+        return use(mutate(seed, folder / "mutated/model"), folder / "output", random.Random(seed))
 
 
 def main():
@@ -387,7 +450,7 @@ def main():
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 print(f"seed {seed}: {Path(place.filename).name}:{place.lineno}: {error!r:.200}", flush=True)
                 if options.keep:
-                    shutil.copyfile(Path(folder, "mutated"), options.keep / f"{seed}.bin")
+                    shutil.copytree(Path(folder, "mutated"), options.keep / str(seed), dirs_exist_ok=True)
     print(f"{options.count} files: {readable} read, {options.count - readable - faults} refused, {faults} faults")
     sys.exit(faults > 0)
 

@@ -12,6 +12,7 @@ import click
 from qconvert.cli import terminal
 from qconvert.cli.failures import InternalError, as_qconvert_error
 from qconvert.errors import BadFile, CheckFailed, QconvertError, about
+from qconvert.formats.containers.shard_index import is_index, model_file, whole_models
 from qconvert.formats.pt2.model import holds_model
 from qconvert.formats.suffixes import PYTORCH_SUFFIXES
 from qconvert.messages import counted, listed
@@ -30,12 +31,17 @@ class Outcome(Generic[Result]):
 def has_pytorch_suffix(path: Path) -> bool:
     """A .pt2 counts as a PyTorch model unless `export` wrote it."""
     name = path.name.lower()
-    return name.endswith(PYTORCH_SUFFIXES) or (name.endswith(".pt2") and holds_model(path))
+    return name.endswith(PYTORCH_SUFFIXES) or is_index(path) or (name.endswith(".pt2") and holds_model(path))
 
 
 def is_batch(paths: Sequence[Path]) -> bool:
     """Whether to print a list of results. A folder always counts as a batch, even if it holds a single file."""
     return len(paths) > 1 or os.path.isdir(paths[0])
+
+
+def as_one_model(paths: Sequence[Path]) -> tuple[Path, ...]:
+    """Where the output is one file, a lone folder stands for the weights that transformers would take from it."""
+    return (model_file(paths[0]),) if len(paths) == 1 else tuple(paths)
 
 
 def model_files(paths: Sequence[Path], expected: tuple[str, ...] = ()) -> dict[Path, Path]:
@@ -44,11 +50,12 @@ def model_files(paths: Sequence[Path], expected: tuple[str, ...] = ()) -> dict[P
     Other files are reported as skipped, unless they have one of the `expected` suffixes.
     """
     found: dict[Path, Path] = {}
-    for path in paths:
+    for path in whole_models(paths):
         if not os.path.isdir(path):
             found[path] = Path(path.name)
             continue
-        inside = {file: file.relative_to(path) for file in _search(path, expected)}
+        # A link to a shard leads to an index elsewhere.
+        inside = {x: x.relative_to(path) if _is_within(x, path) else Path(x.name) for x in _search(path, expected)}
         if not inside:
             with about(file=path):
                 raise BadFile("the folder holds no model", f"Models are named *{', *'.join(PYTORCH_SUFFIXES)}.")
@@ -108,6 +115,10 @@ def show_json(outcomes: Sequence[Outcome[Result]], paths: Sequence[Path], as_jso
         terminal.show_json(results)
     elif outcomes[0].result:
         terminal.show_json(results[0])
+
+
+def _is_within(file: Path, folder: Path) -> bool:
+    return file.is_relative_to(folder) and ".." not in file.relative_to(folder).parts
 
 
 def _attempt(job: Callable[..., Result], call: tuple[Any, ...]) -> Outcome[Result]:

@@ -3,16 +3,17 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 
 import click
 
 from qconvert.cli import batch
 from qconvert.errors import QconvertError
-from qconvert.formats.artifact import METADATA_KEY
-from qconvert.formats.containers.files import head, is_safetensors, reading, replacing
+from qconvert.formats import reader
+from qconvert.formats.containers.files import is_safetensors, reading, replacing
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Destination:
 
     def check(self) -> None:
         """Refuse to overwrite another input of the batch, or a safetensors file that is not a qconvert artifact."""
-        if _safetensors_start(self.path) and not is_artifact(self.path):
+        if _is_file_of(is_safetensors, self.path) and not is_artifact(self.path):
             raise self.refusal("a safetensors file that is not an artifact of qconvert")
         if self.is_another_input:
             raise self.refusal("which is one of the inputs")
@@ -96,14 +97,11 @@ def _real_path(path: Path) -> str:
 
 
 def is_artifact(path: Path) -> bool:
-    """Reads only the start of the file, so a damaged artifact counts too."""
-    start = _safetensors_start(path)
-    return f'"__metadata__":{{"{METADATA_KEY}":'.encode() in start
+    return _is_file_of(reader.is_artifact, path)
 
 
-def _safetensors_start(path: Path) -> bytes:
-    """The first bytes of a safetensors file. For any other file they are empty."""
+def _is_file_of(kind: Callable[[BufferedReader], bool], path: Path) -> bool:
     if not os.path.isfile(path):
-        return b""
+        return False
     with reading(path) as file:
-        return head(file) if is_safetensors(file) else b""
+        return kind(file)

@@ -12,6 +12,7 @@ from qconvert.errors import BadFile, QconvertError, about
 from qconvert.formats import artifact, read
 from qconvert.formats.checkpoint.prepared import outline
 from qconvert.formats.containers.files import is_same_file
+from qconvert.formats.containers.shard_index import model_parts
 from qconvert.formats.reader import collector_paused
 from qconvert.messages import counted
 from qconvert.model import Model
@@ -39,6 +40,8 @@ def pack(paths: tuple[Path, ...], output: Path, jobs: int | None, **values: Any)
     Example:
       qconvert pack old.pt -o model.safetensors --engine qnnpack
     """
+    if output.suffix == ".safetensors" and not os.path.isdir(output):
+        paths = batch.as_one_model(paths)
     places = destinations(paths, output, ".safetensors")
     job = partial(pack_file, shared=options.SharedOptions(**values))
     outcomes = batch.work_on(job, list(places.items()), "Packing", jobs)
@@ -51,7 +54,7 @@ def pack_file(file: Path, destination: Destination, shared: options.SharedOption
     model, output = read_converted(file, shared), destination.path
     if shared.key is not None and not model.lacks:
         model.trained = {}
-    if is_same_file(output, file):
+    if any(is_same_file(output, each) for each in model_parts(file)):
         _check_in_place(model, output)
     else:
         _check_destination(destination, model)

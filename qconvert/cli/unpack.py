@@ -9,12 +9,13 @@ from qconvert.cli.pack import read_converted
 from qconvert.cli.unpack_integers import with_integer_constants
 from qconvert.errors import about
 from qconvert.formats import read
+from qconvert.formats.checkpoint import bitsandbytes
 from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_other_entries
 from qconvert.formats.checkpoint.folded_norms import has_folded_norms
 from qconvert.formats.containers.files import write_safetensors
 from qconvert.formats.float_checkpoint import read_tensors
 from qconvert.formats.plain import plain_tensors, with_entries
-from qconvert.messages import counted
+from qconvert.messages import counted, listed
 from qconvert.migrate import MigrationReport, write_torchscript
 from qconvert.migrate.state_dict import write_checkpoint
 from qconvert.model import Model
@@ -87,6 +88,11 @@ def unpack(file: Path, output: Path, target: str, conv_version: int, **values: A
         terminal.show_warning(
             f"{file}: its batch norms were folded, so its float class computes wrongly with these weights. "
             "Add --model PKG:NAME for weights that fit the class."
+        )
+    if target == "float" and (names := bitsandbytes.likely_conv1d(model.root.attributes)):
+        terminal.show_warning(
+            f"{file}: each weight is written as (out, in). If {listed(names, 2)} are GPT-2's Conv1D layers, the float "
+            "class needs them transposed. Add --model for weights that fit the class."
         )
 
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from qconvert.formats.checkpoint.bitsandbytes import WEIGHT_FORMAT
 from qconvert.formats.checkpoint.pickled_graph import without_own_program
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.fitting import fitted
 from qconvert.frontends.eager.rules import ModuleInfo
+from qconvert.frontends.eager.torchao_modules import is_conv1d
 from qconvert.matching import unwrapping
 from qconvert.migrate.folded import is_folded
 from qconvert.model import Convolution, Layer, Model, QuantizedArray, RecurrentCell
@@ -70,6 +72,9 @@ class Saved:
                 self._put(name, f"{{}}_{part}", self._take(name, f"_packed_weight_{part}"))
         elif isinstance(module, nn.MultiheadAttention):
             self._attention(module, name)
+        elif name in self._layers and is_conv1d(module) and self.entries.holds(name, WEIGHT_FORMAT):
+            self._put(name, "{}", self._take("", name))
+            self.entries.exchange([], {join(name, "weight"): self.entries.values[join(name, "weight")].T})
         elif name in self._layers and ModuleInfo.of(name, module).module is module:
             self._put(name, "{}", [self._in_geometry_of(module, name, self._layers.pop(name))])
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.formats import tensor_files
-from qconvert.formats.containers.files import head, is_safetensors, reading
+from qconvert.formats.containers.files import head, in_natural_order, is_safetensors, reading
 from qconvert.formats.containers.torch_files import (
     ZipContainer,
     check_inflated,
@@ -127,7 +127,7 @@ class DataFile:
                 is_small = math.prod(shape) <= 1
                 dtype = (file.get_tensor(name) if is_small else file.get_slice(name)[(slice(1),) * len(shape)]).dtype
                 found[name] = array_in(content, offset, shape, False, dtype)
-        return tensor_files.in_natural_order(found)
+        return in_natural_order(found)
 
 
 class _MappedCheckpoint(ZipContainer):

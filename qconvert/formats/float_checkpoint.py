@@ -1,7 +1,6 @@
 """Reads the tensors of a checkpoint that need not hold a quantized model, without running code from it."""
 
 import re
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +9,30 @@ from qconvert.formats import artifact
 from qconvert.formats.checkpoint.flat_entries import FlatEntries, flat_entries, flat_other_entries
 from qconvert.formats.checkpoint.other_entries import restored
 from qconvert.formats.checkpoint.pickled_module import flatten_module, module_state
-from qconvert.formats.checkpoint.search import is_quantized, models_by_key
+from qconvert.formats.checkpoint.search import is_quantized, models_by_key, other_scheme
 from qconvert.formats.checkpoint.state_dict import decoded_entries, named_entries
 from qconvert.formats.containers.decoder import Decoder
-from qconvert.formats.containers.files import is_safetensors, reading
-from qconvert.formats.containers.package import Package, is_package
+from qconvert.formats.containers.package import Package
 from qconvert.formats.containers.records import ORDERED_DICT
-from qconvert.formats.containers.torch_files import Container, open_container
-from qconvert.formats.pt2.container import is_pt2
-from qconvert.formats.tensor_files import read_values
+from qconvert.formats.containers.shard_index import model_file
+from qconvert.formats.containers.torch_files import Container
+from qconvert.formats.reader import opened
 from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.model.tree import join
 
-NO_CHECKPOINT = "--to tensors is for a file that torch.save wrote, or its artifact, and this is neither"
+NO_CHECKPOINT = "--to tensors is for a checkpoint, or its artifact, and this is neither"
 PARAMETER_KEY = re.compile(r"(^|\.)(weight|bias)")
 OPTIMIZER_STATE = re.compile(r"(^|\.)state\.\d+(\.|$)")
 
 
 def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
     """Returns the tensors of the model under `key`, by their state dict names. Without a key, returns everything."""
-    with reading(path) as file:
-        if is_safetensors(file):
-            flat = _from_artifact(artifact.read(path), key)
-        elif container := _checkpoint(file):
-            flat = _from_records(container.unpickle(), key)
+    with opened(path) as container:
+        if container is None:
+            flat = _from_artifact(artifact.read(model_file(path)), key)
+        elif checkpoint := _checkpoint(container):
+            flat = _from_records(checkpoint.unpickle(), key)
         else:
             raise Unsupported(NO_CHECKPOINT, "Use --to plain.")
         if not flat.tensors:
@@ -44,11 +42,11 @@ def read_tensors(path: Path, key: str | None = None) -> FlatEntries:
 
 def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
     """Returns a file's float state dicts by key. Unlike `read_tensors`, it does not flatten a module's extra state."""
-    with reading(path) as file:
-        if is_safetensors(file):
-            return {"": read_values(path)}
-        models, decoder = models_by_key(open_container(file).unpickle()), Decoder()
-        if any(map(is_quantized, models.values())):
+    with opened(path) as container:
+        if not (checkpoint := _checkpoint(container)):
+            raise Unsupported("it is an artifact or a program, and not a float state dict", remedy)
+        models, decoder = models_by_key(checkpoint.unpickle()), Decoder()
+        if any(is_quantized(each) or other_scheme(each) for each in models.values()):
             raise Unsupported("it is quantized", remedy)
         return {
             key: decoded_entries(saved, decoder) if module_state(saved) is None else flatten_module(saved, decoder)[0]
@@ -57,17 +55,15 @@ def read_state_dicts(path: Path, remedy: str) -> dict[str, dict[str, Any]]:
 
 
 def is_torchscript(path: Path) -> bool:
-    with reading(path) as file:
-        return not is_safetensors(file) and open_container(file).is_archive
+    with opened(path) as container:
+        return isinstance(container, Container) and container.is_archive
 
 
-def _checkpoint(file: BufferedReader) -> Container | None:
+def _checkpoint(container: object) -> Container | None:
     """Returns None for a file that holds a program."""
-    if is_pt2(file):
-        return None
-    if is_package(file):
-        return None if (package := Package(file)).scripted_models() else package
-    return None if (container := open_container(file)).is_archive else container
+    if isinstance(container, Package):
+        return None if container.scripted_models() else container
+    return container if isinstance(container, Container) and not container.is_archive else None
 
 
 def _from_records(saved: Any, key: str | None) -> FlatEntries:

@@ -3,7 +3,8 @@
 import gc
 import hashlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BufferedReader, BytesIO
@@ -16,9 +17,11 @@ from qconvert.folding import folded_program
 from qconvert.formats import artifact
 from qconvert.formats.checkpoint.other_entries import Checkpoint, kept_entries
 from qconvert.formats.checkpoint.search import read_checkpoint
-from qconvert.formats.containers.files import is_safetensors, name_of, reading, remaining_bytes
+from qconvert.formats.containers import shard_index
+from qconvert.formats.containers.checkpoints import Shards, open_checkpoint, open_shards
+from qconvert.formats.containers.files import is_safetensors, name_of, reading, remaining_bytes, safetensors_header
 from qconvert.formats.containers.package import Package, drop_others_constants, is_package
-from qconvert.formats.containers.torch_files import Container, StreamContainer, ZipContainer, open_container
+from qconvert.formats.containers.torch_files import Container, StreamContainer, ZipContainer
 from qconvert.formats.pt2.container import Pt2Container, is_pt2
 from qconvert.formats.pt2.model import read_model
 from qconvert.formats.torchscript.archive import read_archive
@@ -26,31 +29,45 @@ from qconvert.model import Model
 
 # Large, because the hashing thread must reacquire the GIL after each chunk.
 HASH_CHUNK_BYTES = 8 << 20
+# The artifact's key in the metadata, or else the start of its value.
+ARTIFACT_MARK = re.compile(rb'"%s"\s*:\s*"|\\"format_version\\":\d+,\\"checksum\\"' % artifact.METADATA_KEY.encode())
 
 
 def read(path: str | os.PathLike[str] | IO[bytes], *, key: str | None = None, whole: bool = False) -> Model:
     """Read a quantized PyTorch file or an artifact. `key` chooses among the models of a checkpoint or a package.
 
+    A model in shards is read whole, from its index, its folder or any shard.
     With `whole` and without a key, the result also has the file's other entries.
     """
+    if isinstance(path, str | os.PathLike) and (found := shard_index.model_file(Path(path))) != Path(path):
+        path = found
     name = str(path) if isinstance(path, str | os.PathLike) else name_of(path)
     whole = whole and key is None
-    with _opened(path, name) as (file, source), collector_paused():
-        if is_safetensors(file):
-            model = artifact.read(source)
-            _check_key(model, key)
+    with _opened(path, name) as (container, sources), collector_paused():
+        if container is None:
+            model = artifact.read(sources[0])
             model.others = model.others if whole else None
         else:
-            container = (
-                Pt2Container(file) if is_pt2(file) else Package(file) if is_package(file) else open_container(file)
-            )
-            with _hashing(source) as sha256:
+            with _hashing(sources) as sha256:
                 model = _read_container(container, Path(name), key, whole)
                 model.origin.sha256 = sha256.result()
-            vars(container).clear()  # break the cycle with its storages, so that their bytes are freed at once
-            _check_key(model, key)
+            for each in (*(container.parts.values() if isinstance(container, Shards) else ()), container):
+                vars(each).clear()  # break the cycle with its storages, so that their bytes are freed at once
+        _check_key(model, key)
     model.path = name
     return model
+
+
+def is_artifact(file: BufferedReader) -> bool:
+    """Looks only at the header's text, so a damaged artifact counts too."""
+    return is_safetensors(file) and ARTIFACT_MARK.search(safetensors_header(file)) is not None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Container | Pt2Container | None]:
+    """Yields the container of the whole model that `path` stands for, or None for an artifact."""
+    with _opened(path := shard_index.model_file(path), str(path)) as (container, _):
+        yield container
 
 
 def _check_key(model: Model, key: str | None) -> None:
@@ -60,15 +77,26 @@ def _check_key(model: Model, key: str | None) -> None:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str] | IO[bytes], name: str) -> Iterator[tuple[BufferedReader, Path | bytes]]:
-    """Yields a seekable file, and also its path or its bytes, from which a second reader can start."""
-    if isinstance(path, str | os.PathLike):
-        with reading(Path(path)) as file:
-            yield file, Path(path)
-    else:
+def _opened(
+    path: str | os.PathLike[str] | IO[bytes], name: str
+) -> Iterator[tuple[Container | Pt2Container | None, Sequence[Path | bytes]]]:
+    """Also yields the paths or the bytes of the container's files, from which a second reader can start."""
+    if not isinstance(path, str | os.PathLike):
         with about(file=name):
             content = remaining_bytes(path)
-            yield BufferedReader(BytesIO(content)), content
+            yield _container(BufferedReader(BytesIO(content)), Path(name)), [content]
+    elif shard_index.is_index(Path(path)):
+        with open_shards(Path(path)) as shards:
+            yield shards, list(shards.parts)
+    else:
+        with reading(Path(path)) as file:
+            yield _container(file, Path(path)), [Path(path)]
+
+
+def _container(file: BufferedReader, path: Path) -> Container | Pt2Container | None:
+    if is_artifact(file):
+        return None
+    return Pt2Container(file) if is_pt2(file) else Package(file) if is_package(file) else open_checkpoint(file, path)
 
 
 def _read_container(container: Container | Pt2Container, path: Path, key: str | None, whole: bool) -> Model:
@@ -108,17 +136,20 @@ def _read_package(package: Package, path: Path, key: str | None, whole: bool) ->
 
 
 @contextmanager
-def _hashing(whole: Path | bytes) -> Iterator[Future[str]]:
-    """Compute the file's SHA-256 in a background thread, since hashing takes as long as reading the tensors."""
+def _hashing(sources: Sequence[Path | bytes]) -> Iterator[Future[str]]:
+    """Compute one SHA-256 of the files in a background thread, since hashing takes as long as reading the tensors."""
     stop = Event()
 
     def digest() -> str:
-        if isinstance(whole, bytes):
-            return hashlib.sha256(whole).hexdigest()
-        sha256, chunk = hashlib.sha256(), memoryview(bytearray(min(whole.stat().st_size, HASH_CHUNK_BYTES)))
-        with whole.open("rb", buffering=0) as file:
-            while not stop.is_set() and (size := file.readinto(chunk)):
-                sha256.update(chunk[:size])
+        sha256 = hashlib.sha256()
+        for source in sources:
+            if isinstance(source, bytes):
+                sha256.update(source)
+                continue
+            chunk = memoryview(bytearray(min(source.stat().st_size, HASH_CHUNK_BYTES)))
+            with source.open("rb", buffering=0) as file:
+                while not stop.is_set() and (size := file.readinto(chunk)):
+                    sha256.update(chunk[:size])
         return sha256.hexdigest()
 
     with ThreadPoolExecutor(1) as pool:

@@ -19,6 +19,7 @@ from qconvert.formats.containers.decoder import Decoder, ForeignObject
 from qconvert.formats.containers.files import (
     SAFETENSORS_DTYPES,
     head,
+    in_natural_order,
     is_safetensors,
     reading,
     replacing,
@@ -111,12 +112,6 @@ def saved_values(container: Container) -> dict[str, Any]:
     if isinstance(saved, dict):
         return {str(name): value for name, value in saved.items()}
     return {f"arr_{index}": value for index, value in enumerate(saved if isinstance(saved, list | tuple) else [saved])}
-
-
-def in_natural_order(values: dict[str, Any]) -> dict[str, Any]:
-    """Sorts by name, with `x2` before `x10`."""
-    padded = {name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in values}
-    return {name: values[name] for name in sorted(values, key=padded.__getitem__)}
 
 
 @contextmanager

@@ -1,20 +1,22 @@
 """Writes files for stock torch in its current serialization formats, without importing torch."""
 
+import shutil
 from collections import Counter
 from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 
-from qconvert.engines import ENGINES
 from qconvert.errors import Unsupported, about
-from qconvert.formats import artifact
-from qconvert.formats.containers.files import is_safetensors, is_same_file, reading
+from qconvert.formats.checkpoint.search import read_checkpoint
+from qconvert.formats.containers import shard_index
+from qconvert.formats.containers.checkpoints import open_checkpoint, open_shards
+from qconvert.formats.containers.files import is_safetensors, is_same_file, reading, replacing
 from qconvert.formats.containers.package import is_package
 from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
-from qconvert.formats.containers.torch_files import StreamContainer, ZipContainer, ZipMembers, open_container
+from qconvert.formats.containers.torch_files import StreamContainer, ZipContainer, ZipMembers
 from qconvert.formats.containers.zip_writer import ZipContents, write_zip
 from qconvert.formats.pt2.container import Pt2Container, is_pt2
-from qconvert.formats.reader import collector_paused
+from qconvert.formats.reader import collector_paused, read
 from qconvert.migrate import leftovers
 from qconvert.migrate.archive import migrate_archive, new_archive
 from qconvert.migrate.checkpoint import migrate_checkpoint
@@ -31,13 +33,16 @@ def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTI
     When `output` is `path`, an up-to-date file is left alone, and a file that would lose something is refused.
     """
     is_in_place = output is not None and is_same_file(path, output)
+    if shard_index.is_index(path := shard_index.model_file(path)):
+        return _check_shards(path, output, is_in_place)
     with reading(path) as file, collector_paused():
-        if is_safetensors(file):
-            model = artifact.read(path)
+        if is_safetensors(file):  # which has no old forms
+            read(path)
             if output and not is_in_place:
-                artifact.write(model, ENGINES[str(model.engine)].like(model.like_torch), output)
+                with replacing(output) as draft:
+                    shutil.copyfile(path, draft)
             return MigrationReport()
-        contents, report = _migrated(file, conv_version)
+        contents, report = _migrated(file, path, conv_version)
         if is_in_place and not report.is_stale:
             return replace(report, not_kept=[], lost=[])
         if is_in_place and report.lost:
@@ -50,13 +55,23 @@ def migrate(path: Path, output: Path | None, conv_version: int = USUAL_CONVOLUTI
     return report
 
 
-def _migrated(file: BufferedReader, conv_version: int) -> tuple[ZipContents, MigrationReport]:
+def _check_shards(index: Path, output: Path | None, is_in_place: bool) -> MigrationReport:
+    with open_shards(index) as shards:
+        report = MigrationReport(Counter(read_checkpoint(shards, None).origin.upgrades))
+        report.changes += {StreamContainer.kind: sum(isinstance(x, StreamContainer) for x in shards.parts.values())}
+        if output and (report.is_stale or not is_in_place):
+            cause = "qconvert does not rewrite shards" + ", and nothing in these is stale" * (not report.is_stale)
+            raise Unsupported(cause, "Copy them, or join them with `qconvert pack`.")
+    return report
+
+
+def _migrated(file: BufferedReader, path: Path, conv_version: int) -> tuple[ZipContents, MigrationReport]:
     if is_package(file):
         raise Unsupported(
             "it is a torch.package, which qconvert does not rewrite",
             "Take a model out of it with `qconvert pack`, and then `qconvert unpack` or `export` that.",
         )
-    container = Pt2Container(file) if is_pt2(file) else open_container(file)
+    container = Pt2Container(file) if is_pt2(file) else open_checkpoint(file, path)
     if isinstance(container, Pt2Container):
         contents, report = migrate_pt2(container)
     elif isinstance(container, ZipContainer) and container.is_archive:

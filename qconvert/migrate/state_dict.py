@@ -115,7 +115,7 @@ def state_dict_entries(key: str, value: Any, encoder: Encoder) -> Iterator[tuple
     match value:
         case TorchaoLinear():
             raise Unsupported(
-                "its weight comes from torchao, and stock torch has no layer that quantizes its input in the same way",
+                "it comes from torchao or bitsandbytes, and no layer of stock torch treats its input in that way",
                 "Use --to float for weights that the float architecture loads, or --to plain for the integers.",
                 layer=layer_name(key),
             )

@@ -1,6 +1,7 @@
 """Checks a value from a file against a type annotation, before a reader takes the value apart."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import UnionType
@@ -9,7 +10,7 @@ from typing import Any, Union, get_args, get_origin
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.errors import BadFile
+from qconvert.errors import BadFile, summary
 
 _signature = cache(inspect.signature)
 
@@ -47,6 +48,13 @@ def entry(entries: dict[str, Any], key: str, kind: Any = Any) -> Any:
     if key not in entries:
         raise BadFile(f"it is damaged: the entry {key!r} is missing")
     return checked(entries[key], kind, f"the entry {key!r}")
+
+
+def json_object(text: str | bytes, what: str) -> dict[str, Any]:
+    try:
+        return checked(json.loads(text), dict, what)
+    except (ValueError, RecursionError) as error:
+        raise BadFile(f"it is truncated or damaged: {what} is not JSON ({summary(error)})") from error
 
 
 def checked_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], what: str) -> Any:

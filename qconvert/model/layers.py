@@ -151,7 +151,7 @@ class InputQuantizer:
 
 @dataclass(eq=False)
 class TorchaoLinear(Linear):
-    """A linear layer of torchao, which takes and returns floats. Without a `quantizer` it is weight-only."""
+    """A layer of torchao or bitsandbytes, which takes and returns floats. Without a `quantizer` it is weight-only."""
 
     quantizer: InputQuantizer | None = None
 

@@ -7,24 +7,27 @@ from safetensors import SafetensorError, safe_open
 
 from qconvert.errors import BadFile, QconvertError, summary
 from qconvert.formats import artifact
+from qconvert.formats.containers.checkpoints import WholeSafetensors
+from qconvert.formats.reader import is_artifact
 from qconvert.messages import listed
 from qconvert.migrate.repairs import check_recurrent_weights
 from qconvert.model import Model
 from qconvert.model.catalog import SUPPORTED, unsupported_operators
-from qconvert.scan.findings import Finding, unreadable
+from qconvert.scan.checkpoints import examine_checkpoint
+from qconvert.scan.findings import Finding, NoModel, unreadable
 from qconvert.scan.reach import reachable_operators
 
 KEEP_ORIGINAL = "Keep the file that it was packed from, and the torch that runs it."
 
 
-def examine_safetensors(file: BufferedReader, path: Path) -> Finding:
+def examine_safetensors(file: BufferedReader, path: Path) -> Finding | NoModel:
     try:
-        with safe_open(path, "numpy") as opened:
-            metadata = opened.metadata() or {}
+        with safe_open(path, "numpy"):
+            pass
     except SafetensorError as error:
         return unreadable(BadFile(f"it is truncated or damaged ({summary(error)})"), "safetensors")
-    if artifact.METADATA_KEY not in metadata:
-        return Finding("safetensors", "fine", "safetensors reads it")
+    if not is_artifact(file):
+        return examine_checkpoint(WholeSafetensors(file))
     try:
         model = artifact.read(path)
     except QconvertError as error:

@@ -1,5 +1,6 @@
-"""Examines what `torch.save` wrote, and a `torch.package`. Only pickles are read, and no storage."""
+"""Examines a checkpoint or a `torch.package`. Only pickles and headers are read, and no storage."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -12,13 +13,17 @@ from qconvert.formats.checkpoint.search import (
     is_fake_quantized,
     is_quantized,
     is_saved_weight,
+    library,
+    model_entries,
     models_by_key,
-    parameters,
+    other_scheme,
 )
 from qconvert.formats.containers import torchao
+from qconvert.formats.containers.checkpoints import Shards, in_shard
 from qconvert.formats.containers.decoder import Decoder
 from qconvert.formats.containers.package import Package
 from qconvert.formats.containers.records import Global, Record, mapping
+from qconvert.formats.containers.safetensors_file import PlainTensors, SafetensorsContainer
 from qconvert.formats.containers.torch_files import Container, SavedStorage, StreamContainer, ZipContainer
 from qconvert.formats.float_checkpoint import is_model
 from qconvert.model.arrays import Array, require
@@ -33,8 +38,9 @@ QUANTIZED_TENSOR = Global("torch._utils", "_rebuild_qtensor")
 def examine_checkpoint(container: Container) -> Finding | NoModel:
     try:
         saved = container.unpickle()
-        if isinstance(container, ZipContainer):
-            _check_storages(container)
+        if isinstance(saved, PlainTensors):
+            return _examine_plain_tensors(saved)
+        _check_storages(container)
         models, obstacle = models_by_key(saved), _obstacle(container)
         if not models and (not container.storages or _is_data(saved)):
             return NoModel.STRANDED_DATA if obstacle else NoModel.DATA
@@ -46,7 +52,7 @@ def examine_checkpoint(container: Container) -> Finding | NoModel:
         if QUANTIZED_TENSOR in container.vocabulary.globals and any(map(is_quantized, models.values())):
             reason = "torch.load reads it, but its quantized dtypes are deprecated"
             return _with_the_rest(_with_command(_kind(models), "fine", reason, models), saved)
-        return Finding(_kind(models), "fine", "torch.load reads it")
+        return Finding(_kind(models), "fine", "torch.load reads it" + _other_scheme(models))
     except QconvertError as error:
         return unreadable(error, container.kind)
 
@@ -60,7 +66,30 @@ def examine_package(package: Package) -> Finding:
     return _with_the_rest(_with_command(package.kind, "stranded", reason, models_by_key(saved)), saved)
 
 
+def _examine_plain_tensors(saved: PlainTensors) -> Finding:
+    kind, reason = f"{library(saved) or ''} safetensors".lstrip(), "safetensors reads it"
+    return Finding(kind, "fine", reason + (_other_scheme({"": saved}) or _refused_weights([saved])))
+
+
+def _other_scheme(models: dict[str, Any]) -> str:
+    scheme = next(filter(None, (other_scheme(each) for each in models.values() if not is_quantized(each))), None)
+    return f". It holds {scheme}, which qconvert does not read" if scheme else ""
+
+
+def _refused_weights(models: Iterable[Any]) -> str:
+    try:
+        decoder = _ShapeDecoder()
+        for weight in filter(torchao.is_weight, (each for model in models for each in model_entries(model).values())):
+            decoder.decode(weight)
+    except Unsupported as error:
+        return f". {error.cause} by qconvert"
+    return ""
+
+
 def _obstacle(container: Container) -> str | None:
+    if isinstance(container, Shards):
+        pickled = (part for part in container.parts.values() if not isinstance(part, SafetensorsContainer))
+        return next(filter(None, map(_obstacle, pickled)), None)
     if not isinstance(container, ZipContainer):
         return "torch.load with weights_only=True refuses the format from before torch 1.6"
     if fault := container.zip_fault():
@@ -71,7 +100,12 @@ def _obstacle(container: Container) -> str | None:
     return refused and f"torch.load with weights_only=True refuses {refused}"
 
 
-def _check_storages(container: ZipContainer) -> None:
+def _check_storages(container: Container) -> None:
+    for path, part in container.parts.items() if isinstance(container, Shards) else ():
+        with in_shard(path):
+            _check_storages(part)
+    if not isinstance(container, ZipContainer):
+        return
     for storage in container.storages:
         if storage.count:
             require(storage.key in container.members, f"its member {storage.key} is missing")
@@ -89,9 +123,9 @@ def _kind(models: dict[str, Any]) -> str:
     form = (
         "checkpoint" if list(models) != [""] else "state dict" if module_state(models[""]) is None else PICKLED_MODULE
     )
-    if any(torchao.is_weight(each) for model in models.values() for each in parameters(model)):
-        return f"torchao {form}"
-    return f"quantized {form}" if any(map(is_quantized, models.values())) else form
+    if name := next(filter(None, map(library, models.values())), None):
+        return f"{name} {form}"
+    return f"quantized {form}" if any(is_quantized(each) or other_scheme(each) for each in models.values()) else form
 
 
 def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]) -> Finding:
@@ -100,13 +134,10 @@ def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]
     packable = quantized or [key for key, model in models.items() if is_fake_quantized(model)]
     floats = [key for key, model in models.items() if key not in packable and is_model(key, model)]
     if not packable:
-        return Finding(kind, status, reason, UNPACK_TENSORS, [None] if "" in floats or not floats else floats)
-    try:
-        decoder = _ShapeDecoder()
-        for weight in filter(torchao.is_weight, (each for key in packable for each in parameters(models[key]))):
-            decoder.decode(weight)
-    except Unsupported as error:
-        return Finding(kind, status, f"{reason}. {error.cause} by qconvert")
+        keys = [None] if "" in floats or not floats else floats
+        return Finding(kind, status, reason + _other_scheme(models), UNPACK_TENSORS, keys)
+    if refused := _refused_weights(models[key] for key in packable):
+        return Finding(kind, status, reason + refused)
     # A quantized state dict may hold tuples of tensors, which must not count as separate float models.
     beside = [key for key in floats if key and not any(key.startswith(f"{each}." if each else "") for each in packable)]
     return Finding(kind, status, reason, PACK, packable if len(packable) > 1 else [None], beside)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qconvert.errors import BadFile
+from qconvert.formats.containers.shard_index import whole_models
 from qconvert.scan.findings import Finding, unreadable
 
 
@@ -18,7 +19,10 @@ class FoundFiles:
 
 
 def list_files(paths: Sequence[Path]) -> FoundFiles:
-    """Lists each file once, even if the paths overlap. A path that the user gave is never skipped."""
+    """Lists each file once, even if the paths overlap. A path that the user gave is never skipped.
+
+    An index stands for its shards.
+    """
     found, given = FoundFiles(), set(map(os.path.abspath, paths))
 
     def add_unreadable(error: OSError) -> None:
@@ -42,7 +46,7 @@ def list_files(paths: Sequence[Path]) -> FoundFiles:
             found.files += [
                 inside[name] for name in names if is_taken(inside[name], "file", _why_not_open(inside[name]))
             ]
-    found.files.sort()
+    found.files = sorted(whole_models(found.files))
     return found
 
 

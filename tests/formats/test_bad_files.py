@@ -62,7 +62,7 @@ BAD_FILES = {
     "NumPy archive": (CONVNET / "inputs.npz").read_bytes,
     "torch.save did not write": lambda: pickle.dumps({"a": 1}),
     "not a PyTorch model": lambda: b"some text",
-    "not an artifact": lambda: safetensors.numpy.save({"a": np.ones(2)}),
+    "safetensors file of a float model": lambda: safetensors.numpy.save({"a": np.ones(2)}),
     "float model": lambda: saved(torch.nn.Linear(2, 2).state_dict()),
     "with no quantized layer": lambda: saved({"fc.bias": torch.ones(2), "fc._packed_params.dtype": torch.float16}),
     "never converted": lambda: saved({"fc.weight": torch.ones(2), "fc.activation_post_process.eps": torch.ones(1)}),

@@ -1,4 +1,4 @@
-"""Finds the model in a `torch.save` file: a state dict or a pickled module, alone or nested in a checkpoint."""
+"""Finds the model in a checkpoint: a state dict or a pickled module, alone or nested in a checkpoint."""
 
 import warnings
 from collections import deque
@@ -6,6 +6,7 @@ from typing import Any
 
 from qconvert import limits
 from qconvert.errors import QconvertWarning, Unsupported, printable
+from qconvert.formats.checkpoint import bitsandbytes, other_schemes
 from qconvert.formats.checkpoint.other_entries import Checkpoint, kept_entries, label
 from qconvert.formats.checkpoint.pickled_graph import with_own_program
 from qconvert.formats.checkpoint.pickled_module import (
@@ -22,6 +23,7 @@ from qconvert.formats.checkpoint.state_dict import common_prefix, named_entries,
 from qconvert.formats.containers import torchao, wrong_format
 from qconvert.formats.containers.decoder import SCRIPT_OBJECTS, Decoder
 from qconvert.formats.containers.records import ORDERED_DICT, Global, Record, mapping, named_children
+from qconvert.formats.containers.safetensors_file import PlainTensors
 from qconvert.formats.containers.torch_files import Container
 from qconvert.messages import listed
 from qconvert.model import Model, Origin
@@ -44,13 +46,14 @@ def read_checkpoint(container: Container, key: str | None, whole: bool = False) 
     checkpoint = Checkpoint(everything, saved)
     if is_module:
         attributes, versions, origin.unsaved = flatten_module(saved, decoder)
+        attributes |= {name: decoder.decode(each, name) for name, each in bitsandbytes.pickled_scales(saved).items()}
         checkpoint.attributes = other_attributes(saved, attributes) if whole else {}
     else:
         attributes, versions, origin.prefix, checkpoint.among_weights = read_state_dict(saved, decoder)
     origin.key, origin.upgrades = key or None, dict(sorted((+decoder.upgrades).items()))
     if is_quantized(saved):
-        model = Model(Instance("", torchao.with_biases(attributes)), origin, versions=versions)
-        model = with_own_program(model, saved, decoder)
+        attributes = torchao.with_biases(bitsandbytes.with_layers(attributes))
+        model = with_own_program(Model(Instance("", attributes), origin, versions=versions), saved, decoder)
     else:
         records = module_records(saved) if is_module else ()
         settings = {path: (mapping(module_state(each)) or {}) | {"__class__": each.name} for path, each in records}
@@ -94,8 +97,10 @@ def models_by_key(saved: Any) -> dict[str, Any]:
 
 def is_quantized(saved: Any) -> bool:
     """Whether this state dict or module is quantized, as opposed to float or only prepared with observers."""
-    if any(map(torchao.is_weight, parameters(saved))):
-        return True
+    if library(saved):
+        return other_scheme(saved) is None
+    if isinstance(saved, PlainTensors):
+        return False
     if module_state(saved) is not None:
         if is_quantizing_graph(saved):
             return True
@@ -107,7 +112,23 @@ def is_quantized(saved: Any) -> bool:
     if any("_packed_" in key or is_saved_weight(value, quantized=True) for key, value in entries.items()):
         return True
     has_observers = any(map(wrong_format.OBSERVER_KEY.search, entries))
-    return not has_observers and any(key.endswith(".zero_point") for key in entries)
+    return not has_observers and any(key.endswith(".zero_point") for key in entries) and not other_scheme(saved)
+
+
+def library(model: Any) -> str | None:
+    """The library other than torch whose int8 layers qconvert finds in this state dict or module."""
+    entries = model_entries(model)
+    if any(map(torchao.is_weight, entries.values())):
+        return "torchao"
+    return "bitsandbytes" if bitsandbytes.layer_names(entries) else None
+
+
+def other_scheme(model: Any) -> str | None:
+    """Describes this model's integer weights that belong neither to torchao nor to LLM.int8."""
+    entries = model_entries(model)
+    known = {join(name, "weight") for name in bitsandbytes.layer_names(entries)}
+    rest = {key: value for key, value in entries.items() if key not in known and not torchao.is_weight(value)}
+    return other_schemes.other_scheme(rest, only_named_as_weights=len(rest) < len(entries))
 
 
 def is_fake_quantized(saved: Any) -> bool:
@@ -124,7 +145,10 @@ def quantized_models(saved: Any) -> dict[str, Any]:
     if not models:
         raise Unsupported("it holds neither a state dict nor a module", "Give the file that holds the model.")
     if not quantized:
-        raise wrong_format.unquantized(name for model in models.values() for name in _names(model))
+        if scheme := next(filter(None, map(other_scheme, models.values())), None):
+            raise other_schemes.refusal(scheme)
+        names = (name for model in models.values() for name in _names(model))
+        raise wrong_format.unquantized(names, isinstance(saved, PlainTensors))
     return quantized
 
 
@@ -144,11 +168,16 @@ def _choose(saved: Any, key: str | None) -> tuple[str, Any]:
     raise Unsupported(cause, f"Choose one with --key: {listed(map(repr, models), 20)}.")
 
 
-def parameters(model: Any) -> list[Any]:
+def model_entries(model: Any) -> dict[str, Any]:
+    """The records of a state dict. For a module, those of its tensors, and the name of each class as a key."""
     if module_state(model) is None:
-        return list((mapping(model) or {}).values())
-    states = (mapping(module_state(record)) or {} for _, record in module_records(model))
-    return [value for state in states for value in (mapping(state.get("_parameters")) or {}).values()]
+        return named_entries(model)
+    entries = bitsandbytes.pickled_scales(model)
+    for path, record in module_records(model):
+        state = mapping(module_state(record)) or {}
+        own = named_entries(state.get("_parameters")) | named_entries(state.get("_buffers")) | {record.name: None}
+        entries |= {join(path, name): value for name, value in own.items()}
+    return entries
 
 
 def _submodule(model: Any, name: str) -> Any:
@@ -160,6 +189,8 @@ def _submodule(model: Any, name: str) -> Any:
         {key[len(prefix) :]: value for key, value in named_entries(table).items() if f"{key}.".startswith(prefix)}
         for table in (model, saved_metadata(model))
     )
+    if isinstance(model, PlainTensors):
+        return PlainTensors(entries)
     return Record(ORDERED_DICT, (), entries=entries, state={"_metadata": metadata})
 
 

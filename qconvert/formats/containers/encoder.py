@@ -8,7 +8,7 @@ import numpy as np
 from qconvert.errors import Unsupported, about
 from qconvert.formats.containers.records import ORDERED_DICT, Global, Record
 from qconvert.formats.containers.sparse import encode_sparse, is_sparse
-from qconvert.formats.containers.torch_files import NARROW_STORAGES, STORAGE_TYPES, UNTYPED_DTYPES, SavedStorage
+from qconvert.formats.containers.torch_files import NARROW_STORAGES, PLAIN_STORAGES, UNTYPED_DTYPES, SavedStorage
 from qconvert.model import Convolution, Embedding, HalfLinear, Linear, QuantizedArray, RecurrentCell, SparseLinear
 from qconvert.model.arrays import Array, contiguous_strides
 from qconvert.model.packing import packed_class, packed_form
@@ -16,8 +16,6 @@ from qconvert.model.tree import join, layer_name
 from qconvert.script.values import Device
 
 SCRIPT_OBJECT = Global("torch", "ScriptObject")
-# The storage class for each dtype. Reversed, so that the non-quantized class, which is listed first, wins.
-PLAIN_STORAGES = {dtype: name for name, dtype in reversed(STORAGE_TYPES.items())}
 QUANTIZED_STORAGES = {
     ("int8", 8): "QInt8Storage",
     ("uint8", 8): "QUInt8Storage",

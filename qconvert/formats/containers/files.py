@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader, TextIOBase
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from uuid import uuid4
 
 import numpy as np
 
 from qconvert.errors import BadFile, QconvertError, Unsupported, about, summary
+from qconvert.formats.containers import shard_index
 from qconvert.model.arrays import Array
 from qconvert.model.tree import unused_name
 
@@ -23,7 +25,8 @@ SAFETENSORS_DTYPES = {
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
 }
 PRODUCER = b"qconvert"  # `export` puts this mark in the files that it writes for other runtimes
-LARGEST_METADATA = 90_000_000  # safetensors reads a header of up to 100 MB, which also lists the tensors
+LARGEST_HEADER = 100_000_000  # safetensors reads no more
+LARGEST_METADATA = 90_000_000  # the header also lists the tensors
 
 
 @contextmanager
@@ -70,6 +73,9 @@ def replacing(path: Path) -> Iterator[Path]:
         target = Path(os.path.realpath(path))  # `resolve` raises RuntimeError for a loop of links
         if target.exists() and not target.is_file():
             raise OSError(0, "it is not a regular file")
+        if target.exists() and (shard_index.is_index(path) or shard_index.Indexes().naming(path)):
+            with about(file=path):
+                raise QconvertError("it is part of a model in shards, and would be lost", "Choose another output.")
         # With TemporaryDirectory, a signal during creation or cleanup would leave the folder behind.
         folder = target.with_name(f".qconvert-{uuid4().hex[:12]}")
         try:
@@ -110,6 +116,17 @@ def head(file: BufferedReader, size: int = 512) -> bytes:
 def is_safetensors(file: BufferedReader) -> bool:
     """A safetensors file starts with the length of its JSON header in eight little-endian bytes, then `{`."""
     return head(file)[4:9] == b"\0\0\0\0{"
+
+
+def safetensors_header(file: BufferedReader) -> bytes:
+    """The header's JSON, or as much of it as the file has."""
+    return head(file, 8 + min(int.from_bytes(head(file, 8), "little"), LARGEST_HEADER))[8:]
+
+
+def in_natural_order(values: dict[str, Any]) -> dict[str, Any]:
+    """Sorts by name, with `x2` before `x10`."""
+    padded = {name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in values}
+    return {name: values[name] for name in sorted(values, key=padded.__getitem__)}
 
 
 def tensor_name(name: str, taken: dict[str, Array]) -> str:

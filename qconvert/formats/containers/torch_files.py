@@ -58,6 +58,8 @@ STORAGE_TYPES = {
     "QUInt2x4Storage": "uint8",
     "UntypedStorage": "uint8",
 }
+# The storage class for each dtype. Reversed, so that the non-quantized class, which is listed first, wins.
+PLAIN_STORAGES = {dtype: name for name, dtype in reversed(STORAGE_TYPES.items())}
 # Newer dtypes have no storage class. Such a tensor is saved as an UntypedStorage and a dtype.
 FLOAT8_DTYPES = [f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 UNTYPED_DTYPES = ["uint16", "uint32", "uint64", *FLOAT8_DTYPES]

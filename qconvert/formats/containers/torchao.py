@@ -1,4 +1,4 @@
-"""Reads the tensor subclasses in which torchao keeps an int8 weight, from their pickled attributes."""
+"""Reads the tensor subclasses in which torchao keeps an int8 weight, from a pickle or from safetensors."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.errors import Unsupported
+from qconvert import limits
+from qconvert.errors import BadFile, Unsupported
 from qconvert.formats.containers.records import Global, Record, mapping
 from qconvert.model import InputQuantizer, QuantizedArray, TorchaoLinear
 from qconvert.model.arrays import Array, require
-from qconvert.model.checks import checked, entry
+from qconvert.model.checks import checked, entry, json_object
 from qconvert.model.tree import join
 
 Decode = Callable[[Any], Any]
@@ -31,7 +32,7 @@ INPUT_FUNCTIONS = {
         InputQuantizer(-127, 127, symmetric=True, per_row=True, smallest_scale=1e-5),
     ),
 }
-IS_SYMMETRIC = {1: True, 3: False}  # by the value of a MappingType
+IS_SYMMETRIC = {1: True, 3: False, "SYMMETRIC": True, "ASYMMETRIC": False}  # by a MappingType's value or name
 # Attributes of an Int8Tensor that make it another kind of layer.
 OTHER_KINDS = {"act_quant_scale": "int8 with static activations", "act_pre_scale": "int8 with SmoothQuant or AWQ"}
 
@@ -50,6 +51,37 @@ def read_weight(record: Record, decode: Decode) -> TorchaoLinear:
     return READERS[name](state, decode)
 
 
+def from_safetensors(tensors: dict[str, Any], metadata: dict[str, str]) -> dict[str, Any]:
+    """Makes each weight's record as a pickle has it, from `fc._weight_qdata` and the like, and from its JSON."""
+    tensors = dict(tensors)
+    for key, text in metadata.items() if "tensor_names" in metadata else ():
+        if '"_tensor_data_names"' not in text:
+            continue
+        (owner, _, name), fields = key.rpartition("."), json_object(text, f"the metadata of {key}")
+        state = {option: _from_json(value) for option, value in entry(fields, "_data", dict).items()}
+        for part in entry(fields, "_tensor_data_names", list[str]):
+            if (stored := join(owner, f"_{name}_{part}")) not in tensors:
+                raise BadFile(f"it lacks torchao's tensor {stored}", "If it is a shard, put it beside its index.")
+            state[part] = tensors.pop(stored)
+        require(key not in tensors, f"it is damaged: it holds {key} twice")
+        kind = Global("torchao", entry(fields, "_type", str))
+        tensors[key] = Global(*SUBCLASS.rsplit(".", 1))(None, kind, (), state)
+    return tensors
+
+
+def _from_json(value: Any, depth: int = 0) -> Any:
+    limits.NESTING.check(depth)
+    match value:
+        case {"_type": "torch.dtype", "_data": str(name)}:
+            return Global("torch", name)
+        case {"_type": str(kind), "_data": dict(fields)}:
+            state = {name: _from_json(field, depth + 1) for name, field in fields.items()}
+            return Record(Global("torchao", kind), (), state=state)
+        case {"_type": str(kind), "_data": member}:  # of an enum
+            return Global("torchao", kind)(member)
+    return value
+
+
 def with_biases(attributes: dict[str, Any]) -> dict[str, Any]:
     """Joins each module's `weight` and `bias` into one layer, under the key that packed layers have."""
     joined, biases = {}, set()
@@ -58,7 +90,7 @@ def with_biases(attributes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, TorchaoLinear) and name == "weight":
             key, bias = join(owner, "_packed_params"), attributes.get(join(owner, "bias"))
             require(key not in attributes, f"it is damaged: {owner} has two weights")
-            value = value if bias is None else replace(value, bias=_floats(bias, f"the bias of {owner}"))
+            value = value if bias is None else replace(value, bias=as_floats(bias, f"the bias of {owner}"))
             biases.add(join(owner, "bias"))
         joined[key] = value
     return {key: value for key, value in joined.items() if key not in biases}
@@ -75,7 +107,7 @@ def _int8_tensor(state: State, decode: Decode) -> TorchaoLinear:
 def _quantizer(record: Any) -> InputQuantizer:
     options = _attributes(record)
     granularity, mapping_type = (entry(options, key, Record) for key in ("granularity", "mapping_type"))
-    name, (number,) = _class_name(granularity), checked(mapping_type.args, tuple[int], "a MappingType")
+    name, (number,) = _class_name(granularity), checked(mapping_type.args, tuple[int | str], "a MappingType")
     is_per_row = name == "PerToken" or (name == "PerRow" and _attributes(granularity).get("dim", -1) == -1)
     if not (is_per_row or name == "PerTensor") or number not in IS_SYMMETRIC:
         raise _refusal(f"int8 with activations quantized {name}, by MappingType {number}")
@@ -90,7 +122,7 @@ def _intx_tensor(state: State, decode: Decode) -> TorchaoLinear:
     if option is None:
         return TorchaoLinear(weight, None)
     (name,) = checked(option.args if isinstance(option, Record) else (option,), tuple[str], "activation_quantization")
-    if name != "int8_asym_per_token":
+    if name.lower() != "int8_asym_per_token":
         raise _refusal(f"int8 with activations quantized by {name}")
     return TorchaoLinear(weight, None, replace(ASYMMETRIC, smallest_scale=float(np.finfo(np.float32).tiny)))
 
@@ -132,7 +164,7 @@ def _weight(state: State, key: str, decode: Decode) -> QuantizedArray:
     block, (rows, columns) = tuple(checked(decode(state.get("block_size")), list[int], "block_size")), values.shape
     if block not in ((1, columns), (rows, columns)):
         raise _refusal(f"group-wise int8, in blocks of {block}")
-    scale, zero_point = _floats(decode(entry(state, "scale")), "a scale"), decode(state.get("zero_point"))
+    scale, zero_point = as_floats(decode(entry(state, "scale")), "a scale"), decode(state.get("zero_point"))
     if zero_point is not None and checked(zero_point, np.ndarray, "a zero point").any():
         raise _refusal("int8 with asymmetric weights")  # torchao's own kernels differ on whether they subtract these
     axis, shape = (0, (rows,)) if block[0] == 1 else (None, ())
@@ -140,7 +172,7 @@ def _weight(state: State, key: str, decode: Decode) -> QuantizedArray:
     return QuantizedArray(values, scale.reshape(shape), np.zeros(shape, np.int64), axis)
 
 
-def _floats(value: Any, what: str) -> Array:
+def as_floats(value: Any, what: str) -> Array:
     require("float" in checked(value, np.ndarray, what).dtype.name, f"it is damaged: {what} does not hold floats")
     with np.errstate(all="ignore"):  # the layer checks that its numbers are finite
         return value.astype(np.float32)

@@ -22,6 +22,7 @@ BY_FIRST_BYTES = [
     (rb"....ET\d\d", "it is an ExecuTorch program", ORIGINAL),
     (rb"....TFL3", "it is a TensorFlow Lite model, not a PyTorch file", ORIGINAL),
     (rb"GGUF", "it is a GGUF model, not a PyTorch file", ORIGINAL),
+    (rb'\s*\{\s*"', "it is a JSON file, not a model", "Give the weights, or their NAME.safetensors.index.json."),
     (rb"\x89HDF", "it is an HDF5 file, not a PyTorch file", ORIGINAL),
     (rb"\x93NUMPY", "it is a NumPy array, not a model", "Arrays go after --input."),
     (rb"\x08[\x01-\x20][\x12\x3a]", "it is an ONNX model, not a PyTorch file", ORIGINAL),
@@ -55,7 +56,7 @@ def reject_foreign_zip(members: list[str]) -> None:
             raise BadFile(cause, remedy)
 
 
-def unquantized(names: Iterable[str]) -> Unsupported:
+def unquantized(names: Iterable[str], is_safetensors: bool = False) -> Unsupported:
     """Returns the error for a model with nothing quantized. Its tensor `names` show whether it was prepared."""
     observers = list(filter(OBSERVER_KEY.search, names))
     if any(map(GRAPH_OBSERVER_KEY.search, observers)):
@@ -69,6 +70,11 @@ def unquantized(names: Iterable[str]) -> Unsupported:
             "the model was prepared for quantization but never converted: it has float weights, and observers whose "
             "scales cannot be computed from this file",
             "Call torch.ao.quantization.convert on it, and save the result.",
+        )
+    if is_safetensors:
+        return Unsupported(
+            "it is a safetensors file of a float model or of plain tensors, with no quantized layer",
+            "Give the quantized model. Inputs go after --input.",
         )
     return Unsupported(
         "it is a float model, with no quantized layer",

@@ -1,4 +1,4 @@
-"""The modules for a state dict of torchao, which quantizes a module's weight and leaves the module as it is."""
+"""The modules for a state dict of torchao or bitsandbytes, whose layers take and give floats."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.errors import Unsupported
+from qconvert.formats.checkpoint.bitsandbytes import WEIGHT_FORMAT
 from qconvert.frontends.eager.entries import Entries
 from qconvert.frontends.eager.quantized_modules import QuantizedModule
 from qconvert.frontends.eager.rules import CPU, ModuleInfo
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
 from qconvert.model import Embedding, QuantizedArray, TorchaoLinear
+from qconvert.model.tree import join
 from qconvert.runtime.operators.weighted import linear_torchao_dynamic, linear_weight_only
 from qconvert.tensors import to_runtime
 
@@ -49,28 +51,39 @@ class TorchaoEmbeddingModule(TorchaoModule):
 
 
 def torchao_module(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
-    """Builds the module's replacement. Returns None unless torchao quantized its weight."""
+    """Builds the module's replacement. Returns None unless one of these libraries quantized its weight."""
     layer, module = entries.take(info.name, "_packed_params", TorchaoLinear), info.module
     if layer is None:
         return None
     made: TorchaoModule
+    is_from_bitsandbytes = entries.take(info.name, WEIGHT_FORMAT)
     if info.kind == "Linear":
         made = TorchaoLinearModule(module, info.name)
         made.layer, shape = layer, (module.out_features, module.in_features or layer.in_channels)
+    elif is_conv1d(module) and is_from_bitsandbytes:
+        made = TorchaoLinearModule(module, info.name)
+        made.layer, shape = layer, module.weight.shape[::-1]
     elif info.kind == "Embedding" and layer.quantizer is None and layer.bias is None:
         made, shape = TorchaoEmbeddingModule(module, info.name), (module.num_embeddings, module.embedding_dim)
         made.layer = _as_table(layer)
     else:
         raise Unsupported(
-            f"torchao quantized its weight, but it is a {type(module).__name__} in the architecture",
+            f"its weight is that of an int8 linear layer, but it is a {type(module).__name__} in the architecture",
             "Give an architecture with a plain nn.Linear or nn.Embedding here, without a forward of its own.",
         )
     entries.fits(info.name, layer.weight.shape, shape)
+    if layer.bias is None and isinstance(getattr(module, "bias", None), Tensor):
+        entries.miss(join(info.name, "bias"))
     return made
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' linear layer with a weight of (in, out), which bitsandbytes transposes."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
 def in_float32(root: nn.Module) -> nn.Module:
-    """torchao's models are often in bfloat16, and qconvert's layers take and give float32."""
+    """These models are often in 16-bit floats, and qconvert's layers take and give float32."""
     return root.float() if any(isinstance(each, TorchaoModule) for each in root.modules()) else root
 
 
