@@ -23,6 +23,7 @@ __all__ = ["examine"]
 def examine(path: Path) -> Finding | NoModel:
     """Classifies a file. An unreadable file gives a finding, and raises no error."""
     try:
+        path = shard_index.model_file(path) if shard_index.SHARD_NAME.search(path.name) else path
         with collector_paused():
             found = _examine_shards(path) if shard_index.is_index(path) else _examine_file(path)
         if isinstance(found, Finding) and found.kind.endswith(("state dict", "safetensors")):

@@ -396,6 +396,8 @@ def fixtures():
 
 def recorded_status(path):
     """What torch 2.16 did with the fixtures. The next test checks the same on that release."""
+    if path.suffix == ".bin" or path.name.endswith(".index.json"):
+        return "stranded" if "torchao_bin" in path.parent.name else "fine"
     if path.suffix not in (".pt", ".ptl", ".pt2"):
         return "fine" if path.suffix in (".safetensors", *OF_OTHER_RUNTIMES) else None
     if path.suffix == ".pt2":
@@ -416,7 +418,7 @@ def test_torch_loads_exactly_the_fine_files(fixtures):
     found = {
         path: each
         for path, each in fixtures.items()
-        if isinstance(each, Finding) and path.suffix not in OF_OTHER_RUNTIMES
+        if isinstance(each, Finding) and path.suffix not in (*OF_OTHER_RUNTIMES, ".json")
     }
     # Whether torch has PT2E's operators depends on what other tests have imported.
     found = {
