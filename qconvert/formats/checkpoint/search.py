@@ -50,10 +50,11 @@ def read_checkpoint(container: Container, key: str | None, whole: bool = False) 
         checkpoint.attributes = other_attributes(saved, attributes) if whole else {}
     else:
         attributes, versions, origin.prefix, checkpoint.among_weights = read_state_dict(saved, decoder)
+    attributes = bitsandbytes.with_layers(attributes)
     origin.key, origin.upgrades = key or None, dict(sorted((+decoder.upgrades).items()))
     if is_quantized(saved):
-        attributes = torchao.with_biases(bitsandbytes.with_layers(attributes))
-        model = with_own_program(Model(Instance("", attributes), origin, versions=versions), saved, decoder)
+        model = Model(Instance("", torchao.with_biases(attributes)), origin, versions=versions)
+        model = with_own_program(model, saved, decoder)
     else:
         records = module_records(saved) if is_module else ()
         settings = {path: (mapping(module_state(each)) or {}) | {"__class__": each.name} for path, each in records}
