@@ -1,8 +1,9 @@
 """Saves a language model in int8 shards with bitsandbytes and with torchao, and compares qconvert with each library.
 
-usage: python benchmarks/int8_checkpoints.py [--model NAME] [--keep FOLDER]
+usage: python benchmarks/int8_checkpoints.py [--model NAME] [--library NAME] [--keep FOLDER]
 
 It needs transformers, accelerate, bitsandbytes and torchao. Everything runs in float32 on the CPU.
+torchao leaves a GPT-2 as it is, since that has no nn.Linear to quantize.
 """
 
 import argparse
@@ -50,14 +51,15 @@ def peak_megabytes(*arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--library", choices=LIBRARIES, help="only this one")
     parser.add_argument("--keep", type=Path, help="a folder for the shards")
     options = parser.parse_args()
     tokens = AutoTokenizer.from_pretrained(options.model)(text(), return_tensors="pt").input_ids[:, :TOKENS]
     exact = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)(tokens).logits
-    for library, configuration in LIBRARIES.items():
+    for library in [options.library] if options.library else LIBRARIES:
         with tempfile.TemporaryDirectory() as scratch:
             folder, output = (options.keep or Path(scratch)) / library, Path(scratch, "output.safetensors")
-            settings = {"quantization_config": configuration(), "dtype": torch.float32, "device_map": "cpu"}
+            settings = {"quantization_config": LIBRARIES[library](), "dtype": torch.float32, "device_map": "cpu"}
             model = AutoModelForCausalLM.from_pretrained(options.model, **settings)
             model.save_pretrained(folder, max_shard_size="40MB")
             size = sum(map(os.path.getsize, shards := list(folder.glob("*.safetensors")))) / 1e6

@@ -1,6 +1,7 @@
 """Finds the files that the newest torch no longer loads, and the command that rescues each. It imports no torch."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from qconvert.scan.signatures import examine_by_signature
 from qconvert.scan.zip_files import examine_zip
 
 __all__ = ["examine"]
+# Matches a file's name and kind. Data sets come in numbered parts too, and need no index.
+MAY_BE_SHARD = re.compile(r"(?i)(model|weights|quantized|torchao|bitsandbytes).*(state dict|checkpoint|safetensors)$")
 
 
 def examine(path: Path) -> Finding | NoModel:
@@ -26,7 +29,7 @@ def examine(path: Path) -> Finding | NoModel:
         path = shard_index.model_file(path) if shard_index.SHARD_NAME.search(path.name) else path
         with collector_paused():
             found = _examine_shards(path) if shard_index.is_index(path) else _examine_file(path)
-        if isinstance(found, Finding) and found.kind.endswith(("state dict", "safetensors")):
+        if isinstance(found, Finding) and MAY_BE_SHARD.search(f"{path.name} {found.kind}"):
             shard_index.refuse_lone_shard(path)
     except QconvertError as error:
         is_broken_link = os.path.islink(path) and not os.path.exists(path)

@@ -122,6 +122,11 @@ def test_one_shard_is_not_taken_for_the_model(cli, shard):
     assert "shard 1 of 3" in scanned(cli, path, status=3)[0]["reason"]
 
 
+def test_a_part_of_a_data_set_is_no_shard_of_a_model(cli):
+    safetensors.torch.save_file({"images": torch.ones(2, 2)}, "train-00000-of-00002.safetensors")
+    assert scanned(cli, "train-00000-of-00002.safetensors")[0]["status"] == "fine"
+
+
 def test_an_artifact_may_be_named_like_a_shard(cli):
     cli("pack", "m", "-o", FIRST)
     assert len(qconvert.read(FIRST).layers) == 4 and scanned(cli, FIRST)[0]["status"] == "fine"

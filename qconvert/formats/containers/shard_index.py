@@ -48,8 +48,8 @@ def refuse_lone_shard(path: Path) -> None:
         if (match := SHARD_NAME.search(link.name)) and int(match[2]) > 1:
             raise BadFile(
                 f"it is shard {int(match[1])} of {int(match[2])}, and no index beside it names it",
-                "Put the other shards and their index, such as model.safetensors.index.json, into its folder, "
-                "and give it by its path.",
+                "Put it beside the other shards and their index, such as model.safetensors.index.json, and give it by "
+                "its path. If it is a whole model, rename it.",
             )
 
 
