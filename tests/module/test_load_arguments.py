@@ -53,7 +53,7 @@ def test_read_takes_an_open_file(path):
         ({"path": b"PK"}, "neither a path nor a file object"),
         ({"path": io.StringIO("PK")}, "text mode"),
         ({"path": io.BytesIO()}, r"seek\(0\)"),
-        ({"path": io.BytesIO(b"\x09\0\0\0\0\0\0\0{")}, "<BytesIO>: the artifact is truncated"),
+        ({"path": io.BytesIO(b"\x09\0\0\0\0\0\0\0{")}, "<BytesIO>: it is truncated or damaged"),
         ({"map_location": {"cuda:0": "cpu"}}, "map_location is a dict"),
         ({"map_location": "cpu", "device": "cuda"}, "map_location is cpu, but device is cuda"),
         ({"map_location": "meta"}, "does not run on meta"),

@@ -1,4 +1,4 @@
-"""Finds the model in a checkpoint: a state dict or a pickled module, alone or nested in a checkpoint."""
+"""Finds the model in a saved file: a state dict or a pickled module, alone or nested in a checkpoint."""
 
 import warnings
 from collections import deque
