@@ -15,6 +15,7 @@ from qconvert.cli import batch, options, terminal
 from qconvert.cli.destinations import Destination, in_folder
 from qconvert.errors import BadInput, QconvertWarning
 from qconvert.formats.containers.files import is_same_file, reading
+from qconvert.formats.containers.shard_index import model_parts
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 from qconvert.messages import counted
 
@@ -144,8 +145,9 @@ def export(paths: tuple[Path, ...], output: Path, to: str | None, jobs: int | No
       qconvert export old.ptl --shape 1x3x224x224 -o model.tflite
       qconvert export models/ --to onnx -o exported/
     """
-    request, file = ExportOptions(**values), paths[0]
     is_named_as_file = output.suffix in EXPORT_SUFFIXES and not os.path.isdir(output)
+    paths = batch.as_one_model(paths) if is_named_as_file else paths
+    request, file = ExportOptions(**values), paths[0]
     if batch.is_batch(paths) and (not to or is_named_as_file):
         raise click.UsageError("For several files or a folder, give the format with --to, and a folder with -o.")
     if to and is_named_as_file and output.suffix != f".{to}":
@@ -249,7 +251,7 @@ def export_into(paths: Sequence[Path], folder: Path, suffix: str, request: Expor
         (file, place, replace(request, input_path=examples[file], shapes=[]) if examples[file] else request)
         for file, place in in_folder(files, folder, suffix).items()
     ]
-    largest = max((file.stat().st_size for file in files if os.path.isfile(file)), default=0)
+    largest = max((sum(x.stat().st_size for x in model_parts(file) if os.path.isfile(x)) for file in files), default=0)
     jobs = jobs or affordable_processes(PROCESS_BYTES + BYTES_PER_FILE_BYTE * largest)
     outcomes = batch.work_on(partial(_export_one_of_many, inputs=inputs), calls, "Exporting", jobs)
     batch.show_lines(outcomes)

@@ -35,7 +35,7 @@ def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int 
     """
     shared = options.SharedOptions(**values)
     if with_graph:
-        if batch.is_batch(paths):
+        if batch.is_batch(paths := batch.as_one_model(paths)):
             raise click.UsageError("--graph takes one file.")
         show_graph(paths[0], shared, as_json)
         return 0

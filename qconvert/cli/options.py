@@ -22,6 +22,7 @@ from qconvert.engines.releases import DEFAULT_RELEASE, release_of
 from qconvert.errors import BadFile, QconvertError
 from qconvert.formats import read
 from qconvert.formats.containers.files import is_same_file
+from qconvert.formats.containers.shard_index import model_parts
 from qconvert.formats.inputs import read_inputs, seeded_inputs
 from qconvert.formats.suffixes import EXPORT_SUFFIXES
 from qconvert.messages import listed
@@ -232,7 +233,8 @@ def check_plot(plot: Path | None) -> None:
 
 def protect(output: Path | None, *sources: Path | None) -> None:
     """Refuse an output path that is also one of the input files."""
-    if output and any(source and is_same_file(output, source) for source in sources):
+    parts = (part for source in sources if source for part in model_parts(source))
+    if output and os.path.exists(output) and any(is_same_file(output, part) for part in parts):
         raise click.UsageError(f"{output} is also an input, and would be lost. Choose another output.")
 
 

@@ -96,6 +96,12 @@ def test_float_weights_without_the_class_warn_of_conv1d(cli, tmp_path):
     assert not cli("unpack", FOLDER / "llama_bitsandbytes_bin", "--to", "float", "-o", tmp_path / "b").err
 
 
+def test_a_conv1d_shows_its_weight_as_the_float_class_has_it():
+    name, key = "gpt2_bitsandbytes", "transformer.h.0.attn.c_proj"
+    layer = qconvert.load(FOLDER / name, model=getattr(record, architecture(name))()).get_submodule(key)
+    np.testing.assert_allclose(layer.weight.numpy(), recorded(name)[f"{key}.weight"].T, rtol=3e-7)
+
+
 def test_a_square_conv1d_is_not_run_with_a_weight_that_torchao_did_not_transpose(tmp_path):
     conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
     name = "model.layers.0.self_attn.q_proj"

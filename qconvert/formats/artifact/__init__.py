@@ -15,7 +15,6 @@ from qconvert.engines import Engine
 from qconvert.engines.releases import DEFAULT_RELEASE
 from qconvert.errors import BadFile, Unsupported, summary
 from qconvert.formats.artifact import manifest
-from qconvert.formats.containers import wrong_format
 from qconvert.formats.containers.files import SAFETENSORS_DTYPES, write_safetensors
 from qconvert.model import Model, TorchaoLinear
 from qconvert.model.arrays import Array, named_dtype, require
@@ -93,7 +92,7 @@ def _from_bytes(content: bytes) -> tuple[dict[str, Any], dict[str, Array]]:
 
 def parsed_header(metadata: dict[str, str]) -> dict[str, Any]:
     if METADATA_KEY not in metadata:
-        raise BadFile("it is a safetensors file, but not an artifact of qconvert, or is damaged", wrong_format.ORIGINAL)
+        raise BadFile("the artifact is damaged: its header lacks the manifest")
     try:
         header = json.loads(metadata[METADATA_KEY], parse_float=_finite, parse_constant=_finite)
     except ValueError as error:

@@ -29,6 +29,12 @@ class TorchaoLinearModule(TorchaoModule):
         return apply(linear_torchao_dynamic if self.layer.quantizer else linear_weight_only, x, self.layer)
 
 
+class Conv1DModule(TorchaoLinearModule):
+    @property
+    def weight(self) -> Tensor:
+        return super().weight.T
+
+
 class TorchaoEmbeddingModule(TorchaoModule):
     def forward(self, input: Tensor) -> Tensor:
         return apply("quantized::embedding_byte", self.layer, input)
@@ -45,7 +51,7 @@ def torchao_module(info: ModuleInfo, entries: Entries) -> QuantizedModule | None
         made = TorchaoLinearModule(module, info.name)
         made.layer, shape = layer, (module.out_features, module.in_features or layer.in_channels)
     elif is_conv1d(module) and is_from_bitsandbytes:
-        made = TorchaoLinearModule(module, info.name)
+        made = Conv1DModule(module, info.name)
         made.layer, shape = layer, module.weight.shape[::-1]
     elif info.kind == "Embedding" and layer.quantizer is None and layer.bias is None:
         made, shape = TorchaoEmbeddingModule(module, info.name), (module.num_embeddings, module.embedding_dim)
