@@ -18,7 +18,7 @@ from qconvert.backends.torchao_dynamic import dynamic_kernel
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
-from qconvert.model import Convolution, Embedding, Geometry, HalfLinear, Layer, Linear, SparseLinear, TorchaoLinear
+from qconvert.model import Convolution, Embedding, FloatInputLinear, Geometry, HalfLinear, Layer, Linear, SparseLinear
 from qconvert.tensors import AnyTensor, QParams, QTensor, from_array
 from qconvert.torch_compat import is_recording
 
@@ -67,7 +67,7 @@ class Backend:
             self.plan(layer, table_of, self.device)
         elif isinstance(layer, HalfLinear):
             self.plan(layer, self._half_plan)
-        elif isinstance(layer, TorchaoLinear):
+        elif isinstance(layer, FloatInputLinear):
             self.torchao_dynamic(layer) if layer.quantizer else self.plan(layer, self._weight_only_plan)
 
     def optimize(self, graph: Graph) -> Graph:
@@ -113,7 +113,7 @@ class Backend:
         """A float input times the dequantized weight."""
         return self.plan(self.dense(layer, x.ndim - 2), self._weight_only_plan)
 
-    def torchao_dynamic(self, layer: TorchaoLinear) -> Kernel:
+    def torchao_dynamic(self, layer: FloatInputLinear) -> Kernel:
         return self.plan(layer, dynamic_kernel, self.weighted, self.device)
 
     def reduces(self, reduce_range: bool) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert.model import InputQuantizer, Linear, TorchaoLinear
+from qconvert.model import FloatInputLinear, InputQuantizer, Linear
 from qconvert.model.layers import per_output_channel
 from qconvert.tensors import QTensor, from_array
 
@@ -36,7 +36,7 @@ def channels_of(layer: Linear, device: torch.device) -> TorchaoChannels:
     return TorchaoChannels(from_array(scale, device), from_array(sums.astype(np.float32), device), bias)
 
 
-def dynamic_kernel(layer: TorchaoLinear, static: Callable[..., Any], device: torch.device) -> Callable[..., Tensor]:
+def dynamic_kernel(layer: FloatInputLinear, static: Callable[..., Any], device: torch.device) -> Callable[..., Tensor]:
     """`static` is a backend's `weighted`. With every scale at 1 and no bias, its result is the integer product."""
     quantizer, channels = layer.quantizer, channels_of(layer, device)
     unscaled = Linear(replace(layer.weight, scale=np.ones_like(layer.weight.scale)), None)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from qconvert.model import Convolution, Layer, Linear, Model, TorchaoLinear
+from qconvert.model import Convolution, FloatInputLinear, Layer, Linear, Model
 from qconvert.model.tree import FOLDED
 from qconvert.script.source import operator_name
 
@@ -26,7 +26,7 @@ def is_made_for_qnnpack(model: Model, layers: dict[str, Layer]) -> bool:
     """Returns False if a model made for an x86 engine could look the same."""
     dense = [layer for layer in layers.values() if isinstance(layer, Convolution | Linear)]
     # Folded and torchao models never ran on an engine's kernels.
-    if not dense or FOLDED in model.origin.upgrades or any(isinstance(layer, TorchaoLinear) for layer in dense):
+    if not dense or FOLDED in model.origin.upgrades or any(isinstance(layer, FloatInputLinear) for layer in dense):
         return False
     if model.origin.container == "mobile archive" or model.root.attributes.get("mobile_optimized") is True:
         return True

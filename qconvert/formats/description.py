@@ -11,7 +11,7 @@ import numpy as np
 from qconvert.engines import ENGINES, unsupported_layers
 from qconvert.formats.artifact.manifest import described_input
 from qconvert.formats.checkpoint.prepared import outline
-from qconvert.model import Convolution, HalfLinear, Layer, Model, TorchaoLinear
+from qconvert.model import Convolution, FloatInputLinear, HalfLinear, Layer, Model
 from qconvert.model.arrays import Array
 from qconvert.model.catalog import unsupported_operators
 from qconvert.shapes import Signature
@@ -88,5 +88,5 @@ def _layer(name: str, layer: Layer) -> dict[str, Any]:
         "asymmetric": asymmetric,
         "bias": layer.bias is not None,
         "geometry": geometry and asdict(geometry),
-        **({"input": described_input(layer)} if isinstance(layer, TorchaoLinear) else {}),
+        **({"input": described_input(layer)} if isinstance(layer, FloatInputLinear) else {}),
     }

@@ -20,7 +20,7 @@ from qconvert.formats.containers.encoder import Encoder
 from qconvert.formats.containers.records import Global
 from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
 from qconvert.migrate.state_dict import TABLE_DTYPES, state_dict_entries
-from qconvert.model import QuantizedArray, TorchaoLinear
+from qconvert.model import FloatInputLinear, QuantizedArray
 from qconvert.model.tree import join
 from qconvert.tensors import QUANTIZED_NAMES, QTensor, to_runtime
 from qconvert.torch_compat import metadata_of, packed_state, pickled_as_quantized
@@ -102,7 +102,7 @@ def torch_entries(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Turns flat attributes, as a `Model` without a program has them, into the entries that stock torch saves."""
     encoder, entries = _TensorEncoder(USUAL_CONVOLUTION_VERSION), dict[str, Any]()
     for key, value in attributes.items():
-        if isinstance(value, TorchaoLinear):  # which stock torch has no keys for
+        if isinstance(value, FloatInputLinear):  # which stock torch has no keys for
             quantizer = value.quantizer and asdict(value.quantizer)
             parts = {"weight": value.weight, "bias": value.bias, INPUT_QUANTIZER: quantizer}
             entries |= {join(key.rpartition(".")[0], name): encoder.encode(part) for name, part in parts.items()}

@@ -25,7 +25,7 @@ from qconvert.formats.containers.states import USUAL_CONVOLUTION_VERSION
 from qconvert.formats.containers.zip_writer import ZipContents, write_zip
 from qconvert.migrate.flatten import flatten_program
 from qconvert.migrate.report import MigrationReport
-from qconvert.model import Convolution, Embedding, HalfLinear, Linear, Model, Origin, SparseLinear, TorchaoLinear
+from qconvert.model import Convolution, Embedding, FloatInputLinear, HalfLinear, Linear, Model, Origin, SparseLinear
 from qconvert.model.tree import join, layer_name
 from qconvert.script.source import operator_name
 from qconvert.script.values import Instance
@@ -113,7 +113,7 @@ def state_dict_entries(key: str, value: Any, encoder: Encoder) -> Iterator[tuple
     """Yields the state dict entries that current torch saves for one attribute of a module."""
     owner, _, name = key.rpartition(".")
     match value:
-        case TorchaoLinear():
+        case FloatInputLinear():
             raise Unsupported(
                 "it comes from torchao or bitsandbytes, and no layer of stock torch treats its input in that way",
                 "Use --to float for weights that the float architecture loads, or --to plain for the integers.",

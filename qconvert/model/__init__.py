@@ -4,6 +4,7 @@ from qconvert.model.arrays import QuantizedArray
 from qconvert.model.layers import (
     Convolution,
     Embedding,
+    FloatInputLinear,
     Geometry,
     HalfLinear,
     InputQuantizer,
@@ -11,13 +12,13 @@ from qconvert.model.layers import (
     Linear,
     RecurrentCell,
     SparseLinear,
-    TorchaoLinear,
 )
 from qconvert.model.tree import Model, Origin
 
 __all__ = [
     "Convolution",
     "Embedding",
+    "FloatInputLinear",
     "Geometry",
     "HalfLinear",
     "InputQuantizer",
@@ -28,5 +29,4 @@ __all__ = [
     "QuantizedArray",
     "RecurrentCell",
     "SparseLinear",
-    "TorchaoLinear",
 ]

@@ -150,7 +150,7 @@ class InputQuantizer:
 
 
 @dataclass(eq=False)
-class TorchaoLinear(Linear):
+class FloatInputLinear(Linear):
     """A layer of torchao or bitsandbytes, which takes and returns floats. Without a `quantizer` it is weight-only."""
 
     quantizer: InputQuantizer | None = None

@@ -12,13 +12,13 @@ from qconvert.ir.ops import op_def
 from qconvert.model import (
     Convolution,
     Embedding,
+    FloatInputLinear,
     Geometry,
     HalfLinear,
     Layer,
     Linear,
     Model,
     RecurrentCell,
-    TorchaoLinear,
 )
 from qconvert.model.arrays import Array
 from qconvert.model.own_operators import own_calls
@@ -48,7 +48,7 @@ class SeededInputs:
         self._own_operators |= {
             layer: "linear_torchao_dynamic" if layer.quantizer else "linear_weight_only"
             for layer in model.layers.values()
-            if isinstance(layer, TorchaoLinear)
+            if isinstance(layer, FloatInputLinear)
         }
         # A program's operators show whether its linear layers are dynamic. If not, each layer's saved qparams do.
         operators = [name for name in (model.program.operators if model.program else ()) if "pack" not in name]

@@ -26,7 +26,7 @@ from qconvert.backends.native.programs.weights import keep_only_packed, packed
 from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import TensorType
-from qconvert.model import Convolution, Embedding, HalfLinear, Layer, Linear, TorchaoLinear
+from qconvert.model import Convolution, Embedding, FloatInputLinear, HalfLinear, Layer, Linear
 from qconvert.tensors import AnyTensor, QParams, QTensor, type_of
 
 Build = Callable[..., programs.View]
@@ -47,7 +47,7 @@ class NativeOperators(Backend):
     def prepare(self, layer: Layer) -> None:
         if isinstance(layer, Embedding):  # a row then spans fewer cache lines, and NumPy asks for huge pages
             layer.weight = replace(layer.weight, values=aligned(layer.weight.values))
-        if isinstance(layer, Embedding | HalfLinear | TorchaoLinear):
+        if isinstance(layer, Embedding | HalfLinear | FloatInputLinear):
             return super().prepare(layer)
         rank = layer.rank if isinstance(layer, Convolution) else 0
         with suppress(programs.NoKernel):

@@ -22,7 +22,7 @@ from qconvert.export.passes import embeddings, lower
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, rewritten
 from qconvert.export.passes.to_qdq import FLOAT_OPS, with_fused_relu
 from qconvert.ir import Graph, Node, Value
-from qconvert.model import HalfLinear, TorchaoLinear
+from qconvert.model import FloatInputLinear, HalfLinear
 from qconvert.runtime.registry import OUTPUT_ARGUMENTS
 from qconvert.tensors import QParams, QTensor, is_channels_last, qparams_of
 
@@ -127,7 +127,7 @@ class EngineRounding:
         vectors = emit.constants(layers.rescaling, layer, self._engine.rounding(layer))
         return product, vectors, self._engine.input_rounding(layer)
 
-    def _torchao_dynamic(self, emit: Rewriter, x: Value, layer: TorchaoLinear) -> Value:
+    def _torchao_dynamic(self, emit: Rewriter, x: Value, layer: FloatInputLinear) -> Value:
         def linear(x: Tensor, product: Product, channels: TorchaoChannels) -> Tensor:
             assert layer.quantizer is not None
             rows = quantize_rows(x, layer.quantizer)

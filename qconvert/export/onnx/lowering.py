@@ -17,7 +17,7 @@ from qconvert.export.passes import lower
 from qconvert.export.passes.lower import Primitives, Weights
 from qconvert.export.passes.rewrite import Rewriter
 from qconvert.ir import Graph, Value
-from qconvert.model import HalfLinear, Linear, TorchaoLinear
+from qconvert.model import FloatInputLinear, HalfLinear, Linear
 from qconvert.tensors import QParams, QTensor
 
 OPSET = 20
@@ -105,7 +105,7 @@ def _matrix(emit: Rewriter, layer: Linear | HalfLinear) -> Any:
     return emit.constants(lower.stored_weights, layer, True, True)
 
 
-def _torchao_dynamic(emit: Rewriter, x: Value, layer: TorchaoLinear) -> Value:
+def _torchao_dynamic(emit: Rewriter, x: Value, layer: FloatInputLinear) -> Value:
     def linear(x: Tensor, weights: Weights, channels: TorchaoChannels) -> Tensor:
         """MatMulInteger takes one scale and zero point, so those of the rows are applied around it."""
         assert layer.quantizer is not None

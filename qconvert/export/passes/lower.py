@@ -19,7 +19,7 @@ from qconvert.export.operators import tensor_from
 from qconvert.export.passes import embeddings, recurrent
 from qconvert.export.passes.rewrite import FLOATS, Rewriter, Rule, calling, rewritten
 from qconvert.ir import Graph, Value
-from qconvert.model import Convolution, Geometry, HalfLinear, Linear, TorchaoLinear
+from qconvert.model import Convolution, FloatInputLinear, Geometry, HalfLinear, Linear
 from qconvert.model.arrays import Array, along_axis
 from qconvert.tensors import QParams, QTensor, from_array, qparams_of
 
@@ -158,7 +158,7 @@ def _linear_weight_only(primitives: Primitives, emit: Rewriter, x: Value, layer:
     return emit.call(lambda y, x: y if x.ndim == 2 else y.reshape(*x.shape[:-1], layer.out_channels), result, x)
 
 
-def _linear_torchao_dynamic(primitives: Primitives, emit: Rewriter, x: Value, layer: TorchaoLinear) -> Value:
+def _linear_torchao_dynamic(primitives: Primitives, emit: Rewriter, x: Value, layer: FloatInputLinear) -> Value:
     def fake_quantize(x: Tensor) -> Tensor:
         assert layer.quantizer is not None
         integers, scale, zero_point = quantize_rows(x, layer.quantizer)

@@ -16,7 +16,7 @@ from qconvert.engines.releases import DEFAULT_RELEASE
 from qconvert.errors import BadFile, Unsupported, summary
 from qconvert.formats.artifact import manifest
 from qconvert.formats.containers.files import SAFETENSORS_DTYPES, write_safetensors
-from qconvert.model import Model, TorchaoLinear
+from qconvert.model import FloatInputLinear, Model
 from qconvert.model.arrays import Array, named_dtype, require
 from qconvert.model.checks import checked, entry
 from qconvert.model.own_operators import has_own_operators
@@ -32,7 +32,7 @@ def format_version(model: Model, engine: Engine) -> int:
         return 4
     if model.others or model.trained:
         return 3
-    return 2 if has_own_operators(model) or any(isinstance(each, TorchaoLinear) for _, each in model.walk()) else 1
+    return 2 if has_own_operators(model) or any(isinstance(each, FloatInputLinear) for _, each in model.walk()) else 1
 
 
 def write(model: Model, engine: Engine, path: Path) -> None:

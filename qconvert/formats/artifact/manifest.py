@@ -17,7 +17,7 @@ from qconvert.formats.checkpoint.prepared import converted
 from qconvert.formats.containers.files import tensor_name
 from qconvert.formats.containers.records import ORDERED_DICT
 from qconvert.formats.containers.torch_files import FLOAT8_DTYPES
-from qconvert.model import Geometry, InputQuantizer, Model, Origin, QuantizedArray, TorchaoLinear
+from qconvert.model import FloatInputLinear, Geometry, InputQuantizer, Model, Origin, QuantizedArray
 from qconvert.model.arrays import Array, TensorType, named_dtype, require
 from qconvert.model.checks import checked, checked_call, entry
 from qconvert.model.layers import Convolution, Embedding, HalfLinear, Layer, Linear, RecurrentCell, SparseLinear
@@ -171,7 +171,7 @@ class _ManifestWriter:
         tensors["weight_zero_point"] = layer.weight.zero_point + self.engine.offset
         geometry = layer.geometry if isinstance(layer, Convolution) else None
         fields |= {"shape": layer.weight.shape, "geometry": geometry and asdict(geometry)}
-        if isinstance(layer, TorchaoLinear):
+        if isinstance(layer, FloatInputLinear):
             fields["input"] = described_input(layer)
         if isinstance(layer, Convolution) and not geometry:  # the layout depends on groups and transposed
             return fields, tensors | {"weight": self.engine.stored(layer.weight.values)}
@@ -181,7 +181,7 @@ class _ManifestWriter:
         return {part: self.tensor(array, join(path, part)) for part, array in tensors.items()}
 
 
-def described_input(layer: TorchaoLinear) -> str | dict[str, Any]:
+def described_input(layer: FloatInputLinear) -> str | dict[str, Any]:
     return asdict(layer.quantizer) if layer.quantizer else "float"
 
 
@@ -285,8 +285,8 @@ def _linear(weight: QuantizedArray, bias: Array | None, fields: dict[str, Any]) 
     if "input" not in fields:
         return Linear(weight, bias)
     if fields["input"] == "float":
-        return TorchaoLinear(weight, bias)
-    return TorchaoLinear(weight, bias, checked_call(InputQuantizer, (), entry(fields, "input", dict), "its input"))
+        return FloatInputLinear(weight, bias)
+    return FloatInputLinear(weight, bias, checked_call(InputQuantizer, (), entry(fields, "input", dict), "its input"))
 
 
 def _geometry(fields: dict[str, Any] | None) -> Geometry | None:

@@ -9,7 +9,7 @@ from qconvert.errors import BadFile, Unsupported, about
 from qconvert.formats.checkpoint.pickled_module import module_records, module_state
 from qconvert.formats.containers.records import Record, mapping
 from qconvert.formats.containers.torchao import as_floats
-from qconvert.model import QuantizedArray, TorchaoLinear
+from qconvert.model import FloatInputLinear, QuantizedArray
 from qconvert.model.arrays import require
 from qconvert.model.checks import checked
 from qconvert.model.tree import join
@@ -71,7 +71,7 @@ def _check_format(saved: Any) -> None:
         )
 
 
-def _layer(weight: Any, scales: Any, may_be_tiled: bool) -> TorchaoLinear:
+def _layer(weight: Any, scales: Any, may_be_tiled: bool) -> FloatInputLinear:
     if checked(weight, np.ndarray, "its weight").dtype != np.int8 or weight.ndim != 2:
         raise BadFile(
             f"it has the scales of LLM.int8, but its weight is {weight.dtype} with {weight.ndim} axes",
@@ -88,4 +88,4 @@ def _layer(weight: Any, scales: Any, may_be_tiled: bool) -> TorchaoLinear:
         )
     if (is_empty := largest == 0).any():  # a row of zeros has no scale, and its integers come from 0 / 0
         weight, largest = np.where(is_empty[:, None], np.int8(0), weight), np.where(is_empty, 127, largest)
-    return TorchaoLinear(QuantizedArray(weight, largest / np.float32(127), np.zeros(len(weight), np.int64), 0), None)
+    return FloatInputLinear(QuantizedArray(weight, largest / np.float32(127), np.zeros(len(weight), np.int64), 0), None)

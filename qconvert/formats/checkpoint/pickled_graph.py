@@ -22,7 +22,7 @@ from qconvert.formats.checkpoint.pickled_module import CONVOLUTION_FIELDS, PICKL
 from qconvert.formats.checkpoint.prepared import OUTPUT_DTYPE
 from qconvert.formats.containers.decoder import Decoder
 from qconvert.formats.containers.records import FX_BUILDERS, Global, Record, mapping
-from qconvert.model import Model, QuantizedArray, TorchaoLinear
+from qconvert.model import FloatInputLinear, Model, QuantizedArray
 from qconvert.model.packing import packed_class
 from qconvert.model.tree import FOLDED, join
 from qconvert.script.values import DTYPE_NAMES, Instance
@@ -43,7 +43,9 @@ def with_own_program(model: Model, saved: Any, decoder: Decoder) -> Model:
     for key, value in model.root.attributes.items():
         graphs.name(value, key)
     try:
-        if name := next((key or "it" for key, each in model.layers.items() if isinstance(each, TorchaoLinear)), None):
+        if name := next(
+            (key or "it" for key, each in model.layers.items() if isinstance(each, FloatInputLinear)), None
+        ):
             raise fx.Untranslatable(f"{name} has a weight that another library quantized")
         fx.translate((_Trained if model.trained else _Saved)("", saved, model, decoder, graphs), graphs)
         if not is_graph and any(node.op in FAKE_QUANTIZE for node in graphs.nodes):

@@ -15,12 +15,12 @@ from qconvert.formats.containers.records import mapping
 from qconvert.model import (
     Convolution,
     Embedding,
+    FloatInputLinear,
     HalfLinear,
     InputQuantizer,
     Linear,
     QuantizedArray,
     RecurrentCell,
-    TorchaoLinear,
 )
 from qconvert.model.arrays import require
 from qconvert.model.checks import checked, checked_call
@@ -156,7 +156,7 @@ class _LayerBuilder:
         if join(name, INPUT_QUANTIZER) in self.entries:
             fields = checked(self.take(name, INPUT_QUANTIZER), dict[str, Any] | None, INPUT_QUANTIZER)
             quantizer = None if fields is None else checked_call(InputQuantizer, (), fields, INPUT_QUANTIZER)
-            return "_packed_params", TorchaoLinear(self.take(name, "weight"), self.take(name, "bias"), quantizer)
+            return "_packed_params", FloatInputLinear(self.take(name, "weight"), self.take(name, "bias"), quantizer)
         if weight.values.ndim == 2:
             return self.old_linear(name, within="")
         return "_packed_params", Convolution(self.take(name, "weight"), self.take(name, "bias"), None)

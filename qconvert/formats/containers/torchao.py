@@ -9,7 +9,7 @@ import numpy as np
 from qconvert import limits
 from qconvert.errors import BadFile, Unsupported
 from qconvert.formats.containers.records import Global, Record, mapping
-from qconvert.model import InputQuantizer, QuantizedArray, TorchaoLinear
+from qconvert.model import FloatInputLinear, InputQuantizer, QuantizedArray
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import checked, entry, json_object
 from qconvert.model.tree import join
@@ -43,7 +43,7 @@ def is_weight(value: Any) -> bool:
     return isinstance(kind, Global) and kind.module.partition(".")[0] == "torchao"
 
 
-def read_weight(record: Record, decode: Decode) -> TorchaoLinear:
+def read_weight(record: Record, decode: Decode) -> FloatInputLinear:
     """Returns the layer without its bias, which is under another key."""
     name, state = _opened(record)
     if name not in READERS:
@@ -87,7 +87,7 @@ def with_biases(attributes: dict[str, Any]) -> dict[str, Any]:
     joined, biases = {}, set()
     for key, value in attributes.items():
         owner, _, name = key.rpartition(".")
-        if isinstance(value, TorchaoLinear) and name == "weight":
+        if isinstance(value, FloatInputLinear) and name == "weight":
             key, bias = join(owner, "_packed_params"), attributes.get(join(owner, "bias"))
             require(key not in attributes, f"it is damaged: {owner} has two weights")
             value = value if bias is None else replace(value, bias=as_floats(bias, f"the bias of {owner}"))
@@ -96,12 +96,12 @@ def with_biases(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in joined.items() if key not in biases}
 
 
-def _int8_tensor(state: State, decode: Decode) -> TorchaoLinear:
+def _int8_tensor(state: State, decode: Decode) -> FloatInputLinear:
     for key, kind in OTHER_KINDS.items():
         if state.get(key) is not None:
             raise _refusal(kind)
     weight, options = _weight(state, "qdata", decode), state.get("act_quant_kwargs")
-    return TorchaoLinear(weight, None, None if options is None else _quantizer(options))
+    return FloatInputLinear(weight, None, None if options is None else _quantizer(options))
 
 
 def _quantizer(record: Any) -> InputQuantizer:
@@ -115,19 +115,19 @@ def _quantizer(record: Any) -> InputQuantizer:
     return InputQuantizer(low, high, IS_SYMMETRIC[number], is_per_row, EPSILON)
 
 
-def _intx_tensor(state: State, decode: Decode) -> TorchaoLinear:
+def _intx_tensor(state: State, decode: Decode) -> FloatInputLinear:
     if (dtype := entry(state, "target_dtype", Global).name) != "int8":
         raise _refusal(dtype)
     weight, option = _weight(state, "qdata", decode), state.get("activation_quantization")
     if option is None:
-        return TorchaoLinear(weight, None)
+        return FloatInputLinear(weight, None)
     (name,) = checked(option.args if isinstance(option, Record) else (option,), tuple[str], "activation_quantization")
     if name.lower() != "int8_asym_per_token":
         raise _refusal(f"int8 with activations quantized by {name}")
-    return TorchaoLinear(weight, None, replace(ASYMMETRIC, smallest_scale=float(np.finfo(np.float32).tiny)))
+    return FloatInputLinear(weight, None, replace(ASYMMETRIC, smallest_scale=float(np.finfo(np.float32).tiny)))
 
 
-def _affine_tensor(state: State, decode: Decode) -> TorchaoLinear:
+def _affine_tensor(state: State, decode: Decode) -> FloatInputLinear:
     name, inner = _opened(state.get("tensor_impl", state.get("layout_tensor")))
     low, high = (checked(state.get(key), int | float | None, key) for key in ("quant_min", "quant_max"))
     if type(low) is type(high) is int and high - low < 128:
@@ -137,11 +137,11 @@ def _affine_tensor(state: State, decode: Decode) -> TorchaoLinear:
         raise _refusal(f"AffineQuantizedTensor with {layout}")
     if getattr(state.get("zero_point_domain"), "args", None) == (2,):  # ZeroPointDomain.FLOAT
         raise _refusal("int8 with float zero points")
-    return TorchaoLinear(_weight(inner | {"block_size": state.get("block_size")}, "int_data", decode), None)
+    return FloatInputLinear(_weight(inner | {"block_size": state.get("block_size")}, "int_data", decode), None)
 
 
-def _with_input_function(state: State, decode: Decode) -> TorchaoLinear:
-    layer = checked(decode(entry(state, "original_weight_tensor", Record)), TorchaoLinear, "original_weight_tensor")
+def _with_input_function(state: State, decode: Decode) -> FloatInputLinear:
+    layer = checked(decode(entry(state, "original_weight_tensor", Record)), FloatInputLinear, "original_weight_tensor")
     function = entry(state, "input_quant_func", Global | Record)
     name = function.name if isinstance(function, Global) and function.module.startswith("torchao.") else ""
     if name not in INPUT_FUNCTIONS or state.get("quant_kwargs") or layer.quantizer:
@@ -149,7 +149,7 @@ def _with_input_function(state: State, decode: Decode) -> TorchaoLinear:
     return replace(layer, quantizer=INPUT_FUNCTIONS[name])
 
 
-READERS: dict[str, Callable[[State, Decode], TorchaoLinear]] = {
+READERS: dict[str, Callable[[State, Decode], FloatInputLinear]] = {
     "Int8Tensor": _int8_tensor,
     "IntxUnpackedToInt8Tensor": _intx_tensor,
     "AffineQuantizedTensor": _affine_tensor,

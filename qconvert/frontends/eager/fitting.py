@@ -15,7 +15,7 @@ from qconvert.frontends.eager.older_transformers import with_current_keys
 from qconvert.frontends.eager.rules import RULES, ModuleInfo, kind_of
 from qconvert.matching import WRAPPERS, fitting_prefixes, moved, owners, unwrapped
 from qconvert.messages import listed, warn
-from qconvert.model import Model, TorchaoLinear
+from qconvert.model import FloatInputLinear, Model
 from qconvert.model.tree import join
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
@@ -59,7 +59,7 @@ def _with_tied_weights(model: Model, architecture: nn.Module) -> Model:
             layer = saved.get(_packed_key(other))
             if other in saved:
                 added[name] = saved[other]
-            elif isinstance(layer, TorchaoLinear) and layer.bias is None and other.endswith("weight"):
+            elif isinstance(layer, FloatInputLinear) and layer.bias is None and other.endswith("weight"):
                 added[_packed_key(name)] = layer
     return replace(model, root=Instance("", saved | added)) if added else model
 

@@ -11,7 +11,7 @@ from qconvert.frontends.eager.quantized_modules import Packed, QuantizedModule
 from qconvert.frontends.eager.rules import CPU, ModuleInfo
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.tensor_subclass import apply
-from qconvert.model import Embedding, QuantizedArray, TorchaoLinear
+from qconvert.model import Embedding, FloatInputLinear, QuantizedArray
 from qconvert.model.tree import join
 from qconvert.runtime.operators.weighted import linear_torchao_dynamic, linear_weight_only
 from qconvert.tensors import to_runtime
@@ -23,13 +23,13 @@ class TorchaoModule(Packed):
         return to_runtime(self.layer.bias, _device())
 
 
-class TorchaoLinearModule(TorchaoModule):
+class FloatInputLinearModule(TorchaoModule):
     def forward(self, input: Tensor) -> Tensor:
         x = input.float() if input.dtype in (torch.bfloat16, torch.float16) else input
         return apply(linear_torchao_dynamic if self.layer.quantizer else linear_weight_only, x, self.layer)
 
 
-class Conv1DModule(TorchaoLinearModule):
+class Conv1DModule(FloatInputLinearModule):
     @property
     def weight(self) -> Tensor:
         return super().weight.T
@@ -42,13 +42,13 @@ class TorchaoEmbeddingModule(TorchaoModule):
 
 def torchao_module(info: ModuleInfo, entries: Entries) -> QuantizedModule | None:
     """Builds the module's replacement. Returns None unless one of these libraries quantized its weight."""
-    layer, module = entries.take(info.name, "_packed_params", TorchaoLinear), info.module
+    layer, module = entries.take(info.name, "_packed_params", FloatInputLinear), info.module
     if layer is None:
         return None
     made: TorchaoModule
     is_from_bitsandbytes = entries.take(info.name, WEIGHT_FORMAT)
     if info.kind == "Linear":
-        made = TorchaoLinearModule(module, info.name)
+        made = FloatInputLinearModule(module, info.name)
         made.layer, shape = layer, (module.out_features, module.in_features or layer.in_channels)
     elif is_conv1d(module) and is_from_bitsandbytes:
         made = Conv1DModule(module, info.name)
@@ -77,7 +77,7 @@ def in_float32(root: nn.Module) -> nn.Module:
     return root.float() if any(isinstance(each, TorchaoModule) for each in root.modules()) else root
 
 
-def _as_table(layer: TorchaoLinear) -> Embedding:
+def _as_table(layer: FloatInputLinear) -> Embedding:
     weight = layer.weight
     scale, zero_point = (np.resize(part, layer.out_channels) for part in (weight.scale, weight.zero_point + 128.0))
     return Embedding(QuantizedArray(weight.values.view(np.uint8) ^ 128, scale, zero_point, 0))

@@ -10,7 +10,7 @@ from qconvert.backends import Backend, Kernel, rounding
 from qconvert.backends.exact import Weighted
 from qconvert.backends.windows import Window
 from qconvert.errors import BadInput
-from qconvert.model import Convolution, HalfLinear, SparseLinear, TorchaoLinear
+from qconvert.model import Convolution, FloatInputLinear, HalfLinear, SparseLinear
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
@@ -56,7 +56,7 @@ linear_weight_only = define(name="linear_weight_only", returns_kernel=True)(_wei
 
 
 @define(returns_kernel=True)
-def linear_torchao_dynamic(backend: Backend, x: Tensor, layer: TorchaoLinear) -> Kernel:
+def linear_torchao_dynamic(backend: Backend, x: Tensor, layer: FloatInputLinear) -> Kernel:
     """Quantizes `x` as the layer's `quantizer` says, which is usually row by row, and multiplies the integers."""
     _check_floats(x, layer)
     return backend.torchao_dynamic(layer)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from qconvert.ir.ops import layers_in
-from qconvert.model import Convolution, Geometry, HalfLinear, Linear, SparseLinear, TorchaoLinear
+from qconvert.model import Convolution, FloatInputLinear, Geometry, HalfLinear, Linear, SparseLinear
 from qconvert.model.arrays import Array
 from qconvert.verify.oracles import ort
 from qconvert.verify.oracles.answer import (
@@ -142,7 +142,7 @@ def dynamic(context: Context, x: Array, layer: Weighted | HalfLinear, reduce_ran
 
 
 @oracle("linear_torchao_dynamic")
-def torchao_dynamic(context: Context, x: Array, layer: TorchaoLinear) -> Answer:
+def torchao_dynamic(context: Context, x: Array, layer: FloatInputLinear) -> Answer:
     """QuantizeLinear along the rows, with each row's zero point, and then the integer product."""
     quantizer, rows = layer.quantizer, x.reshape(-1, x.shape[-1])
     assert quantizer is not None
