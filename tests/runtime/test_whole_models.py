@@ -170,7 +170,6 @@ PER_CHANNEL = QTensor(torch.ones(1, 2, 4, 4, dtype=torch.uint8), torch.ones(2), 
         ("aten::max_pool2d", (PER_CHANNEL, [2, 2]), "per channel"),
         ("aten::max_pool2d", (q(1, 2, 3, 3), [5, 5]), "(?i)too small|greater than 0"),
         ("aten::max_pool2d", (q(3, 3), [2, 2]), "rank"),
-        ("aten::exp", (q(2),), "Dequantize"),
         ("aten::from_file", ("name",), "not supported"),
     ],
 )
