@@ -1,6 +1,7 @@
 """Runs one job on many files, with a progress bar and a summary. A bad file does not stop the others."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +13,16 @@ import click
 from qconvert.cli import terminal
 from qconvert.cli.failures import InternalError, as_qconvert_error
 from qconvert.errors import BadFile, CheckFailed, QconvertError, about
+from qconvert.formats.containers.files import CONFIG
 from qconvert.formats.containers.shard_index import is_index, model_file, whole_models
 from qconvert.formats.pt2.model import holds_model
 from qconvert.formats.suffixes import PYTORCH_SUFFIXES
 from qconvert.messages import counted, listed
 
 MAX_NAMES_SHOWN = 3
+TRAINING_FILE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?|adapter_model)\.(bin|pth?|safetensors)"
+)
 Result = TypeVar("Result")
 
 
@@ -153,6 +158,8 @@ def _search(folder: Path, expected: tuple[str, ...]) -> list[Path]:
     for path in found.files:
         if path.name.startswith("."):
             skipped["file", "with a hidden name"].append(path)
+        elif TRAINING_FILE.fullmatch(path.name) and os.path.exists(path.with_name(CONFIG)):
+            skipped["file", "from training a Hugging Face model"].append(path)
         elif has_pytorch_suffix(path):
             models.append(path)
         elif not path.name.endswith(expected):

@@ -7,6 +7,7 @@ import torch
 
 from qconvert.errors import Unsupported, about
 from qconvert.formats.checkpoint.pickled_graph import without_own_program
+from qconvert.formats.containers.files import CONFIG
 from qconvert.frontends.torchscript.source import ScriptSource
 from qconvert.model import Model
 from qconvert.model.tree import join
@@ -52,8 +53,8 @@ def _require_program(model: Model) -> None:
     remedy = "Give its float architecture: --model package.module:name, or model=MyNet() in Python."
     if model.obstacle:
         cause = f"this pickled module cannot run by itself: {model.obstacle}"
-    folder = model.path and (model.path if os.path.isdir(model.path) else os.path.dirname(model.path) or ".")
-    if folder and os.path.isfile(os.path.join(folder, "config.json")):
+    folder = model.path and (os.path.dirname(model.path) or ".")
+    if folder and os.path.isfile(os.path.join(folder, CONFIG)):
         remedy += f" If the config.json beside it is a Hugging Face model's, --model {shlex.quote(folder)} is enough."
     with about(file=model.path):
         raise Unsupported(cause, remedy)

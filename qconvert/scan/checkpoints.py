@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from qconvert.errors import BadFile, QconvertError, Unsupported
-from qconvert.formats.checkpoint.pickled_module import PICKLED_MODULE, module_state
+from qconvert.formats.checkpoint.pickled_graph import with_own_program
+from qconvert.formats.checkpoint.pickled_module import PICKLED_MODULE, flatten_module, module_state
 from qconvert.formats.checkpoint.search import (
     is_fake_quantized,
     is_quantized,
@@ -26,11 +27,13 @@ from qconvert.formats.containers.records import Global, Record, mapping
 from qconvert.formats.containers.safetensors_file import PlainTensors, SafetensorsContainer
 from qconvert.formats.containers.torch_files import Container, SavedStorage, StreamContainer, ZipContainer
 from qconvert.formats.float_checkpoint import is_model
+from qconvert.model import Model, Origin
 from qconvert.model.arrays import Array, require
 from qconvert.model.checks import fits
 from qconvert.scan import weights_only
 from qconvert.scan.commands import PACK, UNPACK_TENSORS
 from qconvert.scan.findings import NEWEST_TORCH, Finding, NoModel, Status, unreadable
+from qconvert.script.values import Instance
 
 QUANTIZED_TENSOR = Global("torch._utils", "_rebuild_qtensor")
 
@@ -140,7 +143,20 @@ def _with_command(kind: str, status: Status, reason: str, models: dict[str, Any]
         return Finding(kind, status, reason + refused)
     # A quantized state dict may hold tuples of tensors, which must not count as separate float models.
     beside = [key for key in floats if key and not any(key.startswith(f"{each}." if each else "") for each in packable)]
-    return Finding(kind, status, reason, PACK, packable if len(packable) > 1 else [None], beside)
+    has_program = len(quantized) == 1 and _runs_by_itself(models[quantized[0]])
+    return Finding(kind, status, reason, PACK, packable if len(packable) > 1 else [None], beside, has_program)
+
+
+def _runs_by_itself(saved: Any) -> bool:
+    """Whether this is a pickled module that needs no class."""
+    if module_state(saved) is None or not saved.name.startswith("torch."):
+        return False
+    try:
+        attributes, _, _ = flatten_module(saved, decoder := _ShapeDecoder())
+        model = Model(Instance("", attributes), Origin("", PICKLED_MODULE))
+        return with_own_program(model, saved, decoder).program is not None
+    except QconvertError:  # such as a packed object whose settings are in a tensor
+        return False
 
 
 def _with_the_rest(found: Finding, saved: Any) -> Finding:

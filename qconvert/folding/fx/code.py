@@ -31,7 +31,13 @@ FAMILIES: dict[str, dict[str, Forward]] = {
     r"torch\.nn\.modules\.": float_modules.FLOAT,
 }
 SEQUENCES = re.compile(r"torch\.nn\.modules\.container\.Sequential|torch\.(ao\.)?nn\.intrinsic\.modules\.fused\.\w+")
-DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+# These only call their child of this name.
+WRAPPERS = {
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    COMPILED: "_orig_mod",
+}
 QUANT_WRAPPER = re.compile(r"torch\.(ao\.)?quantization\.(stubs|quantize)\.QuantWrapper")
 # The parameters of torch's layers that take more than an input, by the names of their classes.
 SIGNATURES = {
@@ -77,9 +83,9 @@ class _Translator:
     def signature(self, module: Module) -> tuple[dict[str, Any], ast.FunctionDef]:
         """Like `parsed`, but for any module. Only the parameters of the function count."""
         with translating("its own forward"):
-            while module.class_name == DATA_PARALLEL:
+            while module.class_name in WRAPPERS:
                 self.steps.spend()
-                module = module["module"]
+                module = module[WRAPPERS[module.class_name]]
         parameters = SIGNATURES.get(module.class_name.rpartition(".")[2], "input")
         return self.parsed(module.source() or f"def forward(self, {parameters}): pass")
 
@@ -120,8 +126,8 @@ class _Translator:
             own, *parameters = (each.arg for each in function.args.args)
             given = _Frame(self, names).defaults(function) | dict(zip(parameters, args, strict=False)) | kwargs
             return _Frame(self, names | {own: module} | {name: given[name] for name in parameters}).run(function.body)
-        if module.class_name == DATA_PARALLEL:
-            return self.call(module["module"], args, kwargs)
+        if module.class_name in WRAPPERS:
+            return self.call(module[WRAPPERS[module.class_name]], args, kwargs)
         is_between_stubs = QUANT_WRAPPER.fullmatch(module.class_name)
         if is_between_stubs or (SEQUENCES.fullmatch(module.class_name) and "Add" not in module.class_name):
             (x,) = args

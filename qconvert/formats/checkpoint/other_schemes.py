@@ -1,6 +1,7 @@
 """Names the scheme of a checkpoint whose weights are quantized in a way that qconvert does not read."""
 
 import re
+from math import prod
 from typing import Any
 
 from qconvert.errors import Unsupported
@@ -14,6 +15,7 @@ REMEDY = (
     "qconvert does not read those, only torch's own quantized models and the int8 of bitsandbytes and torchao. "
     "Run it with the library that wrote it. `qconvert unpack --to tensors` gives its tensors as they are."
 )
+UNKNOWN = "{} weights of an unknown scheme (such as {})"
 NARROW = re.compile(r"u?int(8|16|32)|float8.*|float4.*|f[46].*")
 WEIGHT = re.compile(r"(?i)weight|kernel|qdata|^w_?q$|^_data$|codes$|blocks$")
 SCALE = re.compile(r"(?i)scale|absmax")
@@ -40,8 +42,8 @@ BY_KEY_ALONE = {
 }
 
 
-def other_scheme(entries: dict[str, Any], only_named_as_weights: bool) -> str | None:
-    """Describes the quantized weights among a model's records. It reads no tensor."""
+def other_scheme(entries: dict[str, Any], is_rest: bool) -> str | None:
+    """Describes the quantized weights among a model's records, or among the rest of them. It reads no tensor."""
     for pattern, scheme in BY_KEY_ALONE.items():
         if any(map(pattern.search, entries)):
             return scheme
@@ -55,12 +57,26 @@ def other_scheme(entries: dict[str, Any], only_named_as_weights: bool) -> str | 
                 is_gptq = shape[1:] == tensors.get(f"{layer}scales", ("", ()))[1][1:]
                 return scheme.format(dtype=dtype, gptq_or_awq="GPTQ" if is_gptq else "AWQ")
     scaled = {owner for owner, _, name in (key.rpartition(".") for key in entries) if SCALE.search(name)}
+    likely = []
     for key, (dtype, shape) in narrow.items():
         owner, _, name = key.rpartition(".")
-        is_matrix = len(shape) > 1 and (owner in scaled or dtype.startswith(("int8", "f")))
-        is_weight = (shape and WEIGHT.search(name)) or (is_matrix and not only_named_as_weights)
-        if is_weight and not NO_WEIGHT.search(name):
-            return f"{dtype} weights of an unknown scheme (such as {key})"
+        is_named, is_scaled = shape and WEIGHT.search(name), len(shape) > 1 and owner in scaled
+        if (is_named or is_scaled) and not NO_WEIGHT.search(name):
+            if (is_named and is_scaled) or (name == "weight" and len(shape) > 1):
+                return UNKNOWN.format(dtype, key)
+            likely.append(key)
+    # One sign alone may be that of a table or a buffer, which is small beside the model's float weights.
+    floats = sum(prod(shape) for key, (dtype, shape) in tensors.items() if "float" in dtype and key not in narrow)
+    is_most = not is_rest and sum(prod(narrow[key][1]) for key in likely) > floats
+    return UNKNOWN.format(narrow[likely[0]][0], likely[0]) if is_most else None
+
+
+def bare_integers(entries: dict[str, Any]) -> str | None:
+    """Describes the matrices of a file that has only narrow ones. It may be a model or data, but no float model."""
+    found = ((key, _dtype_and_shape(value)) for key, value in entries.items())
+    dtypes = {key: each[0] for key, each in found if each and len(each[1]) > 1}
+    if dtypes and all(map(NARROW.fullmatch, dtypes.values())):
+        return "{1} tensors without scales (such as {0})".format(*next(iter(dtypes.items())))
     return None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from qconvert import limits
 from qconvert.errors import about
+from qconvert.folding.fx import COMPILED
 from qconvert.formats.checkpoint.state_dict import LINEAR_VERSION, REDUCE_RANGE_VERSION, Entries, current_versions
 from qconvert.formats.containers import states
 from qconvert.formats.containers.decoder import SCRIPT_OBJECTS, Decoder
@@ -36,6 +37,8 @@ def module_state(value: Any) -> Entries | tuple[Any, ...] | None:
     """Returns a module's `__dict__`, or the tuple that some quantized modules pickle. Returns None for all else."""
     if not isinstance(value, Record):
         return None
+    if value.name == COMPILED and value.args:  # pickled as a call on the module that it wraps
+        return {"_modules": {"_orig_mod": value.args[0]}}
     state = value.args[0] if value.name in FX_BUILDERS and value.args else value.state
     if isinstance(state, tuple):
         return state if ".quantized." in value.name or len(state) == CONVOLUTION_STATE_LENGTH else None
@@ -117,7 +120,7 @@ def other_attributes(root: Record, flat: Entries) -> Entries:
         state = module_state(record)
         if not isinstance(state, dict):
             continue
-        is_torchs, is_top = record.name.startswith("torch."), record is root and bool(mapping(state["_modules"]))
+        is_torchs, is_top = record.name.startswith("torch."), not path and bool(mapping(state["_modules"]))
         for name, value in state.items():
             if isinstance(name, str) and not BOOKKEEPING.fullmatch(name) and join(path, name) not in flat:
                 is_tensor = isinstance(value, Record) and value.name.startswith(("torch._utils._rebuild", "numpy."))

@@ -98,8 +98,8 @@ def models_by_key(saved: Any) -> dict[str, Any]:
 
 def is_quantized(saved: Any) -> bool:
     """Whether this state dict or module is quantized, as opposed to float or only prepared with observers."""
-    if library(saved):
-        return other_scheme(saved) is None
+    if name := library(saved):
+        return name == "torchao" or other_scheme(saved) is None
     if isinstance(saved, PlainTensors):
         return False
     if module_state(saved) is not None:
@@ -129,7 +129,7 @@ def other_scheme(model: Any) -> str | None:
     entries = model_entries(model)
     known = {join(name, "weight") for name in bitsandbytes.layer_names(entries)}
     rest = {key: value for key, value in entries.items() if key not in known and not torchao.is_weight(value)}
-    return other_schemes.other_scheme(rest, only_named_as_weights=len(rest) < len(entries))
+    return other_schemes.other_scheme(rest, is_rest=len(rest) < len(entries))
 
 
 def is_fake_quantized(saved: Any) -> bool:
@@ -146,7 +146,9 @@ def quantized_models(saved: Any) -> dict[str, Any]:
     if not models:
         raise Unsupported("it holds neither a state dict nor a module", "Give the file that holds the model.")
     if not quantized:
-        if scheme := next(filter(None, map(other_scheme, models.values())), None):
+        scheme = next(filter(None, map(other_scheme, models.values())), None)
+        entries = {join(key, name): x for key, model in models.items() for name, x in model_entries(model).items()}
+        if scheme := scheme or other_schemes.bare_integers(entries):
             raise other_schemes.refusal(scheme)
         names = (name for model in models.values() for name in _names(model))
         raise wrong_format.unquantized(names, isinstance(saved, PlainTensors))

@@ -24,6 +24,7 @@ SAFETENSORS_DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
 }
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"  # in a Hugging Face model's folder
 PRODUCER = b"qconvert"  # `export` puts this mark in the files that it writes for other runtimes
 LARGEST_HEADER = 100_000_000  # safetensors reads no more
 LARGEST_METADATA = 90_000_000  # the header also lists the tensors
@@ -76,6 +77,9 @@ def replacing(path: Path) -> Iterator[Path]:
         if target.exists() and (shard_index.is_index(path) or shard_index.Indexes().naming(path)):
             with about(file=path):
                 raise QconvertError("it is part of a model in shards, and would be lost", "Choose another output.")
+        if target.exists() and path.name in (CONFIG, GENERATION_CONFIG):
+            with about(file=path):
+                raise QconvertError("it describes a Hugging Face model, and would be lost", "Choose another output.")
         # With TemporaryDirectory, a signal during creation or cleanup would leave the folder behind.
         folder = target.with_name(f".qconvert-{uuid4().hex[:12]}")
         try:

@@ -83,9 +83,11 @@ def model_file(path: Path) -> Path:
 
 
 def whole_models(files: Iterable[Path]) -> list[Path]:
-    """Puts each shard's index in its place, once."""
+    """Puts each shard's index in its place, once. So it does for the file that a shard is a link to."""
     indexes = Indexes()
-    found = (each for file in files for each in indexes.naming(file) or [file])
+    named = {file: indexes.naming(file) for file in files}
+    targets = {os.path.realpath(file): found for file, found in named.items() if found}
+    found = (each for file in named for each in named[file] or targets.get(os.path.realpath(file), [file]))
     return list({os.path.abspath(each): each for each in found}.values())
 
 

@@ -9,16 +9,18 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+from unittest.mock import patch
 
 import numpy as np
 from torch import nn
 
 from qconvert.errors import BadInput, Unsupported, about, summary
 from qconvert.formats.checkpoint.prepared import outline
+from qconvert.formats.containers.files import CONFIG, GENERATION_CONFIG
 from qconvert.frontends.eager.fitting import tied_names
 from qconvert.frontends.eager.older_transformers import with_current_keys
 from qconvert.matching import fitting_prefixes, unwrapped
@@ -26,9 +28,10 @@ from qconvert.messages import listed, quietly, warn
 from qconvert.model import Layer, Model
 from qconvert.model.tree import join, layer_name
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # These settings say how to load the weights, or with which kernels to run them. qconvert decides both.
-LOADING = re.compile(r"quantization_config|(torch_)?dtype|use_pretrained_backbone|\w*_implementation\w*|__\w+__")
+LOADING = re.compile(
+    r"quantization_config|(torch_)?dtype|use_pretrained_backbone|checkpoint_path|\w*_implementation\w*|__\w+__"
+)
 BUILT_IN_KERNELS = ("eager", "sdpa")
 GIVE_FOLDER = "Give the folder that save_pretrained wrote for this model. Nothing is downloaded."
 GIVE_CLASS = "Write a function that makes the float model, and give that: --model package.module:name, or model=make()."
@@ -66,6 +69,8 @@ def from_folder(path: str | os.PathLike[str], saved: Model | None, has_weights: 
                 module.generation_config.update(**settings)
     if doubt:
         warn("", f"{file}: {doubt}, so the model is taken to be transformers' own {type(module).__name__}")
+    if (adapter := file.with_name("adapter_config.json")).is_file():  # `from_pretrained` would apply it
+        warn("", f"{adapter}: the adapter is not applied. To use it, merge it into the float model before quantizing")
     return module.eval()
 
 
@@ -90,6 +95,8 @@ def _settings(file: Path) -> dict[str, Any]:
 
 def _transformers() -> Any:
     try:
+        with quietly():  # it imports torchao and others, which log what they find
+            importlib.import_module("transformers.modeling_utils")
         return importlib.import_module("transformers")
     except ImportError as error:
         cause = f"a Hugging Face model needs transformers, which cannot be imported ({summary(error)})"
@@ -98,21 +105,31 @@ def _transformers() -> Any:
 
 @contextmanager
 def _running_transformers() -> Iterator[None]:
-    """Turns the hub off meanwhile, since a config may name another repository, as a detector's does its backbone."""
-    hub: Any = importlib.import_module("huggingface_hub.constants")
-    with _building:
-        was_offline, hub.HF_HUB_OFFLINE = hub.HF_HUB_OFFLINE, True
+    """Meanwhile nothing comes from the hub or its cache of code, whatever a config or a class asks for."""
+    with _building, ExitStack() as undo:
+        for module, name, value in (
+            ("huggingface_hub.constants", "HF_HUB_OFFLINE", True),  # a detector's config may only name its backbone
+            ("transformers.dynamic_module_utils", "TIME_OUT_REMOTE_CODE", 0),  # or it offers to run a part's auto_map
+            ("transformers.integrations.hub_kernels", "get_kernel", _no_kernel),
+            ("kernels", "get_kernel", _no_kernel),
+        ):
+            with suppress(ImportError, AttributeError):  # not installed, or not in this release
+                undo.enter_context(patch.object(importlib.import_module(module), name, value))
         try:
             yield
         except (BadInput, Unsupported):
             raise
         except Exception as error:  # a constructor may raise anything for a setting that it does not expect
+            if "trust_remote_code" in str(error):
+                raise _needs_remote_code() from error
             if type(error).__name__ in ("OfflineModeIsEnabled", "LocalEntryNotFoundError"):
                 raise Unsupported("a part of the model is described only on the hub", GIVE_CLASS) from error
             cause = f"transformers cannot build the model from it ({type(error).__name__}: {summary(error)})"
             raise Unsupported(cause, f"Use the release of transformers that wrote it. {GIVE_CLASS}") from error
-        finally:
-            hub.HF_HUB_OFFLINE = was_offline
+
+
+def _no_kernel(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise FileNotFoundError(f"qconvert does not load the kernel {name}")  # so a class takes its plain PyTorch code
 
 
 def _config(transformers: Any, settings: dict[str, Any], file: Path) -> Any:

@@ -26,8 +26,9 @@ def with_current_keys(model: Model, architecture: nn.Module) -> Model:
     modules = dict(architecture.named_modules(remove_duplicate=False))
 
     def is_computed(key: str) -> bool:
-        owner, _, name = key.rpartition(".")
-        return bool(COMPUTED.search(key)) and not hasattr(modules.get(owner), name)
+        *owner, name = key.split(".")
+        behind_prefixes = (modules.get(".".join(owner[start:])) for start in range(len(owner)))
+        return bool(COMPUTED.search(key)) and not any(hasattr(each, name) for each in behind_prefixes)
 
     def strangers(keys: Any) -> int:
         return len(owners(key.partition("._packed_")[0] for key in keys) - modules.keys())
