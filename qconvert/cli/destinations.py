@@ -3,9 +3,8 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from io import BufferedReader
 from pathlib import Path
 
 import click
@@ -13,7 +12,7 @@ import click
 from qconvert.cli import batch
 from qconvert.errors import QconvertError
 from qconvert.formats import reader
-from qconvert.formats.containers.files import is_safetensors, reading, replacing
+from qconvert.formats.containers.files import reading, replacing
 
 
 @dataclass
@@ -24,7 +23,7 @@ class Destination:
 
     def check(self) -> None:
         """Refuse to overwrite another input of the batch, or a safetensors file that is not a qconvert artifact."""
-        if _is_file_of(is_safetensors, self.path) and not is_artifact(self.path):
+        if reader.is_other_safetensors(self.path):
             raise self.refusal("a safetensors file that is not an artifact of qconvert")
         if self.is_another_input:
             raise self.refusal("which is one of the inputs")
@@ -97,11 +96,7 @@ def _real_path(path: Path) -> str:
 
 
 def is_artifact(path: Path) -> bool:
-    return _is_file_of(reader.is_artifact, path)
-
-
-def _is_file_of(kind: Callable[[BufferedReader], bool], path: Path) -> bool:
     if not os.path.isfile(path):
         return False
     with reading(path) as file:
-        return kind(file)
+        return reader.is_artifact(file)

@@ -63,6 +63,14 @@ def is_artifact(file: BufferedReader) -> bool:
     return is_safetensors(file) and ARTIFACT_MARK.search(safetensors_header(file)) is not None
 
 
+def is_other_safetensors(path: Path) -> bool:
+    """Whether another program's weights are there, which an artifact must not replace."""
+    if not os.path.isfile(path):
+        return False
+    with reading(path) as file:
+        return is_safetensors(file) and not is_artifact(file)
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Container | Pt2Container | None]:
     """Yields the container of the whole model that `path` stands for, or None for an artifact."""

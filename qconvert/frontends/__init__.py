@@ -56,5 +56,7 @@ def _require_program(model: Model) -> None:
     folder = model.path and (os.path.dirname(model.path) or ".")
     if folder and os.path.isfile(os.path.join(folder, CONFIG)):
         remedy += f" If the config.json beside it is a Hugging Face model's, --model {shlex.quote(folder)} is enough."
+    else:
+        remedy += " For a Hugging Face model, give its folder there."
     with about(file=model.path):
         raise Unsupported(cause, remedy)

@@ -10,6 +10,7 @@ from qconvert.engines import Engine
 from qconvert.errors import BadInput, about
 from qconvert.formats import artifact
 from qconvert.formats.containers.files import is_same_file
+from qconvert.formats.reader import is_other_safetensors
 from qconvert.frontends.eager.contents import CONTENTS
 from qconvert.model import Model
 from qconvert.module.loaded import LoadedModule
@@ -25,6 +26,9 @@ def save_loaded(loaded: nn.Module, path: str | os.PathLike[str]) -> None:
         if model.path and is_same_file(Path(path), Path(model.path)):
             cause = "it would replace the file that the model was loaded from, which may hold more than the model"
             raise BadInput(cause, "Choose another path.")
+        if is_other_safetensors(Path(path)):
+            cause = "it would replace a safetensors file that is not an artifact of qconvert"
+            raise BadInput(cause, "Choose another path, or move that file away.")
         # The model may have changed since it was loaded. Without the original's hash, `pack` will not overwrite it.
         artifact.write(replace(model, origin=replace(model.origin, sha256="")), engine, Path(path))
 

@@ -8,6 +8,8 @@ import torch
 from cases import CONVNET
 from int8_checkpoints.record import FOLDER, net
 
+import qconvert
+
 OTHERS = {
     "awq": "AWQ weights",
     "bitsandbytes_4bit": "4-bit weights of bitsandbytes",
@@ -36,6 +38,15 @@ COMMANDS = [
 
 def ones(dtype, *shape):
     return torch.ones(shape or (2, 2)).to(dtype)
+
+
+INNOCENT = {
+    "table": ones(torch.int8, 99, 99),
+    "class_weights": ones(torch.int32, 5),
+    "dilate.kernel": ones(torch.uint8),
+    "shuffle.order": ones(torch.int32),
+    "shuffle.scale": torch.ones(1),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +78,7 @@ def test_each_command_names_the_scheme(cli, name):
         {"fc.weight": ones(torch.uint8), "fc.scale": torch.ones(2), "fc.zero_point": torch.ones(2)},
         {"fc.packed": ones(torch.int32), "fc.scales": torch.ones(2)},
         {"fc.weight": ones(torch.float8_e5m2), "fc.weight_scale_inv": torch.ones(2)},
+        {"fc.weight_int8": ones(torch.int8), "fc.scale": torch.ones(2), "table.weight": torch.ones(99, 99)},
         {"fc.weights": ones(torch.uint8, 4)},
     ],
 )
@@ -86,11 +98,28 @@ def test_a_pickled_module_with_integer_weights_is_named(cli):
 def test_a_float_model_stays_one_with_integer_buffers(cli):
     buffers = {"attn.bias": ones(torch.uint8), "attn.scale": torch.ones(1), "attn.W_q": torch.ones(2, 2)}
     buffers |= {"position_ids": ones(torch.int32), "0.weight_mask": ones(torch.int8), "image": ones(torch.uint8)}
+    buffers |= INNOCENT
     optimizer = {"state": {0: {"state1": ones(torch.uint8), "absmax1": torch.ones(1)}}}
     torch.save({"model": net().state_dict() | buffers, "optimizer": optimizer, "rng": torch.get_rng_state()}, "m.pt")
     safetensors.torch.save_file(net().state_dict() | buffers, "m.safetensors")
     assert "it is a float model" in cli("inspect", "m.pt", status=3).err
     assert "it is a safetensors file of a float model" in cli("inspect", "m.safetensors", status=3).err
+    rows = json.loads(cli("scan", ".", "--json").out)["files"]
+    assert [(row["kind"], "scheme" in row["reason"]) for row in rows] == [("checkpoint", False), ("safetensors", False)]
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes", "torchao_dynamic"])
+def test_integer_buffers_do_not_hide_a_quantized_model(name):
+    with safetensors.safe_open(path := FOLDER / f"{name}.safetensors", "pt") as file:
+        safetensors.torch.save_file(safetensors.torch.load_file(path) | INNOCENT, "m.safetensors", file.metadata())
+    model = qconvert.read("m.safetensors")
+    assert len(model.layers) == 2 and INNOCENT.keys() < model.root.attributes.keys()
+
+
+def test_integers_alone_are_called_neither_float_nor_quantized(cli):
+    torch.save({"x": ones(torch.int8), "y": torch.ones(2)}, "m.pt")
+    assert "int8 tensors without scales (such as x)" in cli("inspect", "m.pt", status=3).err
+    assert "(state dict): torch.load reads it\n" in cli("scan", "m.pt").out
 
 
 @pytest.mark.parametrize(("target", "words"), [("float", "of a float model"), ("plain", "int8 weights with")])

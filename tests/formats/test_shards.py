@@ -68,10 +68,17 @@ def test_the_links_of_hugging_faces_cache_are_followed(cli):
     Path("latest.safetensors").symlink_to(f"m/{SECOND}")
     assert [len(qconvert.read(path).layers) for path in ("m", f"m/{FIRST}", "latest.safetensors")] == [4, 4, 4]
     assert [row["file"] for row in scanned(cli, "m", "latest.safetensors")] == [f"m/{INDEX}"]
+    assert [row["file"] for row in scanned(cli, "blobs", "m")] == [f"m/{INDEX}"]
     before = contents()
     cli("unpack", "m", "--to", "float", "-o", "blobs/2", status=2)
     cli("pack", f"m/{INDEX}", "-o", "blobs/2", status=3)
     assert contents() == before
+
+
+def test_a_search_skips_what_a_trainer_leaves_beside_the_model(cli):
+    for name in "optimizer.pt", "training_args.bin", "rng_state_0.pth", "adapter_model.bin":
+        torch.save({"step": torch.ones(1)}, Path("m", name))
+    assert "skipped 4 files from training" in cli("inspect", "m").err
 
 
 def test_shards_may_have_any_names():

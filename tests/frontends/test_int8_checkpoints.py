@@ -96,6 +96,15 @@ def test_float_weights_without_the_class_warn_of_conv1d(cli, tmp_path):
     assert not cli("unpack", FOLDER / "llama_bitsandbytes_bin", "--to", "float", "-o", tmp_path / "b").err
 
 
+def test_conv1d_layers_are_compared_with_the_float_model(cli, tmp_path):
+    pytest.importorskip("transformers")
+    folder, weights = FOLDER / "gpt2_bitsandbytes", tmp_path / "float.safetensors"
+    np.save(tmp_path / "tokens.npy", TOKENS)
+    given = folder, "--model", folder, "--input", tmp_path / "tokens.npy"
+    cli("unpack", *given, "--to", "float", "-o", weights)
+    assert "4 of 4 layers compared" in cli("evaluate", *given, "--float", weights).out
+
+
 def test_a_conv1d_shows_its_weight_as_the_float_class_has_it():
     name, key = "gpt2_bitsandbytes", "transformer.h.0.attn.c_proj"
     layer = qconvert.load(FOLDER / name, model=getattr(record, architecture(name))()).get_submodule(key)

@@ -160,6 +160,62 @@ def test_no_setting_makes_it_fetch_or_import_anything(tmp_path):
     assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="older releases have no such function without kernels")
+def test_a_class_that_asks_for_a_kernel_of_the_hub_gets_none(monkeypatch):
+    from transformers.integrations import hub_kernels
+
+    stock, loaded, post_init = saved("BertModel"), [], transformers.BertModel.post_init
+
+    def asking(self):
+        with pytest.raises(FileNotFoundError):
+            hub_kernels.get_kernel("someone/kernel")
+        post_init(self)
+
+    monkeypatch.setattr(hub_kernels, "get_kernel", loaded.append)
+    monkeypatch.setattr(transformers.BertModel, "post_init", asking)
+    assert_runs_as(stock)
+    assert not loaded and hub_kernels.get_kernel == loaded.append
+
+
+def test_the_user_is_not_asked_to_run_the_remote_code_of_a_part(tmp_path, monkeypatch):
+    asked, decoder = [], {"model_type": "vit", "auto_map": {"AutoModelForCausalLM": "remote.Own"}}
+    settings = {"model_type": "encoder-decoder", "encoder": SIZES | {"model_type": "bert"}, "decoder": decoder}
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"architectures": ["EncoderDecoderModel"]}))
+    monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "n")
+    with pytest.raises(qconvert.QconvertError, match="needs the remote code"):
+        import_architecture(".")
+    assert not asked
+
+
+def test_an_adapter_is_said_to_be_left_out(tmp_path):
+    stock = saved("BertModel")
+    (tmp_path / "hf/adapter_config.json").write_text("{}")
+    with pytest.warns(qconvert.QconvertWarning, match="adapter is not applied"):
+        assert_runs_as(stock)
+
+
+def test_no_output_replaces_the_folders_files(cli, tmp_path):
+    saved("BertModel")
+    before = [path.read_bytes() for path in sorted((tmp_path / "hf").iterdir())]
+    for command in "pack", "unpack --to plain":
+        assert "would be lost" in cli(*command.split(), "m.pth", "--model", "hf", "-o", "hf/config.json", status=3).err
+    with pytest.raises(qconvert.QconvertError, match="not an artifact"):
+        qconvert.save(qconvert.load("m.pth", model="hf"), "hf/model.safetensors")
+    assert [path.read_bytes() for path in sorted((tmp_path / "hf").iterdir())] == before
+
+
+def test_a_layer_named_attention_keeps_its_bias_behind_a_prefix():
+    def made():
+        model = transformers.BertModel(transformers.BertConfig(**SIZES)).eval()
+        model.pooler.attention = torch.nn.Linear(16, 1)
+        return model
+
+    stock = quantize_dynamic(made(), {"encoder"})
+    torch.save(torch.nn.ModuleDict({"net": stock}).state_dict(), "m.pth")
+    with pytest.warns(qconvert.QconvertWarning, match="prefix"):
+        assert torch.equal(assert_runs_as(stock, made()).pooler.attention.bias, stock.pooler.attention.bias)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -1,6 +1,7 @@
 """A pickled module that is made only of torch's own layers and containers runs without its class."""
 
 import copy
+import json
 from pathlib import Path
 
 import numpy as np
@@ -247,6 +248,22 @@ def test_containers_and_wrappers():
         assert_same_bits(whole, x)
     assert_same_bits({"epoch": 2, "model": model}, x, stock=model)
     assert_same_bits(model.module[0][0], model.quant(x))
+
+
+def test_what_torch_compile_wraps_runs_and_keeps_its_attributes(cli):
+    x, model = torch.randn(3, 4), dynamic(nn.Linear(4, 4))
+    model.labels = ["cat", "dog"]
+    compiled = torch.compile(model, backend="eager")
+    assert_same_bits(nn.Sequential(compiled, nn.Tanh()), x, stock=nn.Sequential(model, nn.Tanh()))
+    assert_same_bits(compiled, x, stock=model)
+    assert "1 plain value" in cli("unpack", "m.pt", "--to", "float", "-o", "float.safetensors").out
+
+
+def test_scan_suggests_export_only_if_no_class_is_needed(cli):
+    torch.save({"epoch": 1, "model": dynamic(nn.Linear(4, 4))}, "alone.pt")
+    torch.save(dynamic(nn.Linear(4, 4), nn.FractionalMaxPool2d(2, 2)), "unknown.pt")
+    rows = json.loads(cli("scan", ".", "--json").out)["files"]
+    assert [row["export"] for row in rows] == ["qconvert export alone.pt -o alone.onnx", None]
 
 
 def test_a_module_that_was_saved_in_training_mode_runs_as_in_evaluation():

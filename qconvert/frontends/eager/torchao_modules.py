@@ -34,6 +34,10 @@ class Conv1DModule(FloatInputLinearModule):
     def weight(self) -> Tensor:
         return super().weight.T
 
+    def forward(self, input: Tensor) -> Tensor:
+        """It multiplies rows, as the float class does, so that `evaluate` can pair the two."""
+        return super().forward(input.flatten(0, -2)).view(*input.shape[:-1], self.layer.out_channels)
+
 
 class TorchaoEmbeddingModule(TorchaoModule):
     def forward(self, input: Tensor) -> Tensor:
