@@ -11,6 +11,7 @@ from qconvert.formats.description import describe
 from qconvert.ir import format_graph
 from qconvert.messages import listed
 from qconvert.shapes import InputSpec
+from qconvert.shapes.example import doubts
 
 
 @click.command()
@@ -121,9 +122,9 @@ def _input(described: dict[str, Any]) -> str:
     return f"{name}: {dtype or 'unknown dtype'} {sizes}".rstrip()
 
 
-def _example(is_stored: bool, inputs: list[dict[str, Any]]) -> str:
+def _example(guessed: list[str], inputs: list[dict[str, Any]]) -> str:
     shapes = " ".join(InputSpec(**each).as_option() for each in inputs)
-    return f"{shapes} ({'from the file' if is_stored else 'its open sizes are a guess'})"
+    return f"{shapes} ({doubts(guessed) if guessed else 'from the file'})"
 
 
 def _float_row(layer: dict[str, Any]) -> tuple[str, str, str]:

@@ -22,6 +22,7 @@ from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
 from qconvert.shapes import ExampleCall, Signature
+from qconvert.shapes.example import doubts
 
 
 def open_runner(path: Path, shared: SharedOptions, is_one_of_several: bool = False) -> Runner:
@@ -96,8 +97,9 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
     return OpenedModel(compiled, partial(values_of, example, compiled, shared.method), example)
 
 
-def _check_rows(signature: Signature, shapes: list[tuple[int, ...]], path: Path) -> None:
-    if signature.splits_samples(shapes) and (example := next(signature.examples(), None)):
+def _check_rows(signature: Signature, shapes: list[Any], path: Path) -> None:
+    example = next(signature.examples(), None) if signature.splits_samples(shapes) else None
+    if example and not signature.splits_samples([each.shape for each in example.inputs]):  # else rows are meant
         fitting = " ".join(each.as_option() for each in example.inputs)
         terminal.show_warning(
             f"{path}: at this shape, a view in the model does not give each sample one row. It does at {fitting}."
@@ -113,9 +115,11 @@ def describe_example(example: ExampleCall) -> str:
     shapes = listed((f"{each.name} {'x'.join(map(str, each.shape or ()))}".rstrip() for each in example.inputs), 4)
     if example.has_stored_values:
         return f"no input was given, so the example that the file holds is used ({shapes})"
-    is_stated = example.is_stored or example.is_only_shape
-    sizes = "the shape that the file shows" if is_stated else "a shape that it takes, whose open sizes are a guess"
-    return f"no input was given, so seeded values are used, in {sizes} ({shapes})"
+    if not example.guessed:
+        return f"no input was given, so seeded values are used, in the shape that the file shows ({shapes})"
+    return (
+        f"no input was given, so seeded values are used, in a shape that it takes ({shapes}); {doubts(example.guessed)}"
+    )
 
 
 def describe_setting(compiled: CompiledModel) -> str:

@@ -70,12 +70,14 @@ def export(
         required = {example.axis(*axis) for axis in dynamic} | example.lengths
         if required and not chosen.has_dynamic_axes:
             raise Unsupported(f"a {path.suffix} has fixed sizes", "Leave out --dynamic, and export once for each size.")
-    open_axes = _as_exported(own_example.open_axes, example) if own_example else set()
+    open_axes = _as_exported(own_example.open_axes if own_example else (), example)
+    arbitrary = _as_exported(own_example.arbitrary_axes if own_example else (), example)
     inputs = [*sources, *([Path(model.path)] if model.path else [])]
     with replacing(path) as draft, about(file=model.path):
-        job = _Job(Order(path, draft, options, output_names, tolerance), chosen, required, open_axes)
+        job = _Job(Order(path, draft, options, output_names, tolerance), chosen, required, open_axes, arbitrary)
+        job.has_guessed_sizes = bool(own_example and own_example.guessed)
         exported = job.finish(example)
-        if own_example and (fixed := _fixed(_as_exported(own_example.arbitrary_axes, example), exported)):
+        if own_example and (fixed := _fixed(arbitrary, exported)):
             cause = f"the file gives no size for {axis_names(fixed)}, and it cannot stay free: {job.reason}"
             raise Unsupported(cause, f"Nothing was written. {own_example.suggestion()}")
         earlier = own_side_files(path, inputs)
@@ -118,6 +120,8 @@ class _Job:
     target: Target
     required: set[Axis]  # the axes that must be dynamic
     open_axes: set[Axis]  # further ones, which are dynamic if they can be
+    arbitrary: set[Axis]  # those of them that are given up last
+    has_guessed_sizes: bool = False
     latest: CapturedModel | None = None
     reason: str = FIXED_BY_MODEL  # why the last of the optional axes was fixed
 
@@ -158,7 +162,8 @@ class _Job:
             except (Unsupported, CheckFailed) as error:
                 if isinstance(error, NotDynamic) and (stuck := (error.axes & growing) - self.required):
                     raise UnfitState([min(stuck)[0]], f"which changes its size, but {error.cause}") from error
-                blamed = optional & error.axes if isinstance(error, NotDynamic) else (optional & open_axes or optional)
+                suspects = optional & (self.open_axes - self.arbitrary) or optional & open_axes or optional
+                blamed = optional & error.axes if isinstance(error, NotDynamic) else suspects
                 if not blamed:
                     raise
                 optional, reason = optional - blamed, reason if error.cause.endswith(FIXED_BY_MODEL) else error.cause
@@ -169,6 +174,8 @@ class _Job:
             fixed = [(name, index) for name, index in fixed if example.inputs[name].ndim != 3]
         if fixed and (reason or len(fixed) >= len(batch_axes) or not open_axes.isdisjoint(fixed)):
             warning = f"the size of {axis_names(fixed)} is fixed in the export: {self.reason}."
+            if self.has_guessed_sizes and not self.open_axes.isdisjoint(fixed):
+                warning += " That size is a guess. --input or --shape gives another."
             return replace(exported, warnings=[*exported.warnings, warning])
         return exported
 

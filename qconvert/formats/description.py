@@ -50,7 +50,7 @@ def _inputs(model: Model, method: str) -> dict[str, Any]:
     return {
         "inputs": list(map(asdict, signature.inputs)),
         "optional_inputs": signature.optional,
-        "example": example and {"is_stored": example.is_stored, "inputs": list(map(asdict, example.inputs))},
+        "example": example and {"guessed": example.guessed, "inputs": list(map(asdict, example.inputs))},
     }
 
 

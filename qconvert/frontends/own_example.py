@@ -19,8 +19,8 @@ from qconvert.runtime import CompiledModel
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance
 from qconvert.shapes import ExampleCall, Signature
-from qconvert.shapes.example import SHAPE_DTYPES, map_inputs, named_inputs
-from qconvert.shapes.first_layer import TOKENS, first_layer_inputs
+from qconvert.shapes.example import GUESSES, SHAPE_DTYPES, map_inputs, named_inputs
+from qconvert.shapes.first_layer import TOKENS, first_layer_guesses
 from qconvert.tensors import tensors_in
 
 MOST_OF_PROGRAM = 20  # guesses to try
@@ -47,26 +47,25 @@ class ExampleSearch:
         for count in (2, 3) if TOKEN_INPUTS[0] in self._parameters else ():
             names = [name for name in TOKEN_INPUTS[:count] if name in self._parameters]
             lengths = frozenset((name, 1) for name in names)
-            yield ExampleCall(dict.fromkeys(names, TensorType("int64", (1, TOKENS))), False, False, lengths)
+            yield ExampleCall(dict.fromkeys(names, TensorType("int64", (1, TOKENS))), GUESSES[-1:], False, lengths)
         for name in self._parameters[:1]:
-            for shape, dtype in first_layer_inputs(values):
-                axes = frozenset((name, index) for index in range(1 if dtype == "int64" else 2, len(shape)))
-                yield ExampleCall({name: TensorType(dtype, shape)}, False, False, axes)
+            for (shape, dtype), open_axes in first_layer_guesses(values):
+                axes = frozenset((name, index) for index in open_axes)
+                yield ExampleCall({name: TensorType(dtype, shape)}, GUESSES[: 3 if axes else 2], False, axes)
 
     def _accepted(self, example: ExampleCall) -> ExampleCall | None:
         if not (filled := self._tried(example)) or example.is_sure or not example.open_axes:
             return filled
-        axes = example.open_axes if self._tried(example.with_doubled_axes()) else frozenset()
-        return replace(filled, open_axes=axes, arbitrary_axes=axes)
+        return replace(filled, arbitrary_axes=example.open_axes) if self._tried(example.with_doubled_axes()) else filled
 
     def _tried(self, example: ExampleCall) -> ExampleCall | None:
         """Nothing gives the scale of a quantized input, unless it is a submodule's."""
         types = {name: each for name, each in named_inputs(example.arguments) if isinstance(each, TensorType)}
         as_floats = ("quint8", "qint8") if self._module else ()
         shapes = [(each.sizes, "float32" if each.dtype in as_floats else str(each.dtype)) for each in types.values()]
-        if any(dtype not in SEEDED_DTYPES for _, dtype in shapes):
+        is_too_large = sum(4 * math.prod(sizes) for sizes, _ in shapes) > limits.VIEW_BYTES.value
+        if is_too_large or any(dtype not in SEEDED_DTYPES for _, dtype in shapes):
             return None
-        limits.VIEW_BYTES.check(sum(4 * math.prod(sizes) for sizes, _ in shapes))
         values = dict(zip(types, seeded_inputs(shapes).values(), strict=True))
         filled = replace(example, arguments=map_inputs(values.get, example.arguments), has_stored_values=not types)
         return filled if self._runs(filled) else None

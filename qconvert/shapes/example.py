@@ -1,6 +1,6 @@
 """An example of a method's arguments, and how inputs are described to a user."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from qconvert.script.values import map_leaves, named_leaves
 from qconvert.shapes.sizes import Axis
 
 SHAPE_DTYPES = ("float32", "float16", "int64", "int32", "uint8", "bool")  # those that --shape takes
+GUESSES = ("dtype", "rank", "open sizes")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class InputSpec:
 @dataclass(frozen=True)
 class ExampleCall:
     arguments: dict[str, Any]  # by parameter. A tensor in them is a TensorType or an array.
-    is_stored: bool  # whether the file states its sizes. If not, the open ones are a guess.
+    guessed: tuple[str, ...]  # which of GUESSES the file does not state
     is_sure: bool  # whether the file states it, or all of the code was followed
     open_axes: frozenset[Axis] = frozenset()  # those that may have other sizes, without the batch
     arbitrary_axes: frozenset[Axis] = frozenset()  # those of them for whose size the file gives no reason at all
@@ -59,6 +60,12 @@ class ExampleCall:
         return replace(
             self, arguments=map_inputs(lambda name, x: doubled(name, x) if type_of(x) else x, self.arguments)
         )
+
+
+def doubts(guessed: Sequence[str]) -> str:
+    *first, last = guessed
+    verb = "are" if first or last.endswith("s") else "is"
+    return f"its {' and '.join(filter(None, [', '.join(first), last]))} {verb} a guess"
 
 
 def named_inputs(arguments: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -1,11 +1,11 @@
 """Guesses at the input of a model whose code cannot be followed, from its first layer. Each must be tried."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from qconvert.model import Convolution, Layer
+from qconvert.model import Convolution, Layer, RecurrentCell
 from qconvert.shapes.layer_rules import weight_shape
 
 ShapeAndDtype = tuple[tuple[int, ...], str]
@@ -23,19 +23,27 @@ def convolution_inputs(batch: int, channels: int, rank: int) -> list[ShapeAndDty
 
 
 def first_layer_inputs(values: Iterable[tuple[str, Any]], sizes: int | None = None) -> Iterator[ShapeAndDtype]:
-    """`values` are a model's, with their paths. Each input has one sample. `sizes` limits how many are given."""
+    return (guess for guess, _ in first_layer_guesses(values, sizes))
+
+
+def first_layer_guesses(
+    values: Iterable[tuple[str, Any]], sizes: int | None = None
+) -> Iterator[tuple[ShapeAndDtype, Sequence[int]]]:
+    """Inputs of one sample, and their open axes. `values` are a model's, by path. `sizes` limits how many are given."""
     weights = (
         value
         for path, value in values
-        if isinstance(value, Layer) or (isinstance(value, np.ndarray) and value.ndim > 1 and path.endswith("weight"))
+        if isinstance(value, Layer | RecurrentCell)
+        or (isinstance(value, np.ndarray) and value.ndim > 1 and path.endswith("weight"))
     )
     if (first := next(weights, None)) is None:
         return
-    _, channels, *kernel = weight_shape(first)
-    if not kernel:  # a linear layer, or a table of embeddings
-        yield from [((1, channels), "float32"), ((1, TOKENS), "int64")]
+    _, channels, *kernel = weight_shape(first.ih if isinstance(first, RecurrentCell) else first)
+    if not kernel:  # a linear or a recurrent layer, or a table of embeddings
+        row, steps = (((1, channels), "float32"), ()), (((1, TOKENS, channels), "float32"), [1])
+        yield from [steps, row] if isinstance(first, RecurrentCell) else [row, (((1, TOKENS), "int64"), [1]), steps]
     elif len(kernel) in SIZES:
         ranks = [1, 2] if kernel[:-1] == [1] else [len(kernel)]  # torch may save a 1-d convolution's weight as 2-d
         channels = first.in_channels if isinstance(first, Convolution) else channels
         for rank in reversed(ranks):
-            yield from convolution_inputs(1, channels, rank)[:sizes]
+            yield from ((each, range(2, 2 + rank)) for each in convolution_inputs(1, channels, rank)[:sizes])

@@ -1,19 +1,20 @@
 """Chooses sizes for an example, among those that meet the conditions of a path."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
 
 from qconvert.model.arrays import Array
 from qconvert.script.builtins import ARGUMENT_ERRORS
+from qconvert.shapes.layer_rules import INDICES
 from qconvert.shapes.sizes import Axis, Conditions, Lost, Rejected
 
 # The side of an image, and the length of a sequence. The later pairs are for a model that refuses the first.
 USUAL_SIZES = [(224, 128), (32, 16), (28, 1024), (64, 16000), (256, 8)]
 SMALL_SIDE = 32  # for a volume, or a feature map of many channels
-RECURRENT_STEPS = 16  # rounding adds up over time
+STEPS = 16  # a table of positions may be short, and in a recurrent layer rounding adds up over time
 LONGEST_SIDE = 1024  # of an image that cannot be square
-NEAR = 1.25
 
 
 def is_batch(path: Conditions, axis: Axis) -> bool:
@@ -33,12 +34,19 @@ def guessed_sizes(path: Conditions, usual: tuple[int, int]) -> dict[Axis, int] |
     return None
 
 
+def oddness(path: Conditions, sizes: dict[Axis, int], usual: tuple[int, int]) -> float:
+    """A branch of the code may be for one size alone, such as a sequence of length 1."""
+    return sum(abs(math.log(size / _usual_size(path, axis, *usual))) for axis, size in sizes.items())
+
+
 def _usual_size(path: Conditions, axis: Axis, side: int, length: int) -> int:
     name, rank = axis[0], path.ranks[axis[0]]
     if is_batch(path, axis):
         return 1
+    if path.dtypes.get(name) == INDICES or (rank < 4 and path.batch):
+        return min(length, STEPS)
     if rank < 4:
-        return min(length, RECURRENT_STEPS) if path.batch else length
+        return length if rank < 3 or path.fixed((name, 1)) or path.fixed((name, 2)) else min(length, side)
     if axis[1] == 1:
         return 3
     return side if rank == 4 and (path.fixed((name, 1)) or 0) <= 4 else min(side, SMALL_SIDE)
@@ -76,9 +84,9 @@ def _holds(path: Conditions, sizes: dict[Axis, int | Array], shape: tuple[int, .
 
 
 def _roundest(candidates: Array, usual: int) -> int:
-    """The usual size, or else the one near it with the most factors of two: 32 of 32 to 35, and 28 of 28 to 31."""
+    """The usual size, or else the one near it with the most factors of two: 32 of 29 to 60, and 28 of 28 to 31."""
     nearest = candidates[np.argmin(abs(np.log(candidates / usual)))]
     if nearest == usual:
         return usual
-    near = candidates[(candidates >= nearest / NEAR) & (candidates <= nearest * NEAR)]
+    near = candidates[(candidates > nearest / 2) & (candidates <= nearest * 1.25)]  # a pool's range is under twofold
     return int(near[np.argmax(near & -near)])

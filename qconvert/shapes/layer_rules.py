@@ -11,13 +11,25 @@ from typing import Any
 from qconvert.model import Convolution, Layer, RecurrentCell, SparseLinear
 from qconvert.model.catalog import QUANTIZED_ONLY, RANKS
 from qconvert.shapes.sizes import Lost, Size, require
-from qconvert.shapes.tensors import Rule, Shape, Shaped, Tensor, broadcast, dtype_of, like, per_axis, same, takes
+from qconvert.shapes.tensors import (
+    Rule,
+    Shape,
+    Shaped,
+    Tensor,
+    broadcast,
+    dtype_of,
+    is_one,
+    like,
+    per_axis,
+    same,
+    takes,
+)
 
 INDICES, FLOATS, QUANTIZED = "int64", "float32", "quint8"
 
 
 def _windows(size: Any, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool = False) -> Any:
-    if stride == 1 and 2 * padding == dilation * (kernel - 1):
+    if is_one(stride) and 2 * padding == dilation * (kernel - 1):
         return size
     count = (size + (2 * padding - dilation * (kernel - 1) - 1 + (stride - 1) * ceil_mode)) // stride + 1
     if ceil_mode:  # the last window must start within the input
@@ -104,7 +116,7 @@ def _adaptive_pool(rank: int, x: Tensor, output_size: Any) -> Shaped:
     return like(x, [*_spatial(x, rank)[0], *per_axis(output_size, rank)])
 
 
-def _twice(rule: Rule) -> Rule:
+def twice(rule: Rule) -> Rule:
     """For a pool that also returns indices."""
     return lambda *args, **kwargs: (result := rule(*args, **kwargs), Shaped(result.shape))
 
@@ -163,16 +175,26 @@ def _recurrent(x: Tensor, state: Any, weights: list[Any], *settings: Any, **_: A
     _has_biases, layers, _dropout, _train, bidirectional, batch_first, *_rest = settings
     first, directions = weights[0], 2 if bidirectional else 1
     ih, hh = map(weight_shape, (first.ih, first.hh) if isinstance(first, RecurrentCell) else weights[:2])
-    shape, states = takes(x, FLOATS), state if isinstance(state, list) else [state]
-    require(len(shape) == 3 and all(len(takes(each, FLOATS)) == 3 for each in states))
+    dtype = dtype_of(first) or FLOATS
+    shape, states = takes(x, dtype), state if isinstance(state, list) else [state]
+    require(len(shape) == 3 and all(len(takes(each, dtype)) == 3 for each in states))
     same(shape[2], ih[1])
     batch = shape[0 if batch_first else 1]
-    if isinstance(batch, Size):
-        batch.conditions.batch |= batch.axes
+    for size in (batch, *(each.shape[1] for each in states)):
+        if isinstance(size, Size):
+            size.conditions.batch |= size.axes
     for each, width in zip(states, (hh[1], hh[0] // 4), strict=False):  # an LSTM may project its hidden state
         for size, wanted in zip(each.shape, (layers * directions, batch, width), strict=True):
             same(size, wanted)
     return Shaped([*shape[:2], hh[1] * directions]), *(Shaped(each.shape) for each in states)
+
+
+def _cell(x: Tensor, state: Any, w_ih: Any, w_hh: Any, *_: Any) -> Any:
+    dtype, states = dtype_of(w_ih) or FLOATS, state if isinstance(state, list) else [state]
+    for each, weight in [(x, w_ih), *((each, w_hh) for each in states)]:
+        require(len(takes(each, dtype)) == 2)
+        shape = [same(x.shape[0], each.shape[0]), same(each.shape[1], weight_shape(weight)[1])]
+    return (Shaped(shape), Shaped(shape)) if isinstance(state, list) else Shaped(shape)
 
 
 def _normalized(place: int, x: Tensor, *args: Any, **_: Any) -> Shaped:
@@ -221,6 +243,9 @@ def named(names: str, rule: Rule) -> dict[str, Rule]:
 
 _UPSAMPLING = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d".split()
 _BAGS = " ".join(f"quantized::embedding_bag_{rate}" for rate in ("byte", "4bit"))
+_CELLS = " ".join(
+    f"{kind}_cell quantized::quantized_{kind}_cell_dynamic" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+)
 _QUANTIZED_NORMS = " ".join(name for name in QUANTIZED_ONLY if name.startswith("quantized::batch_norm"))
 
 RULES: dict[str, Rule] = {
@@ -230,20 +255,22 @@ RULES: dict[str, Rule] = {
     **named("convolution _convolution", _convolution),
     "aten::_convolution_mode": _conv,
     **_by_rank("aten::max_pool{}d aten::quantized_max_pool{}d quantized::max_pool{}d", _max_pool),
-    **_by_rank("aten::max_pool{}d_with_indices", _twice(_max_pool)),
+    **_by_rank("aten::max_pool{}d_with_indices", twice(_max_pool)),
     **_by_rank("aten::avg_pool{}d", _avg_pool),
     **_by_rank("aten::adaptive_avg_pool{}d aten::_adaptive_avg_pool{}d", _adaptive_pool),
-    **_by_rank("aten::adaptive_max_pool{}d", _twice(_adaptive_pool)),
+    **_by_rank("aten::adaptive_max_pool{}d", twice(_adaptive_pool)),
     **named(" ".join(["__interpolate", *(f"upsample_{kind}" for kind in _UPSAMPLING)]), _resampled),
     "aten::linear": partial(_linear, None),
     **named("matmul quantized::matmul", _matmul),
     "aten::mm": partial(_of_rank, 2),
     "aten::bmm": partial(_of_rank, 3),
     "aten::addmm": lambda bias, x, other, **_: _of_rank(2, x, other),
+    "aten::baddbmm": lambda bias, x, other, **_: _of_rank(3, x, other),
     **named("embedding quantized::embedding_byte quantized::embedding_4bit", _embedding),
     **named(_BAGS, _embedding_bag),
     "aten::embedding_bag": lambda *args, **_: (_embedding_bag(*args), None, None, None),
     **named("lstm gru rnn_tanh rnn_relu quantized_lstm quantized_gru", _recurrent),
+    **named(_CELLS, _cell),
     **named(f"batch_norm {_QUANTIZED_NORMS}", partial(_normalized, 2)),
     **named("instance_norm quantized::instance_norm", partial(_normalized, 0)),
     **named("group_norm quantized::group_norm", partial(_normalized, 1)),

@@ -1,10 +1,12 @@
 """A method's inputs, from the file's stored example and from the conditions that its code puts on their sizes."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,17 @@ from qconvert.script.annotations import parts
 from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.source import printed
 from qconvert.script.values import Instance, leaves, map_leaves
-from qconvert.shapes.example import ExampleCall, InputSpec, map_inputs, named_inputs, type_of
-from qconvert.shapes.guesses import USUAL_SIZES, guessed_sizes, is_batch
-from qconvert.shapes.sizes import Axis, Conditions, Lost, Size
+from qconvert.shapes.example import GUESSES, ExampleCall, InputSpec, map_inputs, named_inputs, type_of
+from qconvert.shapes.guesses import USUAL_SIZES, guessed_sizes, is_batch, oddness
+from qconvert.shapes.layer_rules import INDICES
+from qconvert.shapes.sizes import Argument, Axis, Conditions, Lost, Size
 from qconvert.shapes.tensors import RANKS, Input, Shaped
 from qconvert.shapes.walk import walk
 
 BUNDLED = "get_all_bundled_inputs"
 UNKNOWN_TENSOR = TensorType(None, None)
-GUESSED_DTYPES = ("float32", "int64")  # for an input that the code converts
+# For an input that the code converts, and for the mask of a model that takes tokens.
+GUESSED_DTYPES = [("float32", "int64"), ("int64", "bool"), ("bool", "float32")]
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,8 @@ class Signature:
         parameters = {each.arg: each.annotation for each in declared.args[1:]}
         required = list(parameters)[: max(len(parameters) - len(declared.defaults), 0)]
         stored = (model.example or self._bundled()) if (self._module, method) == (model.root, "forward") else []
-        self._is_stored = bool(stored) and len(required) <= len(stored) <= len(parameters)
-        given = stored if self._is_stored else [_declared(parameters[name]) for name in required]
+        is_stored = bool(stored) and len(required) <= len(stored) <= len(parameters)
+        given = stored if is_stored else [_declared(parameters[name]) for name in required]
         self._arguments = dict(zip(parameters, given, strict=False))
         self._tensors = {name: kind for name, leaf in named_inputs(self._arguments) if (kind := type_of(leaf))}
         self.optional = [name for name in parameters if name not in self._arguments]
@@ -63,14 +67,17 @@ class Signature:
             axes = (((each.name, index), n) for each in self.inputs for index, n in enumerate(each.shape or ()))
             unstated = frozenset(axis for axis, size in axes if size is None)
             open_axes = unstated - self._batch_axes()
-            yield ExampleCall(self._arguments, self._is_stored, True, open_axes, is_only_shape=not unstated)
+            yield ExampleCall(self._arguments, (), True, open_axes, is_only_shape=not unstated)
             return
-        for path in sorted(self._paths, key=lambda path: not path.is_complete):
-            for usual in USUAL_SIZES:
-                if sizes := guessed_sizes(path, usual):
-                    yield from self._guesses(path, sizes)
+        alike = defaultdict[Any, list[Conditions]](list)
+        for path in sorted(self._paths, key=lambda path: (not path.is_complete, path.gains_axes)):
+            alike[path.is_complete, *path.ranks.items()].append(path)
+        for paths, usual in product(alike.values(), USUAL_SIZES):
+            found = [(path, sizes) for path in paths if (sizes := guessed_sizes(path, usual))]
+            for path, sizes in sorted(found, key=lambda each: oddness(*each, usual)):
+                yield from self._guesses(path, sizes)
 
-    def splits_samples(self, shapes: list[tuple[int, ...]]) -> bool:
+    def splits_samples(self, shapes: list[Any]) -> bool:
         """Whether, on tensors of these shapes, a `view` would not give each sample a row of its own."""
         given = dict(zip(self._tensors, shapes, strict=False))
         sizes = {(name, index): size for name, shape in given.items() for index, size in enumerate(shape)}
@@ -82,17 +89,23 @@ class Signature:
     def _guesses(self, path: Conditions, sizes: dict[Axis, int]) -> Iterator[ExampleCall]:
         shapes = {name: tuple(sizes[name, index] for index in range(rank)) for name, rank in path.ranks.items()}
         dtypes = {name: kind.dtype or path.dtypes.get(name) for name, kind in self._tensors.items()}
-        is_sure, open_axes = path.is_complete and all(dtypes.values()), _open_axes(path)
-        arbitrary = open_axes - path.restricted if path.is_complete else frozenset[Axis]()
-        first_shape = next(iter(shapes.values()))  # for an input that was not reached, such as a mask
-        for guessed in GUESSED_DTYPES[: 1 if all(dtypes.values()) else None]:
+        open_axes = frozenset(axis for axis in sizes if not (is_batch(path, axis) or path.fixed(axis)))
+        is_sure = path.is_complete and shapes.keys() == dtypes.keys()
+        arbitrary = open_axes - path.held(sizes) if is_sure else frozenset[Axis]()
+        first = next(iter(shapes))  # it stands for an input that was not reached, such as a mask
+        open_axes |= {(name, index) for name in dtypes.keys() - shapes for owner, index in open_axes if owner == first}
+        stated = [each for each in self.inputs if each.name in dtypes]
+        is_only_shape = all(each.shape is not None and None not in each.shape for each in stated)
+        is_guess = (not all(each.dtype for each in stated), any(each.shape is None for each in stated), bool(open_axes))
+        guessed = tuple(compress(GUESSES, is_guess))
+        masks = {name for name in dtypes if "mask" in name} if INDICES in dtypes.values() else ()
+        for usual, of_mask in GUESSED_DTYPES[: 1 if all(dtypes.values()) else None]:
             types = {
-                name: TensorType(dtype or guessed, shapes.get(name, first_shape)) for name, dtype in dtypes.items()
+                name: TensorType(dtype or (of_mask if name in masks else usual), shapes.get(name, shapes[first]))
+                for name, dtype in dtypes.items()
             }
-            is_only_shape = all(each.shape is not None and None not in each.shape for each in self.inputs)
-            yield ExampleCall(
-                map_inputs(types.get, self._arguments), False, is_sure, open_axes, arbitrary, is_only_shape
-            )
+            arguments = map_inputs(types.get, self._arguments)
+            yield ExampleCall(arguments, guessed, is_sure, open_axes, arbitrary, is_only_shape)
 
     def _batch_axes(self) -> set[Axis]:
         recurrent = {axis for path in self._paths for axis in path.batch}
@@ -109,7 +122,7 @@ class Signature:
             if name in self._tensors:
                 shape = self._tensors[name].shape
                 return Input(name, conditions, RANKS if shape is None else [len(shape)])
-            return None if leaf is None else Size(conditions)
+            return None if leaf is None else Argument(conditions)
 
         return map_inputs(stand_in, self._arguments)
 
@@ -127,11 +140,13 @@ class Signature:
         """Where a layer leaves a few sizes, as 32 to 35 after a pool, the stored example says which one is meant."""
         if in_example is None:
             return _agreed([_fixed(path, axis) for path in self._paths])
-        is_held = [
-            axis in path.restricted.union(*(each.axes for each in path.one_row)) or _fixed(path, axis) is not None
-            for path in self._paths
-        ]
+        is_held = [axis in held or _fixed(path, axis) is not None for path, held in self._held]
         return in_example if _agreed(is_held) else None
+
+    @cached_property
+    def _held(self) -> list[tuple[Conditions, set[Axis]]]:
+        sizes = {(name, i): n for name, kind in self._tensors.items() for i, n in enumerate(kind.shape or ()) if n}
+        return [(path, path.held(sizes)) for path in self._paths]
 
     def _bundled(self) -> list[Any]:
         """The first of the inputs that `torch.utils.bundled_inputs` added, which code of the model unpacks."""
@@ -167,12 +182,6 @@ def _other_spec(name: str, value: Any) -> InputSpec:
     """An argument that is no tensor has its TorchScript type in place of a dtype."""
     kind = value.annotation if isinstance(value, _NotTensor) else type(value).__name__
     return InputSpec(name, kind, () if kind in ("bool", "int", "float", "str") else None)
-
-
-def _open_axes(path: Conditions) -> frozenset[Axis]:
-    """A size that keeps a sample in one row is not open, though the model runs on others too."""
-    held = {axis for condition in path.one_row for axis in condition.axes}
-    return frozenset(each for each in path.candidates.keys() - held if not (is_batch(path, each) or path.fixed(each)))
 
 
 def _fixed(path: Conditions, axis: Axis) -> int | None:

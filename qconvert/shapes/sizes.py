@@ -5,6 +5,7 @@ Nothing is solved by algebra. Each axis has an array of candidate sizes, and a c
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -18,6 +19,9 @@ DENSE = 2**17
 # Every size up to DENSE, and a few larger ones, which show whether an axis has an upper bound.
 CANDIDATES = np.concatenate([np.arange(1, DENSE + 1), 2 ** np.arange(18, 25)])
 MOST_COMPUTED = 500_000_000  # numbers, in all the arrays of one analysis
+MOST_AT_ONCE = 50_000_000  # numbers, in the arrays of one formula
+FAR = 4  # a size is not held to a few values if this many times as much fits too
+KEEPING_INTEGERS = (operator.add, operator.sub, operator.mul, np.floor_divide, np.remainder, np.minimum, np.maximum)
 
 
 class Lost(Exception):
@@ -48,7 +52,9 @@ def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Calla
 
 
 def _rounding(function: np.ufunc) -> Callable[[Any], Any]:
-    return lambda number: np.asarray(function(number)).astype(np.int64)
+    """A trace converts each size to a tensor and back, after which it must still be the same object."""
+    rounded = _operator(lambda number: np.asarray(function(number)).astype(np.int64))
+    return lambda size: size if size.is_integer else rounded(size)
 
 
 class Size:
@@ -62,6 +68,9 @@ class Size:
         operands: Sequence[Any] = (),
     ) -> None:
         self.conditions, self.axes, self.function, self.operands = conditions, axes, function, operands
+        self.is_integer: bool = function in (None, *KEEPING_INTEGERS) and all(
+            each.is_integer if isinstance(each, Size) else type(each) is int for each in operands
+        )
 
     @property
     def axis(self) -> Axis | None:
@@ -78,7 +87,7 @@ class Size:
     __or__ = __ror__ = _operator(operator.or_)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
-    __floor__, __ceil__, __trunc__ = map(_operator, map(_rounding, (np.floor, np.ceil, np.trunc)))
+    __floor__, __ceil__, __trunc__ = map(_rounding, (np.floor, np.ceil, np.trunc))
     __neg__, negated = _operator(operator.neg), _operator(np.logical_not)
     __sym_min__, __sym_max__ = _operator(np.minimum), _operator(np.maximum)
 
@@ -92,6 +101,10 @@ class Size:
 
     def __hash__(self) -> int:
         raise Lost
+
+
+class Argument(Size):
+    """An input that is no tensor. Nothing is known of it, and it may be None."""
 
 
 def require(condition: Any) -> None:
@@ -113,10 +126,11 @@ class Conditions:
     candidates: dict[Axis, Array] = field(default_factory=dict)
     joint: list[Size] = field(default_factory=list)  # the conditions on several axes at once
     one_row: list[Size] = field(default_factory=list)  # each holds if a `view` to a matrix gives each sample one row
-    restricted: set[Axis] = field(default_factory=set)  # the axes of a size that must equal a constant
+    equations: list[Size] = field(default_factory=list)  # each compares a size with a layer's own
     batch: set[Axis] = field(default_factory=set)  # the axes that a recurrent layer takes for its batch
     named: set[int] = field(default_factory=set)  # the large sizes that the code compares an axis with
     is_complete: bool = True  # false if the code may put further conditions on the sizes
+    gains_axes: bool = False  # whether an input is broadcast to a higher rank, which is seldom meant
     others: list["Conditions"] = field(default_factory=list)  # the sides not taken, as they were at their forks
 
     def __post_init__(self) -> None:
@@ -140,7 +154,8 @@ class Conditions:
         return options[self.choices[self._forks - 1]]
 
     def copy(self, **changes: Any) -> Self:
-        names = ("ranks", "dtypes", "candidates", "joint", "one_row", "restricted", "batch", "named")
+        names = ("ranks", "dtypes", "candidates", "joint", "one_row", "equations", "batch", "named")
+        self.computed.spend(10_000 + 100 * sum(len(getattr(self, name)) for name in names))
         return replace(self, others=[], **{name: getattr(self, name).copy() for name in names}, **changes)
 
     def new_shape(self, name: str, rank: int) -> list[Any]:
@@ -154,7 +169,18 @@ class Conditions:
         return size if not others and (size <= DENSE // 2 or size in self.named) else None
 
     def open_axes(self, size: Size) -> list[Axis]:
+        self.computed.spend(500 * len(size.axes))
         return [axis for axis in size.axes if self.fixed(axis) is None]
+
+    def held(self, sizes: Mapping[Axis, int]) -> set[Axis]:
+        """The axes that a layer holds near these sizes, as a linear layer holds an image's to 32 to 35."""
+        found = {axis for axis, left in self.candidates.items() if left[0] > 1 and left[-1] < FAR * left[0]}
+        with suppress(Lost, RecursionError):
+            for condition in (each for each in (*self.equations, *self.one_row) if each.axes <= sizes.keys()):
+                own = {axis: np.int64(sizes[axis]) for axis in condition.axes}
+                if own.keys() - found and self.evaluate(condition, own):
+                    found |= {axis for axis in own if not self.evaluate(condition, own | {axis: FAR * sizes[axis]})}
+        return found
 
     def resolved(self, value: Any) -> Any:
         """A plain number, if the value is a Size whose axes are all fixed by now."""
@@ -187,7 +213,7 @@ class Conditions:
 
     def evaluate(self, size: Size, values: Mapping[Axis, Any]) -> Any:
         """An axis that `values` lacks takes all of its candidates."""
-        results: dict[int, Any] = {}
+        results, at_once = dict[int, Any](), Allowance(MOST_AT_ONCE)
 
         def value_of(each: Any) -> Any:
             if not isinstance(each, Size):
@@ -197,10 +223,14 @@ class Conditions:
             if id(each) not in results and each.function:
                 results[id(each)] = each.function(*map(value_of, each.operands))
                 self.computed.spend(1000 + np.size(results[id(each)]))
+                at_once.spend(np.size(results[id(each)]))
             return results[id(each)]
 
-        with np.errstate(all="ignore"):
-            return value_of(size)
+        try:
+            with np.errstate(all="ignore"):
+                return value_of(size)
+        finally:
+            results.clear()  # `value_of` refers to itself, so they would wait for the garbage collector
 
     def all_hold(self, conditions: Iterable[Size], values: Mapping[Axis, Any]) -> Any:
         holds = np.True_

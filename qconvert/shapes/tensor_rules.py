@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.script.values import DTYPE_NAMES
-from qconvert.shapes.layer_rules import FLOATS, named
+from qconvert.shapes.layer_rules import FLOATS, named, twice
 from qconvert.shapes.sizes import Lost, Size, require
 from qconvert.shapes.tensors import (
     TENSORS,
@@ -59,11 +59,10 @@ def _elementwise(*args: Any, **_: Any) -> Shaped:
 
 def _arithmetic(function: Callable[[Any, Any], Any], x: Any, other: Any, *rest: Any, **kwargs: Any) -> Shaped:
     """A trace computes sizes in integer tensors without axes."""
-    result, numbers = _elementwise(x, other), [number_in(x), number_in(other)]
+    shape, numbers = _elementwise(x, other).shape, [number_in(x), number_in(other)]
     is_plain = all(each == 1 for each in (*rest, *kwargs.values()))
-    if is_plain and not result.shape and all(isinstance(each, int | Size) for each in numbers):
-        result.number = function(*numbers)
-    return result
+    is_known = is_plain and not shape and all(isinstance(each, int | Size) for each in numbers)
+    return Shaped(shape, number=function(*numbers) if is_known else None)
 
 
 def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Shaped:
@@ -220,6 +219,23 @@ def _chunks(x: Tensor, chunks: int, dim: int = 0) -> list[Shaped]:
     return _split(x, -(-x.shape[position(dim, len(x.shape))] // chunks), dim)
 
 
+def _unbound(x: Tensor, dim: int = 0) -> list[Shaped]:
+    return [_selected(part, dim, 0) for part in _split(x, 1, dim)]
+
+
+def _largest(x: Tensor, k: Any, dim: int = -1, *_: Any) -> Shaped:
+    """Torch takes a number for a vector."""
+    if not x.shape:
+        raise Lost
+    require(k <= _size(x, dim))
+    return _with_size(x, dim, lambda size: [k])
+
+
+def _grids(tensors: list[Tensor], indexing: str = "ij") -> list[Shaped]:
+    sizes = [product(x.shape) for x in tensors]
+    return [Shaped(sizes if indexing == "ij" else [*sizes[1::-1], *sizes[2:]]) for _ in tensors]
+
+
 def _concatenated(tensors: list[Tensor], dim: int = 0, *_: Any, **__: Any) -> Shaped:
     shapes = [list(x.shape) for x in tensors]
     if len(set(map(len, shapes))) > 1 and 1 in map(len, shapes):  # torch skips an empty vector
@@ -285,12 +301,13 @@ def _quantized(names: str) -> str:
 
 
 _KEEPING_DTYPE = """alpha_dropout celu dropout elu feature_dropout gelu hardsigmoid hardswish hardtanh leaky_relu mish
-neg relu relu6 selu silu threshold tril triu abs"""
+neg relu relu6 selu silu threshold tril triu"""
 _MOVING = "alias channel_shuffle clone contiguous cpu flip roll prelu softplus prim::data"
 _QUANTIZED_UNARY = """add_scalar add_scalar_relu celu clamp dropout elu hardswish leaky_relu mul_scalar mul_scalar_relu
 prelu relu6 sigmoid softmax threshold"""
-_ELEMENTWISE = """_add_relu atan2 ceil clamp clamp_max clamp_min clip cos eq erf exp floor ge gt le log log10 log1p log2
-logical_and logical_not logical_or lt masked_fill ne pow reciprocal round rsqrt sigmoid sign sin sqrt square tanh"""
+_ELEMENTWISE = """_add_relu abs atan2 ceil clamp clamp_max clamp_min clip cos eq erf exp floor ge gt le log log10 log1p
+log2 logical_and logical_not logical_or lt masked_fill ne pow reciprocal round rsqrt sigmoid sign sin sqrt square
+tanh"""
 _CONVERTING = """to type_as dequantize int_repr cumsum softmax log_softmax _softmax _log_softmax log_sigmoid
 fake_quantize_per_tensor_affine fake_quantize_per_channel_affine"""
 _PADS = " ".join(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3))
@@ -311,7 +328,10 @@ RULES: dict[str, Rule] = {
     **named("quantize_per_tensor quantize_per_tensor_dynamic", lambda x, *_, **__: Shaped(takes(x, FLOATS))),
     "aten::detach": lambda x: Shaped(x.shape, dtype_of(x), number_in(x)),
     "prim::NumToTensor": lambda number: Shaped([], number=number),
-    **named("mean sum amax amin argmax argmin logsumexp", _reduced),
+    **named("mean sum amax amin argmax argmin logsumexp all any prod", _reduced),
+    **named("norm linalg_vector_norm", lambda x, order=2, *args, **kwargs: _reduced(x, *args, **kwargs)),
+    "aten::topk": twice(_largest),
+    "aten::gather": lambda x, dim, index, **_: Shaped(index.shape),
     **named("std var", _spread),
     **named("max min", _extreme),
     **named("view reshape _unsafe_view", _reshaped),
@@ -329,6 +349,9 @@ RULES: dict[str, Rule] = {
     "aten::index_select": lambda x, dim, index: _with_size(x, dim, lambda size: [product(index.shape)]),
     **named("split split_with_sizes", _split),
     "aten::chunk": _chunks,
+    "aten::unbind": _unbound,
+    "aten::glu": lambda x, dim=-1: _with_size(x, dim, lambda size: [size // 2]),
+    "aten::meshgrid": _grids,
     **named(f"cat concat {_quantized('cat cat_relu')}", _concatenated),
     "aten::stack": lambda tensors, dim=0: _concatenated([_unsqueezed(x, dim) for x in tensors], dim),
     **named(f"pad constant_pad_nd {_PADS}", _padded),

@@ -19,7 +19,7 @@ class Shaped:
     def __init__(self, shape: Iterable[Any], dtype: "str | Input | None" = None, number: Any = None) -> None:
         """`dtype` may be the input that has the same. `number` is the value of a size that a trace put in a tensor."""
         self._shape, self.dtype, self.number = list(shape), dtype, number
-        if len(self._shape) > 64:
+        if len(self._shape) > 64 or any(type(size) is int and abs(size) >= 2**63 for size in (*self._shape, number)):
             raise Lost
 
     @property
@@ -109,6 +109,9 @@ def same(left: Any, right: Any) -> Any:
 
 
 def broadcast(*shapes: Sequence[Any]) -> Shape:
+    stored_rank = max((len(shape) for shape in shapes if all(type(size) is int for size in shape)), default=0)
+    for size in (size for shape in shapes if len(shape) < stored_rank for size in shape if isinstance(size, Size)):
+        size.conditions.gains_axes = True
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return [reduce(_broadcast_size, column) for column in columns][::-1]
 
@@ -125,8 +128,8 @@ def _note_comparison(left: Any, right: Any) -> None:
     for size, other in ((left, right), (right, left)):
         if isinstance(size, Size):
             size.conditions.is_complete &= bool(size.axes)
-            if not isinstance(size.conditions.resolved(other), Size):
-                size.conditions.restricted |= size.axes
+            if not isinstance(size.conditions.resolved(other), Size) and isinstance(is_equal := size == other, Size):
+                size.conditions.equations.append(is_equal)
 
 
 def per_axis(setting: Any, count: int) -> list[Any]:

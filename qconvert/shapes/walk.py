@@ -3,7 +3,7 @@
 import ast
 import math
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ from qconvert.errors import BadInput, QconvertError
 from qconvert.folding.inliner import raised_message
 from qconvert.model import Model
 from qconvert.model.packing import PACKING
-from qconvert.model.tree import STORED
 from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.interpreter import Interpreter, Variables
 from qconvert.script.values import Device, Instance, leaves, map_leaves
+from qconvert.script.workload import Workload
 from qconvert.shapes import layer_rules, tensor_rules
-from qconvert.shapes.sizes import Allowance, Conditions, Lost, Rejected, Size, require
+from qconvert.shapes.sizes import Allowance, Argument, Conditions, Lost, Rejected, Size, require
 from qconvert.shapes.tensor_rules import number_in
 from qconvert.shapes.tensors import TENSORS, Input, Shaped
 
@@ -48,14 +48,14 @@ def walk(
     Together they admit every input that the model takes.
     """
     pending, found, statements = [Conditions()], list[tuple[Conditions, Any]](), Allowance(MOST_STATEMENTS)
-    shared = {id(value): value for _, value in model.walk() if isinstance(value, STORED)}
+    workload = Workload()
     for _ in range(MOST_PATHS):
         if not pending or len(found) == MOST_FOUND or statements.left < 0:
             break
         conditions, result = pending.pop(0).again(), None
         try:
-            walker = _Walker(model, conditions, statements)
-            result = walker.run_on_copy(module, method, arguments(conditions), shared)
+            walker = _Walker(model, conditions, statements, workload)
+            result = walker.run_and_undo(module, method, arguments(conditions))
             conditions.settle()
         except (Rejected, BadInput):  # the second is the model's own `raise`
             pass
@@ -69,22 +69,30 @@ def walk(
 
 
 class _Walker(Interpreter):
-    def __init__(self, model: Model, conditions: Conditions, statements: Allowance) -> None:
+    def __init__(self, model: Model, conditions: Conditions, statements: Allowance, workload: Workload) -> None:
         assert model.program is not None
         super().__init__(model.program, model.constants, self)
-        self._conditions, self._statements = conditions, statements
+        self._conditions, self._statements, self._workload = conditions, statements, workload
+        self._changed: dict[int, tuple[Any, Any]] = {}  # each list or dict, and a copy of it as it was
 
-    def run_on_copy(self, module: Instance, method: str, arguments: dict[str, Any], shared: dict[int, Any]) -> Any:
+    def run_and_undo(self, module: Instance, method: str, arguments: dict[str, Any]) -> Any:
         """The code may change the module's attributes."""
-        module, self.constants = deepcopy((module, self.constants), dict(shared))
-        return self.run(module, method, [], arguments)
+        try:
+            return map_leaves(lambda leaf: leaf, self.run(module, method, [], arguments))
+        finally:
+            for container, items in self._changed.values():
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(items)
 
     @staticmethod
     def is_tensor(value: Any) -> bool:
         return isinstance(value, TENSORS)
 
     def will_change(self, target: Any) -> None:
-        pass
+        container = target.attributes if isinstance(target, Instance) else target
+        if isinstance(container, list | dict) and id(container) not in self._changed:
+            self._workload.count_allocated(container)
+            self._changed[id(container)] = container, copy(container)
 
     def operate(self, name: str, args: list[Any], kwargs: dict[str, Any], owner: Instance | None) -> Any:
         self._statements.spend()
@@ -100,14 +108,17 @@ class _Walker(Interpreter):
         if name not in RULES:
             raise Lost
         result = RULES[name](*map(self._plain, args), **self._plain(kwargs))
+        self._statements.spend(len(result) if isinstance(result, list) else 0)
         if is_in_place and isinstance(args[0], Shaped):
             args[0].number = result.number
         return args[0] if is_in_place else result
 
     def _plain(self, value: Any) -> Any:
         """Makes a number of each size that is fixed by now, also within a tensor's shape."""
-        for tensor in (leaf for leaf in leaves(value) if isinstance(leaf, Shaped | Input)):
-            tensor.resolve(self._conditions)
+        for leaf in leaves(value):
+            self._conditions.computed.spend(500)
+            if isinstance(leaf, Shaped | Input):
+                leaf.resolve(self._conditions)
         return map_leaves(self._conditions.resolved, value)
 
     def _call_builtin(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +127,9 @@ class _Walker(Interpreter):
             return None
         if args and isinstance(args[0], Size) and name in ("aten::__not__", *NUMBERS):
             return args[0].negated() if name == "aten::__not__" else NUMBERS[name](args[0])
-        if name in ("aten::__is__", "aten::__isnot__") and all(isinstance(arg, (Size, *TENSORS)) for arg in args):
+        if name in ("aten::__is__", "aten::__isnot__") and (
+            all(isinstance(arg, (Size, *TENSORS)) for arg in args) or any(isinstance(arg, Argument) for arg in args)
+        ):
             return Size(self._conditions)
         if name in ("aten::eq", "aten::ne") and any(map(self.is_tensor, leaves(args))):
             raise Lost  # two lists of tensors

@@ -27,11 +27,6 @@ def run_onnx(*inputs):
     return session.run(None, {port.name: np.asarray(x) for port, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
-def declared():
-    (port,) = onnxruntime.InferenceSession("m.onnx").get_inputs()
-    return [size if type(size) is int else None for size in port.shape]
-
-
 def test_run_uses_the_shape_of_a_trace_and_says_so(cli):
     assert "in the shape that the file shows (x 4x3x18x18)" in cli("run", CONVNET / "traced.pt", "-o", "y.npy").err
     assert "no input" not in cli("run", CONVNET / "traced.pt", "--shape", "4x3x18x18", "-o", "wanted.npy").err
@@ -54,11 +49,11 @@ def test_a_format_with_fixed_sizes_asks_for_a_shape(cli):
 
 @pytest.mark.old_kernels
 @pytest.mark.parametrize("as_state_dict", [False, True])
-def test_a_size_that_makes_several_rows_of_an_image_is_not_chosen_or_left_free(as_state_dict, cli):
-    model, x = quantize_dynamic(LeNet().eval()), torch.randn(3, 3, 32, 32)
+def test_a_size_that_makes_several_rows_of_an_image_is_not_chosen_and_the_guess_is_not_fixed(as_state_dict, cli):
+    model, x = quantize_dynamic(LeNet().eval()), torch.randn(3, 3, 16, 112)
     torch.save(model.state_dict(), "m.pth")
-    cli("export", *(["m.pth", "--model", "small_nets:LeNet"] if as_state_dict else [saved(model)]), "-o", "m.onnx")
-    assert declared() == [None, 3, 32, 32]
+    file = ["m.pth", "--model", "small_nets:LeNet"] if as_state_dict else [saved(model)]
+    assert "1x3x32x32" in cli("export", *file, "-o", "m.onnx").err
     np.testing.assert_allclose(run_onnx(x)[0], model(x).detach(), atol=0.01)
 
 
@@ -67,6 +62,15 @@ def test_a_guessed_size_that_a_linear_layer_restricts_does_not_shut_out_the_righ
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2)), torch.randn(2, 3, 6, 11)
     cli("export", saved(model), "-o", "m.onnx")
     np.testing.assert_allclose(run_onnx(x)[0], model(x).detach(), atol=1e-5)
+
+
+@pytest.mark.old_kernels
+def test_a_mask_that_the_code_was_not_followed_to_is_as_free_as_the_tokens(cli):
+    body = "return self.table(ids).cumprod(1) * mask.unsqueeze(2)"
+    scripted(body, "ids, mask", table=nn.Embedding(5, 2)).save("m.pt")
+    assert "dtype, rank and open sizes are a guess" in cli("export", "m.pt", "-o", "m.pt2").err
+    inputs = torch.randint(5, (3, 7)), torch.randint(2, (3, 7))
+    torch.testing.assert_close(torch.export.load("m.pt2").module()(*inputs), torch.jit.load("m.pt")(*inputs))
 
 
 @pytest.mark.old_kernels

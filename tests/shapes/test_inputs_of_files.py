@@ -61,7 +61,7 @@ def test_a_file_and_its_artifact_show_the_same(file, inputs, example, cli):
 def test_a_pt2_shows_its_signature():
     model, x = nn.Embedding(5, 2), torch.zeros(3, 7, 4, dtype=torch.int32)
     torch.export.save(torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("n", max=50)},)), "m.pt2")
-    assert inputs_of("m.pt2") == ([("input", "int32", [3, None, 4])], [[3, 48, 4]])
+    assert inputs_of("m.pt2") == ([("input", "int32", [3, None, 4])], [[3, 16, 4]])
 
 
 @needs_script
@@ -112,6 +112,58 @@ def test_what_holds_on_one_path_only_is_not_stated(body, dtype, shape):
     assert inputs_of("m.pt")[0] == [("x", dtype, shape)]
 
 
+class Code(nn.Module):
+    def __init__(self, function, width):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.linear(self.function(x))
+
+
+@needs_script
+@pytest.mark.parametrize(
+    "function, traced, other, shape",
+    [
+        (lambda x: x.view(x.size(0), -1), (3, 2, 4), (5, 2, 4), [None, 2, 4]),
+        (lambda x: x.view(x.size(0) * x.size(1), -1), (3, 2, 8), (5, 7, 8), [None, None, 8]),
+        (lambda x: x.view(-1, 8), (1, 80), (2, 24), [None, None]),  # frames of a sound
+    ],
+)
+def test_a_trace_is_not_held_to_a_size_that_may_be_any(function, traced, other, shape):
+    path = saved(Code(function, 8), torch.ones(traced))
+    torch.jit.load(path)(torch.ones(other))
+    assert inputs_of(path)[0] == [("x", "float32", shape)]
+
+
+@needs_script
+@pytest.mark.parametrize(
+    "body, line",
+    [
+        ("return torch.max_pool2d(self.conv(x), 8).view(-1, 2)", "1x3x32x32 (its open sizes are a guess)"),
+        ("return self.conv(x).mean([2, 3]).squeeze()", "1x3x224x224 (its open sizes are a guess)"),
+        ("return self.conv(x - torch.ones(1, 3, 1, 1))", "1x3x224x224 (its dtype, rank and open sizes are a guess)"),
+        ("return x.flatten(1) @ torch.ones(784, 2)", "1x784 (its dtype and rank are a guess)"),
+    ],
+)
+def test_the_example_is_the_likeliest_and_says_what_is_a_guess(body, line, cli):
+    scripted(body, conv=nn.Conv2d(3, 2, 5, 4, 2)).save("m.pt")
+    assert f"--shape {line}" in cli("inspect", "m.pt").out
+
+
+@needs_script
+def test_an_argument_that_may_be_none_takes_both_sides():
+    body = "if keep is None:;     return self.conv(x[:, :3]); return self.conv(x)"
+    scripted(body, "x, keep: Optional[int]", conv=nn.Conv1d(3, 2, 1)).save("m.pt")
+    assert inputs_of("m.pt")[0][0] == ("x", "float32", [None, None, None])
+
+
+@needs_script
+def test_sizes_that_grow_without_bound_end_the_walk():
+    scripted("y = x.new_zeros([2]); for _ in range(60):;     y = y.repeat([y.size(0)]); return y").save("m.pt")
+    assert inputs_of("m.pt") == ([("x", None, None)], None)
+
+
 @needs_script
 def test_tuples_numbers_and_optional_inputs(cli):
     body = "return torch.lstm(x, state, self.rnn._flat_weights, True, 1, 0.0, False, False, False)"
@@ -146,10 +198,11 @@ def test_a_damaged_example_counts_as_none():
 
 @needs_script
 def test_following_the_code_leaves_a_model_with_state_as_it_was(cli):
-    scripted("self.calls += 1; return self.linear(x), self.calls", linear=nn.Linear(2, 2), calls=0).save("m.pt")
+    body = "self.calls += 1; self.seen.append(x.dim()); return self.linear(x), self.calls"
+    scripted(body, linear=nn.Linear(2, 2), calls=0, seen=[9]).save("m.pt")
     describe(model := qconvert.read("m.pt"))
     cli("run", "m.pt", "-o", "y.npz")
-    assert (model.root.attributes["calls"], arrays("y.npz")[1]) == (0, 1)
+    assert (model.root.attributes["calls"], model.root.attributes["seen"], arrays("y.npz")[1]) == (0, [9], 1)
 
 
 @pytest.mark.parametrize("file", ["scripted.pt", "state_dict.pt"])

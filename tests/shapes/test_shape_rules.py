@@ -39,6 +39,12 @@ CODE = {
     "assert x.dim() == 2 and x.size(1) >= 3; return torch.ones(min(x.size(0), 3), max(x.size(1), 5))": (2, 4),
     "return torch.stft(x, 4, 2, 4, torch.ones(4), center=False, return_complex=True)": (2, 8),
     "return torch.ops.aten.scaled_dot_product_attention(x, x, x[..., :2])": (2, 4, 6),
+    "return (x.flatten(1) @ torch.ones(4, 3)).unbind(1), torch.ops.aten.glu(x.repeat(1, 2), 1)": (2, 4),
+    "return x.topk(3), x.norm(2, 0), x.prod(1), (x > 0).any(0, True), x.gather(0, (x * 0).long()[:1])": (2, 4),
+    "return torch.meshgrid([x.flatten(), torch.ones(3), x.new_ones([2])], indexing='xy')": (2, 4),
+    "return torch.baddbmm(torch.ones(1), x, x.transpose(1, 2))": (2, 4, 6),
+    "h = torch.ones(2, 3); return torch.lstm_cell(x, [h, h], torch.ones(12, 4), torch.ones(12, 3))": (2, 4),
+    "return torch.gru_cell(x, torch.ones(x.size(0), 3), torch.ones(9, 4), torch.ones(9, 3))": (2, 4),
 }
 LAYERS = {
     "strides": (lambda: [nn.Conv2d(2, 3, (3, 2), 2, (1, 0), (1, 2)), nn.Conv2d(3, 3, 3, padding="same")], (1, 2, 7, 6)),
