@@ -277,7 +277,7 @@ def _export_one_of_many(file: Path, place: Destination, request: ExportOptions, 
         for message in dict.fromkeys(str(each.message) for each in caught):
             terminal.show_warning(f"{file}: {message.removeprefix(f'{file}: ')}")
         gc.collect()  # a trace has reference cycles, which would keep the weights in memory
-    example = request.input_path or ("--shape" if request.shapes else "from the file")
+    example = request.input_path or ("--shape" if request.shapes else "none given")
     return [first, *(f"  {line}" for line in (f"example: {example}", *rest))]
 
 

@@ -5,12 +5,11 @@ from typing import Any
 import click
 
 from qconvert.cli import batch, options, terminal
-from qconvert.errors import about
+from qconvert.errors import BadInput, about
 from qconvert.formats import read
 from qconvert.formats.description import describe
 from qconvert.ir import format_graph
 from qconvert.messages import listed
-from qconvert.shapes import InputSpec
 from qconvert.shapes.example import doubts
 
 
@@ -53,7 +52,11 @@ def inspect(paths: tuple[Path, ...], with_graph: bool, as_json: bool, jobs: int 
 
 
 def describe_file(file: Path, key: str | None, method: str) -> dict[str, Any]:
-    return describe(read(file, key=key), method)
+    model = read(file, key=key)
+    if model.methods and method not in ("forward", *model.methods):
+        with about(file=file):
+            raise BadInput(f"the model has no method {method}", f"It has {listed(model.methods, 8)}.")
+    return describe(model, method)
 
 
 def show_graph(file: Path, shared: options.SharedOptions, as_json: bool) -> None:
@@ -122,8 +125,8 @@ def _input(described: dict[str, Any]) -> str:
     return f"{name}: {dtype or 'unknown dtype'} {sizes}".rstrip()
 
 
-def _example(guessed: list[str], inputs: list[dict[str, Any]]) -> str:
-    shapes = " ".join(InputSpec(**each).as_option() for each in inputs)
+def _example(inputs: list[dict[str, Any]], guessed: list[str], options: str | None) -> str:
+    shapes = options or "; ".join(map(_input, inputs))
     return f"{shapes} ({doubts(guessed) if guessed else 'from the file'})"
 
 

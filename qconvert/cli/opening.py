@@ -100,9 +100,9 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
 def _check_rows(signature: Signature, shapes: list[Any], path: Path) -> None:
     example = next(signature.examples(), None) if signature.splits_samples(shapes) else None
     if example and not signature.splits_samples([each.shape for each in example.inputs]):  # else rows are meant
-        fitting = " ".join(each.as_option() for each in example.inputs)
         terminal.show_warning(
-            f"{path}: at this shape, a view in the model does not give each sample one row. It does at {fitting}."
+            f"{path}: at this shape, a view in the model does not give each sample one row."
+            + f" It does at {example.options}." * bool(example.options)
         )
 
 

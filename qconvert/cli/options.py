@@ -205,9 +205,13 @@ def is_export(path: Path) -> bool:
 
 def with_declared_shapes(shared: Options, export: Path) -> Options:
     """An export that is given no input gets seeded values, if it declares their sizes."""
-    from qconvert.export.file_calls import declared_shapes
+    from qconvert.export.file_calls import declared_shapes, open_exported
 
-    if shared.has_input or not (shapes := declared_shapes(export)):
+    if shared.has_input:
+        return shared
+    if not (shapes := declared_shapes(export)):
+        if names := [port.name for port in open_exported(export).inputs if None in port.shape[1:]]:
+            raise click.UsageError(f"{export} leaves sizes of {listed(names, 4)} open. Give --input or --shape.")
         return shared
     limits.VIEW_BYTES.check(sum(4 * math.prod(shape) for shape, _ in shapes))
     sizes = listed(("x".join(map(str, shape)) for shape, _ in shapes), 4)

@@ -50,7 +50,8 @@ def _inputs(model: Model, method: str) -> dict[str, Any]:
     return {
         "inputs": list(map(asdict, signature.inputs)),
         "optional_inputs": signature.optional,
-        "example": example and {"guessed": example.guessed, "inputs": list(map(asdict, example.inputs))},
+        "example": example
+        and {"inputs": list(map(asdict, example.inputs)), "guessed": example.guessed, "options": example.options},
     }
 
 

@@ -23,9 +23,6 @@ class InputSpec:
     dtype: str | None
     shape: tuple[int | None, ...] | None
 
-    def as_option(self) -> str:
-        return f"--shape {'x'.join(map(str, self.shape or ()))}" + (f":{self.dtype}" if self.dtype != "float32" else "")
-
 
 @dataclass(frozen=True)
 class ExampleCall:
@@ -36,30 +33,41 @@ class ExampleCall:
     arbitrary_axes: frozenset[Axis] = frozenset()  # those of them for whose size the file gives no reason at all
     is_only_shape: bool = False  # whether the file fixes every size, that of the batch too
     has_stored_values: bool = False
+    batch_axes: frozenset[Axis] = frozenset()  # those of a stored example that may have other sizes
 
     @property
     def inputs(self) -> list[InputSpec]:
         found = ((name, type_of(leaf)) for name, leaf in named_inputs(self.arguments))
         return [InputSpec(name, kind.dtype, kind.shape) for name, kind in found if kind]
 
-    def suggestion(self) -> str:
+    @property
+    def options(self) -> str | None:
+        """The same on a command line, unless --shape cannot say it."""
+        has_only_tensors = len(self.inputs) == len(named_inputs(self.arguments))
+        if not has_only_tensors or any(isinstance(value, dict) for value in self.arguments.values()):
+            return None
         if any(not each.shape or each.dtype not in SHAPE_DTYPES for each in self.inputs):
-            return "Choose them with --input."
-        return f"Choose them with --input or --shape, as in {' '.join(each.as_option() for each in self.inputs)}."
+            return None
+        shapes = (f"{'x'.join(map(str, each.shape or ()))}:{each.dtype}" for each in self.inputs)
+        return " ".join(f"--shape {shape.removesuffix(':float32')}" for shape in shapes)
+
+    def suggestion(self) -> str:
+        return f"Choose them with --input{f' or --shape, as in {self.options}' if self.options else ''}."
 
     def call(self, parameters: Iterable[str]) -> tuple[list[Any], dict[str, Any]]:
         """By position if possible, since hooks see only those."""
         are_first = list(self.arguments) == list(parameters)[: len(self.arguments)]
         return (list(self.arguments.values()), {}) if are_first else ([], self.arguments)
 
-    def with_doubled_axes(self) -> Self:
-        def doubled(name: str, kind: Any) -> Any:
-            sizes = (size * (2 if (name, index) in self.open_axes else 1) for index, size in enumerate(kind.sizes))
-            return TensorType(kind.dtype, tuple(sizes))
+    def resized(self, axes: frozenset[Axis], change: Callable[[int], int]) -> Self:
+        """An array keeps its sizes."""
 
-        return replace(
-            self, arguments=map_inputs(lambda name, x: doubled(name, x) if type_of(x) else x, self.arguments)
-        )
+        def changed(name: str, x: Any) -> Any:
+            if not isinstance(x, TensorType):
+                return x
+            return TensorType(x.dtype, tuple(change(n) if (name, i) in axes else n for i, n in enumerate(x.sizes)))
+
+        return replace(self, arguments=map_inputs(changed, self.arguments))
 
 
 def doubts(guessed: Sequence[str]) -> str:

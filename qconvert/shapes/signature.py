@@ -66,15 +66,15 @@ class Signature:
         if all(shape is not None and None not in shape for shape in shapes):
             axes = (((each.name, index), n) for each in self.inputs for index, n in enumerate(each.shape or ()))
             unstated = frozenset(axis for axis, size in axes if size is None)
-            open_axes = unstated - self._batch_axes()
-            yield ExampleCall(self._arguments, (), True, open_axes, is_only_shape=not unstated)
+            batch = unstated & self._batch_axes()
+            yield ExampleCall(self._arguments, (), True, unstated - batch, is_only_shape=not unstated, batch_axes=batch)
             return
         alike = defaultdict[Any, list[Conditions]](list)
         for path in sorted(self._paths, key=lambda path: (not path.is_complete, path.gains_axes)):
             alike[path.is_complete, *path.ranks.items()].append(path)
         for paths, usual in product(alike.values(), USUAL_SIZES):
             found = [(path, sizes) for path in paths if (sizes := guessed_sizes(path, usual))]
-            for path, sizes in sorted(found, key=lambda each: oddness(*each, usual)):
+            for path, sizes in sorted(found, key=lambda each: oddness(each[0], each[1], usual)):
                 yield from self._guesses(path, sizes)
 
     def splits_samples(self, shapes: list[Any]) -> bool:

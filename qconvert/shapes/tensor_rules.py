@@ -224,11 +224,8 @@ def _unbound(x: Tensor, dim: int = 0) -> list[Shaped]:
 
 
 def _largest(x: Tensor, k: Any, dim: int = -1, *_: Any) -> Shaped:
-    """Torch takes a number for a vector."""
-    if not x.shape:
-        raise Lost
-    require(k <= _size(x, dim))
-    return _with_size(x, dim, lambda size: [k])
+    require(k <= (_size(x, dim) if x.shape else 1))
+    return _with_size(x, dim, lambda size: [k]) if x.shape else Shaped([])
 
 
 def _grids(tensors: list[Tensor], indexing: str = "ij") -> list[Shaped]:

@@ -39,6 +39,7 @@ def test_the_command_that_scan_suggests_exports_for_any_size(case, cli):
     (row,) = json.loads(cli("scan", "m.pt", "--json").out)["files"]
     assert cli(*shlex.split(row["export"])[1:]).err.count("no input was given") == 1
     assert_recorded_outputs(CASES / case, run_onnx(*inputs_of(CASES / case)))
+    assert "Give --input or --shape" in cli("run", "m.onnx", "-o", "y.npz", status=2).err
 
 
 def test_a_format_with_fixed_sizes_asks_for_a_shape(cli):
@@ -107,6 +108,19 @@ def test_verify_checks_the_operators_between_layers_and_each_layer_alone(cli):
     assert [each for each in report["steps"] if not each["seeded"]] == given["steps"]
     assert sum(each["seeded"] for each in report["steps"]) == len(alone["steps"])
     assert "No input was given" in report["notes"][0]
+
+
+@pytest.mark.old_kernels
+def test_a_model_that_takes_a_logarithm_gets_positive_values(cli):
+    linear = quantize_dynamic(nn.Sequential(nn.Linear(8, 2)))
+    scripted("return self.linear(x.log())", linear=linear).save("m.pt")
+    assert any(not each["seeded"] for each in json.loads(cli("verify", "m.pt", "--json").out)["steps"])
+
+
+@pytest.mark.old_kernels
+def test_two_samples_stand_for_a_large_traced_batch(cli):
+    model = saved(nn.Conv2d(3, 1, 1), torch.ones(9, 3, 200, 200))
+    assert "(2x1x200x200)" in cli("run", model, "-o", "y.npy").out
 
 
 def test_bench_and_a_submodule(cli):

@@ -152,6 +152,13 @@ def test_the_example_is_the_likeliest_and_says_what_is_a_guess(body, line, cli):
 
 
 @needs_script
+def test_shape_is_not_suggested_for_a_dict(cli):
+    path = saved(Code(lambda x: x["a"], 8), ({"a": torch.ones(3, 8)},))
+    assert "x_a: float32 3 x 8 (from the file)" in cli("inspect", path).out
+    assert "has no method other" in cli("inspect", path, "--method", "other", status=3).err
+
+
+@needs_script
 def test_an_argument_that_may_be_none_takes_both_sides():
     body = "if keep is None:;     return self.conv(x[:, :3]); return self.conv(x)"
     scripted(body, "x, keep: Optional[int]", conv=nn.Conv1d(3, 2, 1)).save("m.pt")
