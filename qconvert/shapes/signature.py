@@ -92,6 +92,10 @@ class Signature:
         open_axes = frozenset(axis for axis in sizes if not (is_batch(path, axis) or path.fixed(axis)))
         is_sure = path.is_complete and shapes.keys() == dtypes.keys()
         arbitrary = open_axes - path.held(sizes) if is_sure else frozenset[Axis]()
+        rivals = [each for each in self._paths if each.is_complete and each.ranks == path.ranks]
+        open_axes |= {  # another path may take another size, as for grey and for coloured images
+            axis for axis in sizes if not is_batch(path, axis) and len({each.fixed(axis) for each in rivals}) > 1
+        }
         first = next(iter(shapes))  # it stands for an input that was not reached, such as a mask
         open_axes |= {(name, index) for name in dtypes.keys() - shapes for owner, index in open_axes if owner == first}
         stated = [each for each in self.inputs if each.name in dtypes]

@@ -190,6 +190,7 @@ class Conditions:
 
     def apply(self, function: Callable[..., Any], *given: Any) -> Any:
         """Equal formulas are one object, so that the two sides of a residual add need no comparison."""
+        self.computed.spend(2000)
         operands = list(map(self.resolved, given))
         if not all(isinstance(each, Size | int | float) for each in operands):
             raise Lost

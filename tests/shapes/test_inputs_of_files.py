@@ -143,6 +143,10 @@ def test_a_trace_is_not_held_to_a_size_that_may_be_any(function, traced, other, 
         ("return torch.max_pool2d(self.conv(x), 8).view(-1, 2)", "1x3x32x32 (its open sizes are a guess)"),
         ("return self.conv(x).mean([2, 3]).squeeze()", "1x3x224x224 (its open sizes are a guess)"),
         ("return self.conv(x - torch.ones(1, 3, 1, 1))", "1x3x224x224 (its dtype, rank and open sizes are a guess)"),
+        (
+            "assert x.dim() == 2; return x @ torch.ones(5, 2) if x.size(1) == 5 else x @ torch.ones(3, 2)",
+            "1x5 (its dtype and open sizes are a guess)",
+        ),
         ("return x.flatten(1) @ torch.ones(784, 2)", "1x784 (its dtype and rank are a guess)"),
     ],
 )
