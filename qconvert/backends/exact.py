@@ -19,12 +19,12 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
 from qconvert.model import Convolution, Embedding, FloatInputLinear, Geometry, HalfLinear, Layer, Linear, SparseLinear
+from qconvert.model.static_calls import Weighted
 from qconvert.tensors import AnyTensor, QParams, QTensor, from_array
 from qconvert.torch_compat import is_recording
 
 PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
 Kernel = Callable[..., Any]
-Weighted = Convolution | Linear | SparseLinear
 MAX_POOLS: tuple[Callable[..., Tensor], ...] = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,

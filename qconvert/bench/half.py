@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from qconvert.backends import Backend, Kernel
-from qconvert.backends.exact import Weighted, float_layer
+from qconvert.backends.exact import float_layer
 from qconvert.backends.triton.cuda_graphs import GraphPool, Run
 from qconvert.errors import Unsupported
 from qconvert.ir import Node
 from qconvert.ir.ops import op_def
 from qconvert.model import Convolution, HalfLinear
+from qconvert.model.static_calls import Weighted
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.executor import ExecutionPlan, bind_kernel, operator_of, with_tensors
 from qconvert.tensors import from_array, placeholder

@@ -8,7 +8,7 @@ from qconvert.errors import Unsupported
 from qconvert.model import Layer, catalog
 from qconvert.runtime.aten import call_float
 from qconvert.runtime.builder import GraphBuilder
-from qconvert.runtime.fallback import NOT_IN_PLACE, Fallbacks
+from qconvert.runtime.fallback_record import NOT_IN_PLACE, Fallbacks
 from qconvert.runtime.registry import ADAPTERS, FALLBACKS, OPERATORS, QUANTIZED_ADAPTERS, Operator
 from qconvert.script.values import leaves, map_leaves
 from qconvert.tensors import AnyTensor, QTensor, is_tensor, tensors_in

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qconvert.backends.embedding_tables import Bags, Table
-from qconvert.backends.exact import Backend, Kernel, Weighted
+from qconvert.backends.exact import Backend, Kernel
 from qconvert.backends.native import programs, sequences
 from qconvert.backends.native.calls import (
     Compiled,
@@ -27,6 +27,7 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import TensorType
 from qconvert.model import Convolution, Embedding, FloatInputLinear, HalfLinear, Layer, Linear
+from qconvert.model.static_calls import Weighted
 from qconvert.tensors import AnyTensor, QParams, QTensor, type_of
 
 Build = Callable[..., programs.View]

@@ -10,7 +10,7 @@ from torch import Tensor
 from qconvert.backends import averages, rounding
 from qconvert.backends.averages import Windows
 from qconvert.backends.embedding_tables import Bags, Table
-from qconvert.backends.exact import Backend, Kernel, Weighted
+from qconvert.backends.exact import Backend, Kernel
 from qconvert.backends.fused import relu_bounds
 from qconvert.backends.triton import bags, dynamic, elementwise, formulas, pooling, strides
 from qconvert.backends.triton.cuda_graphs import GraphPool, Run
@@ -22,6 +22,7 @@ from qconvert.engines.pooling import MOST_SUMMED, adaptive_rule, avg_pool_rule, 
 from qconvert.errors import Unsupported, summary
 from qconvert.ir import Graph
 from qconvert.model import HalfLinear
+from qconvert.model.static_calls import Weighted
 from qconvert.tensors import PLAIN_TYPES, AnyTensor, QParams, QTensor, data_of
 from qconvert.torch_compat import is_recording, suggests_channels_last
 

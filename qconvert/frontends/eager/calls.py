@@ -21,7 +21,7 @@ from qconvert.frontends.eager.stand_ins import as_floats
 from qconvert.frontends.eager.tensor_subclass import QTensorSubclass, QuantizingCalls, follow_writes
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.failures import bad_arguments
-from qconvert.runtime.fallback import FallbackWarning
+from qconvert.runtime.fallback_record import FallbackWarning
 from qconvert.runtime.inference import call_for_inference
 from qconvert.runtime.plans import Plans
 from qconvert.runtime.registry import Operator

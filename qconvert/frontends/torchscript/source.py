@@ -24,7 +24,7 @@ from qconvert.model.catalog import unsupported_operators
 from qconvert.model.tree import join, layer_name
 from qconvert.runtime.dispatcher import Dispatcher, UnknownOperator
 from qconvert.runtime.failures import explained
-from qconvert.runtime.fallback import NOT_IN_PLACE, FallbackWarning
+from qconvert.runtime.fallback_record import NOT_IN_PLACE, FallbackWarning
 from qconvert.runtime.sizes import SizeTracker
 from qconvert.runtime.source import Call, ModelSource
 from qconvert.script.annotations import conform, parts

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qconvert.backends import Backend, Kernel, rounding
-from qconvert.backends.exact import Weighted
 from qconvert.backends.windows import Window
 from qconvert.errors import BadInput
 from qconvert.model import Convolution, FloatInputLinear, HalfLinear, SparseLinear
+from qconvert.model.static_calls import Weighted
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.conversion import dequantize, quantize
 from qconvert.runtime.registry import ADAPTERS, Adapter, define
