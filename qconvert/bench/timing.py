@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +14,7 @@ import torch
 from qconvert.agreement import compare
 from qconvert.bench.requests import Contender, Once, Request
 from qconvert.errors import QconvertError, summary
+from qconvert.runtime.fallback_record import NOT_IN_STOCK
 from qconvert.script.values import map_leaves
 from qconvert.tensors import flat_arrays, to_runtime
 
@@ -49,7 +51,8 @@ def race(
     """
     timings = {name: Timing(name) for name in makers}
     warm_ups = [requests] * WARM_UPS if isinstance(requests, dict) else list(islice(requests, WARM_UPS))
-    ready = _warmed_up(makers, warm_ups, timings)
+    with warnings.catch_warnings():
+        ready = _warmed_up(makers, warm_ups, timings)
     samples: dict[str, list[float]] = {name: [] for name in ready}
     end, rounds = time.perf_counter() + seconds, 0
     while rounds < FEWEST_ROUNDS or time.perf_counter() < end:
@@ -83,6 +86,7 @@ def _warmed_up(
             timings[name].skipped = error.cause if isinstance(error, QconvertError) else _last_line(error)
             continue
         ready[name], first = (contender, calls[-1]), outputs if first is None else first
+        warnings.filterwarnings("ignore", NOT_IN_STOCK)  # the others open the same model again
         agreement = compare(outputs, first)
         timings[name].worst_error = None if agreement.mismatch else agreement.worst_error
     return ready

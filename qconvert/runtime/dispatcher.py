@@ -9,7 +9,7 @@ from qconvert.model import Layer, catalog
 from qconvert.runtime.aten import call_float
 from qconvert.runtime.builder import GraphBuilder
 from qconvert.runtime.fallback_record import NOT_IN_PLACE, Fallbacks
-from qconvert.runtime.registry import ADAPTERS, FALLBACKS, OPERATORS, QUANTIZED_ADAPTERS, Operator
+from qconvert.runtime.registry import ADAPTERS, CLIPPING, FALLBACKS, OPERATORS, QUANTIZED_ADAPTERS, Operator
 from qconvert.script.values import leaves, map_leaves
 from qconvert.tensors import AnyTensor, QTensor, is_tensor, tensors_in
 
@@ -26,6 +26,11 @@ def takes_only_floats(name: str, args: Any = ()) -> bool:
         return False
     is_adapted = name in ADAPTERS or name in QUANTIZED_ADAPTERS
     return name in catalog.FLOAT and not is_adapted and name not in catalog.NOT_ON_QUANTIZED
+
+
+def _may_clip(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    x = args[0] if name in CLIPPING and args else None
+    return isinstance(x, QTensor) and x.axis is None and CLIPPING[name](*args, **kwargs)
 
 
 class Dispatcher:
@@ -45,6 +50,8 @@ class Dispatcher:
         """Apply the operator that TorchScript knows by this name."""
         if self.falls_back(name, args, kwargs):
             return self._call_on_floats(name, args, kwargs)
+        if _may_clip(name, args, kwargs):
+            self.fallbacks.clipped = name, self.layer
         if name in ADAPTERS:
             return ADAPTERS[name](self, *args, **kwargs)
         is_quantized = any(isinstance(leaf, QTensor) for leaf in leaves((args, kwargs)))
@@ -57,17 +64,19 @@ class Dispatcher:
         return call_float(self, name, args, kwargs)
 
     def falls_back(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether stock torch refuses this call for its kinds of tensors, so that it runs on floats."""
+        """Whether stock torch refuses this call for its kinds of tensors, so that it runs on floats.
+
+        So does one that would clip, once there has been a fallback: torch never gets that far, and has no bits to keep.
+        """
+        if self.fallbacks and _may_clip(name, args, kwargs):
+            return True
         if name in FALLBACKS:
             return FALLBACKS[name].is_needed(self, *args, **kwargs)
         return takes_only_floats(name, args) and any(isinstance(leaf, QTensor) for leaf in leaves((args, kwargs)))
 
     def _call_on_floats(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         adapter = FALLBACKS[name].adapter if name in FALLBACKS else None
-        if adapter and (layers := [value for value in args if isinstance(value, Layer)]):
-            self.fallbacks.layers.update(layers)
-        else:
-            self.fallbacks.note(name)
+        self.fallbacks.note(name, [value for value in args if adapter and isinstance(value, Layer)])
         args, kwargs = self.dequantized(args, kwargs, name.endswith("_") and not name.endswith("__"))
         return adapter(self, *args, **kwargs) if adapter else self.call(name, *args, **kwargs)
 

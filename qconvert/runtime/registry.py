@@ -25,6 +25,7 @@ OPERATORS: dict[str, "Operator"] = {}
 ADAPTERS: dict[str, Adapter] = {}  # by torch's operator name
 QUANTIZED_ADAPTERS: dict[str, Adapter] = {}  # the same, but used only when an argument is a quantized tensor
 FALLBACKS: dict[str, "Fallback"] = {}  # the same, but used only for a call that stock torch refuses
+CLIPPING: dict[str, Callable[..., bool]] = {}  # whether a call may write values that a quantized tensor cannot hold
 
 NUMBER_TYPES = (int, float, int | None, float | None)
 OUTPUT_ARGUMENTS = ("scale", "zero_point", "relu")

@@ -116,6 +116,9 @@ def verify(
     first_names = {layer: name for name, layer in reversed(layers.items())}
     layers = {name: layer for name, layer in layers.items() if first_names[layer] == name}
     unreached = {name: layer for name, layer in layers.items() if not (has_input and checker.has_reached(name, layer))}
+    if example:  # a state dict's convolutions get their geometry from the architecture
+        in_use = {name: layer for layer, name in example.compiled.source.named if isinstance(layer, Convolution)}
+        unreached = {name: in_use.get(name, layer) for name, layer in unreached.items()}
     _check_on_seeded_inputs(unreached, checker, SeededInputs(model, kernels))
     if not has_input:
         between = (
@@ -245,5 +248,5 @@ def _check_on_seeded_inputs(layers: dict[str, Layer], checker: Checker, seeded: 
     if any(isinstance(layer, Convolution) and not layer.geometry for layer in layers.values()):
         checker.report.notes.append(
             "A state dict holds no geometry, so its convolutions were checked with stride 1 and one group. "
-            "--model with --input checks the true geometry."
+            "--model checks the true geometry."
         )

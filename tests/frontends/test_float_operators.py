@@ -133,6 +133,9 @@ FUNCTIONS = {
     "pool with indices": lambda self, x: F.max_pool2d(x, 2, return_indices=True)[0],
     "float and type_as": lambda self, x: x.float().pow(2).type_as(x),
     "to": lambda self, x: x.to(torch.float64).to(torch.float32),
+    "type and new_tensor": lambda self, x: x.type(torch.float32) + x.new_tensor([30.0]),
+    "a mask of its type": lambda self, x: x * (x > 0).type_as(x),
+    "sigmoid_": lambda self, x: x.sigmoid_(),
     "keyword": lambda self, x: torch.exp(input=x),
     "dequantized twice": lambda self, x: self.dequant(self.dequant(x)),
     "quantized twice": lambda self, x: self.quant(x.clamp(-1, 1)),
@@ -284,9 +287,51 @@ def test_a_class_with_silu_is_refused_for_a_file_with_a_fused_relu(load):
         load(Net(nn.SiLU()), convert=with_relu)(X)
 
 
-def test_a_view_that_misses_a_write_in_place_is_refused(load):
+def set_item(x):
+    x[:, 0] = 30.0
+    return x
+
+
+CLIPPING_WRITES = {
+    "masked_fill": lambda x: x.masked_fill(X > 0, value=-30.0),
+    "masked_fill_": lambda x: x.masked_fill_(X > 0, torch.tensor(-30.0)),
+    "setitem": set_item,
+    "copy_": lambda x: x.copy_(30 * X),
+    "index_put": lambda x: x.index_put((torch.tensor([0]),), torch.tensor(30.0)),
+    "pad": lambda x: F.pad(x, (1, 1), value=30.0),
+    "full_like": lambda x: torch.full_like(x, 30.0),
+    "new_full": lambda x: x.new_full(x.shape, 30.0),
+}
+
+
+@pytest.mark.parametrize("name", CLIPPING_WRITES)
+def test_a_write_beyond_the_range_is_refused_before_a_fallback_and_is_float_after_one(load, tmp_path, name):
+    write = CLIPPING_WRITES[name]
+    with pytest.raises(QconvertError, match=r"may clip, and stock torch cannot run the silu that follows\. Dequantize"):
+        load(Net(lambda self, x: F.silu(write(x))))(X)
+    model = Net(lambda self, x: torch.cat([F.silu(x), write(x)], 3))
+    assert_near(load(model)(X), model(X), 0.01)
+    saved = qconvert.read(tmp_path / "model.pt")
+    assert verify(saved, ModelCall(compile_model(saved, model), "forward", [X.numpy()], {})).passed
+
+
+def test_a_write_that_loses_nothing_may_come_before_a_fallback(load):
     def middle(self, x):
-        x[:, :2].mul_(30)
+        pooled = F.max_pool2d(F.pad(x.masked_fill(X > 0, 0.0), (0, 1, 0, 1), value=-torch.inf), 2, 1)
+        return pooled * torch.full_like(x, 30.0, dtype=torch.float32)
+
+    assert_near(load(Net(middle))(X), Net(middle)(X))
+
+
+def test_a_write_is_clipped_in_a_model_that_torch_runs(load):
+    model = Net(lambda self, x: x.masked_fill(X > 0, -30.0))
+    assert torch.equal(load(model, backend="exact")(X), converted(model)(X))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.mul_(30), lambda x: x.sigmoid_(), lambda x: x.tanh_()])
+def test_a_view_that_misses_a_write_in_place_is_refused(load, write):
+    def middle(self, x):
+        write(x[:, :2])
         return x
 
     with pytest.raises(QconvertError, match="another view of it in place"):
@@ -328,6 +373,17 @@ def saved_yolo(folder, form):
 @pytest.mark.parametrize("form", ["state dict", "scripted"])
 def test_it_verifies_without_hazards_of_stock_torch(cli, tmp_path, form, backend):
     done = cli("verify", *saved_yolo(tmp_path, form), "--backend", backend, "--strict")
+    assert done.err.count("stock torch cannot run") == 1
+
+
+def test_without_an_input_each_layer_is_verified_as_the_architecture_has_it(cli, tmp_path):
+    path, _, _, *model = saved_yolo(tmp_path, "state dict")
+    done = cli("verify", path, *model)
+    assert "holds no geometry" not in done.out and "layer inner: saturation" not in done.err
+
+
+def test_bench_says_once_what_was_done(cli, tmp_path):
+    done = cli("bench", *saved_yolo(tmp_path, "scripted"), "--only", "exact", "--only", "legacy", "--seconds", "0")
     assert done.err.count("stock torch cannot run") == 1
 
 

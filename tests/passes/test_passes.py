@@ -64,7 +64,7 @@ def test_a_random_tensor_is_not_folded():
     assert len(graph.nodes) == 2
 
 
-@pytest.mark.parametrize(("name", "op"), [("relu_", "clamp"), ("sigmoid_", "activation")])
+@pytest.mark.parametrize(("name", "op"), [("relu_", "clamp"), ("hardsigmoid_", "activation")])
 def test_an_in_place_activation_loses_its_copy(name, op):
     assert_pass_leaves(
         lambda call, x: call(f"aten::{name}", quantized(call, x)), passes.functionalize, f"quantize {op}"

@@ -235,9 +235,7 @@ def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _needs_floats(func: Any, name: str, args: list[Any]) -> bool:
     """Whether torch refuses this call. The dispatcher finds the others, whose Python arguments are the schema's."""
     if name == "aten::setitem":
-        x, _, value = args
-        is_float = isinstance(value, Tensor) and not value.is_quantized
-        return not isinstance(x, QTensorSubclass) or (is_float and bool((CURRENT.get() or x.scope).ops.fallbacks))
+        return not isinstance(args[0], QTensorSubclass) or bool((CURRENT.get() or args[0].scope).ops.fallbacks)
     return takes_only_floats(name, args) or name in FLOAT_FUNCTIONS or func is functional.unfold
 
 
@@ -343,8 +341,8 @@ FLOAT_FUNCTIONS = {
     f"aten::{name}"
     for name in """adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices adaptive_max_pool3d_with_indices
     affine_grid bfloat16 double float floordiv fold gumbel_softmax half idiv ifloordiv ipow local_response_norm long
-    lp_pool1d lp_pool2d lp_pool3d multi_head_attention_forward normalize rdiv rfloordiv rmatmul rmod rpow softmin
-    softsign stft tanhshrink""".split()
+    lp_pool1d lp_pool2d lp_pool3d multi_head_attention_forward new_tensor normalize rdiv rfloordiv rmatmul rmod rpow
+    softmin softsign stft tanhshrink type""".split()
 }
 MOVING: dict[str, Any] = dict.fromkeys([*REARRANGING, "T", "data"]) | {"view": _view}
 DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout".split()

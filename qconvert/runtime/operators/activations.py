@@ -93,13 +93,13 @@ WITH_IN_PLACE_VARIANT: dict[str, Adapter] = {
     "leaky_relu": lambda ops, x, negative_slope=0.01: _with_input_qparams("leaky_relu", ops, x, negative_slope),
     "gelu": lambda ops, x, approximate="none": _with_input_qparams("gelu", ops, x, approximate),
     "threshold": partial(_with_input_qparams, "threshold"),
-    "sigmoid": partial(_with_fixed_qparams, "sigmoid", UNIT_QPARAMS),
     "hardsigmoid": partial(_with_fixed_qparams, "hardsigmoid", UNIT_QPARAMS),
-    "tanh": partial(_with_fixed_qparams, "tanh", SIGNED_UNIT_QPARAMS),
 }
 QUANTIZED_ADAPTERS |= {
     **{f"aten::{name}": with_out(adapter) for name, adapter in WITH_IN_PLACE_VARIANT.items()},
     **{f"aten::{name}_": in_place(adapter) for name, adapter in WITH_IN_PLACE_VARIANT.items()},
+    "aten::sigmoid": with_out(partial(_with_fixed_qparams, "sigmoid", UNIT_QPARAMS)),
+    "aten::tanh": with_out(partial(_with_fixed_qparams, "tanh", SIGNED_UNIT_QPARAMS)),
     "aten::prelu": lambda ops, x, weight: _prelu(ops, x, weight, x.scale, x.zero_point),
 }
 ADAPTERS |= {

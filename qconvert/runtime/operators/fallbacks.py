@@ -4,6 +4,7 @@ The dispatcher dequantizes the operands, and calls the adapter here. The result 
 saved output scale as well loses much accuracy. A float operator that never takes a quantized tensor needs no line here.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from qconvert.model import catalog
 from qconvert.model.catalog import RANKS
 from qconvert.runtime.dispatcher import Dispatcher
 from qconvert.runtime.operators.weighted import conv_dynamic, linear_dynamic, then_relu, with_rank_check
-from qconvert.runtime.registry import FALLBACKS, Adapter, Fallback
+from qconvert.runtime.registry import CLIPPING, FALLBACKS, Adapter, Fallback
+from qconvert.script.tracked import guarded
 from qconvert.script.values import leaves
-from qconvert.tensors import QTensor, tensors_in
+from qconvert.tensors import INTEGERS_OF, QTensor, dtype_name, tensors_in
 
 
 def _is_any_quantized(ops: Dispatcher, *args: Any, **kwargs: Any) -> bool:
@@ -41,11 +43,23 @@ def _has_float_operand(ops: Dispatcher, *args: Any, **_: Any) -> bool:
     return _has_floats(2, ops, *args) if len(args) == 4 else not _is_any_quantized(ops, args[:2])
 
 
-def _is_refused_write(ops: Dispatcher, target: Any, source: Any, accumulates: bool = False) -> bool:
-    """Torch clips floats that are written to a quantized tensor. That is kept only while it could have come so far."""
-    if not isinstance(target, QTensor):
-        return isinstance(source, QTensor)
-    return accumulates or (bool(ops.fallbacks) and not isinstance(source, QTensor))
+def _is_refused_write(target: Any, source: Any, accumulates: bool = False) -> bool:
+    return accumulates if isinstance(target, QTensor) else isinstance(source, QTensor)
+
+
+def _may_clip(x: QTensor, value: Any, dtype: Any = None) -> bool:
+    """Whether the range of `x` may be unable to hold this number or tensor."""
+    if dtype is not None and dtype_name(dtype) not in INTEGERS_OF:
+        return False
+    if isinstance(value, QTensor | Tensor):
+        return isinstance(value, Tensor) or (value.axis is None and value.qparams != x.qparams)
+    low, high = x.qparams.bounds
+    return not low - 1 <= guarded(value) / x.scale + x.zero_point <= high + 1
+
+
+def _pad_may_clip(x: QTensor, value: Any) -> bool:
+    """-inf is the padding of a max pool, for which the lowest integer does as well."""
+    return guarded(value) not in (None, -math.inf) and _may_clip(x, value)
 
 
 def _layer(operator: Adapter, ops: Dispatcher, x: Tensor, layer: Any, *_: Any) -> Tensor:
@@ -124,11 +138,23 @@ FALLBACKS |= {
         for name in "cat concat concatenate stack hstack vstack dstack column_stack prelu".split()
     },
     **{f"aten::{name}": Fallback(_is_elementwise) for name in ("max", "min")},
-    "aten::copy_": Fallback(lambda ops, target, source, *_, **__: _is_refused_write(ops, target, source)),
+    "aten::copy_": Fallback(lambda ops, target, source, *_, **__: _is_refused_write(target, source)),
     **{
         f"aten::index_put{suffix}": Fallback(
-            lambda ops, x, indices, values, accumulate=False: _is_refused_write(ops, x, values, accumulate)
+            lambda ops, x, indices, values, accumulate=False: _is_refused_write(x, values, accumulate)
         )
         for suffix in ("", "_")
     },
+}
+# Torch clips what these write to a quantized tensor. Their parameters have torch's names, since they may be keywords.
+CLIPPING |= {
+    "aten::copy_": lambda x, src, *_, **__: _may_clip(x, src),
+    "aten::fill_": _may_clip,
+    **dict.fromkeys(("aten::masked_fill", "aten::masked_fill_"), lambda x, mask, value: _may_clip(x, value)),
+    **dict.fromkeys(("aten::index_put", "aten::index_put_"), lambda x, indices, values, *_, **__: _may_clip(x, values)),
+    "aten::full_like": lambda x, fill_value, *_, dtype=None, **__: _may_clip(x, fill_value, dtype),
+    "aten::new_full": lambda x, size, fill_value, *_, dtype=None, **__: _may_clip(x, fill_value, dtype),
+    **dict.fromkeys(("aten::ones_like", "aten::new_ones"), lambda x, *_, dtype=None, **__: _may_clip(x, 1, dtype)),
+    "aten::pad": lambda x, pad, mode="constant", value=None: _pad_may_clip(x, value),
+    "aten::constant_pad_nd": lambda x, pad, value=0: _pad_may_clip(x, value),
 }

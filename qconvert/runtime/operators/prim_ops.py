@@ -101,7 +101,7 @@ def _to(ops: Dispatcher, x: AnyTensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, QTensor) != (dtype_name(dtype) in INTEGERS_OF):  # torch refuses both
         if isinstance(x, QTensor):
             x = ops.as_floats("to", x)
-        elif x.is_floating_point() and (ops.fallbacks or is_tensor(given.get("dtype"))):
+        elif ops.fallbacks or is_tensor(given.get("dtype")):
             ops.fallbacks.note("to")
             dtype = torch.float32  # the dtype of a quantized tensor, which had this one in the float model
     if isinstance(x, QTensor):
