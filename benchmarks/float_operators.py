@@ -133,11 +133,14 @@ def main(name):
     torch.manual_seed(0)
     calibration, images = crops(), crops()
     model = globals()[name](calibration)
-    converted, file = in_eager_mode(model, calibration), io.BytesIO()
-    torch.save(converted.state_dict(), file)
-    file.seek(0)
+    converted, state_dict, archive = in_eager_mode(model, calibration), io.BytesIO(), io.BytesIO()
+    torch.save(converted.state_dict(), state_dict)
+    torch.jit.save(torch.jit.script(converted), archive)
+    state_dict.seek(0)
+    archive.seek(0)
     timed = {
-        "qconvert, eager mode": qconvert.load(file, model=model),
+        "qconvert, state dict": qconvert.load(state_dict, model=model),
+        "qconvert, scripted": qconvert.load(archive),
         "stock torch, FX": through_fx(model, calibration),
     }
     simulated = {

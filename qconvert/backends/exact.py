@@ -96,7 +96,7 @@ class Backend:
         layer, threads = self.dense(layer, x.ndim - 2), torch.get_num_threads()
         return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
 
-    def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
+    def dynamic_at_once(self, layer: Weighted, x: Tensor, reduce_range: bool) -> Tensor | None:
         """A shortcut: runs the layer if a kernel that checks its own input is ready for `x`. Otherwise returns None."""
         return None
 

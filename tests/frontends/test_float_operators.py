@@ -236,7 +236,7 @@ def test_the_next_layer_quantizes_its_input_to_8_bits_and_gives_floats(load, for
     model = nn.Sequential(tq.QuantStub(), nn.SiLU(), nn.Conv2d(4, 3, 3), tq.DeQuantStub())
     stub, _, conv, _ = converted(model)
     loaded = load(model, form, backend=backend)
-    for x in (X, X / 4, X[:1, :, :4]):
+    for x in (X, X / 4, X[:1, :, :4], X):
         rounded = torch.quantize_per_tensor_dynamic(F.silu(stub(x).dequantize()), torch.quint8, False).dequantize()
         torch.testing.assert_close(loaded(x), F.conv2d(rounded, conv.weight().dequantize(), conv.bias()))
 

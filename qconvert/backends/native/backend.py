@@ -80,11 +80,11 @@ class NativeOperators(Backend):
             self._for_kernels(layer, x.ndim - 2), self._dynamic_kernel, x.ndim - 2, self.reduces(reduce_range)
         )
 
-    def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
+    def dynamic_at_once(self, layer: Weighted, x: Tensor, reduce_range: bool) -> Tensor | None:
         results = self.dynamic_call(layer, x.ndim, reduce_range)(x)
         return results[0] if results else None
 
-    def dynamic_call(self, layer: Linear, axes: int, reduce_range: bool) -> NativeCall:
+    def dynamic_call(self, layer: Weighted, axes: int, reduce_range: bool) -> NativeCall:
         """The programs that `dynamic` has built for inputs with so many axes."""
         return self.plan(layer, self._dynamic_kernel, axes - 2, self.reduces(reduce_range)).call
 

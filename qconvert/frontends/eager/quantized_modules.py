@@ -11,7 +11,7 @@ from qconvert.errors import Unsupported
 from qconvert.frontends.eager.scope import CURRENT
 from qconvert.frontends.eager.stand_ins import LayerTensor
 from qconvert.frontends.eager.tensor_subclass import apply
-from qconvert.model import Embedding, HalfLinear, Linear
+from qconvert.model import Convolution, Embedding, HalfLinear, Linear
 from qconvert.model.rescaling import RESCALED, RESCALED_BY_CLASS
 from qconvert.runtime.operators.conversion import quantize
 from qconvert.tensors import QTensor, to_runtime
@@ -115,7 +115,9 @@ class Weighted(Packed):
         if not is_static(self) and not self._is_uncalibrated(input):
             return self._dynamic(input)
         slope = [self.negative_slope] if self.fused == "_leaky_relu" else []
-        result = apply(self.operator + self.fused, input, *addend, self.layer, self.scale, self.zero_point, *slope)
+        result: Any = None if self.fused else self._at_once(input, is_fallback=True)
+        if result is None:
+            result = apply(self.operator + self.fused, input, *addend, self.layer, self.scale, self.zero_point, *slope)
         if is_quantized(result):
             result.fusable_layer, result.has_had_relu = self.saved_name, bool(self.fused)
             return result
@@ -130,12 +132,20 @@ class Weighted(Packed):
         return not (self.reduce_range and isinstance(self.layer, Linear | HalfLinear) and x.q_scale() != 1)
 
     def _dynamic(self, x: Tensor) -> Tensor:
-        scope, result = CURRENT.get(), None
-        if scope and scope.plans is not None and type(self.layer) is Linear and type(x) is Tensor:
-            result = scope.ops.backend.dynamic_linear_at_once(self.layer, x, self.reduce_range)
+        result = self._at_once(x, is_fallback=False) if type(self.layer) is Linear else None
         if result is None:
             result = apply(f"{self.operator}_dynamic", x, self.layer, self.reduce_range).contiguous()
         return result.relu() if self.fused == "_relu" else result
+
+    def _at_once(self, x: Tensor, is_fallback: bool) -> Tensor | None:
+        """The result for floats, without the cost of the dispatcher. None until the backend has a kernel ready."""
+        scope = CURRENT.get() if type(x) is Tensor and type(self.layer) in (Convolution, Linear) else None
+        if scope is None or scope.plans is None:
+            return None
+        result = scope.ops.backend.dynamic_at_once(self.layer, x, self.reduce_range and not is_fallback)
+        if is_fallback and result is not None:
+            scope.ops.fallbacks.note(self.operator, [self.layer])
+        return result
 
 
 class EmbeddingTable(Packed):
