@@ -19,12 +19,12 @@ from qconvert.engines import Engine
 from qconvert.engines.base import Dense
 from qconvert.ir import Graph, Node
 from qconvert.model import Convolution, Embedding, FloatInputLinear, Geometry, HalfLinear, Layer, Linear, SparseLinear
+from qconvert.model.static_calls import Weighted
 from qconvert.tensors import AnyTensor, QParams, QTensor, from_array
 from qconvert.torch_compat import is_recording
 
 PLANS_PER_LAYER, SHARED_PLANS = 8, 1024
 Kernel = Callable[..., Any]
-Weighted = Convolution | Linear | SparseLinear
 MAX_POOLS: tuple[Callable[..., Tensor], ...] = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -96,7 +96,7 @@ class Backend:
         layer, threads = self.dense(layer, x.ndim - 2), torch.get_num_threads()
         return self.plan(layer, self._dynamic_plan, self.reduces(reduce_range), tuple(x.shape), threads)
 
-    def dynamic_linear_at_once(self, layer: Linear, x: Tensor, reduce_range: bool) -> Tensor | None:
+    def dynamic_at_once(self, layer: Weighted, x: Tensor, reduce_range: bool) -> Tensor | None:
         """A shortcut: runs the layer if a kernel that checks its own input is ready for `x`. Otherwise returns None."""
         return None
 
