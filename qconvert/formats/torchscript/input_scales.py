@@ -32,6 +32,7 @@ KEEPING = {
 }
 # Torch fixes the scale of each of these, and its zero point as quint8.
 FIXED = {"aten::sigmoid": (2**-8, 0), "aten::hardsigmoid": (2**-8, 0), "aten::tanh": (2**-7, 128)}
+FIXED["aten::hardsigmoid_"] = FIXED["aten::hardsigmoid"]  # the other two give floats in place
 # Torch's own functions that keep the scale, and whose code loops over the input's axes.
 RESAMPLING = re.compile(r"__torch__\.torch\.nn\.functional\.(\w+\.)?(interpolate|adaptive_avg_pool\dd)")
 QUANTIZE = "aten::quantize_per_tensor"
@@ -114,7 +115,7 @@ class _Flow:
             return (dtype in ("quint8", "qint8") and self._given(node, dtype == "qint8")) or COMPUTED
         if isinstance(x, str):
             return x
-        if (fixed := FIXED.get(op.removesuffix("_"))) is not None:
+        if (fixed := FIXED.get(op)) is not None:
             return Quantization(fixed[0], fixed[1] - 128 * x.is_signed, x.is_signed)
         return (op.startswith(("quantized::", "sparse::")) and self._given(node, x.is_signed)) or unknown
 
