@@ -21,7 +21,7 @@ from qconvert.frontends.own_example import ExampleSearch
 from qconvert.messages import listed
 from qconvert.model import Model
 from qconvert.runtime import CompiledModel
-from qconvert.shapes import ExampleCall, Signature
+from qconvert.shapes import ExampleCall, InputSignature
 from qconvert.shapes.example import doubts
 
 
@@ -85,7 +85,7 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
     model = read(path, key=shared.key)
     compiled = compiled_model(model, shared, is_one_of_several)
     if shared.shapes and not shared.module and shared.method in model.methods:
-        _check_rows(Signature(model, shared.method), [shape for shape, _ in shared.shapes], path)
+        _check_rows(InputSignature(model, shared.method), [shape for shape, _ in shared.shapes], path)
     if shared.has_input or not (parameters := compiled.parameters(shared.method)):
         return OpenedModel(compiled, shared.given_inputs, None)
     with about(file=path):
@@ -97,7 +97,7 @@ def open_with_input(path: Path, shared: SharedOptions, is_one_of_several: bool =
     return OpenedModel(compiled, partial(values_of, example, compiled, shared.method), example)
 
 
-def _check_rows(signature: Signature, shapes: list[Any], path: Path) -> None:
+def _check_rows(signature: InputSignature, shapes: list[Any], path: Path) -> None:
     example = next(signature.examples(), None) if signature.splits_samples(shapes) else None
     if example and not signature.splits_samples([each.shape for each in example.inputs]):  # else rows are meant
         terminal.show_warning(

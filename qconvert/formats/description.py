@@ -14,7 +14,7 @@ from qconvert.formats.checkpoint.prepared import outline
 from qconvert.model import Convolution, FloatInputLinear, HalfLinear, Layer, Model
 from qconvert.model.arrays import Array
 from qconvert.model.catalog import unsupported_operators
-from qconvert.shapes import Signature
+from qconvert.shapes import InputSignature
 
 NO_WEIGHT = re.compile(r"(^|\.)scale$|_scale_\d+$|activation_post_process|fake_quant|^_bundled_inputs")
 
@@ -45,7 +45,7 @@ def describe(model: Model, method: str = "forward") -> dict[str, Any]:
 def _inputs(model: Model, method: str) -> dict[str, Any]:
     if method not in model.methods:
         return {"inputs": [], "optional_inputs": [], "example": None}
-    signature = Signature(model, method)
+    signature = InputSignature(model, method)
     example = next((each for each in islice(signature.examples(), 1) if each.is_sure and each.inputs), None)
     return {
         "inputs": list(map(asdict, signature.inputs)),

@@ -17,13 +17,13 @@ from qconvert.errors import BadInput
 from qconvert.formats.inputs import seeded_inputs
 from qconvert.frontends.input_scale import quantized_if_needed
 from qconvert.model import Model
-from qconvert.model.arrays import TensorType
+from qconvert.model.arrays import TensorSpec
 from qconvert.model.tree import layer_name
 from qconvert.runtime import CompiledModel
 from qconvert.runtime.dispatcher import ExecutedNode, WatchedDispatcher
 from qconvert.runtime.submodules import is_within
 from qconvert.script.values import Instance, leaves
-from qconvert.shapes import ExampleCall, Signature
+from qconvert.shapes import ExampleCall, InputSignature
 from qconvert.shapes.example import GUESSES, SHAPE_DTYPES, map_inputs, named_inputs
 from qconvert.shapes.first_layer import TOKENS, first_layer_guesses
 from qconvert.tensors import tensors_in
@@ -58,7 +58,7 @@ class ExampleSearch:
         values = [(path, value) for path, value in self._model.walk() if is_within(layer_name(path), self._module)]
         if self._compiled.source.can_be_replayed:
             module = next(value for _, value in values if isinstance(value, Instance))
-            for example in islice(Signature(self._model, self._method, module).examples(), MOST_OF_PROGRAM):
+            for example in islice(InputSignature(self._model, self._method, module).examples(), MOST_OF_PROGRAM):
                 values_in_all = sum(math.prod(filter(None, each.shape or ())) for each in example.inputs)
                 if values_in_all > MOST_VALUES and example.batch_axes:
                     yield example.resized(example.batch_axes, partial(min, FEW_SAMPLES))
@@ -68,11 +68,11 @@ class ExampleSearch:
         for count in (2, 3) if TOKEN_INPUTS[0] in self._parameters else ():
             names = [name for name in TOKEN_INPUTS[:count] if name in self._parameters]
             lengths = frozenset((name, 1) for name in names)
-            yield ExampleCall(dict.fromkeys(names, TensorType("int64", (1, TOKENS))), GUESSES[-1:], False, lengths)
+            yield ExampleCall(dict.fromkeys(names, TensorSpec("int64", (1, TOKENS))), GUESSES[-1:], False, lengths)
         for name in self._parameters[:1]:
             for (shape, dtype), open_axes in first_layer_guesses(values):
                 axes = frozenset((name, index) for index in open_axes)
-                yield ExampleCall({name: TensorType(dtype, shape)}, GUESSES[: 3 if axes else 2], False, axes)
+                yield ExampleCall({name: TensorSpec(dtype, shape)}, GUESSES[: 3 if axes else 2], False, axes)
 
     def _accepted(self, example: ExampleCall) -> ExampleCall | None:
         if not (filled := self._tried(example)) or example.is_sure or not example.open_axes:
@@ -82,7 +82,7 @@ class ExampleSearch:
 
     def _tried(self, example: ExampleCall) -> ExampleCall | None:
         """Nothing gives the scale of a quantized input, unless it is a submodule's."""
-        types = {name: each for name, each in named_inputs(example.arguments) if isinstance(each, TensorType)}
+        types = {name: each for name, each in named_inputs(example.arguments) if isinstance(each, TensorSpec)}
         as_floats = ("quint8", "qint8") if self._module else ()
         shapes = [(each.sizes, "float32" if each.dtype in as_floats else str(each.dtype)) for each in types.values()]
         is_too_large = sum(4 * math.prod(sizes) for sizes, _ in shapes) > limits.VIEW_BYTES.value

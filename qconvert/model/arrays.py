@@ -104,7 +104,7 @@ class QuantizedArray:
 
 
 @dataclass(frozen=True)
-class TensorType:
+class TensorSpec:
     """A tensor without its values. None stands for a dtype, a rank or a size that is not known."""
 
     dtype: str | None

@@ -62,7 +62,7 @@ class Model:
     path: str | None = None  # the file that was read, for messages
     obstacle: str = ""  # why a pickled module has no `program`
     format_version: int | None = None  # set if an artifact was read
-    example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorType for each tensor
+    example: list[Any] = field(default_factory=list)  # the arguments of `forward`, with a TensorSpec for each tensor
     others: OtherEntries | None = None  # only if the file was read `whole`
     trained: dict[str, Any] = field(default_factory=dict)  # the float entries of a model that was never converted
     # Names a setting that converting `trained` needs and that only the architecture has. Until then `root` is empty.

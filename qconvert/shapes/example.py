@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from qconvert.model import QuantizedArray
-from qconvert.model.arrays import TensorType
+from qconvert.model.arrays import TensorSpec
 from qconvert.script.values import map_leaves, named_leaves
 from qconvert.shapes.sizes import Axis
 
@@ -26,7 +26,7 @@ class InputSpec:
 
 @dataclass(frozen=True)
 class ExampleCall:
-    arguments: dict[str, Any]  # by parameter. A tensor in them is a TensorType or an array.
+    arguments: dict[str, Any]  # by parameter. A tensor in them is a TensorSpec or an array.
     guessed: tuple[str, ...]  # which of GUESSES the file does not state
     is_sure: bool  # whether the file states it, or all of the code was followed
     open_axes: frozenset[Axis] = frozenset()  # those that may have other sizes, without the batch
@@ -63,9 +63,9 @@ class ExampleCall:
         """An array keeps its sizes."""
 
         def changed(name: str, x: Any) -> Any:
-            if not isinstance(x, TensorType):
+            if not isinstance(x, TensorSpec):
                 return x
-            return TensorType(x.dtype, tuple(change(n) if (name, i) in axes else n for i, n in enumerate(x.sizes)))
+            return TensorSpec(x.dtype, tuple(change(n) if (name, i) in axes else n for i, n in enumerate(x.sizes)))
 
         return replace(self, arguments=map_inputs(changed, self.arguments))
 
@@ -86,7 +86,7 @@ def map_inputs(change: Callable[[str, Any], Any], arguments: dict[str, Any]) -> 
     return map_leaves(lambda _: change(*next(pending)), arguments)
 
 
-def type_of(value: Any) -> TensorType | None:
+def type_of(value: Any) -> TensorSpec | None:
     if isinstance(value, np.ndarray | QuantizedArray):
-        return TensorType.of(value)
-    return value if isinstance(value, TensorType) else None
+        return TensorSpec.of(value)
+    return value if isinstance(value, TensorSpec) else None

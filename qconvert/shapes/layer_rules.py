@@ -10,7 +10,7 @@ from typing import Any
 
 from qconvert.model import Convolution, Layer, RecurrentCell, SparseLinear
 from qconvert.model.catalog import QUANTIZED_ONLY, RANKS
-from qconvert.shapes.sizes import Lost, Size, require
+from qconvert.shapes.sizes import Lost, SymSize, require
 from qconvert.shapes.tensors import (
     Rule,
     Shape,
@@ -181,7 +181,7 @@ def _recurrent(x: Tensor, state: Any, weights: list[Any], *settings: Any, **_: A
     same(shape[2], ih[1])
     batch = shape[0 if batch_first else 1]
     for size in (batch, *(each.shape[1] for each in states)):
-        if isinstance(size, Size):
+        if isinstance(size, SymSize):
             size.conditions.batch |= size.axes
     for each, width in zip(states, (hh[1], hh[0] // 4), strict=False):  # an LSTM may project its hidden state
         for size, wanted in zip(each.shape, (layers * directions, batch, width), strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.model import Model
-from qconvert.model.arrays import TensorType
+from qconvert.model.arrays import TensorSpec
 from qconvert.script.annotations import parts
 from qconvert.script.builtins import ARGUMENT_ERRORS
 from qconvert.script.source import printed
@@ -20,12 +20,12 @@ from qconvert.script.values import Instance, leaves, map_leaves
 from qconvert.shapes.example import GUESSES, ExampleCall, InputSpec, map_inputs, named_inputs, type_of
 from qconvert.shapes.guesses import USUAL_SIZES, guessed_sizes, is_batch, oddness
 from qconvert.shapes.layer_rules import INDICES
-from qconvert.shapes.sizes import Argument, Axis, Conditions, Lost, Size
+from qconvert.shapes.sizes import Argument, Axis, Conditions, Lost, SymSize
 from qconvert.shapes.tensors import RANKS, Input, Shaped
 from qconvert.shapes.walk import walk
 
 BUNDLED = "get_all_bundled_inputs"
-UNKNOWN_TENSOR = TensorType(None, None)
+UNKNOWN_TENSOR = TensorSpec(None, None)
 # For an input that the code converts, and for the mask of a model that takes tokens.
 GUESSED_DTYPES = [("float32", "int64"), ("int64", "bool"), ("bool", "float32")]
 
@@ -35,7 +35,7 @@ class _NotTensor:
     annotation: str
 
 
-class Signature:
+class InputSignature:
     def __init__(self, model: Model, method: str = "forward", module: Instance | None = None) -> None:
         """`module` is the submodule that has the method, if that is not the model itself."""
         assert model.program is not None
@@ -105,7 +105,7 @@ class Signature:
         masks = {name for name in dtypes if "mask" in name} if INDICES in dtypes.values() else ()
         for usual, of_mask in GUESSED_DTYPES[: 1 if all(dtypes.values()) else None]:
             types = {
-                name: TensorType(dtype or (of_mask if name in masks else usual), shapes.get(name, shapes[first]))
+                name: TensorSpec(dtype or (of_mask if name in masks else usual), shapes.get(name, shapes[first]))
                 for name, dtype in dtypes.items()
             }
             arguments = map_inputs(types.get, self._arguments)
@@ -157,7 +157,7 @@ class Signature:
         if BUNDLED not in self._class.methods:
             return []
         match walk(self._model, self._module, BUNDLED, lambda conditions: {}):
-            case [(_, [tuple(first), *_])] if not any(isinstance(leaf, Size | Instance) for leaf in leaves(first)):
+            case [(_, [tuple(first), *_])] if not any(isinstance(leaf, SymSize | Instance) for leaf in leaves(first)):
                 example = map_leaves(_as_stored, list(first))
                 return [] if any(leaf is UNKNOWN_TENSOR for leaf in leaves(example)) else example
         return []
@@ -166,11 +166,11 @@ class Signature:
 def _as_stored(leaf: Any) -> Any:
     """Bundled tensors are often all zeros, on which a check would show little."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" and leaf.size > 1 and not leaf.min() < leaf.max():
-        return TensorType.of(leaf)
+        return TensorSpec.of(leaf)
     if not isinstance(leaf, Shaped):
         return leaf
     is_known = isinstance(leaf.dtype, str) and all(type(size) is int and size >= 0 for size in leaf.shape)
-    return TensorType(str(leaf.dtype), tuple(leaf.shape)) if is_known else UNKNOWN_TENSOR
+    return TensorSpec(str(leaf.dtype), tuple(leaf.shape)) if is_known else UNKNOWN_TENSOR
 
 
 def _declared(annotation: ast.expr | None) -> Any:

@@ -45,7 +45,7 @@ class Allowance:
 
 
 def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Size", *others: Any) -> Any:
+    def method(self: "SymSize", *others: Any) -> Any:
         return self.conditions.apply(function, *((*others, self) if is_reflected else (self, *others)))
 
     return method
@@ -57,7 +57,7 @@ def _rounding(function: np.ufunc) -> Callable[[Any], Any]:
     return lambda size: size if size.is_integer else rounded(size)
 
 
-class Size:
+class SymSize:
     """A number that is computed from the sizes of `axes`, like torch's SymInt. Without axes, nothing is known of it."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Size:
     ) -> None:
         self.conditions, self.axes, self.function, self.operands = conditions, axes, function, operands
         self.is_integer: bool = function in (None, *KEEPING_INTEGERS) and all(
-            each.is_integer if isinstance(each, Size) else type(each) is int for each in operands
+            each.is_integer if isinstance(each, SymSize) else type(each) is int for each in operands
         )
 
     @property
@@ -103,13 +103,13 @@ class Size:
         raise Lost
 
 
-class Argument(Size):
+class Argument(SymSize):
     """An input that is no tensor. Nothing is known of it, and it may be None."""
 
 
 def require(condition: Any) -> None:
-    """The operator fails unless this holds. `condition` is a bool, or a Size."""
-    if isinstance(condition, Size):
+    """The operator fails unless this holds. `condition` is a bool, or a SymSize."""
+    if isinstance(condition, SymSize):
         condition.conditions.require(condition)
     elif not condition:
         raise Rejected
@@ -124,9 +124,9 @@ class Conditions:
     ranks: dict[str, int] = field(default_factory=dict)
     dtypes: dict[str, str] = field(default_factory=dict)
     candidates: dict[Axis, Array] = field(default_factory=dict)
-    joint: list[Size] = field(default_factory=list)  # the conditions on several axes at once
-    one_row: list[Size] = field(default_factory=list)  # each holds if a `view` to a matrix gives each sample one row
-    equations: list[Size] = field(default_factory=list)  # each compares a size with a layer's own
+    joint: list[SymSize] = field(default_factory=list)  # the conditions on several axes at once
+    one_row: list[SymSize] = field(default_factory=list)  # each holds if a `view` to a matrix gives each sample one row
+    equations: list[SymSize] = field(default_factory=list)  # each compares a size with a layer's own
     batch: set[Axis] = field(default_factory=set)  # the axes that a recurrent layer takes for its batch
     named: set[int] = field(default_factory=set)  # the large sizes that the code compares an axis with
     is_complete: bool = True  # false if the code may put further conditions on the sizes
@@ -135,7 +135,7 @@ class Conditions:
 
     def __post_init__(self) -> None:
         self._forks = 0
-        self._sizes: dict[tuple[Any, ...], Size] = {}
+        self._sizes: dict[tuple[Any, ...], SymSize] = {}
         self._decided: dict[int, bool] = {}
 
     def again(self) -> Self:
@@ -161,14 +161,14 @@ class Conditions:
     def new_shape(self, name: str, rank: int) -> list[Any]:
         self.ranks[name] = rank
         self.candidates |= {(name, index): CANDIDATES for index in range(rank)}
-        return [Size(self, frozenset([(name, index)])) for index in range(rank)]
+        return [SymSize(self, frozenset([(name, index)])) for index in range(rank)]
 
     def fixed(self, axis: Axis) -> int | None:
         """The only size that the axis can have. A large one may just be the only one among the candidates."""
         size, *others = self.candidates[axis][:2].tolist()
         return size if not others and (size <= DENSE // 2 or size in self.named) else None
 
-    def open_axes(self, size: Size) -> list[Axis]:
+    def open_axes(self, size: SymSize) -> list[Axis]:
         self.computed.spend(500 * len(size.axes))
         return [axis for axis in size.axes if self.fixed(axis) is None]
 
@@ -183,8 +183,8 @@ class Conditions:
         return found
 
     def resolved(self, value: Any) -> Any:
-        """A plain number, if the value is a Size whose axes are all fixed by now."""
-        if isinstance(value, Size) and value.axes and not self.open_axes(value):
+        """A plain number, if the value is a SymSize whose axes are all fixed by now."""
+        if isinstance(value, SymSize) and value.axes and not self.open_axes(value):
             return np.asarray(self.evaluate(value, {})).item()
         return value
 
@@ -192,32 +192,32 @@ class Conditions:
         """Equal formulas are one object, so that the two sides of a residual add need no comparison."""
         self.computed.spend(2000)
         operands = list(map(self.resolved, given))
-        if not all(isinstance(each, Size | int | float) for each in operands):
+        if not all(isinstance(each, SymSize | int | float) for each in operands):
             raise Lost
-        if not (sizes := [each for each in operands if isinstance(each, Size)]):
+        if not (sizes := [each for each in operands if isinstance(each, SymSize)]):
             with np.errstate(all="ignore"):
                 return np.asarray(function(*operands)).item()
         if not all(size.axes for size in sizes):
-            return Size(self)
+            return SymSize(self)
         if function in (operator.eq, operator.ne):
             self._add_candidate(*operands)
-        key = (function, *(id(each) if isinstance(each, Size) else repr(each) for each in operands))
+        key = (function, *(id(each) if isinstance(each, SymSize) else repr(each) for each in operands))
         axes = frozenset().union(*(size.axes for size in sizes))
-        return self._sizes.setdefault(key, Size(self, axes, function, operands))
+        return self._sizes.setdefault(key, SymSize(self, axes, function, operands))
 
     def _add_candidate(self, size: Any, number: Any) -> None:
-        is_large = isinstance(size, Size) and type(number) is int and number > DENSE // 2
+        is_large = isinstance(size, SymSize) and type(number) is int and number > DENSE // 2
         if is_large and (axis := size.axis) and self.candidates[axis][-1] >= DENSE:
             self.computed.spend(8 * DENSE)
             self.candidates[axis] = np.union1d(self.candidates[axis], [number])
             self.named.add(number)
 
-    def evaluate(self, size: Size, values: Mapping[Axis, Any]) -> Any:
+    def evaluate(self, size: SymSize, values: Mapping[Axis, Any]) -> Any:
         """An axis that `values` lacks takes all of its candidates."""
         results, at_once = dict[int, Any](), Allowance(MOST_AT_ONCE)
 
         def value_of(each: Any) -> Any:
-            if not isinstance(each, Size):
+            if not isinstance(each, SymSize):
                 return each
             if axis := each.axis:
                 return values.get(axis, self.candidates[axis])
@@ -233,13 +233,13 @@ class Conditions:
         finally:
             results.clear()  # `value_of` refers to itself, so they would wait for the garbage collector
 
-    def all_hold(self, conditions: Iterable[Size], values: Mapping[Axis, Any]) -> Any:
+    def all_hold(self, conditions: Iterable[SymSize], values: Mapping[Axis, Any]) -> Any:
         holds = np.True_
         for condition in conditions:
             holds = holds & np.asarray(self.evaluate(condition, values), bool)
         return holds
 
-    def decide(self, condition: Size) -> bool:
+    def decide(self, condition: SymSize) -> bool:
         if id(condition) in self._decided:
             return self._decided[id(condition)]
         outcomes = [True, False]
@@ -252,7 +252,7 @@ class Conditions:
             self._decided[id(condition)] = outcome
         return outcome
 
-    def require(self, condition: Size) -> None:
+    def require(self, condition: SymSize) -> None:
         if not condition.axes or self._decided.get(id(condition)):
             return
         self._decided[id(condition)] = True
@@ -268,7 +268,7 @@ class Conditions:
             for condition in single:
                 self._strike_out(condition)
 
-    def _strike_out(self, condition: Size) -> None:
+    def _strike_out(self, condition: SymSize) -> None:
         holds, (axis, *_) = self.all_hold([condition], {}), self.open_axes(condition) or list(condition.axes)
         if not holds.any():  # an axis without an upper bound may still have a size beyond the candidates
             raise Lost if self.fixed(axis) is None and self.candidates[axis][-1] > DENSE // 2 else Rejected

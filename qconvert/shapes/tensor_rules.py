@@ -11,7 +11,7 @@ import numpy as np
 
 from qconvert.script.values import DTYPE_NAMES
 from qconvert.shapes.layer_rules import FLOATS, named, twice
-from qconvert.shapes.sizes import Lost, Size, require
+from qconvert.shapes.sizes import Lost, SymSize, require
 from qconvert.shapes.tensors import (
     TENSORS,
     Rule,
@@ -61,7 +61,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], x: Any, other: Any, *rest: 
     """A trace computes sizes in integer tensors without axes."""
     shape, numbers = _elementwise(x, other).shape, [number_in(x), number_in(other)]
     is_plain = all(each == 1 for each in (*rest, *kwargs.values()))
-    is_known = is_plain and not shape and all(isinstance(each, int | Size) for each in numbers)
+    is_known = is_plain and not shape and all(isinstance(each, int | SymSize) for each in numbers)
     return Shaped(shape, number=function(*numbers) if is_known else None)
 
 
@@ -92,7 +92,7 @@ def _reshaped(x: Tensor, sizes: Shape) -> Shaped:
     old, new = list(x.shape), [size for index, size in enumerate(sizes) if index not in inferred]
     if 0 in [size for size in new if type(size) is int]:
         raise Lost
-    for size in [size for size in new if isinstance(size, Size)]:  # the batch usually stands on both sides
+    for size in [size for size in new if isinstance(size, SymSize)]:  # the batch usually stands on both sides
         if any(size is each for each in old):
             old, new = _without(old, size), _without(new, size)
     if not inferred:
@@ -108,12 +108,12 @@ def _reshaped(x: Tensor, sizes: Shape) -> Shaped:
 def _quotient(sizes: Shape, divisor: Any) -> Any:
     factor = product(size for size in sizes if type(size) is int)
     if type(divisor) is int and factor % divisor == 0:
-        return product([factor // divisor, *(size for size in sizes if isinstance(size, Size))])
+        return product([factor // divisor, *(size for size in sizes if isinstance(size, SymSize))])
     require(product(sizes) % divisor == 0)
     return product(sizes) // divisor
 
 
-def _without(sizes: Shape, size: Size) -> Shape:
+def _without(sizes: Shape, size: SymSize) -> Shape:
     index = [each is size for each in sizes].index(True)
     return sizes[:index] + sizes[index + 1 :]
 
@@ -121,7 +121,7 @@ def _without(sizes: Shape, size: Size) -> Shape:
 def _note_one_row(shape: Shape, rows: Any, width: Any) -> None:
     """`view(-1, N)` before a linear layer also runs on larger images, and then makes several rows of each."""
     batch, *sample = shape
-    last_open = max((index for index, size in enumerate(sample) if isinstance(size, Size)), default=None)
+    last_open = max((index for index, size in enumerate(sample) if isinstance(size, SymSize)), default=None)
     if last_open is None or type(rows) is not int:
         return
     if rows != -1:
@@ -130,7 +130,7 @@ def _note_one_row(shape: Shape, rows: Any, width: Any) -> None:
         holds = product(sample) == width
     else:
         return
-    if isinstance(holds, Size):
+    if isinstance(holds, SymSize):
         holds.conditions.one_row += [holds] if holds.axes else []
         holds.conditions.is_complete &= bool(holds.axes)
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from qconvert.model import QuantizedArray
-from qconvert.shapes.sizes import Conditions, Lost, Size, require
+from qconvert.shapes.sizes import Conditions, Lost, SymSize, require
 
-Shape = list[Any]  # each size is an int or a Size
+Shape = list[Any]  # each size is an int or a SymSize
 RANKS = (2, 3, 4, 1, 5, 0, 6)  # those to try for an input, the most usual first. The last stands for all higher ones.
 
 
@@ -91,13 +91,13 @@ def product(sizes: Iterable[Any]) -> Any:
 
 
 def smaller(left: Any, right: Any) -> Any:
-    left, right = (right, left) if isinstance(right, Size) else (left, right)
-    return left.__sym_min__(right) if isinstance(left, Size) else min(left, right)
+    left, right = (right, left) if isinstance(right, SymSize) else (left, right)
+    return left.__sym_min__(right) if isinstance(left, SymSize) else min(left, right)
 
 
 def larger(left: Any, right: Any) -> Any:
-    left, right = (right, left) if isinstance(right, Size) else (left, right)
-    return left.__sym_max__(right) if isinstance(left, Size) else max(left, right)
+    left, right = (right, left) if isinstance(right, SymSize) else (left, right)
+    return left.__sym_max__(right) if isinstance(left, SymSize) else max(left, right)
 
 
 def same(left: Any, right: Any) -> Any:
@@ -105,12 +105,12 @@ def same(left: Any, right: Any) -> Any:
     if left is not right:
         _note_comparison(left, right)
         require(left == right)
-    return right if isinstance(left, Size) and not (isinstance(right, Size) and left.axes) else left
+    return right if isinstance(left, SymSize) and not (isinstance(right, SymSize) and left.axes) else left
 
 
 def broadcast(*shapes: Sequence[Any]) -> Shape:
     stored_rank = max((len(shape) for shape in shapes if all(type(size) is int for size in shape)), default=0)
-    for size in (size for shape in shapes if len(shape) < stored_rank for size in shape if isinstance(size, Size)):
+    for size in (size for shape in shapes if len(shape) < stored_rank for size in shape if isinstance(size, SymSize)):
         size.conditions.gains_axes = True
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return [reduce(_broadcast_size, column) for column in columns][::-1]
@@ -126,9 +126,11 @@ def _broadcast_size(left: Any, right: Any) -> Any:
 
 def _note_comparison(left: Any, right: Any) -> None:
     for size, other in ((left, right), (right, left)):
-        if isinstance(size, Size):
+        if isinstance(size, SymSize):
             size.conditions.is_complete &= bool(size.axes)
-            if not isinstance(size.conditions.resolved(other), Size) and isinstance(is_equal := size == other, Size):
+            if not isinstance(size.conditions.resolved(other), SymSize) and isinstance(
+                is_equal := size == other, SymSize
+            ):
                 size.conditions.equations.append(is_equal)
 
 

@@ -17,7 +17,7 @@ from qconvert.script.interpreter import Interpreter, Variables
 from qconvert.script.values import Device, Instance, leaves, map_leaves
 from qconvert.script.workload import Workload
 from qconvert.shapes import layer_rules, tensor_rules
-from qconvert.shapes.sizes import Allowance, Argument, Conditions, Lost, Rejected, Size, require
+from qconvert.shapes.sizes import Allowance, Argument, Conditions, Lost, Rejected, SymSize, require
 from qconvert.shapes.tensor_rules import number_in
 from qconvert.shapes.tensors import TENSORS, Input, Shaped
 
@@ -99,7 +99,7 @@ class _Walker(Interpreter):
         if name in CONSTANTS:
             return CONSTANTS[name]
         if name in PROPERTIES or (name in NUMBERS and args and number_in(args[0]) is None):
-            return Size(self._conditions)
+            return SymSize(self._conditions)
         is_in_place = name.removesuffix(".old").endswith("_") and not name.endswith("__")
         if is_in_place and args and isinstance(args[0], np.ndarray) and args[0].size == 1:
             raise Lost  # its value would be stale
@@ -125,18 +125,18 @@ class _Walker(Interpreter):
         args = list(map(self._conditions.resolved, args))
         if name == "aten::warn":
             return None
-        if args and isinstance(args[0], Size) and name in ("aten::__not__", *NUMBERS):
+        if args and isinstance(args[0], SymSize) and name in ("aten::__not__", *NUMBERS):
             return args[0].negated() if name == "aten::__not__" else NUMBERS[name](args[0])
         if name in ("aten::__is__", "aten::__isnot__") and (
-            all(isinstance(arg, (Size, *TENSORS)) for arg in args) or any(isinstance(arg, Argument) for arg in args)
+            all(isinstance(arg, (SymSize, *TENSORS)) for arg in args) or any(isinstance(arg, Argument) for arg in args)
         ):
-            return Size(self._conditions)
+            return SymSize(self._conditions)
         if name in ("aten::eq", "aten::ne") and any(map(self.is_tensor, leaves(args))):
             raise Lost  # two lists of tensors
         return super()._call_builtin(name, args, kwargs)
 
     def _builtin(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Only a missing item is the model's own failure. Any other may come from a Size in place of a number."""
+        """Only a missing item is the model's own failure. Any other may come from a SymSize in place of a number."""
         try:
             return function(*args, **kwargs)
         except ARGUMENT_ERRORS as error:
@@ -151,11 +151,11 @@ class _Walker(Interpreter):
         super()._store(target, value, variables)
 
     def _has_type(self, value: Any, annotation: ast.expr) -> bool:
-        if any(isinstance(leaf, Size) for leaf in leaves(value)):
-            value = map_leaves(lambda leaf: self._like_number(leaf) if isinstance(leaf, Size) else leaf, value)
+        if any(isinstance(leaf, SymSize) for leaf in leaves(value)):
+            value = map_leaves(lambda leaf: self._like_number(leaf) if isinstance(leaf, SymSize) else leaf, value)
         return super()._has_type(value, annotation)
 
-    def _like_number(self, size: Size) -> Any:
+    def _like_number(self, size: SymSize) -> Any:
         if not size.axes:
             raise Lost
         return np.asarray(self._conditions.evaluate(size, dict.fromkeys(size.axes, 1))).item()
@@ -168,7 +168,7 @@ class _Walker(Interpreter):
         """A side that only raises an error needs no path of its own."""
         condition: Any = self._truth(node.test, variables)
         raises = [raised_message(side) is not None for side in (node.body, node.orelse)]
-        if isinstance(condition, Size) and any(raises):
+        if isinstance(condition, SymSize) and any(raises):
             require(condition.negated() if raises[0] else condition)
             condition = not raises[0]
         self._block(node.body if condition else node.orelse, variables)

@@ -11,7 +11,7 @@ from torch.ao.nn.quantized import FloatFunctional
 
 import qconvert
 from qconvert.script.values import leaves
-from qconvert.shapes.sizes import Size
+from qconvert.shapes.sizes import SymSize
 from qconvert.shapes.tensors import Input
 from qconvert.shapes.walk import walk
 
@@ -92,7 +92,9 @@ def predicted(paths, shape):
         is_listed = path.ranks["x"] == len(shape) and all(n in path.candidates[axis] for axis, n in sizes.items())
         if is_listed and path.all_hold(path.joint, sizes):
             shapes = [x.shape for x in leaves(result)]
-            return [tuple(int(path.evaluate(n, sizes)) if isinstance(n, Size) else n for n in each) for each in shapes]
+            return [
+                tuple(int(path.evaluate(n, sizes)) if isinstance(n, SymSize) else n for n in each) for each in shapes
+            ]
     return None
 
 

@@ -18,7 +18,7 @@ from qconvert.formats.containers.files import tensor_name
 from qconvert.formats.containers.records import ORDERED_DICT
 from qconvert.formats.containers.torch_files import FLOAT8_DTYPES
 from qconvert.model import FloatInputLinear, Geometry, InputQuantizer, Model, Origin, QuantizedArray
-from qconvert.model.arrays import Array, TensorType, named_dtype, require
+from qconvert.model.arrays import Array, TensorSpec, named_dtype, require
 from qconvert.model.checks import checked, checked_call, entry
 from qconvert.model.layers import Convolution, Embedding, HalfLinear, Layer, Linear, RecurrentCell, SparseLinear
 from qconvert.model.tree import OtherEntries, join, layer_name
@@ -125,7 +125,7 @@ class _ManifestWriter:
                 return {"dict": [[self.value(k, path), self.value(v, join(path, str(k)))] for k, v in value.items()]}
             case Device():
                 return {"device": value.name}
-            case TensorType():
+            case TensorSpec():
                 return {"dtype": value.dtype, "shape": value.shape}
             case EnumMember():
                 return {"enum": [value.class_name, value.name, value.value]}
@@ -233,7 +233,7 @@ class _ManifestReader:
             case {"complex": str(text)}:
                 return _number(complex, text)
             case {"dtype": str(dtype), "shape": list(shape)}:
-                return TensorType(dtype, tuple(shape))
+                return TensorSpec(dtype, tuple(shape))
             case {"device": str(name)}:
                 return Device(name)
             case {"enum": [str(class_name), str(name), int() | float() | str() as value]}:

@@ -15,7 +15,7 @@ from qconvert.formats.pt2.signature import Signature
 from qconvert.formats.pt2.sizes import SizeChecks
 from qconvert.ir import Value
 from qconvert.model import Model, Origin
-from qconvert.model.arrays import TensorType
+from qconvert.model.arrays import TensorSpec
 from qconvert.model.checks import checked, entry, fits
 from qconvert.script.values import map_leaves
 
@@ -84,7 +84,7 @@ def read_model(container: Pt2Container) -> Model:
 def _example(nesting: dict[str, Any], program: Pt2Program) -> list[Any]:
     """The arguments as the signature declares them. An integer that may vary has no example."""
     types = {
-        name: TensorType(dtype, tuple(size if isinstance(size, int) else None for size in shape))
+        name: TensorSpec(dtype, tuple(size if isinstance(size, int) else None for size in shape))
         for name, dtype, shape in program.inputs
     }
     return [] if program.numbers else map_leaves((program.arguments | types).__getitem__, list(nesting.values()))

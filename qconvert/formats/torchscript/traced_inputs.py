@@ -7,7 +7,7 @@ from qconvert.errors import QconvertError
 from qconvert.formats.containers.decoder import Decoder
 from qconvert.formats.containers.records import Record
 from qconvert.formats.containers.torch_files import SavedStorage, ZipContainer
-from qconvert.model.arrays import TensorType
+from qconvert.model.arrays import TensorSpec
 from qconvert.script.values import leaves
 
 
@@ -16,7 +16,7 @@ class _TypeDecoder(Decoder):
         match record.args:
             case (SavedStorage() as storage, _, [*shape], *_):
                 prefix = "q" if storage.kind.name.startswith("Q") else ""
-                return TensorType(prefix + storage.dtype.name, tuple(shape))
+                return TensorSpec(prefix + storage.dtype.name, tuple(shape))
         return super()._decode_record(record, path)
 
 
@@ -24,6 +24,6 @@ def traced_inputs(container: ZipContainer) -> list[Any]:
     """The arguments of `forward`. The model runs without them, so a damaged example counts as none."""
     with suppress(QconvertError):
         match _TypeDecoder().decode(container.unpickle("traced_inputs")):
-            case {"forward": list(arguments)} if all(isinstance(leaf, TensorType) for leaf in leaves(arguments)):
+            case {"forward": list(arguments)} if all(isinstance(leaf, TensorSpec) for leaf in leaves(arguments)):
                 return arguments
     return []
