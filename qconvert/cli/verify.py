@@ -120,6 +120,8 @@ def verify_file(file: Path, shared: options.SharedOptions, **checks: Any) -> Rep
     is_called = shared.has_input or shared.architecture or (model.program and not other_model)
     compiled, own = opening.compiled_model(model, shared) if is_called else None, None
     if compiled and not (shared.has_input or other_model):
+        if shared.method != "forward":
+            compiled.parameters(shared.method)  # raises for a misspelt method, which would otherwise pass unchecked
         with suppress(QconvertError):  # its layers can still be checked alone
             own = ExampleSearch(model, compiled, shared.method).find()
 

@@ -110,6 +110,10 @@ def test_verify_checks_the_operators_between_layers_and_each_layer_alone(cli):
     assert "No input was given" in report["notes"][0]
 
 
+def test_verify_refuses_a_method_that_the_model_lacks(cli):
+    assert "no method froward" in cli("verify", CONVNET / "scripted.pt", "--method", "froward", status=3).err
+
+
 @pytest.mark.old_kernels
 def test_a_model_that_takes_a_logarithm_gets_positive_values(cli):
     linear = quantize_dynamic(nn.Sequential(nn.Linear(8, 2)))
