@@ -20,6 +20,10 @@ settings.load_profile("seeded")
 HAS_OLD_KERNELS = torch.__version__ < "2.15"
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the layers and tensors that a test file makes when it is imported
+
+
 def pytest_collection_finish():
     """Exporting makes many objects, and each full collection would scan all of torch and every test again."""
     gc.freeze()
@@ -38,6 +42,12 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("old_kernels"):
         if torch.__version__ < marker.kwargs.get("since", "0"):
             pytest.skip(f"before {marker.kwargs['since']}, stock torch {marker.kwargs['before']}")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws must not depend on which tests its worker ran before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

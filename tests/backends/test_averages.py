@@ -51,7 +51,6 @@ def test_exact_averages_as_torch_does(name, engine):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
 def test_the_shortcut_for_a_whole_image_equals_the_general_case(dtype, monkeypatch):
-    torch.manual_seed(0)
     low, images = torch.iinfo(dtype).min, []
     for size in [(1, 1), (1, 2), (2, 2), (2, 3), (7, 7), (10, 10), (13, 14), (256, 256)]:  # even counts make ties
         data = torch.randint(low, low + 256, (1 if size[0] > 99 else 40, *size, 16), dtype=dtype).permute(0, 3, 1, 2)

@@ -114,7 +114,6 @@ class Streaming(torch.nn.Module):
 @pytest.mark.old_kernels
 @pytest.mark.filterwarnings("ignore")
 def test_a_stateful_export_is_compared_on_the_models_own_outputs_of_its_first_call(cli):
-    torch.manual_seed(0)
     (stock := torch.jit.script(torch.ao.quantization.quantize_dynamic(Streaming()))).save("model.pt")
     np.savez("x.npz", chunk=(chunk := torch.randn(1, 4)).numpy())
     cli("export", "model.pt", "--input", "x.npz", "-o", "model.pt2")

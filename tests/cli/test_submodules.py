@@ -29,7 +29,6 @@ class Parts(nn.Module):
 def parts(cli, tmp_path, monkeypatch):
     """Each way to give the model, and its backbone's and its block's outputs. x.npy and y.npy are their inputs."""
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
     torch.backends.quantized.engine = "qnnpack"
     model, x = Parts().eval(), torch.randn(2, 3, 10, 10)
     model.qconfig = torch.ao.quantization.default_qconfig

@@ -32,7 +32,6 @@ def test_qint8_activations_are_a_sign():
 @pytest.mark.filterwarnings("ignore", "error::qconvert.QconvertWarning")
 def test_a_mobile_file_and_its_artifact_give_what_the_phone_gave(cli, tmp_path):
     """qnnpack ignores reduce_range, which halves the steps of a dynamic layer's input on x86."""
-    torch.manual_seed(0)
     torch.backends.quantized.engine, x = "qnnpack", torch.randn(16, 64)
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(64, 64)))
     torch.jit.trace(model, x)._save_for_lite_interpreter(str(path := tmp_path / "model.ptl"))

@@ -156,7 +156,6 @@ def test_a_layer_after_a_branch_a_custom_operator_and_a_write_to_a_view(compare)
 
 @pytest.mark.old_kernels
 def test_weights_count_before_names_and_a_layer_without_a_twin_is_named(compare):
-    torch.manual_seed(0)
     a, b, extra, x = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(4, 8)
     torch.jit.trace(nn.Sequential(nn.Identity(), a, b), x).save("float.pt")
     quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(a, b, extra))

@@ -21,11 +21,6 @@ OLD = torch.ops.quantized
 STEP = 0.03
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def export(cli, tmp_path):
     """Gives a function that runs the exported file, and what the command printed."""

@@ -92,7 +92,6 @@ def test_the_operators_give_torchvisions_results(torchvision_operators, tmp_path
 
 def test_batched_nms_chooses_as_torchvision_for_any_number_of_boxes(tmp_path):
     """Up to 1,000 boxes it moves the classes apart, and then those with negative corners still suppress each other."""
-    torch.manual_seed(0)
     model = compile_model(qconvert.read(FOLDER / "functions.pt"))
 
     def drawn(count):
@@ -108,7 +107,6 @@ def test_batched_nms_chooses_as_torchvision_for_any_number_of_boxes(tmp_path):
 
 @pytest.mark.slow
 def test_masks_are_pasted_as_by_torchvision(tmp_path):
-    torch.manual_seed(0)
     model = compile_model(qconvert.read(FOLDER / "functions.pt"))
     boxes = torch.tensor([[0, 0, 30, 20], [3.5, 2.2, 9.9, 19], [7, 7, 7.1, 7.1], [28, 0, 30, 1.5]])
     masks = torch.rand(4, 1, 6, 6)

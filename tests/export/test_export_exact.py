@@ -121,7 +121,6 @@ def test_the_bits_hold_without_vnni(fixed_batch, tmp_path):
 @pytest.mark.parametrize(("name", "target"), FORMS)
 def test_sums_that_float32_cannot_hold(fixed_batch, tmp_path, name, target):
     """A transposed convolution is a float one in both formats. Its result here shows each of its sums' last bits."""
-    torch.manual_seed(0)
     weight = torch._make_per_tensor_quantized_tensor(torch.randint(55, 64, (4001, 3, 1, 1), dtype=torch.int8), 1.0, 0)
     x = torch._make_per_tensor_quantized_tensor(torch.randint(200, 256, (1, 4001, 2, 2), dtype=torch.uint8), 1.0, 0)
     layer = Made("quantized::conv_transpose2d_prepack", [weight, None, [1, 1], [0, 0], [0, 0], [1, 1], 1])
@@ -204,7 +203,6 @@ def nearest_float32(value):
 
 def test_a_fused_multiply_add_rounds_once():
     """Each product is a hair from half a unit of the addend's last place, so float64 alone would make a tie of it."""
-    torch.manual_seed(0)
     addend, hair = torch.rand(400) + 1, torch.randint(1, 4, (400,)) * 2.0**-23
     sign = torch.randint(2, (400,)) * 2 - 1
     factor, other = (1 + hair) * sign, (1 - hair) * 2**-24
@@ -216,7 +214,6 @@ def test_a_fused_multiply_add_rounds_once():
 
 def test_an_input_is_quantized_with_one_rounding():
     """At the 199 floats around each tie of the steps, and at the infinities."""
-    torch.manual_seed(0)
     for scale, zero_point in zip((torch.rand(20) + 0.01).tolist(), torch.randint(1, 256, (20,)).tolist(), strict=True):
         ties = ((torch.arange(256) + 0.5 - zero_point) * scale).view(torch.int32)
         x = torch.cat([(ties[:, None] + torch.arange(-99, 100)).int().view(torch.float32).flatten(), ties / 0])

@@ -50,7 +50,6 @@ def export(cli, tmp_path):
         assert output.exists() == (status == 0)
         return output, finished
 
-    torch.manual_seed(0)
     return run
 
 
@@ -110,7 +109,13 @@ def test_what_xnnpack_cannot_take_is_still_within_a_step_of_torch(export):
     output, finished = export(Values(model), torch.randn_like(x))
     assert not finished.err
     assert "weights outside the delegate, used in float: 0.asymmetric, 0.steep\n" in finished.out
-    wanted = model(x) | {"bias beyond int32": model.faint.bias()[:, None, None].expand_as(x)}
+    # Stock torch is no reference for these two. Its sums of large products saturate on a CPU without VNNI.
+    weight, bias = model.clipped.weight().dequantize(), model.clipped.bias()
+    in_float = functional.conv2d(quantize(x).dequantize(), weight, bias, groups=4)
+    wanted = model(x) | {
+        "bias beyond int32": model.faint.bias()[:, None, None].expand_as(x),
+        "many weights of -128": torch.quantize_per_tensor(in_float, STEP, model.clipped.zero_point, torch.quint8),
+    }
     for (name, want), got in zip(wanted.items(), run_file(output, [x]), strict=True):
         step = want.q_scale() if want.is_quantized else STEP
         assert got.shape == want.shape and (got - want.dequantize()).abs().max() <= step * 1.01, name

@@ -84,7 +84,6 @@ class Operators(nn.Module):
 @pytest.mark.parametrize("options", [{"weights": "float"}, {"target": "tensorrt"}], ids=["float", "tensorrt"])
 @pytest.mark.slow
 def test_real_values_take_the_place_of_the_integers(tmp_path, options):
-    torch.manual_seed(0)
     model, (example, x), path = Operators(), torch.randn(2, 2, 2, 4, 5), tmp_path / "model.onnx"
     _, run = exported(torch.jit.trace(model, example), path, [example], **options)
     assert_each_close([*OPERATORS, "conv", "constant"], run(x), model(x), STEP * (1.5 if "weights" in options else 3))

@@ -27,7 +27,6 @@ INPUT, OUTPUT = (0.03, 120), (0.05, 100)
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
 
 
 @pytest.fixture

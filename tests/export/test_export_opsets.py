@@ -171,7 +171,6 @@ class Sequence(nn.Module):
 
 @pytest.mark.old_kernels
 def test_attention_a_scan_and_both_sides_of_a_branch_are_written_for_opset_13(tmp_path):
-    torch.manual_seed(0)
     model, path = quantize_dynamic(Sequence().eval()), tmp_path / "m.onnx"
     _, run = exported(torch.jit.script(model), path, [torch.randn(2, 4, 8)], dynamic=[("x", 1)], opset=13)
     assert {"If", "Scan"} <= {node.op_type for node in checked_file(path, 13).graph.node}

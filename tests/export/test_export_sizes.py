@@ -21,11 +21,6 @@ pytestmark = [
 STEP = 0.03
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class Masked(nn.Module):
     """As in transformers, the mask is indexed, so torch sees no tie. `gains` has the same size only by chance."""
 

@@ -27,11 +27,6 @@ STEP = 0.03
 RESOLVERS = litert.OpResolverType.AUTO, litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def export(cli, tmp_path):
     """Gives the path of the file, and what the command printed."""

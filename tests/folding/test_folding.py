@@ -91,7 +91,6 @@ class FloatInput(Simulated):
 @pytest.mark.old_kernels
 @pytest.mark.parametrize("kind", [Rescaled, NegativeGain, Transposed, WrittenThroughAView, Dynamic, FloatInput])
 def test_a_pattern_is_folded_only_where_that_keeps_its_result(tmp_path, kind):
-    torch.manual_seed(0)
     model, x = kind().eval().requires_grad_(False), torch.randn(5, 4, 6)
     torch.jit.script(model).save(path := tmp_path / "model.pt")
     assert qconvert.read(path).layers

@@ -21,7 +21,6 @@ KEYS = "input_scale input_zero_point output_scale output_zero_point output_min o
 @pytest.fixture(autouse=True)
 def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -134,6 +133,7 @@ def assert_runs_as(layer, tensors, name, x):
 @pytest.mark.old_kernels
 @pytest.mark.parametrize("convert", [eager, by_fx])
 def test_a_state_dict_gets_its_constants_from_its_class_and_none_without(unpack, convert):
+    torch.backends.quantized.engine = "qnnpack"  # the sigmoid's output passes 127, where fbgemm may saturate
     model, inputs = convert(Mlp().eval(), x := torch.randn(64, 8)), {}
     torch.save(model.state_dict(), "m.pth")
     tensors, warnings = unpack("m.pth")

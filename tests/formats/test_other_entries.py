@@ -24,7 +24,6 @@ Pair = collections.namedtuple("Pair", "weights label")
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
 
 
 def loaded(path):

@@ -17,7 +17,6 @@ X = torch.randn(4, 3, 16, generator=torch.Generator().manual_seed(0))
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
 
 
 def mlp():

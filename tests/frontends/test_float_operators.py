@@ -20,6 +20,7 @@ from qconvert.runtime.registry import FALLBACKS
 from qconvert.verify.check import ModelCall, verify
 
 tq = pytest.importorskip("torch.ao.quantization", exc_type=ImportError)
+recipes = pytest.importorskip("quantization_recipes", exc_type=ImportError)
 pytestmark = [pytest.mark.old_kernels, pytest.mark.filterwarnings("ignore")]
 X = torch.randn(2, 4, 6, 6, generator=torch.Generator().manual_seed(0))
 BACKENDS = [name for name in ("exact", "native") if name in available_backends(torch.device("cpu"))]
@@ -58,10 +59,10 @@ class Yolo(nn.Module):
         return self.dequant(self.head(self.join.cat([x, y], 1).permute(0, 2, 3, 1)))
 
 
-def converted(model, x=X):
+def converted(model, x=X, **observers):
     torch.backends.quantized.engine = "fbgemm"
     model = copy.deepcopy(model).eval()
-    model.qconfig = tq.get_default_qconfig("fbgemm")
+    model.qconfig = tq.get_default_qconfig("fbgemm")._replace(**observers)
     prepared = tq.prepare(model)
     prepared(x)
     return tq.convert(prepared)
@@ -204,7 +205,6 @@ MODULES = {
 @pytest.mark.parametrize("form", ["state dict", "scripted"])
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_runs_on_the_other_kind_of_tensor(load, cli, tmp_path, name, form):
-    torch.manual_seed(0)
     model = nn.Sequential(tq.QuantStub(), nn.Conv2d(4, 4, 1), MODULES[name](), nn.Conv2d(4, 3, 1), tq.DeQuantStub())
     loaded = load(model.eval(), form)
     for x in (X, X[:1], X):
@@ -253,9 +253,10 @@ def test_it_says_once_what_was_done(load, form):
 
 def test_a_model_that_torch_runs_gets_its_bits_and_no_warning(load):
     model = Net(lambda self, x: x.sigmoid())
-    loaded = load(model, backend="exact")
+    stock = converted(model, weight=recipes.SEVEN_BIT_WEIGHTS)
+    loaded = load(model, convert=lambda _: stock, backend="exact")
     with warnings.catch_warnings(action="error", category=QconvertWarning):
-        assert torch.equal(loaded(X), converted(model)(X))
+        assert torch.equal(loaded(X), stock(X))
 
 
 def test_no_operator_that_torch_runs_on_quantized_tensors_is_dequantized():

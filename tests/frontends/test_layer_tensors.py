@@ -79,7 +79,6 @@ def test_a_write_is_refused_since_the_layer_would_not_see_it(tmp_path, write):
 
 
 def test_attention_and_the_encoder_read_their_quantized_layers(tmp_path):
-    torch.manual_seed(0)
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     layers = {f"layers.0.{name}" for name in ("self_attn.out_proj", "linear1", "linear2")}
     stock, x = tq.quantize_dynamic(model, layers), torch.randn(2, 5, 8)

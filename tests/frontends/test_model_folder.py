@@ -36,7 +36,6 @@ def no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.chdir(tmp_path)
     torch.backends.quantized.engine = "fbgemm"
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
     assert not tried

@@ -253,7 +253,6 @@ def test_whether_a_convolution_is_transposed_is_not_guessed(tmp_path):
 @pytest.mark.parametrize("constant", [0.001, 0.1, 1])
 def test_another_averaging_constant_moves_a_weight_by_about_one_step(constant, tmp_path):
     """The constant is not saved. It sets how far `convert` moves a range that is still being observed."""
-    torch.manual_seed(0)
     weight = {"quant_min": -128, "quant_max": 127, "averaging_constant": constant}
     model = mlp()
     model.qconfig = custom({}, weight)

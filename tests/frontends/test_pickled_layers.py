@@ -88,7 +88,6 @@ ONLY_FLOAT = [
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.backends.quantized.engine = "fbgemm"
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 

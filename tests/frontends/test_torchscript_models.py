@@ -11,11 +11,6 @@ from qconvert.script.values import leaves
 pytestmark = [pytest.mark.old_kernels, pytest.mark.filterwarnings("ignore")]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def both(module, tmp_path):
     """The module with dynamic int8 layers, as stock torch and as qconvert open it."""
     module = torch.ao.quantization.quantize_dynamic(module.eval())

@@ -119,7 +119,6 @@ def test_stock_torch_runs_a_migrated_whole_module(cli, monkeypatch, tmp_path, re
 def test_stock_torch_runs_a_migrated_fx_module(cli, tmp_path, layer):
     from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
 
-    torch.manual_seed(0)
     net, x = torch.nn.Sequential(layer[0](*layer[1:]), torch.nn.ReLU()).eval(), torch.randn(2, 3, 6, 6)
     prepared = quantize_fx.prepare_fx(net, get_default_qconfig_mapping(torch.backends.quantized.engine), (x,))
     prepared(x)
@@ -135,7 +134,6 @@ def test_stock_torch_runs_a_migrated_fx_module(cli, tmp_path, layer):
 def test_an_embedding_bag_gives_the_same_bags_after_migrating_or_unpacking(cli, tmp_path, has_byteorder, bags):
     from torch.ao import quantization
 
-    torch.manual_seed(0)
     net = torch.nn.ModuleList([torch.nn.EmbeddingBag(10, 8, mode="sum", include_last_offset=True)]).eval()
     net.qconfig = quantization.float_qparams_weight_only_qconfig
     converted = quantization.convert(quantization.prepare(net))  # it must outlive its state dict

@@ -25,7 +25,6 @@ SAVERS = {
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", X.numpy())
-    torch.manual_seed(0)
     torch.backends.quantized.engine = "fbgemm"
 
 
