@@ -49,7 +49,7 @@ ON_NEWEST = runtime/test_whole_models.py runtime/test_operators.py module/test_l
 	export/test_export_fixtures.py::test_an_export_computes_the_recorded_outputs export/test_export_pt2e.py \
 	export/test_export_fixtures.py::test_a_recurrent_model_is_right_at_another_length_and_batch \
 	formats/test_pt2e.py verify/test_verify_command.py::test_every_step_of_a_correct_model_is_checked_and_passes \
-	shapes/test_inputs_of_files.py cli/test_no_input_given.py frontends/test_float_operators.py frontends/test_layer_tensors.py \
+	shapes/test_inputs_of_files.py cli/test_no_input_given.py \
 	scan evaluate float_weights backends/gpu runtime/test_gpu.py::test_a_model_on_a_gpu_may_set_flags_of_cudnn \
 	runtime/test_gpu.py::test_a_call_on_a_gpu_has_no_tf32_and_restores_the_callers_settings
 test-newest: .venv-newest/installed

@@ -14,9 +14,10 @@ from architectures import ConvNet
 from cases import CONVNET, inputs_of
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional as F
 
 import qconvert
-from qconvert import QconvertError
+from qconvert import QconvertError, QconvertWarning
 from qconvert.frontends import compile_model
 
 STATE_DICT = CONVNET / "state_dict.pt"
@@ -246,6 +247,25 @@ def test_a_state_dict_has_the_graph_of_its_traced_file():
 
     traced = compile_model(qconvert.read(CONVNET / "traced.pt"))
     assert nodes(compile_model(qconvert.read(STATE_DICT), ConvNet())) == nodes(traced)
+
+
+class FloatHead(ConvNet):
+    """Stock torch runs neither SiLU on a quantized tensor, nor a static layer on floats."""
+
+    def forward(self, x):
+        features = self.features(x)
+        pooled = F.adaptive_avg_pool2d(F.silu(features), 2).flatten(1)
+        return self.dequant(features), self.fc(pooled), F.linear(pooled, self.fc.weight, self.fc.bias)
+
+
+def test_a_static_layer_takes_floats_and_shows_its_weight_without_the_old_kernels():
+    with pytest.warns(QconvertWarning, match="ran silu on floats"):
+        features, from_layer, from_weight = qconvert.load(STATE_DICT, model=FloatHead())(X)
+    recorded, pooled = np.load(CONVNET / "weights.npz"), F.adaptive_avg_pool2d(F.silu(features), 2).flatten(1)
+    weight, bias = (torch.from_numpy(recorded[name]) for name in ("fc.dequantized", "fc.bias"))
+    torch.testing.assert_close(from_weight, want := F.linear(pooled, weight, bias))
+    half_step = pooled.max() / 255 / 2  # the layer rounds its input, which is not negative, to 8 bits
+    assert ((from_layer - want).abs() <= half_step * weight.abs().sum(1)).all()
 
 
 def test_inspect_prints_the_float_operators_of_a_float_class(cli):
