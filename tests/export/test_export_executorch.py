@@ -109,7 +109,7 @@ def test_what_xnnpack_cannot_take_is_still_within_a_step_of_torch(export):
     output, finished = export(Values(model), torch.randn_like(x))
     assert not finished.err
     assert "weights outside the delegate, used in float: 0.asymmetric, 0.steep\n" in finished.out
-    # Stock torch is no reference for these two. Its sums of large products saturate on a CPU without VNNI.
+    # In floats, since stock torch saturates on these weights on a CPU without VNNI.
     weight, bias = model.clipped.weight().dequantize(), model.clipped.bias()
     in_float = functional.conv2d(quantize(x).dequantize(), weight, bias, groups=4)
     wanted = model(x) | {

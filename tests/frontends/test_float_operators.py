@@ -59,13 +59,9 @@ class Yolo(nn.Module):
         return self.dequant(self.head(self.join.cat([x, y], 1).permute(0, 2, 3, 1)))
 
 
-def converted(model, x=X, **observers):
+def converted(model, x=X, qconfig=None):
     torch.backends.quantized.engine = "fbgemm"
-    model = copy.deepcopy(model).eval()
-    model.qconfig = tq.get_default_qconfig("fbgemm")._replace(**observers)
-    prepared = tq.prepare(model)
-    prepared(x)
-    return tq.convert(prepared)
+    return recipes.static(qconfig=qconfig)(copy.deepcopy(model).eval(), (x,))
 
 
 @pytest.fixture
@@ -253,7 +249,8 @@ def test_it_says_once_what_was_done(load, form):
 
 def test_a_model_that_torch_runs_gets_its_bits_and_no_warning(load):
     model = Net(lambda self, x: x.sigmoid())
-    stock = converted(model, weight=recipes.SEVEN_BIT_WEIGHTS)
+    activation, weight = tq.get_default_qconfig("fbgemm")
+    stock = converted(model, qconfig=tq.QConfig(activation, weight.with_args(**recipes.SEVEN_BITS)))
     loaded = load(model, convert=lambda _: stock, backend="exact")
     with warnings.catch_warnings(action="error", category=QconvertWarning):
         assert torch.equal(loaded(X), stock(X))

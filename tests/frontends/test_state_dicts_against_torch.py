@@ -130,7 +130,7 @@ def prepared_with(qconfig, model, x, fuse=(), in_float=()):
 
 def symmetric(dtype):
     observer = recipes.tq.MinMaxObserver.with_args(dtype=dtype, qscheme=torch.per_tensor_symmetric)
-    return recipes.tq.QConfig(observer, recipes.SEVEN_BIT_WEIGHTS)
+    return recipes.tq.QConfig(observer, recipes.tq.default_weight_observer.with_args(**recipes.SEVEN_BITS))
 
 
 def test_a_symmetric_range_does_not_show_whether_a_shared_relu_was_fused(load):

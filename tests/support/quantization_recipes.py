@@ -12,8 +12,8 @@ with warnings.catch_warnings(action="ignore"):
     from torch.ao.nn.quantized import FloatFunctional
 
 RECIPES = {}
-# For a layer whose input passes 127. With weights of 8 bits, stock torch would saturate on a CPU without VNNI.
-SEVEN_BIT_WEIGHTS = tq.default_per_channel_weight_observer.with_args(quant_min=-64, quant_max=63)
+# For the weight's observer, where a layer's input passes 127. With 8 bits, stock torch would saturate without VNNI.
+SEVEN_BITS = {"quant_min": -64, "quant_max": 63}
 
 
 def recipe(build):
